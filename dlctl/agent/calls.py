@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import importlib.util
 import platform
+import shutil
 import socket
 import sys
+import threading
 import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import checkpoints, files, leftovers, network, probe
-from .folders import CHECKPOINTS, store_folder
+from . import checkpoints, environments, files, leftovers, network, probe, shelf, workplace
+from .folders import CHECKPOINTS, CODE, store_folder
 from .frames import Message
 from .gpu_claims import Claims
-from .store import Store
+from .store import KEEP_SECONDS, Store
 from .tasks import Tasks
+
+_DIALS_AT_ONCE = 64
 
 
 class Calls:
@@ -30,23 +33,52 @@ class Calls:
         self._claims = Claims()
         self._beacon: network.Beacon | None = None
         self._listeners: dict[str, socket.socket] = {}
+        self._shelf = shelf.Shelf()
+        self._shelved: dict[str, Path] = {}
+        self._interpreter = environments.Interpreter(self._shelf)
 
-    def probe(self, libraries: list[str], variables: dict[str, str]) -> Message:
+    def probe(self, libraries: list[str], variables: dict[str, str], hidden: list[str]) -> Message:
+        self._tasks.mask.hide(variables[name] for name in hidden if name in variables)
         sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(":"))
         self._gpus = probe.gpus(variables)
         claimed = [name for name, gpu in self._gpus.items() if self._claims.is_anothers(gpu.uuid)]
         return {
-            "python": sys.executable,
+            "python": self._interpreter.path,
             "python_version": platform.python_version(),
             "missing": [name for name in libraries if not _is_installed(name)],
+            "packages": environments.installed(),
+            "markers": environments.markers(),
+            "disk_bytes": shutil.disk_usage(self._folder).free,
             "torch": probe.torch_build().get("version"),
             "resources": probe.resources(variables) | {"claimed": claimed},
             "network": network.describe(),
             "folder": str(self._folder),
         }
 
-    def clock(self) -> float:
-        return time.monotonic()
+    def clock(self, wall: bool = False) -> float:
+        return time.time() if wall else time.monotonic()
+
+    def shelve(self, tree: str) -> list[str]:
+        """Like check_out, into a folder that later runs use too, with its compiled files."""
+
+        def check_out(empty: Path) -> None:
+            if missing := _store().check_out(tree, empty):
+                raise LookupError(missing)
+
+        try:
+            self._shelved[tree] = self._shelf.take(f"code-{tree[:16]}", check_out)
+        except LookupError as lack:
+            return lack.args[0]
+        return []
+
+    def install(self, order: Message, pip: str | None) -> None:
+        try:
+            self._interpreter.extend(order, self._folder / CODE, self._shelved.get(pip or ""))
+        except RuntimeError as error:
+            raise RuntimeError(self._tasks.mask(str(error))) from None
+
+    def install_progress(self) -> str:
+        return self._tasks.mask(self._interpreter.said[-1]) if self._interpreter.said else ""
 
     def check_out(self, tree: str, destination: str, read_only: bool) -> list[str]:
         return _store().check_out(tree, self._path(destination), read_only)
@@ -65,7 +97,7 @@ class Calls:
 
     def open_beacon(self, address: str, token: str) -> tuple[str, int]:
         self.close_beacon()
-        self._beacon = network.Beacon(address, token)
+        self._beacon = network.Beacon(network.listen(address, 0), token)
         return self._beacon.address, self._beacon.port
 
     def close_beacon(self) -> None:
@@ -73,8 +105,21 @@ class Calls:
             self._beacon.close()
 
     def reach(self, beacons: list[tuple[str, int, str]], seconds: float) -> list[str | None]:
-        with ThreadPoolExecutor(64) as pool:
-            return list(pool.map(lambda beacon: network.reach(beacon, seconds), beacons))
+        # Not concurrent.futures, whose import of logging every run would wait for.
+        reasons: list[str | None] = [None] * len(beacons)
+
+        def dial(first: int) -> None:
+            for number in range(first, len(beacons), _DIALS_AT_ONCE):
+                reasons[number] = network.reach(beacons[number], seconds)
+
+        threads = [threading.Thread(target=dial, args=[n]) for n in range(_DIALS_AT_ONCE)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            for thread in threads[: len(beacons)]:
+                step(thread)
+        return reasons
+
+    def measure_link(self, beacon: tuple[str, int, str], seconds: float) -> float:
+        return network.bytes_per_second(beacon, seconds)
 
     def reserve_port(self, task: str, address: str, port: int) -> int:
         """Hold a port for the task's next start, so that no one can take it in between."""
@@ -83,12 +128,23 @@ class Calls:
         self._listeners[task] = network.listen(address, port)
         return self._listeners[task].getsockname()[1]
 
+    def release_ports(self, tasks: list[str]) -> None:
+        """For a script, which binds them itself."""
+        for task in self._listeners.keys() & tasks:
+            self._listeners.pop(task).close()
+
+    def begin_work(self) -> None:
+        workplace.begin(self._folder)
+
+    def list_written(self, paths: list[str], most_bytes: int) -> Message | None:
+        return workplace.written(self._folder, paths, most_bytes)
+
     def claim_gpus(self, devices: list[str]) -> list[str]:
         """Returns those that another run holds."""
         return [device for device in devices if not self._claims.take(self._gpus[device].uuid)]
 
     def warm_up(self, library: str, modules: list[str], variables: dict[str, str]) -> None:
-        self._tasks.warm_up(self._path(library), modules, variables)
+        self._tasks.warm_up(self._interpreter.path, self._shelved[library], modules, variables)
 
     def start_task(self, task: str, generation: int, **request: Any) -> None:
         label = {"task": task, "generation": generation}
@@ -137,7 +193,10 @@ class Calls:
         return leftovers.clean(self._folder, spared)
 
     def close(self) -> None:
+        self._interpreter.close()
         self._tasks.close()
+        for place in shelf.unused(KEEP_SECONDS):
+            shutil.rmtree(place, ignore_errors=True)
         if store_folder().exists():
             _store().prune()
 

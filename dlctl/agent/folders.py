@@ -9,11 +9,13 @@ from pathlib import Path
 CHECKPOINTS = "checkpoints"
 CODE = "code"
 EXPORTED = "exported"
+LEFT = "left"
 LOCK = "agent.lock"
 OUTPUTS = "outputs"
 SOCKET = "agent.sock"  # used relative to the folder, as a socket's path may have only 100 bytes
 TRAINED = "trained"
-PRECIOUS = (CHECKPOINTS, OUTPUTS, TRAINED)
+WORKED_IN = "worked-in.json"
+PRECIOUS = (CHECKPOINTS, LEFT, OUTPUTS, TRAINED)
 """What outlives the agent, unless the launcher says that it has all that it needs."""
 
 
@@ -33,3 +35,7 @@ def agents_folder() -> Path:
 
 def store_folder() -> Path:
     return cache_folder() / "files"
+
+
+def shelf_folder() -> Path:
+    return cache_folder() / "shared"

@@ -11,8 +11,10 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from . import shelf
 from .folders import LOCK, PRECIOUS, SOCKET, agents_folder, store_folder
 from .frames import Message, encode
+from .workplace import salvage
 
 _END_SECONDS = 8
 _JUST_MADE_SECONDS = 10
@@ -46,6 +48,7 @@ def inherit(own: Path, names: Collection[str], seconds: float) -> bool:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
+        salvage(folder)  # of one that went down with its host
         for path in [each for name in PRECIOUS for each in (folder / name).rglob("*")]:
             if path.is_file() and not path.name.endswith(".partial"):
                 target = own / path.relative_to(folder)
@@ -80,7 +83,7 @@ def clean(own: Path, spared: Collection[str]) -> Message:
             found["removed"] += 1
             found["bytes"] += _remove(folder)
     if not found["running"]:
-        found["bytes"] += _remove(store_folder())
+        found["bytes"] += _remove(store_folder()) + sum(map(_remove, shelf.unused(0)))
     return found
 
 

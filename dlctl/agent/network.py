@@ -10,12 +10,15 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .probe import machine
 
+REFUSALS = ("connection refused", "connection reset by peer")
+_SILENT_SECONDS, _BLOCK_BYTES = 30, 1 << 18
 _UP_AND_RUNNING = 0x1 | 0x40
 _ADDRESS_BYTES: dict[int, slice] = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
 
@@ -109,25 +112,48 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 class Beacon:
-    """Answers with a token, by which peers know that an address leads here and not elsewhere."""
+    """Answers with a token, by which peers know that an address leads here and not elsewhere.
 
-    def __init__(self, address: str, token: str) -> None:
-        self._listener = listen(address, 0)
+    It then takes what it is sent, so that a link's speed can be measured.
+    """
+
+    def __init__(self, listener: socket.socket, token: str) -> None:
+        self._listener = listener
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
         self.address, self.port = self._listener.getsockname()[:2]
-        threading.Thread(target=self._answer, args=(token.encode(),), daemon=True).start()
+        threading.Thread(target=self._accept, args=(token.encode(),), daemon=True).start()
 
-    def _answer(self, token: bytes) -> None:
+    def _accept(self, token: bytes) -> None:
         with contextlib.suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
-                with connection, contextlib.suppress(OSError):
-                    connection.sendall(token)
+                threading.Thread(target=_answer, args=(connection, token), daemon=True).start()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes accept
         self._listener.close()
+
+
+def _answer(connection: socket.socket, token: bytes) -> None:
+    with connection, contextlib.suppress(OSError):
+        connection.settimeout(_SILENT_SECONDS)
+        connection.sendall(token)
+        if connection.recv(1):
+            sink = bytearray(_BLOCK_BYTES)
+            while connection.recv_into(sink):
+                pass
+
+
+def bytes_per_second(beacon: tuple[str, int, str], seconds: float) -> float:
+    with socket.create_connection((beacon[0], beacon[1]), _SILENT_SECONDS) as connection:
+        connection.recv(len(beacon[2]))
+        block, sent, began = bytes(_BLOCK_BYTES), 0, time.monotonic()
+        while time.monotonic() < began + seconds:
+            sent += connection.send(block)
+        connection.shutdown(socket.SHUT_WR)
+        connection.recv(1)  # it closes once it has had it all
+        return sent / (time.monotonic() - began)
 
 
 def reach(beacon: tuple[str, int, str], seconds: float) -> str | None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from .folders import LOCK, PRECIOUS, SOCKET, agents_folder
 from .frames import encode
 from .leftovers import clear
+from .workplace import salvage
 
 
 def main(name: str, create: bool) -> None:
@@ -58,6 +59,7 @@ def _start_agent() -> None:
             return
         except OSError:
             pass  # some network file systems have no locks
+        salvage(Path())
         clear(Path(), (*PRECIOUS, LOCK))  # what one left that went down with its host
         listener.bind(SOCKET)
         listener.listen()

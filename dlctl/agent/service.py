@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import secrets
+import os
 import shutil
 import signal
 import socket
@@ -21,6 +21,7 @@ from .leftovers import clear
 from .link import DETACHED_SECONDS
 from .spool import Spool
 from .tasks import Tasks
+from .workplace import salvage
 
 BEAT_SECONDS = 0.25
 RECONNECT_SECONDS = 5
@@ -32,7 +33,7 @@ class Agent:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._folder = Path.cwd()
-        self._birth = secrets.token_hex(3)
+        self._birth = os.urandom(3).hex()
         """Tells this agent's spool from that of an earlier one with its name."""
         self._spool = Spool(self._folder / "spool.jsonl")
         self._tasks = Tasks(self._spool)
@@ -71,6 +72,7 @@ class Agent:
         deadline = time.monotonic() + _LAST_CALLS_SECONDS
         for call in self._answering:  # or one would write on into the folder
             call.join(max(0, deadline - time.monotonic()))
+        salvage(self._folder)
         held = (path for name in PRECIOUS for path in (self._folder / name).rglob("*"))
         if self._farewell["keep"] and any(path.is_file() for path in held):
             clear(self._folder, PRECIOUS)

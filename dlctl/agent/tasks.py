@@ -17,6 +17,7 @@ from pathlib import Path
 from . import processes
 from .frames import Message, encode, read_frame
 from .link import ANSWER_SECONDS, SAVE_SECONDS, STACK_SIGNAL, stack_file
+from .masking import Mask
 from .spool import Spool
 from .watched import WatchedTask
 
@@ -30,6 +31,7 @@ _STALL_SECONDS = 5
 
 class Tasks:
     def __init__(self, spool: Spool) -> None:
+        self.mask = Mask()
         self._spool = spool
         self._watched: dict[str, WatchedTask] = {}
         self._generation = 0
@@ -40,16 +42,18 @@ class Tasks:
         self._log = Path("warm.log").absolute()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def warm_up(self, library: Path, modules: list[str], variables: dict[str, str]) -> None:
+    def warm_up(
+        self, python: str, library: Path, modules: list[str], variables: dict[str, str]
+    ) -> None:
         """Start the process that forks tasks, unless it runs, and wait until it is ready."""
         with self._sending:
             if self._process is None or (self._settled.is_set() and not self._ready):
                 self._settled.clear()
-                self._start_parent(library, modules, variables)
+                self._start_parent(python, library, modules, variables)
         self._settled.wait()
         if not self._ready and self._process:
             said = self._log.read_text(errors="replace").strip().splitlines()
-            raise RuntimeError(said[-1] if said else f"exit code {self._process.wait()}")
+            raise RuntimeError(self.mask(said[-1]) if said else f"exit code {self._process.wait()}")
 
     def start(self, label: Message, request: Message, listener: socket.socket | None) -> None:
         if label["generation"] < self._generation:
@@ -59,7 +63,7 @@ class Tasks:
         key = json.dumps(label)
         output, their_output = os.pipe()
         link, their_link = socket.socketpair()
-        self._watched[key] = WatchedTask(label, output, link, self._spool.append)
+        self._watched[key] = WatchedTask(label, output, link, self._record)
         theirs = [their_output, their_link.detach(), *([listener.detach()] if listener else [])]
         try:
             self._ask(request | {"key": key}, theirs)
@@ -123,6 +127,10 @@ class Tasks:
             self._process.send_signal(signal.SIGKILL)
             self._process.wait()
 
+    def _record(self, record: Message) -> None:
+        free_text = {key: self.mask(record[key]) for key in ("text", "error") if key in record}
+        self._spool.append(record | free_text)
+
     def _all(self) -> list[WatchedTask]:
         return list(self._watched.values())
 
@@ -131,13 +139,15 @@ class Tasks:
         for task in tasks:
             task.over.wait(max(0, deadline - time.monotonic()))
 
-    def _start_parent(self, library: Path, modules: list[str], variables: dict[str, str]) -> None:
+    def _start_parent(
+        self, python: str, library: Path, modules: list[str], variables: dict[str, str]
+    ) -> None:
         self._parent, theirs = socket.socketpair()
         if sys.platform != "linux":
             modules = []  # macOS's system libraries do not survive a fork
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, library, str(theirs.fileno()), *modules],
+                [python, "-u", "-c", _START, library, str(theirs.fileno()), *modules],
                 env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

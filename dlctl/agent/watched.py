@@ -35,12 +35,14 @@ class WatchedTask:
         self._unfinished = {output: b"", link.fileno(): b""}
         self._ended, self._announce_end = os.pipe()
         self._exit: Message = {}
+        self._outcome: Message = {}
+        """How the script ended that it minded."""
         threading.Thread(target=self._watch, daemon=True).start()
 
     def pulse(self) -> Message:
         """What it last said of itself, how long ago that was, and how long it has been frozen."""
         now = time.monotonic()
-        frozen = 0 if self.stopped_since is None else now - self.stopped_since
+        frozen = now - self.stopped_since if self.stopped_since else self._pulse.get("frozen", 0)
         return self._pulse | self.label | {"mute": now - self._pulsed, "frozen": frozen}
 
     def tell(self, word: str) -> None:
@@ -49,7 +51,6 @@ class WatchedTask:
 
     def end(self, code: int, reason: str | None) -> None:
         self._exit = {"time": time.time(), "type": "exit", "code": code, "reason": reason}
-        self._exit["out_of_memory"] = code == -9 and probe.memory_kills() > self._memory_kills
         os.close(self._announce_end)
 
     def _watch(self) -> None:
@@ -67,7 +68,9 @@ class WatchedTask:
                     if descriptor in ready and not self._read(descriptor):
                         selector.unregister(descriptor)
         self._spool_output(self._unfinished[self._output])
-        self._spool(self._exit | self.label)
+        ending = self._exit | self._outcome
+        ending["out_of_memory"] = ending["code"] == -9 and probe.memory_kills() > self._memory_kills
+        self._spool(ending | self.label)
         self.over.set()
         self._link.close()
         for descriptor in (self._output, self._ended):
@@ -94,6 +97,9 @@ class WatchedTask:
     def _take(self, event: Message) -> None:
         if event["type"] == "pulse":
             self._pulse, self._pulsed = event, time.monotonic()
+            return
+        if event["type"] == "outcome":
+            self._outcome = {"code": event["code"], "is_script": True}
             return
         self.is_saving |= event["type"] == "saving"
         self._spool(event | self.label)

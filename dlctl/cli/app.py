@@ -71,19 +71,25 @@ def _stop(number: int, _frame: object) -> NoReturn:
 
 def main() -> NoReturn:
     arguments = sys.argv[1:] or ["--help"]
+    for_script: list[str] = []
+    if arguments[0] == "train" and "--" in arguments:
+        dashes = arguments.index("--")
+        arguments, for_script = arguments[:dashes], arguments[dashes + 1 :]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the letters of a user's name
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     error: DlctlError
     try:
-        sys.exit(app(arguments, prog_name="dlctl", standalone_mode=False))
+        sys.exit(app(arguments, prog_name="dlctl", standalone_mode=False, obj=for_script))
     except DlctlError as known:
         error = known
     except typer.TyperException as usage:
         context = getattr(usage, "ctx", None)
         command = context.command_path if context else "dlctl"
-        error = SpecError(usage.format_message(), f"see `{command} --help`")
+        has_script = any(each.endswith(".py") or each == "-m" for each in arguments)
+        hint = "a script's own arguments go after --" if has_script else ""
+        error = SpecError(usage.format_message(), hint, f"see `{command} --help`")
     result = error.result or RunResult.never_started(error)
     if "--json" in arguments:
         print_json(result.to_json())

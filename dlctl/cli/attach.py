@@ -12,20 +12,22 @@ def attach(run: RunArgument, json: JsonOption = False) -> None:
     """Watch a run to its end, taking over if it has no supervisor. Ctrl-C leaves it running."""
     from dlctl.cli.display import watching
     from dlctl.cli.summary import print_ending
+    from dlctl.cli.terminal import make_dialer
     from dlctl.launch.follow import follow
     from dlctl.launch.standing import standing_of
     from dlctl.records.folder import RunFolder
 
     folder, console = RunFolder.find(run), make_console(stderr=json)
-    state = standing_of(folder)
+    dialer = make_dialer()
+    state = standing_of(folder, dialer)
     if state.status == "stopped" and not state.has_ended:
         hint = f"go on from its last checkpoint with: dlctl train --resume {typed(folder.path)}"
         stopped = StoppedError("the run stopped when its launcher ended", hint)
         stopped.result = state.result()
         raise stopped
-    with watching(console) as display:
+    with watching(console, dialer) as display:
         try:
-            state = follow(folder, display)
+            state = follow(folder, display, dialer)
         except StoppedError as left:
             left.message = "no longer watching; the run goes on"
             left.hints = [f"to end it: dlctl stop {typed(folder.path)}"]

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from dlctl.cli.options import HostsOption, JsonOption
+from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument
 from dlctl.cli.output import make_console, plain, print_json
 from dlctl.errors import together
 
 
 def clean(
-    spec: Annotated[
-        Path | None, typer.Argument(metavar="SPEC", help="A cluster spec, or a run file.")
-    ] = None,
+    spec: SpecArgument = None,
     hosts: HostsOption = None,
+    accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
 ) -> None:
     """Remove what ended runs left on those hosts. Run folders are never touched."""
+    from dlctl.cli.terminal import make_dialer
     from dlctl.launch.clean import clean as clean_hosts
-    from dlctl.spec.run_file import load_cluster
+    from dlctl.spec.spec_file import load_cluster
     from dlctl.spec.units import counted, format_size
 
-    cleaned, errors = clean_hosts(load_cluster(spec, hosts)[0])
+    cluster, _ = load_cluster(spec, hosts)
+    cleaned, errors = clean_hosts(cluster, make_dialer(accept_new_host_keys))
     for host, found in cleaned.items():
         line = f"{host}: freed {format_size(found['bytes'])}"
         line += (

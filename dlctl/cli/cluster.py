@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument
 from dlctl.cli.output import make_console, plain, print_json, print_warning
 from dlctl.errors import SpecError, did_you_mean
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 _FORMATS = ("table", "yaml", "json", "pbtxt", "tf-config")
 
-cluster = typer.Typer(help="Look at a cluster spec.")
+cluster = typer.Typer(help="Look at a cluster spec, or check its hosts.")
 
 
 @cluster.command()
@@ -29,7 +30,7 @@ def show(
 ) -> None:
     """Check a cluster spec of any form, and write it in another. Connects to no host."""
     from dlctl.spec import cluster_text
-    from dlctl.spec.run_file import load_cluster
+    from dlctl.spec.spec_file import load_cluster
     from dlctl.spec.yaml_text import dump_yaml
 
     if (format := format.lower()) not in _FORMATS:
@@ -52,6 +53,33 @@ def show(
             print(cluster_text.as_text_proto(config, own), end="")
         case "tf-config":
             print(cluster_text.as_tf_config(config, own))
+
+
+@cluster.command()
+def check(
+    spec: SpecArgument = None,
+    hosts: HostsOption = None,
+    accept_new_host_keys: AcceptKeysOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Connect, and report how fit each host is, and the links between them. Trains nothing."""
+    from dlctl.cli.survey_table import print_survey
+    from dlctl.cli.terminal import make_dialer, spinning
+    from dlctl.launch.survey import survey
+    from dlctl.spec.spec_file import load_cluster
+
+    config, notes = load_cluster(spec, hosts)
+    with spinning("checking the hosts", dialer := make_dialer(accept_new_host_keys)):
+        found = survey(config, dialer)
+    found.warnings[:0] = notes
+    print_survey(make_console(stderr=json), found)
+    for warning in found.warnings:
+        print_warning(warning)
+    if found.error:
+        found.error.result = found
+        raise found.error
+    if json:
+        print_json(found.to_json())
 
 
 def _task_in(config: ClusterConfig, text: str) -> TaskName:

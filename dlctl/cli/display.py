@@ -14,8 +14,10 @@ from dlctl.cli.github import output_kept_as_text
 from dlctl.cli.live_view import live_view
 from dlctl.cli.output import plain, warning_text
 from dlctl.cli.phrases import memory_line, metrics_line, progress_line
+from dlctl.cli.terminal import showing
 from dlctl.records.state import Event, RunState
 from dlctl.spec.units import counted, format_duration
+from dlctl.transport.dialer import Dialer
 
 _PLAIN_PROGRESS_SECONDS = 10
 # torch says this wherever an address has no reverse DNS name. It stays in the task's log.
@@ -54,7 +56,10 @@ class Display:
                 )
                 yield Text.assemble(("fault: ", "bold yellow"), plain(error["message"]))
             case "regrouping" if event["why"] == "stopping":
-                yield plain("saving a checkpoint, then stopping; a second Ctrl-C stops at once")
+                how = "sending SIGTERM" if state.script else "saving a checkpoint"
+                yield plain(f"{how}, then stopping; a second Ctrl-C stops at once")
+            case "running" if state.script and state.generation:
+                yield plain(f"starting {state.script} again on {counted(len(state.tasks), 'task')}")
             case "waiting":
                 yield plain(f"{state.phase}, for up to {format_duration(event['seconds'])}")
             case "growing":
@@ -91,18 +96,19 @@ def output_lines(task: str | None, text: str) -> Iterator[Text]:
 
 
 @contextlib.contextmanager
-def watching(console: Console) -> Iterator[Display]:
+def watching(console: Console, dialer: Dialer) -> Iterator[Display]:
     display = Display(console, live=console.is_interactive)
     if not console.is_interactive:
         with output_kept_as_text(console.file):
             yield display
         return
-    with Live(
+    live = Live(
         console=console,
         get_renderable=display.render,
         refresh_per_second=5,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,
-    ):
+    )
+    with showing(live, dialer):
         yield display

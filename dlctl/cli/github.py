@@ -50,6 +50,7 @@ def summarise(result: RunResult) -> None:
     if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
     rows = {"steps": f"{result.steps:,}", "examples": f"{result.examples:,}"}
+    rows = rows if result.steps else {}  # a script's are not known
     rows |= {"restarts": str(result.restarts)}
     rows |= {name: "not finite" if v is None else f"{v:.4g}" for name, v in result.metrics.items()}
     cells = "".join(

@@ -20,15 +20,16 @@ from dlctl.spec.units import format_duration, format_size
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-=+*#@"
 _SAMPLES_PER_BAR = 16
-_ACTIVITY_STYLES = {"training": "green", "finished": "green", "failed": "red", "ended": "red"}
+_ACTIVITY_STYLES = dict.fromkeys(["training", "running", "finished"], "green")
+_ACTIVITY_STYLES |= {"failed": "red", "ended": "red"}
 _LINES_BESIDE_TASKS = 8
 
 
 def live_view(state: RunState, size: ConsoleDimensions, ascii_only: bool = False) -> RenderableType:
     parts: list[RenderableType] = [Text(), _heading(state)]
     if state.tasks:
-        parts += [_progress(state), _loss(state, size.width, ascii_only), Text()]
-        parts.append(task_table(state, max(1, size.height - _LINES_BESIDE_TASKS)))
+        parts += [] if state.script else [_progress(state), _loss(state, size.width, ascii_only)]
+        parts += [Text(), task_table(state, max(1, size.height - _LINES_BESIDE_TASKS))]
     return Group(*parts)
 
 
@@ -74,20 +75,19 @@ def task_table(state: RunState, room: int) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim", caption_justify="left")
     for name in ("task", "host", "device", "state"):
         table.add_column(name, no_wrap=True, max_width=20)
-    for name in ("step", "examples", "peak memory"):
+    for name in () if state.script else ("step", "examples", "peak memory"):
         table.add_column(name, no_wrap=True, justify="right")
     tasks = list(state.tasks.items())
     if len(tasks) > room:
         tasks.sort(key=lambda each: (each[1].activity != "failed", each[1].step))
         table.caption = f"and {len(tasks) - room} more"
     for name, task in tasks[:room]:
+        peak = format_size(task.peak_bytes) if task.peak_bytes else ""
         table.add_row(
             plain(name),
             plain(task.host),
             plain(task.device),
             plain(task.activity, _ACTIVITY_STYLES.get(task.activity, "yellow")),
-            f"{task.step:,}",
-            f"{task.examples:,}",
-            format_size(task.peak_bytes) if task.peak_bytes else "",
+            *(() if state.script else (f"{task.step:,}", f"{task.examples:,}", peak)),
         )
     return table

@@ -28,3 +28,12 @@ SetOption = Annotated[
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")
 ]
+AcceptKeysOption = Annotated[
+    bool,
+    typer.Option(
+        "--accept-new-host-keys", help="Trust hosts that are not in known_hosts, and add them."
+    ),
+]
+SpecArgument = Annotated[
+    Path | None, typer.Argument(metavar="SPEC", help="A cluster spec, or a run file.")
+]

@@ -16,7 +16,7 @@ def runs(json: JsonOption = False) -> None:
     from dlctl.launch.standing import standing_of
     from dlctl.records.folder import RunFolder
 
-    states = [standing_of(folder, ask_hosts=False) for folder in RunFolder.all()]
+    states = [standing_of(folder, None) for folder in RunFolder.all()]
     if json:
         return print_json([state.result().to_json() for state in states])
     console = make_console(stderr=False)
@@ -33,7 +33,7 @@ def runs(json: JsonOption = False) -> None:
         table.add_row(
             plain(state.folder.name),
             plain(state.status, STATUS_STYLES[state.status]),
-            f"{state.step:,}",
+            "" if state.script else f"{state.step:,}",
             time.strftime("%m-%d %H:%M", time.localtime(state.latest)),
             plain(figures({chief: state.metrics[chief]}) if chief else ""),
         )

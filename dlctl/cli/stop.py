@@ -9,6 +9,7 @@ from dlctl.cli.output import make_console, print_json
 def stop(run: RunArgument, json: JsonOption = False) -> None:
     """Have a run save a checkpoint and end. It can be resumed."""
     from dlctl.cli.summary import print_standing
+    from dlctl.cli.terminal import make_dialer, spinning
     from dlctl.launch.follow import follow
     from dlctl.records.events import state_of
     from dlctl.records.folder import RunFolder
@@ -17,8 +18,8 @@ def stop(run: RunArgument, json: JsonOption = False) -> None:
     is_supervised, state = folder.is_supervised, state_of(folder)
     if is_supervised or (state.tasks and not state.has_ended):
         folder.stop_request.touch()
-        with make_console(stderr=True).status("saving and stopping"):
-            state = follow(folder, lambda *_: None, stopping=True)
+        with spinning("saving and stopping", dialer := make_dialer()):
+            state = follow(folder, lambda *_: None, dialer, stopping=True)
     print_standing(make_console(stderr=json), state)
     if json:
         print_json(state.result().to_json())

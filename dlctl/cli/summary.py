@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 
 from rich.console import Console
@@ -15,22 +16,20 @@ from dlctl.records.folder import RunFolder
 from dlctl.records.paths import shortest
 from dlctl.records.state import RunState
 from dlctl.spec.address import LOCALHOST
+from dlctl.spec.roles import AnyConfig
+from dlctl.spec.script import ScriptConfig
 from dlctl.spec.units import counted, format_duration, format_size
 
 _MOST_TASKS = 40
+_UNCHECKED = "not checked; scripts get no memory check"
 
 
 def print_plan(console: Console, plan: Plan) -> None:
     result, config = plan.result(), plan.verdict.config
-    training, tasks = config.training, plan.placement.tasks
-    length = (
-        counted(training.steps, "step") if training.steps else counted(training.epochs, "epoch")
-    )
-    together = 1 if config.strategy.is_async else len(plan.placement.workers)
-    per_step = counted(together * training.batch_size * training.accumulate, "example")
-    lines = [f"{config.name}: {config.strategy.kind} for {length}, {per_step} a step"]
-    for task in tasks:
-        found_later = plan.placement.hosts[task.host].gpus is None and training.device == "auto"
+    chooses = isinstance(config, ScriptConfig) or config.training.device == "auto"
+    lines = [f"{config.name}: {_work_of(config, len(plan.placement.workers))}"]
+    for task in plan.placement.tasks:
+        found_later = plan.placement.hosts[task.host].gpus is None and chooses
         may_have_gpu = task.device == "cpu" and task.role != "ps"
         device = "a GPU if it has one" if found_later and may_have_gpu else task.device
         lines.append(f"  {task.name} on {task.host}, {device}")
@@ -40,13 +39,41 @@ def print_plan(console: Console, plan: Plan) -> None:
     lines += [f"  not {name}: {reason}" for name, reason in left_out[:10]]
     lines += [f"  and {len(left_out) - 10} more left out"] if left_out[10:] else []
     lines += [memory_line(result.memory)] if result.memory else []
+    lines += [f"memory: {_UNCHECKED}"] if isinstance(config, ScriptConfig) else []
     console.print(plain("\n".join(lines)), soft_wrap=True)
     for warning in result.warnings:
         print_warning(warning)
     console.print("Nothing was started. To train, run the same command without --dry-run.")
 
 
+def _work_of(config: AnyConfig, workers: int) -> str:
+    if isinstance(config, ScriptConfig):
+        each = ", once for each GPU" if config.script.nproc_per_node == "gpu" else ""
+        return shlex.join(["python", *config.script.command]) + each
+    training = config.training
+    length = (
+        counted(training.steps, "step") if training.steps else counted(training.epochs, "epoch")
+    )
+    together = 1 if config.strategy.is_async else workers
+    per_step = counted(together * training.batch_size * training.accumulate, "example")
+    return f"{config.strategy.kind} for {length}, {per_step} a step"
+
+
+def _print_script_ending(console: Console, state: RunState) -> None:
+    folder, hosts = RunFolder(state.folder), {task.host for task in state.tasks.values()}
+    took = format_duration(state.latest - state.launched)
+    where = f"{counted(len(state.tasks), 'task')} on {counted(len(hosts), 'host')}"
+    heading = Text.assemble(("succeeded", "bold green"), plain(f" in {took}: {where}"))
+    rows = {"memory": _UNCHECKED, "restarts": str(state.restarts or "")}
+    rows["outputs"] = shortest(folder.outputs) if folder.outputs.exists() else ""
+    rows["logs"] = shortest(folder.logs)
+    console.print(Text("\n").join([Text(), heading, *_rows(rows)]), soft_wrap=True)
+
+
 def print_ending(console: Console, state: RunState, run_file: Path | None = None) -> None:
+    if state.script:
+        _print_script_ending(console, state)
+        return
     folder = RunFolder(state.folder)
     seconds = state.training_seconds
     rate = speed(state.trained_examples / seconds if seconds else None)
@@ -91,6 +118,7 @@ def print_standing(console: Console, state: RunState) -> None:
     status = (state.status, f"bold {STATUS_STYLES[state.status]}")
     heading = Text.assemble(plain(state.folder.name, "bold"), "  ", status, plain(detail))
     rows = {"progress": progress_line(state) if state.status == "running" else position(state)}
+    rows = {"script": state.script} if state.script else rows
     rows |= {"metrics": figures(state.metrics), "restarts": str(state.restarts or "")}
     rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""
     rows["error"] = state.failure["message"] if state.failure and state.status == "failed" else ""

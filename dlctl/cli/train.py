@@ -8,16 +8,23 @@ from typing import Annotated
 import typer
 
 from dlctl.cli import github
-from dlctl.cli.options import ClusterOption, HostsOption, JsonOption, SetOption
+from dlctl.cli.options import AcceptKeysOption, ClusterOption, HostsOption, JsonOption, SetOption
 from dlctl.cli.output import make_console, print_json
 from dlctl.errors import DlctlError, RequirementError
 from dlctl.records.paths import shortest
 from dlctl.records.result import RunResult
 
+_SCRIPTS = "For a script"
+
 
 def train(
+    context: typer.Context,
     run_file: Annotated[
-        Path | None, typer.Argument(metavar="RUN_FILE", help="The run file: YAML, JSON or TOML.")
+        Path | None,
+        typer.Argument(
+            metavar="RUN_FILE|SCRIPT.py [-- ARGS]",
+            help="A run file in YAML, JSON or TOML, or a script as torchrun takes it.",
+        ),
     ] = None,
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Go on with this run, from its checkpoint.")
@@ -55,16 +62,43 @@ def train(
     detach: Annotated[
         bool, typer.Option("--detach", help="Return once it has started, and leave it running.")
     ] = False,
+    accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
+    module: Annotated[
+        bool,
+        typer.Option("--module", "-m", help="It is a module's name.", rich_help_panel=_SCRIPTS),
+    ] = False,
+    nproc_per_node: Annotated[
+        str | None,
+        typer.Option(metavar="N|gpu", help="Tasks on each host.", rich_help_panel=_SCRIPTS),
+    ] = None,
+    max_restarts: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Starts after a failure; 0.", rich_help_panel=_SCRIPTS),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH",
+            help="What it writes: copied to all hosts before a restart, and fetched at the end.",
+            rich_help_panel=_SCRIPTS,
+        ),
+    ] = None,
 ) -> None:
-    """Check that a run fits in memory, then train it on its cluster."""
+    """Check that a run fits in memory, then train it on its cluster. Or run a torchrun script."""
     from dlctl.cli.display import watching
     from dlctl.cli.summary import print_detached, print_ending, print_plan
+    from dlctl.cli.terminal import make_dialer
     from dlctl.launch.run import Run
     from dlctl.launch.train import load
+    from dlctl.spec.script_file import as_overrides
 
+    args = list(context.obj or ())
+    if args and run_file is None and resume is None:  # a name that starts with a dash
+        run_file = Path(args.pop(0))
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
-    file, past = load(run_file, resume, update_code, **changes)
+    flags = as_overrides(nproc_per_node, max_restarts, outputs or (), args)
+    file, past = load(run_file, resume, update_code, module, flags=flags, **changes)
     check = not no_memory_check
     run = Run(
         file,
@@ -81,8 +115,9 @@ def train(
             print_plan(console, plan)
             result = plan.result()
         else:
-            with watching(console) as display:
-                result = run.train(display, detach=detach)
+            dialer = make_dialer(accept_new_host_keys)
+            with watching(console, dialer) as display:
+                result = run.train(dialer, display, detach=detach)
             if display.state.has_ended:
                 print_ending(console, display.state, run_file)
             else:

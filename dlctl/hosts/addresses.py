@@ -10,6 +10,7 @@ import ipaddress
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from dlctl.agent.frames import Message
 from dlctl.agent.network import with_subnet
@@ -18,9 +19,15 @@ from dlctl.hosts.connection import CallFailed
 from dlctl.hosts.host import Host
 
 REACH_SECONDS = 3
+_MEASURE_SECONDS = 0.7
 _MOST_CANDIDATES = 3
 _LOOPBACK = "127.0.0.1"
 _Interface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
+
+
+class _Complaint(NamedTuple):
+    peers: list[str]
+    text: str
 
 
 def find_addresses(hosts: Sequence[Host]) -> dict[str, str]:
@@ -29,7 +36,7 @@ def find_addresses(hosts: Sequence[Host]) -> dict[str, str]:
         if host.settings.address:
             ranked[host.name] = [host.settings.address]
     found: dict[str, str] = {}
-    failures: dict[str, list[str]] = {host.name: [] for host in hosts}
+    failures: dict[str, list[_Complaint]] = {host.name: [] for host in hosts}
     for turn in range(_MOST_CANDIDATES):
         trying = [h for h in hosts if h.name not in found and turn < len(ranked[h.name])]
         beacons = {h: _open_beacon(h, ranked[h.name][turn]) for h in trying}
@@ -52,6 +59,24 @@ def hosts_apart(addresses: Mapping[Host, str]) -> list[tuple[str, str]]:
     for host in beacons:
         host.connection.ask("close_beacon")
     return apart
+
+
+def link_speeds(addresses: Mapping[Host, str]) -> dict[tuple[str, str], float]:
+    """Bytes a second from each host to the next. No host takes part in two tests at once."""
+    hosts = list(addresses)
+    ring = list(zip(hosts, [*hosts[1:], hosts[0]], strict=True)) if hosts[1:] else []
+    beacons = {host: _open_beacon(host, address) for host, address in addresses.items()}
+    speeds = {}
+    for turn in (ring[:-1:2], ring[1:-1:2], ring[-1:]):
+        asked = [
+            one.connection.ask("measure_link", beacon=beacons[other], seconds=_MEASURE_SECONDS)
+            for one, other in turn
+        ]
+        for (one, other), reply in zip(turn, asked, strict=True):
+            speeds[one.name, other.name] = one.connection.result(reply, "measure_link")
+    for host in beacons:
+        host.connection.ask("close_beacon")
+    return {(one.name, other.name): speeds[one.name, other.name] for one, other in ring}
 
 
 def rank_addresses(networks: Mapping[str, Message]) -> dict[str, list[str]]:
@@ -110,11 +135,12 @@ def _open_beacon(host: Host, address: str) -> tuple[str, int, str]:
 
 def _complaints(
     hosts: Sequence[Host], beacons: Mapping[Host, tuple[str, int, str]]
-) -> dict[Host, str]:
+) -> dict[Host, _Complaint]:
     """For each beacon that some peer cannot reach, who that is and why."""
-    complaints: dict[Host, str] = {}
+    complaints: dict[Host, _Complaint] = {}
     for peer, host, reason in _failures(hosts, beacons):
-        complaints.setdefault(host, f"{beacons[host][0]} from {peer.name}: {reason}")
+        text = f"{beacons[host][0]} from {peer.name}: {reason}"
+        complaints.setdefault(host, _Complaint([], text)).peers.append(peer.name)
     return complaints
 
 
@@ -129,10 +155,13 @@ def _failures(
                 yield peer, host, reason
 
 
-def _unreachable(host: str, attempts: list[str]) -> DlctlError:
+def _unreachable(host: str, attempts: list[_Complaint]) -> DlctlError:
+    peers = min((each.peers for each in attempts), key=len, default=["the other hosts"])
+    who = ", ".join(peers[:5]) + (f" and {len(peers) - 5} more" if peers[5:] else "")
+    bare = "it has no address but loopback, and ones that other hosts have too"
     return HostError(
-        f"{host}: the other hosts cannot reach it",
-        *(attempts or ["it has no address but loopback, and ones that other hosts have too"]),
+        f"{host}: {who} cannot reach it; a firewall may stand between them",
+        *([each.text for each in attempts] or [bare]),
         "let the hosts reach each other on any TCP port, or set its `address` in the cluster spec",
         host=host,
     )

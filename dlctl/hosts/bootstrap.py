@@ -15,10 +15,9 @@ from pathlib import Path
 from dlctl import agent
 from dlctl.agent.frames import read_frame
 from dlctl.errors import HostError
-from dlctl.spec.address import LOCALHOST
 from dlctl.spec.cluster import HostSettings
 from dlctl.transport.background import in_background
-from dlctl.transport.local import LocalStream
+from dlctl.transport.dialer import Dialer, is_this_machine
 from dlctl.transport.stream import Stream
 
 OLDEST_PYTHON = "3.10"
@@ -35,15 +34,12 @@ class AgentGoneError(HostError):
     """The host answers, and has no such agent."""
 
 
-def open_channel(host: str, settings: HostSettings, agent_name: str, *, create: bool) -> Stream:
+def open_channel(
+    dialer: Dialer, host: str, settings: HostSettings, agent_name: str, *, create: bool
+) -> Stream:
     """Start the named agent on the host, or with `create` false, find the running one."""
-    stream: Stream
-    if host == LOCALHOST and not (settings.ssh_port or settings.user):
-        stream, python = LocalStream(_COMMAND), settings.python or sys.executable
-    else:
-        from dlctl.transport.ssh import SshStream  # paramiko is slow to import
-
-        stream, python = SshStream(host, settings, _COMMAND), settings.python or ""
+    stream = dialer.open(host, settings, _COMMAND)
+    python = settings.python or (sys.executable if is_this_machine(host, settings) else "")
     try:
         in_background(_attach, stream, host, python, agent_name, create).result(START_SECONDS)
     except concurrent.futures.TimeoutError:

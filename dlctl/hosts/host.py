@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -13,23 +12,16 @@ from dlctl.agent.frames import Message
 from dlctl.errors import HostError
 from dlctl.hosts.bootstrap import PYTHON_HINT, open_channel
 from dlctl.hosts.connection import SILENCE_SECONDS, CallFailed, Connection
+from dlctl.hosts.outfit import Outfit
 from dlctl.hosts.tree import library_tree
 from dlctl.spec.cluster import HostSettings
 from dlctl.spec.placement import Resources
+from dlctl.transport.dialer import Dialer
 from dlctl.transport.stream import Stream
 
-TASK_LIBRARIES = ["torch", "numpy", "pydantic", "ruamel.yaml", "safetensors"]
-# The first optimizer would import torch._dynamo, which takes as long as torch itself.
-_WARM_MODULES = ["torch", "torch._dynamo", "dlctl.training.task"]
 _CLOCK_TRIPS = 5
 _INHERIT_SECONDS = 12
-_DEFAULT_VARIABLES = {
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # nvidia-smi's order
-    "PYTHONHASHSEED": "0",  # or a vocabulary made from a set would differ from host to host
-    # NCCL's watchdog would kill the survivors of a fault before they have saved.
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-}
+_NVIDIA_SMI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def agent_name(launch: str, host: str) -> str:
@@ -43,7 +35,7 @@ class Host:
     """The agent's answer to `probe`."""
 
     def __init__(
-        self, name: str, settings: HostSettings, launch: str, variables: Mapping[str, str]
+        self, name: str, settings: HostSettings, launch: str, outfit: Outfit, dialer: Dialer
     ) -> None:
         self.name = name
         self.settings = settings
@@ -52,7 +44,9 @@ class Host:
         self._silence_seconds: float = SILENCE_SECONDS
         self.errands: dict[str, Callable[[Message], None]] = {}
         """Who gets the records of tasks that are no part of the run."""
-        self._variables = _DEFAULT_VARIABLES | dict(variables) | settings.variables
+        self.outfit = outfit
+        self.variables = _NVIDIA_SMI_ORDER | dict(outfit.variables) | settings.variables
+        self._dialer = dialer
 
     def connect(
         self,
@@ -84,7 +78,7 @@ class Host:
             self.connection.silence_seconds = seconds
 
     def dial(self, *, create: bool = False) -> Stream:
-        return open_channel(self.name, self.settings, self.agent_name, create=create)
+        return open_channel(self._dialer, self.name, self.settings, self.agent_name, create=create)
 
     def inherit(self, launches: Iterable[str], ended: Iterable[str]) -> None:
         """Take over the checkpoints that the run's earlier launches left there."""
@@ -101,40 +95,36 @@ class Host:
         self.connection.ask("forget", agents=[agent_name(each, self.name) for each in launches])
 
     def probe(self) -> None:
+        libraries, hidden = list(self.outfit.libraries), list(self.outfit.hidden)
         self.facts = self.connection.call(
-            "probe", libraries=TASK_LIBRARIES, variables=self._variables
+            "probe", libraries=libraries, variables=self.variables, hidden=hidden
         )
-        if missing := self.facts["missing"]:
-            python = self.facts["python"]
-            raise HostError(
-                f"{self.name}: {python} lacks {', '.join(missing)}",
-                f"install there with: {shlex.join([python, '-m', 'pip', 'install', *missing])}",
-                f"or {PYTHON_HINT}",
-                host=self.name,
-            )
 
     @property
     def resources(self) -> Resources:
         return Resources(**self.facts["resources"])
 
-    def clock_offset(self) -> float:
-        """What to add to the host's monotonic clock to get the launcher's time."""
+    def clock_offset(self, *, wall: bool = False) -> float:
+        """What to add to the host's monotonic or wall clock to get the launcher's time."""
         trips = []
         for _ in range(_CLOCK_TRIPS):
             sent = time.time()
-            theirs = self.connection.call("clock")
+            theirs = self.connection.call("clock", wall=wall)
             trip = time.time() - sent
             trips.append((trip, sent + trip / 2 - theirs))
         return min(trips)[1]
 
     def begin_warming(self) -> None:
         """Ship dlctl, and have torch imported while the launcher does other things."""
-        library_tree().ship(self.connection, "library")
+        library_tree().shelve(self.connection)
         self._warm_up()
 
     def _warm_up(self) -> Future[Any]:
         return self.connection.ask(
-            "warm_up", library="library", modules=_WARM_MODULES, variables=self._variables
+            "warm_up",
+            library=library_tree().digest,
+            modules=list(self.outfit.warm_modules),
+            variables=self.variables,
         )
 
     def wait_until_warm(self) -> None:

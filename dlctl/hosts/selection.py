@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,8 +14,11 @@ from pathspec import GitIgnoreSpec
 
 from dlctl.errors import SpecError
 from dlctl.records.folder import is_run_folder
+from dlctl.spec.units import format_size
 
 IGNORE_FILES = (".gitignore", ".dlctlignore")
+MAX_FILES = 100_000
+_IGNORE_HINT = "list what the hosts do not need in .dlctlignore"
 
 _PRIVATE_KEY = re.compile(
     rb"-----BEGIN (?:[A-Z0-9]+ )*PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+[A-Za-z0-9+/]{4}"
@@ -38,7 +43,9 @@ class _Rules:
     patterns: GitIgnoreSpec
 
 
-def select_files(project: Path, named: Collection[str] = ()) -> Selection:
+def select_files(
+    project: Path, named: Collection[str] = (), most_bytes: float = math.inf
+) -> Selection:
     """`named` paths go whatever the ignore files say, but not if they are never shipped."""
     project = project.resolve()
     selection = Selection()
@@ -59,9 +66,33 @@ def select_files(project: Path, named: Collection[str] = ()) -> Selection:
                 walk(path, rules, rule, goes)
             else:
                 selection.files.append(name)
+                sizes[name] = path.stat().st_size
+                if len(sizes) > MAX_FILES:
+                    raise _too_many_files(project, sizes)
 
+    sizes: dict[str, int] = {}
     walk(project, _rules_above(project), None, False)
+    if sum(sizes.values()) > most_bytes:
+        raise _too_large(project, sizes, most_bytes)
     return selection
+
+
+def _too_many_files(project: Path, names: Iterable[str]) -> SpecError:
+    fullest = Counter(name.partition("/")[0] for name in names if "/" in name).most_common(3)
+    return SpecError(
+        f"{project} has more than {MAX_FILES:,} files to ship",
+        *(f"{count:>10,} in {name}/" for name, count in fullest),
+        _IGNORE_HINT,
+    )
+
+
+def _too_large(project: Path, sizes: dict[str, int], most_bytes: float) -> SpecError:
+    total, most = format_size(sum(sizes.values())), format_size(most_bytes)
+    return SpecError(
+        f"{project} has {total} to ship, and a project may have {most}; its largest files:",
+        *(f"{format_size(size):>10}  {name}" for name, size in Counter(sizes).most_common(5)),
+        f"{_IGNORE_HINT}, or raise environment.max_project_size",
+    )
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import dlctl
 from dlctl.agent.files import digest_of
@@ -31,19 +32,21 @@ class Tree:
 
     @classmethod
     def of_folder(cls, root: Path, *, read_only: bool = False) -> Tree:
-        paths = (
-            path for path in root.rglob("*") if path.is_file() and "__pycache__" not in path.parts
-        )
-        names = (path.relative_to(root).as_posix() for path in paths)
-        return cls(root, names, read_only=read_only)
+        return cls(root, files_in(root), read_only=read_only)
 
     def ship(self, connection: Connection, destination: str) -> int:
         """Put the files in a folder of the agent's. Returns the bytes that had to be sent."""
+        place = {"destination": destination, "read_only": self._read_only}
+        return self._send(connection, "check_out", **place)
+
+    def shelve(self, connection: Connection) -> int:
+        """Put them where all of the host's runs find them, by the tree's digest."""
+        return self._send(connection, "shelve")
+
+    def _send(self, connection: Connection, call: str, **arguments: Any) -> int:
         sent = 0
         for _ in range(_ROUNDS):
-            missing = connection.call(
-                "check_out", tree=self.digest, destination=destination, read_only=self._read_only
-            )
+            missing = connection.call(call, tree=self.digest, **arguments)
             if not missing:
                 return sent
             for digests in self._in_packs(missing):
@@ -73,6 +76,15 @@ class Tree:
                 yield self._listing
                 continue
             yield from chunks_of(self._paths[digest])
+
+
+def files_in(root: Path) -> list[str]:
+    paths = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
+    return [path.as_posix() for path in paths if "__pycache__" not in path.parts]
+
+
+def is_within(name: str, paths: Iterable[str]) -> bool:
+    return any(path in (name, ".") or name.startswith(f"{path}/") for path in paths)
 
 
 def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:

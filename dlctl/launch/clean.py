@@ -7,16 +7,18 @@ import contextlib
 from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError
 from dlctl.hosts.host import Host, agent_name
+from dlctl.hosts.outfit import Outfit
 from dlctl.launch.fleet import Fleet
 from dlctl.launch.interrupts import Interrupts
 from dlctl.launch.standing import standing_of
 from dlctl.records.folder import RunFolder
 from dlctl.spec.cluster import ClusterConfig
+from dlctl.transport.dialer import Dialer
 
 
-def clean(cluster: ClusterConfig) -> tuple[dict[str, Message], list[DlctlError]]:
+def clean(cluster: ClusterConfig, dialer: Dialer) -> tuple[dict[str, Message], list[DlctlError]]:
     """What was removed on each host, and the errors of those that could not be reached."""
-    states = [standing_of(folder, ask_hosts=False) for folder in RunFolder.all()]
+    states = [standing_of(folder, None) for folder in RunFolder.all()]
     ended = [launch for state in states for launch in state.ended_launches]
     going = [each for s in states if s.status in ("running", "waiting") for each in s.launches]
 
@@ -26,6 +28,6 @@ def clean(cluster: ClusterConfig) -> tuple[dict[str, Message], list[DlctlError]]
         return host.connection.call("clean", spared=[agent_name(each, host.name) for each in going])
 
     with Interrupts() as interrupts:
-        fleet = Fleet(cluster.host_settings(), {}, interrupts)
+        fleet = Fleet(cluster.host_settings(), Outfit(), dialer, interrupts)
         with contextlib.closing(fleet):
             return fleet.attempt(clean_host)

@@ -13,11 +13,11 @@ from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError, HostError, StoppedError
 from dlctl.hosts.addresses import hosts_apart
 from dlctl.hosts.connection import ReplacedError
-from dlctl.launch.archive import Archive
-from dlctl.launch.fetch import fetch_model, fetch_outputs
 from dlctl.launch.fleet import Fleet
-from dlctl.launch.generation import start_generation
 from dlctl.launch.interrupts import Interrupts
+from dlctl.launch.programs.base import Program
+from dlctl.launch.programs.managed import ManagedProgram
+from dlctl.launch.programs.script import ScriptProgram
 from dlctl.launch.site import Site
 from dlctl.launch.stack import as_traceback
 from dlctl.launch.supervision import commands
@@ -25,11 +25,10 @@ from dlctl.launch.supervision.commands import Command
 from dlctl.launch.supplies import Supplies
 from dlctl.records.recorder import Recorder
 from dlctl.records.state import Event
-from dlctl.spec.yaml_text import dump_yaml
+from dlctl.spec.run import RunConfig
 from dlctl.transport.background import in_background
 
 _TICK_SECONDS = 0.03
-_CLOCK_SECONDS = 60
 _RETURN_SECONDS = 10
 
 
@@ -49,12 +48,14 @@ class Driver:
         self._recorder, self._interrupts, self._on_event = recorder, interrupts, on_event
         self._supervisor = site.supervisor(recorder.state)
         self._tell = fleet.inbox.put
-        self._archive = Archive(
-            fleet, recorder.folder, recorder.state, site.config.checkpoint, self._tell
+        self._program: Program = (
+            ManagedProgram(site.config, site, fleet, recorder)
+            if isinstance(site.config, RunConfig)
+            else ScriptProgram(site.config, site, fleet, recorder)
         )
         self._equipping: set[str] = set()
         self._commands: deque[Command] = deque()
-        self._now = self._ticked = self._clocks_read = 0.0
+        self._now = self._ticked = 0.0
         self._looked = time.monotonic()
         for host in fleet.hosts.values():
             host.be_silent_after(site.config.recovery.host_timeout)
@@ -64,7 +65,7 @@ class Driver:
 
     def take_over(self) -> None:
         self._commands += self._supervisor.take_over(self._recorder.generation_so_far, self._now)
-        self._archive.hold(False)
+        self._program.settle(True)
         if stop := self._stop_wanted():  # or tasks that have ended would count as a fault
             self._commands += self._supervisor.on_stop(stop, self._now)
 
@@ -73,7 +74,7 @@ class Driver:
 
         Otherwise it raises why the run ended. Its last checkpoint is fetched either way.
         """
-        with contextlib.closing(self._archive):
+        with contextlib.closing(self._program):
             while not (self._commands and isinstance(self._commands[0], commands.Finish)):
                 if self._commands:
                     self._carry_out(self._commands.popleft())
@@ -105,24 +106,26 @@ class Driver:
             case commands.Equip(name):
                 self._equipping.add(name)
                 placement, equip = self._site.placement(), self._supplies.equip_again
-                in_background(equip, hosts[name], placement, self._fleet, self._tell)
+                torch = self._recorder.state.hosts.get(name, {}).get("torch")
+                in_background(equip, hosts[name], placement, torch, self._fleet, self._tell)
             case commands.Blame():
                 self._blame(command)
             case commands.Record(type, fields):
                 if type == "regrouping":
-                    self._archive.hold(True)
+                    self._program.settle(False)
                 self._recorder.record(type, **fields)
             case commands.Collect():
                 self._collect()
 
     def _start(self, command: commands.StartGeneration) -> None:
         try:
-            start_generation(command, self._site, self._fleet, self._archive, self._recorder)
+            self._program.start(command)
         except DlctlError as error:
             if isinstance(error, StoppedError) and error is not self._interrupts.error:
                 raise  # a second signal
             self._commands += self._supervisor.on_start_failed(error, self._now)
         else:
+            self._recorder.record("running")
             self._supervisor.on_started()
 
     def _probe(self, names: tuple[str, ...]) -> None:
@@ -142,11 +145,9 @@ class Driver:
         self._recorder.record("fault", error=error.to_record(), **facts)
 
     def _collect(self) -> None:
-        self._recorder.record("phase", phase="fetching the model")
-        first, *_ = self._recorder.state.tasks.values()
-        patience, error = 3 * self._site.config.recovery.host_timeout, None
+        error = None
         try:
-            fetch_model(self._fleet.hosts[first.host], self._recorder.folder, patience)
+            self._program.collect()
         except DlctlError as failure:
             if isinstance(failure, StoppedError):
                 raise
@@ -156,17 +157,13 @@ class Driver:
     def _bring_home(self) -> None:
         """Also after a failure or a first signal: the hosts' copies go with the run."""
         recorder = self._recorder
-        recorder.record("phase", phase="fetching the last checkpoint")
         deadline = time.monotonic() + _RETURN_SECONDS
         # A host whose agent had ended still has its checkpoints, and is getting a new one.
         while time.monotonic() < deadline and not all(
             self._fleet.hosts[name].is_reachable for name in self._equipping
         ):
             time.sleep(_TICK_SECONDS)
-        emptied = self._archive.fetch_last()
-        if self._site.config.hooks:
-            for warning in fetch_outputs(self._site.placement(), self._fleet, recorder.folder):
-                recorder.record("warning", text=warning)
+        emptied = self._program.bring_home()
         while not self._fleet.inbox.empty():
             news = self._fleet.inbox.get()
             if isinstance(news, dict) and news["type"] not in ("pulses", "probed"):
@@ -191,9 +188,7 @@ class Driver:
         if stop := self._stop_wanted():
             self._commands += self._supervisor.on_stop(stop, self._now)
         self._commands += self._supervisor.on_tick(self._now)
-        if self._site.config.stats and self._now - self._clocks_read > _CLOCK_SECONDS:
-            self._clocks_read = self._now
-            in_background(self._read_clocks)
+        self._program.tick(self._now)
 
     def _stop_wanted(self) -> DlctlError | None:
         if self._recorder.folder.stop_request.exists():
@@ -201,11 +196,6 @@ class Driver:
             error.exit_code = 128 + signal.SIGTERM
             return error
         return self._interrupts.error
-
-    def _read_clocks(self) -> None:
-        for host in self._fleet.reachable():
-            with contextlib.suppress(HostError):
-                self._tell({"type": "clock", "host": host.name, "offset": host.clock_offset()})
 
     def _take(self, news: Message | HostError) -> list[Command]:
         supervisor, now = self._supervisor, self._now
@@ -219,19 +209,13 @@ class Driver:
                 return supervisor.on_pulses(news["host"], news["pulses"], now)
             case "probed":
                 return supervisor.on_probed(news["hosts"], news["apart"], now)
-            case "example":
-                resolved = self._site.config.to_data() | {"example": news["example"]}
-                self._recorder.folder.write_run_file(dump_yaml(resolved))
             case "equipped":
                 self._equipping.discard(news["host"])
                 supervisor.on_equipped(news["host"], now)
         self._on_event(news)
-        if news["type"] == "failure" and not news["echo"]:
+        if news["type"] == "failure" and not (news["echo"] or news.get("is_script")):
             error = news["error"]
             self._recorder.log(news["task"], error["traceback"] or f"{error['message']}\n")
         self._recorder.pass_on(news)
-        if news["type"] == "saved":
-            self._archive.nudge()
-        elif news["type"] == "plan" and self._recorder.state.phase == "training":
-            self._archive.hold(False)
+        self._program.note(news)
         return supervisor.on_event(news, now)

@@ -12,13 +12,15 @@ from dlctl.records.folder import RunFolder
 from dlctl.records.paths import shortest
 from dlctl.records.recorder import Recorder, Watcher
 from dlctl.spec.requirements import missed
+from dlctl.spec.roles import AnyConfig
 from dlctl.spec.run import RunConfig
 from dlctl.views.run_report import write_report
 from dlctl.views.tensorboard import TensorBoardWriter
 
 
-def views_of(config: RunConfig, folder: RunFolder) -> list[Watcher]:
-    return [TensorBoardWriter(folder.tensorboard)] if config.tensorboard else []
+def views_of(config: AnyConfig, folder: RunFolder) -> list[Watcher]:
+    is_wanted = isinstance(config, RunConfig) and config.tensorboard
+    return [TensorBoardWriter(folder.tensorboard)] if is_wanted else []
 
 
 def record_success(recorder: Recorder) -> None:

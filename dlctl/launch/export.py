@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
 from dlctl.agent.folders import EXPORTED
 from dlctl.errors import DlctlError, SettingError
 from dlctl.hosts.errand import run_errand
+from dlctl.hosts.outfit import Outfit
 from dlctl.hosts.tree import Tree
 from dlctl.launch.fleet import Fleet
 from dlctl.launch.interrupts import Interrupts
@@ -18,20 +18,21 @@ from dlctl.spec.cluster import HostSettings
 from dlctl.spec.roles import worker_jobs
 from dlctl.spec.run import RunConfig
 from dlctl.transport.background import in_background
+from dlctl.transport.dialer import Dialer
 
 
 class Export:
     """It is an errand for an agent on this machine, which removes the shards however we end."""
 
-    def __init__(self, config: RunConfig, project: Path, variables: Mapping[str, str]) -> None:
-        self._config, self._project, self._variables = config, project, variables
+    def __init__(self, config: RunConfig, project: Path, outfit: Outfit) -> None:
+        self._config, self._project, self._outfit = config, project, outfit
         self._under_way: tuple[Fleet, Future[Tree]] | None = None
         self._starting = threading.Lock()
 
     def begin(self) -> Future[Tree]:
         with self._starting:
             if self._under_way is None:
-                fleet = Fleet({LOCALHOST: HostSettings()}, self._variables, Interrupts())
+                fleet = Fleet({LOCALHOST: HostSettings()}, self._outfit, Dialer(), Interrupts())
                 self._under_way = fleet, in_background(self._write, fleet)
             return self._under_way[1]
 

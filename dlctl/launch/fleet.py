@@ -13,9 +13,11 @@ from typing import TypeVar
 from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError, HostError, together
 from dlctl.hosts.host import Host
+from dlctl.hosts.outfit import Outfit
 from dlctl.launch.interrupts import Interrupts
 from dlctl.spec.cluster import HostSettings
 from dlctl.transport.background import in_background
+from dlctl.transport.dialer import Dialer
 
 Result = TypeVar("Result")
 
@@ -28,14 +30,15 @@ class Fleet:
     def __init__(
         self,
         settings: Mapping[str, HostSettings],
-        variables: Mapping[str, str],
+        outfit: Outfit,
+        dialer: Dialer,
         interrupts: Interrupts,
         launch: str | None = None,
         **terms: object,
     ) -> None:
         self.launch = launch or new_launch()
         self.hosts = {
-            name: Host(name, each, self.launch, variables) for name, each in settings.items()
+            name: Host(name, each, self.launch, outfit, dialer) for name, each in settings.items()
         }
         self.inbox: queue.SimpleQueue[Message | HostError] = queue.SimpleQueue()
         """Spooled records and pulses, each with its `host`, and an error for each lost agent."""

@@ -6,27 +6,31 @@ import time
 
 from dlctl.errors import DlctlError, HostError
 from dlctl.launch.background import supervise_in_background
+from dlctl.launch.standing import standing_of
 from dlctl.records.events import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.records.logs import LogReader
 from dlctl.records.recorder import Watcher
 from dlctl.records.state import RunState
+from dlctl.transport.dialer import Dialer
 
 _POLL_SECONDS = 0.1
 _MOST_TAKEOVERS, _TAKEOVER_SECONDS = 3, 10
 _STOP_SECONDS, _OFFLINE_SECONDS = 15 * 60, 15
 
 
-def follow(folder: RunFolder, watcher: Watcher, *, stopping: bool = False) -> RunState:
+def follow(
+    folder: RunFolder, watcher: Watcher, dialer: Dialer, *, stopping: bool = False
+) -> RunState:
     """Until the run has ended and its supervisor has left. The watcher gets what is new."""
     try:
-        return _follow(folder, watcher, stopping)
+        return _follow(folder, watcher, dialer, stopping)
     except FileNotFoundError:
         hint = "it ended before any task had started, or its folder was moved"
         raise DlctlError(f"{folder.path.name} is no longer there", hint) from None
 
 
-def _follow(folder: RunFolder, watcher: Watcher, stopping: bool) -> RunState:
+def _follow(folder: RunFolder, watcher: Watcher, dialer: Dialer, stopping: bool) -> RunState:
     began = online = time.monotonic()
     events, logs = EventReader(folder), LogReader(folder)
     for _ in [*events, *logs]:
@@ -48,7 +52,9 @@ def _follow(folder: RunFolder, watcher: Watcher, stopping: bool) -> RunState:
                     "the run's supervisor keeps ending", f"see {folder.supervisor_log}"
                 )
             takeovers.append(time.monotonic())
-            supervise_in_background(folder)
+            if dialer.terminal:
+                standing_of(folder, dialer)  # asks now what the supervisor will not be able to
+            supervise_in_background(folder, dialer)
         online = online if events.state.is_offline else time.monotonic()
         if stopping and events.state.detached and time.monotonic() - online > _OFFLINE_SECONDS:
             hint = "it stops once they do; after recovery.return_timeout it counts as stopped"

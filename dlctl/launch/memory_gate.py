@@ -12,7 +12,7 @@ from dlctl.memory.demand import seats_of
 from dlctl.memory.estimate import Estimate, Question
 from dlctl.memory.report import NO_BUDGET_HINT, MemoryReport
 from dlctl.spec.placement import Placement
-from dlctl.spec.run import RunConfig
+from dlctl.spec.roles import AnyConfig
 from dlctl.spec.run_file import RunFile
 
 OnHost = Callable[[str, dict[str, Any]], dict[str, Any]]
@@ -24,7 +24,7 @@ class Verdict:
     report: MemoryReport | None
     """None if the model could be traced nowhere."""
     warnings: list[str]
-    config: RunConfig
+    config: AnyConfig
     """The run's, with its auto plan and its `example` resolved."""
 
 

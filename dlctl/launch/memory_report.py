@@ -13,8 +13,9 @@ from dlctl.memory.estimate import Purpose, Question
 from dlctl.memory.report import MemoryReport
 from dlctl.spec.base import Problem
 from dlctl.spec.cluster import ClusterConfig
-from dlctl.spec.placement import place_unconnected
-from dlctl.spec.run_file import PathLike, load_run_file
+from dlctl.spec.kinds import place_unconnected
+from dlctl.spec.run_file import load_run_file
+from dlctl.spec.spec_file import PathLike
 from dlctl.spec.units import parse_size
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,6 +14,13 @@ from dlctl.errors import DlctlError, together
 from dlctl.hosts.addresses import find_addresses
 from dlctl.hosts.errand import run_errand
 from dlctl.hosts.host import Host
+from dlctl.hosts.installing import (
+    check_installable,
+    check_one_torch,
+    install,
+    keeps_its_torch,
+    usual_torch,
+)
 from dlctl.launch.fleet import Fleet
 from dlctl.launch.interrupts import Interrupts
 from dlctl.launch.memory_gate import MemoryGate, Verdict
@@ -19,14 +28,14 @@ from dlctl.launch.site import Site
 from dlctl.launch.supplies import Supplies
 from dlctl.records.recorder import Recorder
 from dlctl.spec.address import Address, TaskName
-from dlctl.spec.placement import place
-from dlctl.spec.roles import run_tasks
+from dlctl.spec.kinds import place_any
+from dlctl.spec.roles import AnyConfig, run_tasks
 from dlctl.spec.run import RunConfig
 from dlctl.transport.background import in_background
 
 
 def prepare(
-    config: RunConfig,
+    config: AnyConfig,
     supplies: Supplies,
     copying: Future[Any],
     gate: MemoryGate | None,
@@ -42,11 +51,13 @@ def prepare(
     finally:
         copying.exception()  # or it would write on while the folder is discarded
     copying.result()
-    placement = place(config, {name: host.resources for name, host in fleet.hosts.items()})
 
     recorder.record("phase", phase="shipping code")
     shipped = fleet.each(supplies.ship_code)
-    fleet.each(lambda host: supplies.ship_outputs(host, placement))
+    warnings = furnish(fleet, lambda line: recorder.record("phase", phase=line))
+    placement = place_any(config, {name: host.resources for name, host in fleet.hosts.items()})
+    if isinstance(config, RunConfig):
+        fleet.each(lambda host: supplies.ship_outputs(host, placement))
     if earlier := recorder.state.launches[:-1]:  # outputs that were never fetched are the newer
         ended = recorder.state.ended_launches
         fleet.each(lambda host: host.inherit(earlier, ended))
@@ -63,13 +74,13 @@ def prepare(
         recorder.record("phase", phase="checking memory")
         on_host = functools.partial(run_errand, fleet.hosts[placement.tasks[0].host])
         verdict = interrupts.result_of(in_background(gate.judge, placement, on_host))
-    for warning in [*placement.warnings, *verdict.warnings]:
+    for warning in [*warnings, *placement.warnings, *verdict.warnings]:
         recorder.record("warning", text=warning)
     if verdict.report:
         report = verdict.report.to_json()
         recorder.record("memory", report={key: report[key] for key in report if key != "layers"})
 
-    if config.data.delivery == "export":
+    if isinstance(config, RunConfig) and config.data.delivery == "export":
         recorder.record("phase", phase="exporting and shipping data")
         for event in fleet.each(lambda host: supplies.ship_data(host, placement)).values():
             if event:
@@ -81,14 +92,40 @@ def prepare(
     return Site.recorded(verdict.config, recorder.state)
 
 
-def reserve_ports(
-    host: Host, address: str, tasks: Mapping[TaskName, Address]
-) -> dict[TaskName, Address]:
-    """Where each of this host's tasks will listen. Ports that the spec names are taken first."""
-    own = {name: each.port for name, each in tasks.items() if each.host == host.name}
+def furnish(fleet: Fleet, say: Callable[[str], None]) -> list[str]:
+    """Installs what hosts lack, once they have the project. Returns warnings."""
+    hosts, saying = list(fleet.hosts.values()), threading.Lock()
+    lacking = [host for host in hosts if host.outfit.lacking(host.facts)]
+    check_one_torch([host for host in hosts if keeps_its_torch(host)])  # before minutes are spent
+    torch = usual_torch(hosts) if lacking else None
+
+    def say_in_turn(line: str) -> None:
+        with saying:
+            if not fleet.closed.is_set():
+                say(line)
+
+    def build(host: Host) -> None:
+        install(host, torch, say_in_turn)
+        host.begin_warming()
+
+    fleet.each(build, lacking)
+    return check_one_torch(hosts)
+
+
+def greet(fleet: Fleet, host: Host) -> Host:
+    fleet.connect(host)
+    host.probe()
+    check_installable(host)
+    if not host.outfit.lacking(host.facts):
+        host.begin_warming()
+    return host
+
+
+def reserve_ports(host: Host, address: str, ports: Mapping[str, int | None]) -> dict[str, Address]:
+    """Where each of these will listen. Ports that the spec names are taken first."""
     return {
-        name: Address(address, host.reserve_port(str(name), address, own[name]))
-        for name in sorted(own, key=lambda name: own[name] is None)
+        name: Address(address, host.reserve_port(name, address, ports[name]))
+        for name in sorted(ports, key=lambda name: ports[name] is None)
     }
 
 
@@ -96,14 +133,10 @@ def _reach_hosts(
     fleet: Fleet, tasks: Mapping[TaskName, Address], interrupts: Interrupts
 ) -> dict[str, str]:
     """Goes on past a bad host with the others, so that one error names them all."""
-
-    def greet(host: Host) -> Host:
-        fleet.connect(host)
-        host.probe()
-        host.begin_warming()
-        return host
-
-    fit, errors = fleet.attempt(greet)
+    ports: dict[str, dict[str, int | None]] = defaultdict(dict)
+    for name, address in tasks.items():
+        ports[address.host][str(name)] = address.port
+    fit, errors = fleet.attempt(functools.partial(greet, fleet))
     addresses: dict[str, str] = {}
     try:
         addresses = interrupts.result_of(in_background(find_addresses, list(fit.values())))
@@ -112,7 +145,7 @@ def _reach_hosts(
             raise
         errors.append(error)
     _, busy = fleet.attempt(
-        lambda host: reserve_ports(host, addresses[host.name], tasks),
+        lambda host: reserve_ports(host, addresses[host.name], ports[host.name]),
         [fit[name] for name in addresses],
     )
     if errors or busy:

@@ -14,9 +14,14 @@ from dlctl.errors import SettingError, SpecError
 from dlctl.records.events import state_of
 from dlctl.records.folder import RunFolder
 from dlctl.records.recorder import SupervisedError
-from dlctl.spec.roles import worker_jobs
+from dlctl.spec.document import read_document
+from dlctl.spec.kinds import AnyFile
+from dlctl.spec.roles import AnyConfig, worker_jobs
 from dlctl.spec.run import RunConfig
-from dlctl.spec.run_file import PathLike, RunFile, load_run_file
+from dlctl.spec.run_file import load_run_file
+from dlctl.spec.script import ScriptConfig
+from dlctl.spec.script_file import check_script, refuse_script_flags
+from dlctl.spec.spec_file import Changes, PathLike, assemble
 
 # What the position in an epoch, or a checkpoint's parts, would mean something else without.
 _FIXED = (
@@ -31,12 +36,14 @@ _FIXED = (
 @dataclass(frozen=True)
 class Past:
     folder: RunFolder
-    config: RunConfig
+    config: AnyConfig
     project: Path
     """Where it was started from."""
     updates_code: bool
 
-    def has_same_data(self, config: RunConfig) -> bool:
+    def has_same_data(self, config: AnyConfig) -> bool:
+        if not (isinstance(config, RunConfig) and isinstance(self.config, RunConfig)):
+            return False
         same = (self.config.data, self.config.training.steps) == (
             config.data,
             config.training.steps,
@@ -61,8 +68,7 @@ class Past:
             copy.path.rmdir()
 
 
-def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[RunFile, Past]:
-    """`changes` are those of load_run_file."""
+def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyFile, Past]:
     folder = RunFolder.find(run)
     state = state_of(folder)
     if not state.launches or not folder.run_file.stat().st_size:
@@ -74,13 +80,17 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[RunF
     if update_code and not project.is_dir():
         hint = "resume without --update-code to run the saved code"
         raise SpecError(f"--update-code: the project is no longer at {project}", hint)
-    stored = load_run_file(folder.run_file, project=folder.code, check_files=False).config
-    file = load_run_file(
-        folder.run_file, project=project if update_code else folder.code, **changes
-    )
-    with file.locating_errors():
-        _check_changes(stored, file.config)
-    return file, Past(folder, stored, project, update_code)
+    code = (project if update_code else folder.code).resolve()
+    document = read_document(folder.run_file)
+    if state.script:
+        file = assemble(ScriptConfig, document, folder.path, code, Changes(**changes), check_script)
+        return file, Past(folder, file.config, project, update_code)
+    refuse_script_flags(changes["flags"])
+    config = assemble(RunConfig, document, folder.path, code, Changes(), None).config
+    changed = load_run_file(folder.run_file, project=code, **changes)
+    with changed.locating_errors():
+        _check_changes(config, changed.config)
+    return changed, Past(folder, config, project, update_code)
 
 
 def _check_changes(stored: RunConfig, config: RunConfig) -> None:

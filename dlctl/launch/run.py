@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import dlctl
 from dlctl.errors import SettingError, SpecError
-from dlctl.hosts.selection import Selection, select_files
-from dlctl.hosts.tree import copy_files
+from dlctl.hosts.outfit import Outfit
+from dlctl.hosts.selection import Selection
+from dlctl.hosts.tree import copy_files, files_in
 from dlctl.launch.background import supervise_in_background
 from dlctl.launch.driver import Driver
 from dlctl.launch.ending import failure_recorded, record_success, views_of
@@ -21,6 +24,7 @@ from dlctl.launch.fleet import Fleet, new_launch
 from dlctl.launch.interrupts import Interrupts
 from dlctl.launch.left_out import left_out_hints
 from dlctl.launch.memory_gate import MemoryGate, Verdict
+from dlctl.launch.outfitting import outfit_for, select_for, with_jobs_it_knows
 from dlctl.launch.preflight import prepare
 from dlctl.launch.resume import Past
 from dlctl.launch.supplies import Supplies
@@ -29,13 +33,15 @@ from dlctl.records.folder import RunFolder, check_unused
 from dlctl.records.recorder import Recorder, Watcher
 from dlctl.records.result import RunResult
 from dlctl.records.state import Event
-from dlctl.spec.placement import Placement, place_unconnected
-from dlctl.spec.references import named_paths
+from dlctl.spec.kinds import AnyFile, place_unconnected
+from dlctl.spec.placement import Placement
 from dlctl.spec.requirements import Requirement
-from dlctl.spec.roles import run_hosts
+from dlctl.spec.roles import AnyConfig, run_hosts
 from dlctl.spec.run import RunConfig
 from dlctl.spec.run_file import RunFile
+from dlctl.spec.script import ScriptConfig
 from dlctl.transport.background import in_background
+from dlctl.transport.dialer import Dialer
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class Run:
 
     def __init__(
         self,
-        file: RunFile,
+        file: AnyFile,
         *,
         run_dir: Path | None,
         memory_check: bool,
@@ -78,16 +84,19 @@ class Run:
             run_dir = None
         if run_dir is not None:
             check_unused(run_dir)
-        self._file, self._run_dir, self._past = file, run_dir, past
+        self._run_dir, self._past = run_dir, past
         self._memory_check, self._require_fit = memory_check, require_fit
-        self._variables = file.variables()
-        self._has_new_code = not past or past.updates_code
+        config, project = file.config, file.project
         with file.locating_errors():
-            if file.config.data.train is None:
-                hint = "add it, like data: {train: data.py:train_set}"
-                raise SettingError(("data", "train"), "is required for training", hint)
-            self._placement = place_unconnected(file.config)
-            self._selection = _select(file) if self._has_new_code else Selection()
+            _check_flags(config, require_fit, self._require)
+            has_new_code = not past or past.updates_code
+            self._selection = select_for(config, project) if has_new_code else Selection()
+            files = self._selection.files if has_new_code else files_in(project)
+            if isinstance(config, ScriptConfig):
+                config = with_jobs_it_knows(config, project, files)
+            self._placement = place_unconnected(config)
+            self._outfit = outfit_for(config, file.variables(), project, files)
+        self._file = dataclasses.replace(file, config=config)
 
     def plan(self) -> Plan:
         verdict = Verdict(report=None, warnings=[], config=self._file.config)
@@ -97,7 +106,7 @@ class Run:
         verdict.warnings[:0] = self._file.cluster_document.notes
         return Plan(self._placement, self._selection, verdict)
 
-    def train(self, *watchers: Watcher, detach: bool = False) -> RunResult:
+    def train(self, dialer: Dialer, *watchers: Watcher, detach: bool = False) -> RunResult:
         """Raises unless it succeeds or is left running. The error's `result` says how far."""
         config, past = self._file.config, self._past
         with Interrupts() as interrupts:
@@ -111,7 +120,7 @@ class Run:
             )
             try:
                 with failure_recorded(recorder), self._file.locating_errors():
-                    if self._launch(recorder, interrupts, detach):
+                    if self._launch(dialer, recorder, interrupts, detach):
                         record_success(recorder)
             finally:
                 recorder.close()
@@ -121,11 +130,13 @@ class Run:
                 elif past and self._run_dir and not recorder.state.has_trained:
                     past.remove_copy(folder)
         if not recorder.state.has_ended:
-            supervise_in_background(folder)
+            supervise_in_background(folder, dialer)
         recorder.state.raise_failure()
         return recorder.state.result()
 
-    def _launch(self, recorder: Recorder, interrupts: Interrupts, detach: bool) -> bool:
+    def _launch(
+        self, dialer: Dialer, recorder: Recorder, interrupts: Interrupts, detach: bool
+    ) -> bool:
         """Returns whether the run has succeeded, and not been left to itself."""
         config, folder, state, past = self._file.config, recorder.folder, recorder.state, self._past
         project = past.project if past else self._file.project
@@ -144,9 +155,9 @@ class Run:
         for note in self._file.cluster_document.notes:
             recorder.record("warning", text=note)
         with contextlib.ExitStack() as cleanup:
-            fleet = fleet_for(config, self._variables, recorder, interrupts)
+            fleet = fleet_for(config, self._outfit, dialer, recorder, interrupts)
             cleanup.callback(fleet.close)
-            export = export_for(config, project, self._variables, cleanup)
+            export = export_for(config, project, self._outfit, cleanup)
             # A resumed run keeps its code and settings until the new ones are seen to fit.
             code = folder.new_code if past and past.updates_code else folder.code
             copying = in_background(copy_files, self._file.project, self._selection.files, code)
@@ -154,6 +165,8 @@ class Run:
             gate = self._start_gate(cleanup)
             fleet.emptied = set(fleet.hosts)  # until a generation makes something new
             site = prepare(config, supplies, copying, gate, fleet, recorder, interrupts)
+            if detach:
+                fleet.each(lambda host: dialer.check_unattended(host.name, host.settings))
             if not past:
                 folder.write_run_file(site.config.to_yaml())
 
@@ -161,7 +174,7 @@ class Run:
                 if event["type"] == "failure" and event["lacks_file"]:
                     error = event["error"]
                     error["hints"] += left_out_hints(error["message"], self._selection)
-                elif event["type"] == "plan" and past and not state.has_trained:
+                elif event["type"] in ("plan", "script") and past and not state.has_trained:
                     folder.write_run_file(site.config.to_yaml())
                     folder.take_new_code()
                     supplies.code = folder.code
@@ -178,46 +191,41 @@ class Run:
             return False
 
     def _start_gate(self, cleanup: contextlib.ExitStack) -> MemoryGate | None:
-        if not self._memory_check:
+        if not self._memory_check or not isinstance(self._file.config, RunConfig):
             return None
-        gate = MemoryGate(self._file, require_fit=self._require_fit)
+        gate = MemoryGate(cast(RunFile, self._file), require_fit=self._require_fit)
         cleanup.callback(gate.close)
         return gate
 
 
 def fleet_for(
-    config: RunConfig, variables: dict[str, str], recorder: Recorder, interrupts: Interrupts
+    config: AnyConfig, outfit: Outfit, dialer: Dialer, recorder: Recorder, interrupts: Interrupts
 ) -> Fleet:
     state = recorder.state
     recorder.record("supervisor", term=state.term + 1, pid=os.getpid())
-    return Fleet(
-        run_hosts(config),
-        variables,
-        interrupts,
-        state.launches[-1],
-        term=state.term,
-        detached=state.detached,
-        patience=config.recovery.launcher_timeout,
-        keep=config.checkpoint.keep,
-    )
+    terms = {"term": state.term, "detached": state.detached}
+    terms |= {"keep": config.checkpoint.keep} if isinstance(config, RunConfig) else {}
+    patience, launch = config.recovery.launcher_timeout, state.launches[-1]
+    return Fleet(run_hosts(config), outfit, dialer, interrupts, launch, patience=patience, **terms)
 
 
 def export_for(
-    config: RunConfig, project: Path, variables: dict[str, str], cleanup: contextlib.ExitStack
+    config: AnyConfig, project: Path, outfit: Outfit, cleanup: contextlib.ExitStack
 ) -> Export | None:
-    if config.data.delivery != "export":
+    if not isinstance(config, RunConfig) or config.data.delivery != "export":
         return None
-    return cleanup.enter_context(contextlib.closing(Export(config, project, variables)))
+    return cleanup.enter_context(contextlib.closing(Export(config, project, outfit)))
 
 
-def _select(file: RunFile) -> Selection:
-    selection = select_files(file.project, named_paths(file.config, file.project))
-    for key, factory in file.config.factories():
-        source = Path(factory.source)
-        for name in map(Path.as_posix, (source, *source.parents) if factory.is_file else ()):
-            if reason := selection.left_out.get(name):
-                problem = f"{factory.source} cannot be shipped: {reason}"
-                raise SettingError(
-                    key, problem, "move that code to an ordinary file of the project"
-                )
-    return selection
+def _check_flags(config: AnyConfig, require_fit: bool, require: list[str]) -> None:
+    if isinstance(config, RunConfig):
+        if config.data.train is None:
+            hint = "add it, like data: {train: data.py:train_set}"
+            raise SettingError(("data", "train"), "is required for training", hint)
+    elif require_fit:
+        raise SpecError(
+            "--require-fit: a script gets no memory check", "drop it, or use a run file"
+        )
+    elif require:
+        hint = "have the script exit with an error, or use a run file"
+        raise SpecError("--require: a script's metrics cannot be seen", hint)

@@ -9,14 +9,17 @@ from typing import Any
 from dlctl.launch.supervision.roster import Seat
 from dlctl.launch.supervision.supervisor import Supervisor
 from dlctl.records.state import RunState
-from dlctl.spec.placement import Placement, Resources, place
-from dlctl.spec.roles import fewest_workers
+from dlctl.spec.kinds import fewest_of, place_any
+from dlctl.spec.placement import Placement, Resources
+from dlctl.spec.roles import AnyConfig
 from dlctl.spec.run import RunConfig
+from dlctl.spec.script import ScriptConfig
+from dlctl.spec.strategy import StrategySettings
 
 
 @dataclass(frozen=True)
 class Site:
-    config: RunConfig
+    config: AnyConfig
     resources: dict[str, Resources]
     addresses: dict[str, str]
     """Where its peers reach each host."""
@@ -24,22 +27,28 @@ class Site:
     """Each task's entry in the memory report."""
 
     @classmethod
-    def recorded(cls, config: RunConfig, state: RunState) -> Site:
+    def recorded(cls, config: AnyConfig, state: RunState) -> Site:
         resources = {name: Resources(**host["resources"]) for name, host in state.hosts.items()}
         addresses = {name: host["address"] for name, host in state.hosts.items()}
         return cls(config, resources, addresses, state.memory)
 
     def placement(self, hosts: Collection[str] | None = None) -> Placement:
         """On all hosts, or on these. Each task keeps the device that it has with all."""
-        whole = place(self.config, self.resources)
+        whole = place_any(self.config, self.resources)
         return whole if hosts is None else whole.within(hosts)
 
     def supervisor(self, state: RunState) -> Supervisor:
+        config, is_script = self.config, isinstance(self.config, ScriptConfig)
+        # A script's ps tasks serve until they are ended, as TensorFlow's do.
+        seats = {
+            str(task.name): Seat(task.host, task.role, not (is_script and task.role == "ps"))
+            for task in self.placement().tasks
+        }
         return Supervisor(
-            {str(task.name): Seat(task.host, task.role) for task in self.placement().tasks},
-            fewest_workers(self.config),
-            self.config.recovery,
-            self.config.strategy,
+            seats,
+            fewest_of(config, self.resources),
+            config.recovery,
+            config.strategy if isinstance(config, RunConfig) else StrategySettings(),
             last_generation=state.generation,
             detached=state.detached,
         )

@@ -6,7 +6,7 @@ import re
 
 _FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 _PROJECT = re.compile(r".*/dlctl/agents/[^/]+/code/")
-_LIBRARY = re.compile(r".*/dlctl/agents/[^/]+/library/")
+_LIBRARY = re.compile(r".*/dlctl/shared/[^/]+/content/")
 
 
 def as_traceback(dump: str) -> str | None:

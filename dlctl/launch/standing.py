@@ -11,18 +11,20 @@ from dlctl.errors import DlctlError, HostError
 from dlctl.hosts.bootstrap import AgentGoneError
 from dlctl.hosts.connection import SpoolReader
 from dlctl.hosts.host import Host
+from dlctl.hosts.outfit import Outfit
 from dlctl.records.events import state_of
 from dlctl.records.folder import RunFolder
 from dlctl.records.state import RunState
-from dlctl.spec.roles import run_hosts
-from dlctl.spec.run import RunConfig
+from dlctl.spec.kinds import stored_config
+from dlctl.spec.roles import AnyConfig, run_hosts
 from dlctl.transport.background import in_background
+from dlctl.transport.dialer import Dialer
 
 _PEEK_SECONDS = 60
 
 
-def standing_of(folder: RunFolder, *, ask_hosts: bool = True) -> RunState:
-    """It writes nothing, and takes nothing over."""
+def standing_of(folder: RunFolder, dialer: Dialer | None) -> RunState:
+    """It writes nothing, and takes nothing over. With no dialer, it asks no host."""
     is_supervised, state = folder.is_supervised, state_of(folder)
     if is_supervised and state.is_offline:
         state.status, state.phase = "waiting", "no host answers"
@@ -31,15 +33,16 @@ def standing_of(folder: RunFolder, *, ask_hosts: bool = True) -> RunState:
     state.phase = "it has no supervisor"
     if not state.tasks:
         state.status = "stopped"
-    elif ask_hosts:
-        _ask_hosts(state, RunConfig.from_yaml(folder.run_file.read_text("utf-8")))
+    elif dialer:
+        _ask_hosts(state, stored_config(folder.run_file.read_text("utf-8")), dialer)
     else:
         state.status = "waiting" if state.detached else "stopped"
     return state
 
 
-def _ask_hosts(state: RunState, config: RunConfig) -> None:
-    hosts = [Host(name, each, state.launches[-1], {}) for name, each in run_hosts(config).items()]
+def _ask_hosts(state: RunState, config: AnyConfig, dialer: Dialer) -> None:
+    launch = state.launches[-1]
+    hosts = [Host(name, each, launch, Outfit(), dialer) for name, each in run_hosts(config).items()]
     asked = [in_background(_peek, host, state.offsets.get(host.name, {})) for host in hosts]
     moving, gone, phase = set(), 0, state.phase
     for host, answer in zip(hosts, asked, strict=True):

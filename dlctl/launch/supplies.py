@@ -10,6 +10,7 @@ from dlctl.agent.folders import CODE, EXPORTED, OUTPUTS
 from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError
 from dlctl.hosts.host import Host
+from dlctl.hosts.installing import install
 from dlctl.hosts.tree import Tree
 from dlctl.launch.export import Export
 from dlctl.launch.fleet import Fleet
@@ -61,18 +62,24 @@ class Supplies:
             self._export.close()
 
     def equip_again(
-        self, host: Host, placement: Placement, fleet: Fleet, tell: Callable[[Message], None]
+        self,
+        host: Host,
+        placement: Placement,
+        torch: str | None,
+        fleet: Fleet,
+        tell: Callable[[Message], None],
     ) -> None:
-        """Tries until it works, or the run is over."""
+        """Tries until it works, or the run is over. `torch` is the version that it had."""
         while not fleet.closed.is_set():
             try:
                 if host.is_connected:
                     host.connection.close()
                 fleet.connect(host)
                 host.probe()
+                self.ship_code(host)
+                install(host, torch and torch.partition("+")[0], lambda line: None)
                 host.begin_warming()
                 host.claim_gpus(placement.gpus_of(host.name))
-                self.ship_code(host)
                 self.ship_data(host, placement)
                 host.wait_until_warm()
                 tell({"type": "clock", "host": host.name, "offset": host.clock_offset()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from concurrent.futures import wait
 from pathlib import Path
@@ -10,24 +11,28 @@ from pathlib import Path
 from dlctl.errors import DlctlError, HostError
 from dlctl.hosts.bootstrap import AgentGoneError
 from dlctl.hosts.host import Host
+from dlctl.hosts.tree import files_in
 from dlctl.launch.driver import Driver
 from dlctl.launch.ending import failure_recorded, record_success, views_of
 from dlctl.launch.fleet import Fleet
 from dlctl.launch.interrupts import Interrupts
+from dlctl.launch.outfitting import outfit_for
 from dlctl.launch.run import export_for, fleet_for
 from dlctl.launch.site import Site
 from dlctl.launch.supplies import Supplies
 from dlctl.records.folder import RunFolder
 from dlctl.records.recorder import Recorder, SupervisedError
-from dlctl.spec.run import RunConfig
+from dlctl.spec.kinds import stored_config
+from dlctl.spec.roles import AnyConfig
 from dlctl.transport.background import in_background
+from dlctl.transport.dialer import Dialer
 
 _CONNECT_SECONDS = 3
 
 
-def main(path: str) -> None:
+def main(path: str, answers: str) -> None:
     folder = RunFolder(Path(path))
-    config = RunConfig.from_yaml(folder.run_file.read_text("utf-8"))
+    config = stored_config(folder.run_file.read_text("utf-8"))
     try:
         recorder = Recorder(folder, *views_of(config, folder))
     except SupervisedError:
@@ -37,11 +42,13 @@ def main(path: str) -> None:
         if not recorder.state.has_ended:
             recorder.has_begun = True
             with failure_recorded(recorder):
-                _take_over(config, recorder, interrupts)
+                _take_over(config, Dialer(**json.loads(answers)), recorder, interrupts)
                 record_success(recorder)
 
 
-def _take_over(config: RunConfig, recorder: Recorder, interrupts: Interrupts) -> None:
+def _take_over(
+    config: AnyConfig, dialer: Dialer, recorder: Recorder, interrupts: Interrupts
+) -> None:
     state, folder, environment = recorder.state, recorder.folder, config.environment
     for name in (name for name in environment.forward if name not in os.environ):
         text = f"{name} is not set here, so a host that has to be set up again will lack it"
@@ -51,9 +58,10 @@ def _take_over(config: RunConfig, recorder: Recorder, interrupts: Interrupts) ->
     if not state.detached:
         recorder.record("detached")
     with contextlib.ExitStack() as cleanup:
-        fleet = fleet_for(config, variables, recorder, interrupts)
+        outfit = outfit_for(config, variables, folder.code, files_in(folder.code))
+        fleet = fleet_for(config, outfit, dialer, recorder, interrupts)
         cleanup.callback(fleet.close)
-        export = export_for(config, Path(state.project), variables, cleanup)
+        export = export_for(config, Path(state.project), outfit, cleanup)
         supplies = Supplies(folder.code, folder.outputs, export, state.exported)
         driver = Driver(Site.recorded(config, state), supplies, fleet, recorder, interrupts)
         hosts = fleet.hosts.values()

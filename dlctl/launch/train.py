@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,11 @@ from dlctl.launch.resume import Past, load_resumed
 from dlctl.launch.run import Run
 from dlctl.records.result import RunResult
 from dlctl.spec.cluster import ClusterConfig
-from dlctl.spec.run_file import PathLike, RunFile, load_run_file
+from dlctl.spec.kinds import AnyFile
+from dlctl.spec.run_file import load_run_file
+from dlctl.spec.script_file import as_overrides, load_script, refuse_script_flags
+from dlctl.spec.spec_file import PathLike
+from dlctl.transport.dialer import Dialer
 
 
 def train(
@@ -30,17 +35,26 @@ def train(
     require_fit: bool = False,
     require: Iterable[str] = (),
     detach: bool = False,
+    accept_new_host_keys: bool = False,
+    module: bool = False,
+    args: Sequence[object] = (),
+    nproc_per_node: int | str | None = None,
+    max_restarts: int | None = None,
+    outputs: PathLike | Sequence[PathLike] = (),
 ) -> RunResult:
     """Train as `dlctl train` does, printing nothing. `overrides` is its --set.
 
     Raises a DlctlError, whose `result` says how far the run came, unless it succeeds. After a
     signal it saves and ends the tasks, then lets the signal have its usual effect.
     """
+    paths = [outputs] if isinstance(outputs, str | os.PathLike) else outputs
     try:
         file, past = load(
             run_file,
             resume,
             update_code,
+            module,
+            flags=as_overrides(nproc_per_node, max_restarts, paths, args),
             cluster=cluster,
             hosts=hosts,
             overrides=overrides,
@@ -54,7 +68,8 @@ def train(
             past=past,
             require=[require] if isinstance(require, str) else require,
         )
-        return run.plan().result() if dry_run else run.train(detach=detach)
+        dialer = Dialer(accept_new_keys=accept_new_host_keys)
+        return run.plan().result() if dry_run else run.train(dialer, detach=detach)
     except DlctlError as error:
         if not isinstance(error.result, RunResult):
             error.result = RunResult.never_started(error)
@@ -64,9 +79,13 @@ def train(
 
 
 def load(
-    run_file: PathLike | None, resume: PathLike | None, update_code: bool, **changes: Any
-) -> tuple[RunFile, Past | None]:
-    if resume is not None and run_file is not None:
+    run_file: PathLike | None,
+    resume: PathLike | None,
+    update_code: bool,
+    module: bool,
+    **changes: Any,
+) -> tuple[AnyFile, Past | None]:
+    if resume is not None and (run_file is not None or module):
         hint = "a resumed run has its settings; change them with --set"
         raise SpecError("both a RUN_FILE and --resume are given", hint)
     if resume is not None:
@@ -74,5 +93,10 @@ def load(
     if update_code:
         raise SpecError("--update-code is for --resume", "a new run takes the project as it is")
     if run_file is None:
-        raise SpecError("a RUN_FILE or --resume is needed", "`dlctl init` writes a run file")
+        raise SpecError(
+            "a RUN_FILE, a script or --resume is needed", "`dlctl init` writes a run file"
+        )
+    if module or os.fspath(run_file).endswith(".py"):
+        return load_script(os.fspath(run_file), module, **changes), None
+    refuse_script_flags(changes["flags"])
     return load_run_file(run_file, **changes), None

@@ -7,17 +7,21 @@ from collections.abc import Iterable, Mapping
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+from dlctl.spec.script import ScriptConfig
+
 if TYPE_CHECKING:
     from dlctl.records.state import TaskState
-    from dlctl.spec.run import RunConfig
+    from dlctl.spec.roles import AnyConfig
 
 _KINDS = ("data", "compute", "communication", "waiting")
 _LEAST_SECONDS = 1.0
 _SLOW_FACTOR = 1.5
 
 
-def advised_settings(config: RunConfig) -> dict[str, Any]:
-    """Those that advice depends on, for the run's first event."""
+def advised_settings(config: AnyConfig) -> dict[str, Any]:
+    """Those that advice and the summary depend on, for the run's first event."""
+    if isinstance(config, ScriptConfig):
+        return {"script": config.script.title}
     sections = {"data": {"loaders", "storage"}, "training": {"epochs", "steps"}}
     return config.model_dump(include={"strategy": True, **sections})
 

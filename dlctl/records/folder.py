@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dlctl.errors import SpecError, did_you_mean
 from dlctl.spec.address import TaskName
-from dlctl.spec.run import FORMAT
+from dlctl.spec.launch import FORMAT
 
 RUN_FILE = "run.yaml"
 EVENTS = "events.jsonl"

@@ -34,7 +34,7 @@ class TaskState:
     @classmethod
     def of(cls, member: Event) -> TaskState:
         host, device, role, rank = (member[key] for key in ("host", "device", "role", "rank"))
-        return cls(host, device, role, rank, predicted_bytes=member["predicted_bytes"])
+        return cls(host, device, role, rank, predicted_bytes=member.get("predicted_bytes"))
 
 
 @dataclass
@@ -183,6 +183,8 @@ class RunState:
                     self.last_saved = None  # the run has gone on without it
                 self._recent.clear()
                 self._recent.append((self.training_seconds, self.step, self.examples))
+            case "script":
+                task.activity, self.has_trained = event["activity"], True
             case "status":
                 task.activity, task.step = event["activity"], event["step"]
                 task.examples, task.peak_bytes = event["examples"], event["peak_bytes"]
@@ -197,6 +199,11 @@ class RunState:
                 task.has_failed = True
             case "exit" if task.activity != "finished":
                 task.activity = "failed" if task.has_failed else "ended"
+
+    @property
+    def script(self) -> str | None:
+        """Its name, in a script's run."""
+        return self.settings.get("script")
 
     @property
     def has_ended(self) -> bool:

@@ -73,7 +73,7 @@ class Address:
 
 
 def _is_ipv6(text: str) -> bool:
-    if ":" not in text:
+    if ":" not in text or not re.fullmatch(r"[0-9A-Fa-f:.]+(%[\w.-]+)?", text):
         return False
     try:
         ipaddress.IPv6Address(text)

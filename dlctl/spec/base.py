@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -26,9 +26,6 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
-    reserved: ClassVar[frozenset[str]] = frozenset()
-    """Names that are spoken for but do nothing in this version. They are refused as such."""
-
     @model_validator(mode="before")
     @classmethod
     def _empty_section(cls, value: Any) -> Any:
@@ -36,10 +33,7 @@ class Settings(BaseModel):
         return {} if value is None else value
 
 
-UNSUPPORTED = "is not supported by this version of dlctl"
-
-
-def one_of(*choices: str, reserved: Sequence[str] = ()) -> BeforeValidator:
+def one_of(*choices: str) -> BeforeValidator:
     """Accept these words in any letter case."""
 
     def choose(value: Any) -> str:
@@ -47,8 +41,6 @@ def one_of(*choices: str, reserved: Sequence[str] = ()) -> BeforeValidator:
         if word in choices:
             return word
         listed = "use " + " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
-        if word in reserved:
-            raise Problem(f"{word} {UNSUPPORTED}", listed)
         shown = "an empty value" if value is None else value
         raise Problem(f"{shown} is not a choice", did_you_mean(word, choices), listed)
 

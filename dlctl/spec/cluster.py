@@ -62,7 +62,7 @@ class HostSettings(Settings):
     user: Annotated[str, AfterValidator(_user)] | None = None
     ssh_port: Annotated[Count, Field(le=65535)] | None = None
     identity_file: str | None = None
-    transport: Annotated[Literal["paramiko"], one_of("paramiko", reserved=["openssh"])] = "paramiko"
+    transport: Annotated[Literal["paramiko", "openssh"], one_of("paramiko", "openssh")] = "paramiko"
     python: str | None = None
     address: Annotated[str, AfterValidator(_host_only)] | None = None
     devices: Devices | None = None
@@ -172,7 +172,7 @@ class ClusterConfig(Settings):
     def settings_for(self, address: Address) -> HostSettings:
         """The host's own settings over the defaults."""
         own = self.hosts.get(address.host) or HostSettings()
-        given = own.model_dump(exclude_defaults=True)
+        given = own.model_dump(exclude_unset=True, exclude_none=True)
         if address.host == LOCALHOST:  # it is reached by SSH only if its own settings say how
             given = {"user": None, "ssh_port": None} | given
         given["variables"] = self.defaults.variables | own.variables
@@ -184,6 +184,9 @@ class ClusterConfig(Settings):
         """What was set, in the form of a cluster spec."""
         data = self.model_dump(exclude_defaults=True, exclude={"defaults"})
         defaults = self.defaults.model_dump(exclude_defaults=True)
+        for host, own in self.hosts.items():
+            if "transport" in own.model_fields_set:  # it may undo that of the defaults
+                data["hosts"][host]["transport"] = own.transport
         return data | ({"defaults": defaults} if defaults else {})
 
     def host_settings(self) -> dict[str, HostSettings]:

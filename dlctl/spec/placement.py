@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from dlctl.agent import probe
 from dlctl.errors import DlctlError, HostError, SettingError, together
-from dlctl.spec.address import LOCALHOST, Address, TaskName
+from dlctl.spec.address import Address, TaskName
 from dlctl.spec.cluster import ClusterConfig, HostSettings
-from dlctl.spec.roles import Role, fewest_workers, roles_of_jobs, run_hosts, run_tasks, unused_by
+from dlctl.spec.roles import Role, roles_of_jobs, run_hosts, run_tasks, unused_by
 from dlctl.spec.run import RunConfig
 from dlctl.spec.units import counted
 
@@ -61,6 +60,13 @@ class Placement:
     def workers(self) -> list[PlacedTask]:
         return [task for task in self.tasks if task.role == "worker"]
 
+    def by_host(self) -> dict[str, list[PlacedTask]]:
+        """In the order of their first ranks."""
+        own: dict[str, list[PlacedTask]] = {}
+        for task in self.tasks:
+            own.setdefault(task.host, []).append(task)
+        return own
+
     def gpus_of(self, host: str) -> list[str]:
         return [task.device for task in self.tasks if task.host == host and task.device != "cpu"]
 
@@ -73,18 +79,6 @@ class Placement:
     @property
     def device_type(self) -> str:
         return self.tasks[0].device.partition(":")[0]
-
-
-def place_unconnected(config: RunConfig) -> Placement:
-    """Judged by what the spec declares, and by this machine for localhost."""
-    fewest_workers(config)
-    found = {host: Resources(machine=host) for host in run_hosts(config)}
-    if LOCALHOST in found:
-        here = Resources(**probe.resources(config.environment.variables))
-        # Planning for a GPU on a machine without one is allowed; starting there is not.
-        planned = config.training.device == "cuda" and not here.gpus
-        found[LOCALHOST] = replace(here, gpus=None) if planned else here
-    return place(config, found)
 
 
 def place(config: RunConfig, probed: Mapping[str, Resources]) -> Placement:
@@ -136,7 +130,7 @@ def _devices(
         return dict.fromkeys(tasks, "cpu")
     counts = Counter(tasks[name].host for name in workers)
     for host, count in counts.items():
-        _check_listed_devices(config.cluster, host, settings[host].devices, count, hosts[host])
+        check_listed_devices(config.cluster, host, settings[host].devices, count, hosts[host])
 
     devices: dict[TaskName, str] = {}
     taken: set[tuple[str, str]] = set()
@@ -162,7 +156,7 @@ def _devices(
     return dict.fromkeys(tasks, "cpu")
 
 
-def _check_listed_devices(
+def check_listed_devices(
     cluster: ClusterConfig, host: str, listed: list[str] | None, tasks: int, resources: Resources
 ) -> None:
     gpus = [device for device in listed or [] if device != "cpu"]

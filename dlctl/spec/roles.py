@@ -10,16 +10,21 @@ from dlctl.errors import SettingError, did_you_mean
 from dlctl.spec.address import Address, TaskName
 from dlctl.spec.cluster import ClusterConfig, HostSettings
 from dlctl.spec.run import RunConfig
+from dlctl.spec.script import ScriptConfig
 from dlctl.spec.strategy import PARAMETER_SERVER, StrategySettings
 from dlctl.spec.units import counted
 
+AnyConfig = RunConfig | ScriptConfig
 Role = Literal["worker", "ps", "evaluator"]
 Key = TypeVar("Key")
 
 
-def roles_of_jobs(config: RunConfig) -> dict[str, Role]:
+def roles_of_jobs(config: AnyConfig) -> dict[str, Role]:
     cluster = config.cluster
     roles: dict[str, Role] = dict.fromkeys(worker_jobs(cluster), "worker")
+    if isinstance(config, ScriptConfig):
+        others = [job for job in cluster.jobs if job not in roles and config.script.all_jobs]
+        return roles | {job: "ps" if job == "ps" else "evaluator" for job in others}
     if config.strategy.kind == PARAMETER_SERVER:
         check_parameter_server(cluster, config.strategy)
         roles["ps"] = "ps"
@@ -28,12 +33,12 @@ def roles_of_jobs(config: RunConfig) -> dict[str, Role]:
     return roles
 
 
-def run_tasks(config: RunConfig) -> dict[TaskName, Address]:
+def run_tasks(config: AnyConfig) -> dict[TaskName, Address]:
     """The tasks that a run starts, the workers first and in rank order."""
     return config.cluster.tasks(*roles_of_jobs(config))
 
 
-def run_hosts(config: RunConfig) -> dict[str, HostSettings]:
+def run_hosts(config: AnyConfig) -> dict[str, HostSettings]:
     addresses = {address.host: address for address in run_tasks(config).values()}
     return {host: config.cluster.settings_for(address) for host, address in addresses.items()}
 
@@ -63,14 +68,15 @@ def check_parameter_server(cluster: ClusterConfig, strategy: StrategySettings) -
         )
 
 
-def fewest_workers(config: RunConfig) -> int:
+def fewest_workers(config: AnyConfig) -> int:
     """The run goes on for as long as it has so many."""
     key, fewest = ("recovery", "min_workers"), config.recovery.min_workers
     workers = len(config.cluster.tasks(*worker_jobs(config.cluster)))
     if fewest and fewest > workers:
         problem = f"{fewest} is more than the cluster's {counted(workers, 'worker')}"
         raise SettingError(key, problem, "lower it, or leave it out to need them all")
-    if fewest and fewest < workers and config.data.repartition == "never":
+    is_fixed = isinstance(config, RunConfig) and config.data.repartition == "never"
+    if fewest and fewest < workers and is_fixed:
         problem = "a lost worker's examples must be dealt anew, and data.repartition is never"
         raise SettingError(key, problem, "set data.repartition: on-resize")
     return fewest or workers
@@ -87,9 +93,13 @@ def spread(sizes: Mapping[Key, int], shards: int) -> list[list[Key]]:
     return keys
 
 
-def unused_by(config: RunConfig) -> Iterator[str]:
+def unused_by(config: AnyConfig) -> Iterator[str]:
     """A warning for each part of the cluster spec that this run makes no use of."""
     roles = roles_of_jobs(config)
+    if isinstance(config, ScriptConfig):
+        for job in (job for job in config.cluster.jobs if job not in roles):
+            yield f"job {job} is not started: torchrun has workers alone (see script.all_jobs)"
+        return
     for job in config.cluster.jobs:
         if job == "evaluator" and job not in roles:
             yield "job evaluator is not started: there is no data.eval to score"

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from dlctl.errors import KeyPath, SpecError, did_you_mean, format_key, together
-from dlctl.spec.base import UNSUPPORTED, Problem, Settings
+from dlctl.spec.base import Problem, Settings
 from dlctl.spec.document import Document
 
 Model = TypeVar("Model", bound=Settings)
@@ -68,12 +68,10 @@ def _explain(finding: ErrorDetails, root: type[Settings], document: Document) ->
 
 def _unknown_key(key: KeyPath, root: type[Settings], document: Document) -> SpecError:
     section, name = _section_at(root, key[:-1]), str(key[-1])
-    if name in section.reserved:
-        return document.error(key, f" {UNSUPPORTED}", "remove the setting")
     elsewhere = [format_key(path) for path in _all_keys(root) if path[-1] == name]
     hint = (
         (f"did you mean {elsewhere[0]}?" if len(elsewhere) == 1 else "")
-        or did_you_mean(name, [*section.model_fields, *section.reserved])
+        or did_you_mean(name, section.model_fields)
         or did_you_mean(name, map(format_key, _all_keys(root)))
         or f"the settings here are {', '.join(section.model_fields)}"
     )

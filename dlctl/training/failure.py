@@ -10,10 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 import dlctl
+from dlctl.agent.echoes import LOST_PEER
 from dlctl.errors import DlctlError, HostError, LostPeerError, TrainingError
 
 _LIBRARY = str(Path(dlctl.__file__).parent)
-_LOST_PEER = re.compile(r"gloo/transport|Connection (reset|closed) by peer|NCCL error|Gloo connect")
 _NOT_THERE = re.compile(r"no such file|not found|does not exist|can.?t (find|open)", re.IGNORECASE)
 _REMEDIES = {
     "same thread": "batches are loaded ahead in a thread; --set data.prefetch=0 turns that off",
@@ -30,7 +30,7 @@ def describe_failure(error: BaseException, project: Path) -> dict[str, Any]:
     `certain` marks what dlctl has judged itself, and would find again after a restart.
     """
     echo = isinstance(error, LostPeerError | dist.DistError) or (
-        type(error) is RuntimeError and bool(_LOST_PEER.search(str(error)))
+        type(error) is RuntimeError and bool(LOST_PEER.search(str(error)))
     )
     lacks_file = isinstance(error, OSError | ImportError) or bool(_NOT_THERE.search(str(error)))
     is_judged = isinstance(error, DlctlError) and not error.traceback  # a loader's has one

@@ -9,49 +9,65 @@ import base64
 import contextlib
 import hashlib
 import hmac
+import os
 import re
 import shlex
+import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dlctl.errors import HostError
-from dlctl.transport.ssh_config import Destination
+from dlctl.transport.ssh_config import OPENSSH_HINT, Destination
+from dlctl.transport.terminal import Terminal
 
 
 @dataclass(frozen=True)
 class _Entry:
+    marker: str
     key_type: str
     key: bytes
-    revoked: bool
     file: str
     line: int
 
 
-class KnownKeys:
-    """What known_hosts says of one host."""
+class UnknownKeyError(HostError):
+    def __init__(self, destination: Destination, key_type: str, key: bytes, hint: str) -> None:
+        name = destination.name
+        super().__init__(
+            f"{name}: its host key is unknown: {destination.known_as} is not in known_hosts",
+            f"it offered {_fingerprint(key_type, key)}",
+            hint or f"if that is right, {destination.how_to_trust}",
+            host=name,
+        )
+        self.destination, self.key_type, self.key = destination, key_type, key
 
-    def __init__(self, destination: Destination) -> None:
-        self._destination = destination
-        self._entries = list(_entries_for(destination))
 
-    @property
-    def key_types(self) -> set[str]:
-        return {entry.key_type for entry in self._entries if not entry.revoked}
+class KnownHosts:
+    def __init__(self, accept_new: bool) -> None:
+        self._accept_new = accept_new
+        self._answers: dict[tuple[str, bytes], bool] = {}
+        """They hold for this process, even where the file cannot be written."""
+        self._adding = threading.Lock()
 
-    def check(self, key_type: str, key: bytes) -> None:
-        host, known_as = self._destination.name, self._destination.known_as
-        digest = base64.b64encode(hashlib.sha256(key).digest()).decode().rstrip("=")
-        offered = f"it offered {key_type} SHA256:{digest}"
-        matching = [entry for entry in self._entries if entry.key == key]
-        if revoked := next((entry for entry in matching if entry.revoked), None):
+    def key_types(self, destination: Destination) -> set[str]:
+        return {entry.key_type for entry in _entries_for(destination) if not entry.marker} or {
+            entry.key_type for entry in _portless_entries(destination)
+        }
+
+    def check(self, destination: Destination, key_type: str, key: bytes) -> None:
+        host, known_as = destination.name, destination.known_as
+        entries = list(_entries_for(destination))
+        offered = f"it offered {_fingerprint(key_type, key)}"
+        if revoked := next((e for e in entries if (e.marker, e.key) == ("@revoked", key)), None):
             raise HostError(
                 f"{host}: its host key is revoked in {revoked.file}:{revoked.line}",
                 f"{offered}; ask its administrator for a new key",
                 host=host,
             )
-        if matching:
+        trusted = [entry for entry in entries if not entry.marker]
+        if any(entry.key == key for entry in trusted) or self._answers.get((known_as, key)):
             return
-        if other := next((entry for entry in self._entries if not entry.revoked), None):
+        if other := next(iter(trusted), None):
             remove = shlex.join(["ssh-keygen", "-f", other.file, "-R", known_as])
             raise HostError(
                 f"{host}: its host key has changed from the one in {other.file}:{other.line}",
@@ -59,12 +75,52 @@ class KnownKeys:
                 f"if the host was reinstalled, forget the old key with: {remove}",
                 host=host,
             )
-        raise HostError(
-            f"{host}: its host key is unknown: {known_as} is not in known_hosts",
-            offered,
-            f"if that is right, connect once and accept it: {self._destination.ssh_command}",
-            host=host,
-        )
+        markers = {entry.marker for entry in _portless_entries(destination) if entry.key == key}
+        if "" in markers and "@revoked" not in markers:
+            return
+        if not (self._accept_new or destination.new_keys == "accept"):
+            has_authority = any(entry.marker == "@cert-authority" for entry in entries)
+            hint = f"to check its certificate, {OPENSSH_HINT}" if has_authority else ""
+            raise UnknownKeyError(destination, key_type, key, hint)
+        self._add(destination, key_type, key)
+
+    def ask(self, unknown: UnknownKeyError, terminal: Terminal) -> bool:
+        destination, key_type, key = unknown.destination, unknown.key_type, unknown.key
+        if destination.new_keys == "refuse":
+            return False
+        subject = (destination.known_as, key)
+        with terminal.held():
+            if subject not in self._answers:
+                question = (
+                    f"{destination.name} ({destination.known_as}) is not in known_hosts. "
+                    f"Its key is\n  {_fingerprint(key_type, key)}\nTrust it from now on?"
+                )
+                if terminal.confirm(question):
+                    self._add(destination, key_type, key)
+            return self._answers.setdefault(subject, False)
+
+    def _add(self, destination: Destination, key_type: str, key: bytes) -> None:
+        name = destination.known_as.lower()
+        if destination.hashes_names:
+            salt = os.urandom(20)
+            name = f"|1|{_text(salt)}|{_text(hmac.digest(salt, name.encode(), 'sha1'))}"
+        with self._adding, contextlib.suppress(OSError, IndexError):
+            if self._answers.get((destination.known_as, key)):
+                return
+            self._answers[destination.known_as, key] = True
+            path = destination.known_hosts_files[0]
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            with path.open("ab") as file:
+                unended = file.tell() and not path.read_bytes().endswith(b"\n")
+                file.write(b"\n" * unended + f"{name} {key_type} {_text(key)}\n".encode())
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _fingerprint(key_type: str, key: bytes) -> str:
+    return f"{key_type} SHA256:{_text(hashlib.sha256(key).digest()).rstrip('=')}"
 
 
 def _entries_for(destination: Destination) -> Iterator[_Entry]:
@@ -75,11 +131,17 @@ def _entries_for(destination: Destination) -> Iterator[_Entry]:
         for number, line in enumerate(lines, 1):
             fields = line.split()
             marker = fields.pop(0) if fields and fields[0][0] in "@#" else ""
-            if len(fields) >= 3 and marker in ("", "@revoked"):
+            if len(fields) >= 3 and not marker.startswith("#"):
                 with contextlib.suppress(ValueError):  # a damaged line
                     if _names(fields[0], destination.known_as.lower()):
                         key = base64.b64decode(fields[2], validate=True)
-                        yield _Entry(fields[1], key, bool(marker), str(path), number)
+                        yield _Entry(marker, fields[1], key, str(path), number)
+
+
+def _portless_entries(destination: Destination) -> Iterator[_Entry]:
+    """ssh falls back on them for a host on another port than 22."""
+    if destination.known_as.startswith("["):
+        yield from _entries_for(replace(destination, known_as=destination.hostname))
 
 
 def _names(patterns: str, host: str) -> bool:

@@ -2,51 +2,37 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import logging
 import socket
 import threading
 import time
-from collections import defaultdict
 
 import paramiko
 
 from dlctl.errors import HostError
 from dlctl.spec.cluster import HostSettings
-from dlctl.transport.background import in_background
-from dlctl.transport.known_hosts import KnownKeys
-from dlctl.transport.ssh_config import Destination, resolve
-from dlctl.transport.ssh_keys import authenticate
+from dlctl.transport.jumps import WINDOW_BYTES, Jumps, NotForwarded
+from dlctl.transport.known_hosts import KnownHosts, UnknownKeyError
+from dlctl.transport.process import ProcessStream
+from dlctl.transport.routes import dial, seconds_until, start_proxy
+from dlctl.transport.ssh_config import CONNECT_SECONDS, Destination, resolve
+from dlctl.transport.ssh_keys import Keyring, KeysRefusedError
 from dlctl.transport.stream import Stream
-
-CONNECT_SECONDS = 10
-_HANDSHAKE_ATTEMPTS = 3
-_WINDOW_BYTES = 8 << 20
+from dlctl.transport.terminal import Terminal
+from dlctl.transport.turns import ATTEMPTS, turn_at
 
 # Without a handler, paramiko prints a traceback for each failure that is reported here anyway.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
-# sshd drops connections at random once ten are waiting to log in.
-_logins: dict[tuple[str, int], threading.Semaphore] = defaultdict(lambda: threading.Semaphore(6))
+_FAILURES = (OSError, EOFError, paramiko.SSHException, NotForwarded)
 
 
 class SshStream(Stream):
-    def __init__(self, name: str, settings: HostSettings, command: str) -> None:
-        deadline = time.monotonic() + CONNECT_SECONDS
-        destination = resolve(name, settings)
-        try:
-            with _logins[destination.hostname, destination.port]:
-                self._transport = _log_in(destination, deadline)
-            try:
-                self._channel = self._transport.open_session(_WINDOW_BYTES, timeout=CONNECT_SECONDS)
-                self._channel.exec_command(command)
-            except BaseException:
-                self._transport.close()
-                raise
-        except (OSError, EOFError, paramiko.SSHException) as error:
-            raise _explain(error, destination) from None
-        super().__init__(self._channel.recv_stderr)
+    def __init__(self, channel: paramiko.Channel, ending: contextlib.ExitStack) -> None:
+        self._channel, self._ending = channel, ending
+        self._closing = threading.Lock()
+        super().__init__(channel.recv_stderr)
 
     def receive(self, limit: int) -> bytes:
         return self._channel.recv(limit)
@@ -58,78 +44,120 @@ class SshStream(Stream):
             raise ConnectionError(str(error)) from None
 
     def close(self) -> None:
-        self._transport.close()
+        with self._closing:
+            self._ending.close()
 
 
-def _log_in(destination: Destination, deadline: float) -> paramiko.Transport:
-    known = KnownKeys(destination)
-    transport = _shake_hands(destination, known, deadline)
-    try:
-        key = transport.get_remote_server_key()
-        known.check(key.get_name(), key.asbytes())
-        transport.auth_timeout = CONNECT_SECONDS
-        authenticate(transport, destination)
-    except BaseException:
-        transport.close()
-        raise
-    return transport
+class SshClient:
+    def __init__(
+        self, terminal: Terminal | None, accept_new_keys: bool, passphrases: dict[str, str]
+    ) -> None:
+        self._terminal = terminal
+        self._known = KnownHosts(accept_new_keys)
+        self._keys = Keyring(passphrases)
+        self._jumps = Jumps(self._log_in)
 
+    def open(self, name: str, settings: HostSettings, command: str) -> SshStream:
+        with contextlib.ExitStack() as ending:
+            try:
+                destination = resolve(name, settings)
+                transport = self._log_in(destination, ending)
+                channel = transport.open_session(WINDOW_BYTES, timeout=CONNECT_SECONDS)
+                channel.exec_command(command)
+            except _FAILURES as error:
+                raise _explain(error, destination) from None
+            except HostError as error:
+                if error.host == name:
+                    raise
+                problem = f"{name}: its jump host {error.message}"
+                raise HostError(problem, *error.hints, host=name) from None
+            return SshStream(channel, ending.pop_all())
 
-def _shake_hands(
-    destination: Destination, known: KnownKeys, deadline: float, attempt: int = 1
-) -> paramiko.Transport:
-    transport = paramiko.Transport(_dial(destination, deadline))
-    # A host has several keys: ask first for a kind that known_hosts can vouch for.
-    options = transport.get_security_options()
-    options.key_types = sorted(
-        options.key_types,
-        key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in known.key_types,
-    )
-    settled = threading.Event()
-    transport.start_client(settled)
-    if settled.wait(_left(deadline)) and transport.is_active():
+    def _log_in(self, destination: Destination, ending: contextlib.ExitStack) -> paramiko.Transport:
+        """A question is asked between two connections, as sshd would not wait for the answer."""
+        while True:
+            try:
+                with contextlib.ExitStack() as attempt:
+                    transport = self._try(destination, attempt)
+                    ending.push(attempt.pop_all())
+                    return transport
+            except UnknownKeyError as error:
+                is_own = error.destination == destination
+                if not (is_own and self._terminal and self._known.ask(error, self._terminal)):
+                    raise
+            except KeysRefusedError as error:
+                is_own = error.host == destination.name
+                if not (
+                    is_own and self._terminal and self._keys.unlock(error.locked, self._terminal)
+                ):
+                    raise
+            except _FAILURES as error:
+                raise _explain(error, destination) from None
+
+    def _try(self, destination: Destination, ending: contextlib.ExitStack) -> paramiko.Transport:
+        with turn_at(f"{destination.hostname}:{destination.port} {destination.first_hop}"):
+            for attempt in range(1, ATTEMPTS + 1):
+                try:
+                    transport = self._shake_hands(destination, ending)
+                    break
+                except (paramiko.SSHException, EOFError, ConnectionResetError):
+                    if attempt == ATTEMPTS:
+                        raise
+                    time.sleep(0.2 * attempt)
+            key = transport.get_remote_server_key()
+            self._known.check(destination, key.get_name(), key.asbytes())
+            transport.auth_timeout = CONNECT_SECONDS
+            self._keys.authenticate(transport, destination)
         return transport
-    failure = transport.get_exception() if settled.is_set() else TimeoutError()
-    transport.close()
-    if not settled.is_set() or attempt == _HANDSHAKE_ATTEMPTS:
-        raise failure or paramiko.SSHException("the connection closed")
-    time.sleep(0.2 * attempt)
-    return _shake_hands(destination, known, deadline, attempt + 1)
+
+    def _shake_hands(
+        self, destination: Destination, ending: contextlib.ExitStack
+    ) -> paramiko.Transport:
+        where, proxy = (destination.hostname, destination.port), None
+        route: socket.socket | paramiko.Channel
+        if destination.jump:
+            route = ending.enter_context(self._jumps.tunnel(destination.jump, *where))
+        deadline = time.monotonic() + CONNECT_SECONDS
+        if destination.proxy_command:
+            proxy = ending.enter_context(contextlib.closing(start_proxy(destination.proxy_command)))
+            route = proxy.socket
+        elif not destination.jump:
+            route = dial(*where, deadline)
+        transport = paramiko.Transport(route)
+        ending.callback(_close, transport)
+        # A host has several keys: ask first for a kind that known_hosts can vouch for.
+        known, options = self._known.key_types(destination), transport.get_security_options()
+        options.key_types = sorted(
+            options.key_types,
+            key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in known,
+        )
+        settled = threading.Event()
+        transport.start_client(settled)
+        if not settled.wait(seconds_until(deadline)):
+            raise TimeoutError
+        if not transport.is_active():
+            raise _why_closed(transport, proxy)
+        return transport
 
 
-def _dial(destination: Destination, deadline: float) -> socket.socket:
-    # getaddrinfo has no timeout of its own.
-    lookup = in_background(
-        socket.getaddrinfo, destination.hostname, destination.port, type=socket.SOCK_STREAM
-    )
-    try:
-        found = lookup.result(_left(deadline))
-    except (concurrent.futures.TimeoutError, UnicodeError):
-        raise socket.gaierror from None
-    failure: OSError = TimeoutError()
-    for position, (family, kind, _, _, where) in enumerate(found):
-        try:
-            with contextlib.ExitStack() as on_failure:
-                connection = on_failure.enter_context(socket.socket(family, kind))
-                connection.settimeout(_left(deadline) / (len(found) - position))
-                connection.connect(where)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                on_failure.pop_all()
-                return connection
-        except OSError as error:
-            failure = error
-    raise failure
+def _close(transport: paramiko.Transport) -> None:
+    with contextlib.suppress(OSError, EOFError):  # the tunnel under it may have gone first
+        transport.close()
 
 
-def _left(deadline: float) -> float:
-    return max(1.0, deadline - time.monotonic())
+def _why_closed(transport: paramiko.Transport, proxy: ProcessStream | None) -> BaseException:
+    if proxy:
+        return paramiko.SSHException(f"its ProxyCommand ended: {proxy.last_error_line()}")
+    return transport.get_exception() or paramiko.SSHException("the connection closed")
 
 
 def _explain(error: Exception, destination: Destination) -> HostError:
     name = destination.name
     where = f"port {destination.port} of {destination.hostname}"
     check = f"check that `{destination.ssh_command}` works from here"
-    if isinstance(error, socket.gaierror):
+    if isinstance(error, NotForwarded) and destination.jump:
+        problem = f"{destination.jump.name} cannot reach {where}: {error}"
+    elif isinstance(error, socket.gaierror):
         problem = f"the name {destination.hostname} does not resolve"
         check = "check its spelling, or give it a HostName in ~/.ssh/config"
     elif isinstance(error, TimeoutError):
@@ -140,5 +168,5 @@ def _explain(error: Exception, destination: Destination) -> HostError:
     elif isinstance(error, OSError):
         problem = f"{where} is unreachable: {str(error.strerror or error).lower()}"
     else:
-        problem = f"SSH to {where} failed: {str(error) or 'the connection closed'}"
+        problem = f"SSH to {where} failed: {str(error).strip(': ') or 'the connection closed'}"
     return HostError(f"{name}: {problem}", check, host=name)

@@ -45,11 +45,12 @@ def run_page(history: History) -> str:
 
 def _facts(history: History) -> Iterator[tuple[str, str]]:
     state = history.state
-    yield "trained", f"{counted(state.step, 'step')}, {counted(state.examples, 'example')}"
+    work = f"{counted(state.step, 'step')}, {counted(state.examples, 'example')}"
+    yield ("script", state.script) if state.script else ("trained", work)
     yield "took", format_duration(state.latest - state.began)
     hosts = counted(len(set(history.hosts.values())), "host")
-    kind = state.settings.get("strategy", {}).get("kind", "")
-    yield "cluster", f"{kind}, {counted(len(history.hosts), 'task')} on {hosts}"
+    kind = f"{state.settings['strategy']['kind']}, " if "strategy" in state.settings else ""
+    yield "cluster", f"{kind}{counted(len(history.hosts), 'task')} on {hosts}"
     for name, value in state.metrics.items():
         yield name, "not finite" if value is None else f"{value:.4g}"
 

@@ -17,6 +17,7 @@ from dlctl.hosts.connection import CallFailed, Connection, ReplacedError
 from dlctl.hosts.transfer import download, list_remote, upload
 from dlctl.hosts.tree import Tree, library_tree
 from dlctl.spec.cluster import HostSettings
+from dlctl.transport.dialer import Dialer
 from tests.support import wait_until
 
 JOBS = """
@@ -49,12 +50,16 @@ class Session:
         self.records = queue.SimpleQueue()
         self.streams = []
         self.attach(create=True)
-        library_tree().ship(self.connection, "library")
+        library_tree().shelve(self.connection)
         variables = {"PYTHONPATH": str(jobs)}
-        self.connection.call("warm_up", library="library", modules=[], variables=variables)
+        self.connection.call(
+            "warm_up", library=library_tree().digest, modules=[], variables=variables
+        )
 
     def dial(self, create=False):
-        self.streams.append(open_channel("localhost", HostSettings(), self.name, create=create))
+        self.streams.append(
+            open_channel(Dialer(), "localhost", HostSettings(), self.name, create=create)
+        )
         return self.streams[-1]
 
     def attach(self, create=False, term=0):

@@ -1,24 +1,19 @@
 """What a new user does first."""
 
-import fcntl
 import os
-import pty
 import runpy
 import shutil
-import struct
 import subprocess
 import sys
 import sysconfig
-import termios
 import venv
-from contextlib import suppress
 
-import pyte
 import pytest
 from safetensors.torch import load_file
 
 import dlctl
 from tests.support import ROOT, command
+from tests.support.terminal import Terminal
 
 
 def test_the_digits_example_from_python(tmp_path):
@@ -40,25 +35,6 @@ def test_python_callers_get_errors_with_a_result(project):
     assert (caught.value.exit_code, caught.value.result.status) == (2, "failed")
 
 
-def screens_of(arguments, cwd, env):
-    """What an 80 × 24 terminal shows, each time that the command has written to it."""
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
-    env = {name: value for name, value in env.items() if name not in ("COLUMNS", "LINES")}
-    process = subprocess.Popen(
-        arguments, cwd=cwd, env=env | {"TERM": "xterm"}, stdin=theirs, stdout=theirs, stderr=theirs
-    )
-    os.close(theirs)
-    screen = pyte.Screen(80, 24)
-    stream = pyte.ByteStream(screen)
-    with suppress(OSError):
-        while data := os.read(ours, 1 << 16):
-            stream.feed(data)
-            yield "\n".join(screen.display)
-    os.close(ours)
-    assert process.wait() == 0, "\n".join(screen.display)
-
-
 def test_installed_from_a_wheel_init_and_train_in_a_terminal(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "dlctl", source / "dlctl")
@@ -78,7 +54,9 @@ def test_installed_from_a_wheel_init_and_train_in_a_terminal(tmp_path):
 
     subprocess.run([installed, "init", "my project"], cwd=tmp_path, check=True)
     train = [installed, "train", "my project/run.yaml", "--set", "training.steps=40"]
-    *during, last = screens_of(train, tmp_path, os.environ)
+    terminal = Terminal(train, tmp_path, os.environ)
+    *during, last = terminal.screens()
+    assert terminal.finish() == 0, last
     live = ["my-project  training", "/40", " left", "examples/s", "█", "worker:0  localhost"]
     assert any(all(words in screen for words in live) for screen in during)
     assert "succeeded in" in last

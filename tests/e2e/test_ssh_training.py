@@ -191,7 +191,7 @@ def test_all_bad_hosts_are_named_at_once(tmp_path, project):
         began = time.monotonic()
         outcome = lab.dlctl(
             *(*TRAIN, "--hosts", hosts, "--no-memory-check"),
-            *("--set", "cluster.hosts.bare.python=/no/python"),
+            *("--set", "cluster.hosts.bare.python=/no/python", "--set=environment.install=false"),
             *("--set", f"cluster.hosts.empty.python={tmp_path}/venv/bin/python"),
             cwd=project,
         )

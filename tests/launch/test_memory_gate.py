@@ -15,7 +15,8 @@ from dlctl.launch.memory_gate import MemoryGate
 from dlctl.launch.memory_store import EstimateStore
 from dlctl.memory.demand import seats_of
 from dlctl.memory.estimate import Question
-from dlctl.spec.placement import Resources, place, place_unconnected
+from dlctl.spec.kinds import place_unconnected
+from dlctl.spec.placement import Resources, place
 from dlctl.spec.run_file import load_run_file
 from tests.support import wait_until
 

@@ -7,7 +7,7 @@ from dlctl.memory.demand import seats_of
 from dlctl.memory.estimate import Question
 from dlctl.memory.estimator import Estimator
 from dlctl.memory.report import MemoryReport
-from dlctl.spec.placement import place_unconnected
+from dlctl.spec.kinds import place_unconnected
 from dlctl.spec.run import RunConfig
 
 WEIGHTS, LARGEST = 3148, 4 * 20 * 27

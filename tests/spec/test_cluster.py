@@ -66,7 +66,7 @@ def test_a_hosts_settings_lie_over_the_defaults(tmp_path):
         ("jobs: {worker: [node0]}\nhosts:\n  node9: {}", 3, "no task runs on node9"),
         ("jobs: {worker: [a]}\ndefaults:\n  memory: lots", 3, "like 24GiB"),
         ("jobs: {worker: [a]}\ndefaults:\n  devices: [cuda:0, cuda:0]", 3, "listed twice"),
-        ("jobs: {worker: [a]}\ndefaults:\n  transport: openssh", 3, "not supported"),
+        ("jobs: {worker: [a]}\ndefaults:\n  transport: opensh", 3, "did you mean openssh?"),
         ("job: {worker: [a]}", 1, "did you mean jobs?"),
     ],
 )

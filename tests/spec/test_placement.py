@@ -1,7 +1,8 @@
 import pytest
 
 from dlctl.errors import HostError, SettingError
-from dlctl.spec.placement import Resources, place, place_unconnected
+from dlctl.spec.kinds import place_unconnected
+from dlctl.spec.placement import Resources, place
 from dlctl.spec.run import RunConfig
 
 TWO_GPUS = {"cuda:0": 100, "cuda:1": 200}

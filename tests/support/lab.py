@@ -10,6 +10,7 @@ import psutil
 
 from tests.support import command
 from tests.support.sshd import SshServer, make_key
+from tests.support.terminal import Terminal
 
 MARK = "DLCTL_TEST_LAB"
 
@@ -29,8 +30,9 @@ class Lab:
         for name in hosts:
             self.add_host(name)
 
-    def add_host(self, name, *, known=True, **options):
-        server = SshServer(self.folder / name, self.user_key, {MARK: self._mark}, **options)
+    def add_host(self, name, *, known=True, variables=None, **options):
+        variables = {MARK: self._mark, **(variables or {})}
+        server = SshServer(self.folder / name, self.user_key, variables, **options)
         self.servers[name] = server
         # The login shell's python3 then has the libraries too.
         (server.home / ".profile").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"\n')
@@ -43,6 +45,10 @@ class Lab:
         with self.config.open("a") as config:
             config.write(f"Host {name}\n  HostName {address}\n  Port {port}\n")
 
+    def configure(self, text):
+        """Lines for the launcher's ~/.ssh/config, which go before all others."""
+        self.config.write_text(f"{text}\n{self.config.read_text()}")
+
     def trust(self, known_as, key):
         with self.known_hosts.open("a") as known_hosts:
             known_hosts.write(f"{known_as} {key}\n")
@@ -50,6 +56,10 @@ class Lab:
     def start(self, *arguments, cwd, env=None):
         env = {"HOME": str(self.home), MARK: self._mark, **(env or {})}
         return command.start(*arguments, cwd=cwd, env=env, prefix=self._prefix)
+
+    def in_terminal(self, *arguments, cwd):
+        env = os.environ | {"HOME": str(self.home), MARK: self._mark}
+        return Terminal([*self._prefix, *command.DLCTL, *arguments], cwd, env)
 
     def dlctl(self, *arguments, **options):
         return command.finish(self.start(*arguments, **options))

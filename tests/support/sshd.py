@@ -8,12 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from tests.support import wait_until
 
 OPENSSH = None if os.environ.get("DLCTL_TEST_ASYNCSSH") else shutil.which("sshd", path="/usr/sbin")
+JUMP = ["LogLevel DEBUG1"]
 KINDS = {
     "ed25519": ed25519.Ed25519PrivateKey.generate,
     "ecdsa": lambda: ec.generate_private_key(ec.SECP256R1()),
@@ -46,20 +48,25 @@ def free_port():
 
 
 class SshServer:
-    """Its sessions have `home` for their home, and `variables` in their environment."""
+    """Its sessions have `home` for their home, and `variables` in their environment.
 
-    def __init__(self, folder, user_key, variables, address="127.0.0.1", prefix=()):
+    `settings` are lines for sshd_config.
+    """
+
+    def __init__(self, folder, user_key, variables, address="127.0.0.1", prefix=(), settings=()):
         self.home = folder / "home"
         self.home.mkdir(parents=True)
         self.address, self.port = address, free_port()
         key_files = {kind: folder / f"host_{kind}" for kind in KINDS}
+        if settings and not OPENSSH:
+            pytest.skip("needs OpenSSH's server")
         self.host_keys = {kind: make_key(path, kind) for kind, path in key_files.items()}
         self.authorized_keys = folder / "authorized_keys"
         self.authorized_keys.write_text(f"{user_key}\n")
         variables = {"HOME": str(self.home), **variables}
         self._log = folder / "log"
         if OPENSSH:
-            command = self._openssh(folder, key_files.values(), variables)
+            command = self._openssh(folder, key_files.values(), variables, settings)
         else:
             order = [address, self.port, [*key_files.values()], self.authorized_keys, variables]
             script = Path(__file__).with_name("asyncssh_server.py")
@@ -80,6 +87,11 @@ class SshServer:
     def logins(self):
         return self._log.read_text().count("Accepted publickey")
 
+    @property
+    def tunnels(self):
+        """Of a server with JUMP among its settings."""
+        return self._log.read_text().count("server_request_direct_tcpip")
+
     def stop(self):
         self.process.kill()
         self.process.wait()
@@ -88,10 +100,11 @@ class SshServer:
         assert self.process.poll() is None, self._log.read_text()
         return "Server listening" in self._log.read_text()
 
-    def _openssh(self, folder, key_files, variables):
+    def _openssh(self, folder, key_files, variables, settings):
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
         lines = [
+            *settings,
             f"ListenAddress {self.address}:{self.port}",
             *(f'HostKey "{path}"' for path in key_files),
             f'AuthorizedKeysFile "{self.authorized_keys}"',

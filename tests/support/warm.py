@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from dlctl.agent.folders import PRECIOUS
 from dlctl.errors import DlctlError
+from dlctl.hosts.outfit import TRAINING_VARIABLES, Outfit
 from dlctl.launch.driver import Driver
 from dlctl.launch.fleet import Fleet
 from dlctl.launch.interrupts import Interrupts
@@ -20,6 +21,7 @@ from dlctl.records.recorder import Recorder
 from dlctl.records.state import RunState
 from dlctl.spec.cluster import HostSettings
 from dlctl.spec.run_file import load_run_file
+from dlctl.transport.dialer import Dialer
 from tests.support import PROJECT
 from tests.support.command import events_of
 
@@ -61,7 +63,9 @@ class Trained:
 class WarmCluster:
     def __init__(self, folder):
         self._folder, self._runs = folder, 0
-        self._fleet = Fleet({"localhost": HostSettings()}, {}, Interrupts())
+        self._fleet = Fleet(
+            {"localhost": HostSettings()}, Outfit(TRAINING_VARIABLES), Dialer(), Interrupts()
+        )
         self._host = self._fleet.hosts["localhost"]
         self._supplies = Supplies(PROJECT, folder / "no outputs", None, None)
         self._generation = -1

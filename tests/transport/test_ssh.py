@@ -1,6 +1,7 @@
 """Against a real SSH server."""
 
 import base64
+import getpass
 import hmac
 import os
 import shutil
@@ -12,16 +13,21 @@ import pytest
 
 from dlctl.errors import HostError
 from dlctl.hosts.bootstrap import open_channel
-from dlctl.spec.cluster import HostSettings
-from dlctl.transport.ssh import SshStream
+from dlctl.spec.cluster import ClusterConfig, HostSettings
+from dlctl.transport.dialer import Dialer
 from tests.support import wait_until
 from tests.support.lab import Lab
-from tests.support.sshd import make_key
+from tests.support.sshd import JUMP, OPENSSH, free_port, make_key
+
+needs_openssh = pytest.mark.skipif(not OPENSSH, reason="needs OpenSSH")
 
 
 @pytest.fixture(scope="module")
 def own_lab(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("ssh"), hosts=["h1"]) as lab:
+        if OPENSSH:
+            lab.add_host("outer", settings=JUMP)
+            lab.add_host("inner", settings=JUMP)
         yield lab
 
 
@@ -37,12 +43,37 @@ def ssh(own_lab, tmp_path, monkeypatch):
     return shutil.copytree(own_lab.home / ".ssh", tmp_path / ".ssh")
 
 
-def greet(name="h1", command="echo hello", **settings):
-    stream = SshStream(name, HostSettings(**settings), command)
+@pytest.fixture(params=["paramiko", "openssh"])
+def transport(request):
+    if not shutil.which("ssh"):
+        pytest.skip("needs OpenSSH's client")
+    return request.param
+
+
+@pytest.fixture
+def agent(tmp_path_factory, monkeypatch):
+    if not shutil.which("ssh-agent"):
+        pytest.skip("needs OpenSSH's client")
+    socket = tmp_path_factory.mktemp("a") / "s"
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as process:
+        wait_until(socket.exists)
+        yield socket
+        process.kill()
+
+
+def greet(name="h1", command="echo hello", dialer=None, **settings):
+    stream = (dialer or Dialer()).open(name, HostSettings(**settings), command)
     try:
-        return stream.receive(100)
+        return (stream.receive(100).lstrip() or stream.receive(100)).lstrip()
     finally:
         stream.close()
+
+
+def configure(ssh, text):
+    """ssh takes known_hosts and keys from the account's home, whatever HOME says."""
+    own = f"Host *\n  UserKnownHostsFile {ssh}/known_hosts\n  IdentityFile {ssh}/id_ed25519\n"
+    (ssh / "config").write_text(f"{text}\n{(ssh / 'config').read_text()}{own}")
 
 
 def test_an_alias_with_and_without_openssh_to_resolve_it(monkeypatch):
@@ -66,7 +97,7 @@ def test_hashed_and_wildcard_entries_among_lines_that_are_no_entries(server, ssh
     digest = hmac.digest(salt, server.known_as.encode(), "sha1")
     hashed = f"|1|{base64.b64encode(salt).decode()}|{base64.b64encode(digest).decode()}"
     others = f"# note\n\n@cert-authority * {key}\n* ssh-rsa not*base64\n|1|torn a b\n"
-    for name in (hashed, "x,[127.0.0.?]:*"):
+    for name in (hashed, "x,[127.0.0.?]:*", "127.0.0.1"):
         (ssh / "known_hosts").write_text(f"{others}{name} {key} comment\n")
         assert greet() == b"hello\n"
 
@@ -75,18 +106,52 @@ def test_hashed_and_wildcard_entries_among_lines_that_are_no_entries(server, ssh
     ("lines", "words"),
     [
         ("", "host key is unknown"),
-        ("*,![127.0.0.1]:* {key}", "host key is unknown"),
-        ("# old\n{name} {other}", r"(?s)has changed from the one in .*known_hosts:2.*ssh-keygen"),
+        ("*,!*127.0.0.1* {key}", "host key is unknown"),
+        (
+            "# old\n{name} {other}",
+            r"(?s)has changed(;| from the one in .*known_hosts:2).*ssh-keygen",
+        ),
         ("{name} {key}\n@revoked * {key}", "is revoked"),
     ],
 )
-def test_an_untrusted_host_is_never_logged_in_to(server, ssh, lines, words):
+def test_an_untrusted_host_is_never_logged_in_to(server, ssh, lines, words, transport):
+    configure(ssh, "")
     values = {"key": server.host_keys["ed25519"], "other": make_key(ssh / "x")}
     (ssh / "known_hosts").write_text(lines.format(name=server.known_as, **values))
     logins = server.logins
     with pytest.raises(HostError, match=words):
-        greet()
+        greet(transport=transport, dialer=Dialer(accept_new_keys="unknown" not in words))
     assert server.logins == logins
+
+
+@pytest.mark.parametrize("how", ["flag", "accept-new", "no"])
+def test_a_new_key_is_added_where_that_is_allowed_and_a_changed_one_never(
+    server, ssh, how, transport
+):
+    checking = "" if how == "flag" else f"StrictHostKeyChecking {how}"
+    configure(ssh, f"Host h1\n  HashKnownHosts yes\n  {checking}")
+    (ssh / "known_hosts").write_text("# mine" + "\n" * (transport == "openssh"))
+    assert greet(transport=transport, dialer=Dialer(accept_new_keys=how == "flag")) == b"hello\n"
+    assert (ssh / "known_hosts").read_text().startswith("# mine\n|1|")
+    find = ["ssh-keygen", "-F", server.known_as, "-f", ssh / "known_hosts"]
+    assert server.host_keys["ed25519"] in subprocess.check_output(find, text=True)
+    (ssh / "known_hosts").write_text(f"{server.known_as} {make_key(ssh / 'old')}\n")
+    with pytest.raises(HostError, match="has changed"):
+        greet(transport=transport, dialer=Dialer(accept_new_keys=how == "flag"))
+
+
+@needs_openssh
+def test_include_match_and_a_user_in_the_spec(server, ssh, transport):
+    (ssh / "more").write_text(
+        f"Host short\n  HostName 127.0.0.1 # a remark\n  User nobody-at-all\n"
+        f"Match host 127.0.0.1 originalhost short\n  Port {server.port}\nMatch final all\n"
+    )
+    configure(ssh, f"Include {ssh}/more")
+    cluster = ClusterConfig(jobs={"worker": [f"{getpass.getuser()}@short"]})
+    user = cluster.host_settings()["short"].user
+    assert greet("short", user=user, transport=transport) == b"hello\n"
+    with pytest.raises(HostError, match=r"refused the keys for nobody-at-all|Permission denied"):
+        greet("short", transport=transport)
 
 
 def test_a_refused_key_says_what_was_tried(ssh):
@@ -99,24 +164,52 @@ def test_a_refused_key_says_what_was_tried(ssh):
     assert "id_ecdsa has a passphrase" in caught.value.hints[1]
 
 
-@pytest.mark.skipif(not shutil.which("ssh-agent"), reason="needs OpenSSH's client")
-def test_the_agents_keys_come_after_the_configured_one(ssh, tmp_path_factory, monkeypatch):
-    socket = tmp_path_factory.mktemp("a") / "s"
-    monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
-    agent = subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL)
-    try:
-        wait_until(socket.exists)
-        subprocess.run(["ssh-add", "-q", ssh / "id_ed25519"], check=True)
-        (ssh / "id_ed25519").rename(ssh / "aside")
+def test_the_agents_keys_come_after_the_configured_one(ssh, agent, monkeypatch):
+    subprocess.run(["ssh-add", "-q", ssh / "id_ed25519"], check=True)
+    (ssh / "id_ed25519").rename(ssh / "aside")
+    assert greet() == b"hello\n"
+    with monkeypatch.context() as elsewhere:
+        elsewhere.delenv("SSH_AUTH_SOCK")
+        configure(ssh, f"IdentityAgent {agent}")
         assert greet() == b"hello\n"
-        subprocess.run(["ssh-add", "-qD"], check=True)
-        for number in range(8):
-            make_key(ssh / f"unrelated{number}")
-            subprocess.run(["ssh-add", "-q", ssh / f"unrelated{number}"], check=True)
-        assert greet(identity_file=str(ssh / "aside")) == b"hello\n"
-    finally:
-        agent.kill()
-        agent.wait()
+    subprocess.run(["ssh-add", "-qD"], check=True)
+    for number in range(8):
+        make_key(ssh / f"unrelated{number}")
+        subprocess.run(["ssh-add", "-q", ssh / f"unrelated{number}"], check=True)
+    assert greet(identity_file=str(ssh / "aside")) == b"hello\n"
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "rsa", "ecdsa"])
+def test_a_user_certificate_in_a_file_and_in_the_agent(server, ssh, agent, kind):
+    with server.authorized_keys.open("a") as authorized:
+        authorized.write(f"cert-authority {make_key(ssh / 'authority')}\n")
+    make_key(key := ssh / "id_ed25519", kind)
+    with pytest.raises(HostError, match="refused the keys"):
+        greet()
+    sign = ["ssh-keygen", "-qs", ssh / "authority", "-I", "test", "-n", getpass.getuser()]
+    subprocess.run([*sign, f"{key}.pub"], check=True)
+    assert greet() == b"hello\n"
+    subprocess.run(["ssh-add", "-q", key], check=True)
+    (ssh / "id_ed25519-cert.pub").rename(ssh / "elsewhere")
+    for path in ssh.glob("id_*"):
+        path.rename(ssh / f"aside-{path.name}")
+    assert greet() == b"hello\n"
+    agent.unlink()
+    configure(ssh, f"CertificateFile {ssh}/elsewhere")
+    assert greet(identity_file=str(ssh / "aside-id_ed25519")) == b"hello\n"
+
+
+def test_a_host_certificate_needs_the_systems_ssh(own_lab, ssh):
+    authority, host_key = make_key(ssh / "authority"), ssh / "host"
+    make_key(host_key)
+    subprocess.run(["ssh-keygen", "-qhs", ssh / "authority", "-I", "h", host_key], check=True)
+    settings = [f"HostKey {host_key}", f"HostCertificate {host_key}-cert.pub"]
+    port = own_lab.add_host("certified", known=False, settings=settings).port
+    (ssh / "known_hosts").write_text(f"@cert-authority * {authority}\n")
+    configure(ssh, "")
+    with pytest.raises(HostError, match="transport: openssh"):
+        greet("127.0.0.1", ssh_port=port)
+    assert greet("127.0.0.1", ssh_port=port, transport="openssh") == b"hello\n"
 
 
 def test_many_connections_at_once_to_one_server():
@@ -128,22 +221,76 @@ def test_unread_stderr_does_not_block():
     assert greet(command="head -c 12000000 /dev/zero >&2; echo hello") == b"hello\n"
 
 
-def test_a_jump_host_is_refused_and_not_bypassed(ssh):
-    with (ssh / "config").open("a") as config:
-        config.write("  ProxyJump bastion\n")
-    with pytest.raises(HostError, match="ProxyJump"):
+@needs_openssh
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "Host h1\n  ProxyJump outer,inner",
+        "Host h1\n  ProxyJump {user}@127.0.0.1:{port}\nHost 127.0.0.1\n  ProxyJump outer",
+    ],
+)
+def test_a_chain_of_jump_hosts(own_lab, ssh, lines, transport):
+    jumps = [own_lab.servers[name] for name in ("outer", "inner")]
+    configure(ssh, lines.format(user=getpass.getuser(), port=jumps[1].port))
+    before = [jump.tunnels + 1 for jump in jumps]
+    assert greet(transport=transport) == b"hello\n"
+    assert [jump.tunnels for jump in jumps] == before
+
+
+@needs_openssh
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("Host h1\n  ProxyJump 127.0.0.1:{closed}", "h1: its jump host .* refused the connection"),
+        ("Host h1\n  ProxyJump outer\n  Port {closed}", "h1: outer cannot reach port"),
+        ("Host *\n  ProxyJump outer", "circle|jumphost loop"),
+        ("Host h1\n  ProxyCommand sh -c 'echo no route >&2'", "ProxyCommand ended: no route"),
+    ],
+)
+def test_a_broken_way_is_named_and_not_bypassed(ssh, lines, words):
+    configure(ssh, lines.format(closed=free_port()))
+    with pytest.raises(HostError, match=words):
         greet()
+
+
+@needs_openssh
+def test_a_proxy_command(own_lab, ssh, transport):
+    configure(ssh, f"Host h1\n  ProxyCommand ssh -F {ssh}/config -W %h:%p outer")
+    before = own_lab.servers["outer"].tunnels
+    assert greet(transport=transport) == b"hello\n"
+    assert own_lab.servers["outer"].tunnels == before + 1
+
+
+@pytest.mark.parametrize(
+    ("shell", "file"),
+    [("tcsh", ".cshrc"), ("fish", ".config/fish/config.fish"), ("zsh", ".zshenv")],
+)
+def test_other_login_shells(own_lab, ssh, shell, file, transport):
+    if not (path := shutil.which(shell)):
+        pytest.skip(f"needs {shell}")
+    forced = [f'ForceCommand exec {path} -c "$SSH_ORIGINAL_COMMAND"']
+    server = own_lab.add_host(shell + transport, settings=forced, variables={"SHELL": path})
+    (server.home / file).parent.mkdir(parents=True, exist_ok=True)
+    (server.home / file).write_text(f"echo -n Welcome\ntouch {server.home}/read\n")
+    (ssh / "known_hosts").write_text(own_lab.known_hosts.read_text())
+    configure(ssh, "")
+    settings = HostSettings(ssh_port=server.port, transport=transport, python="python3")
+    open_channel(Dialer(), "127.0.0.1", settings, "shells", create=True).close()
+    assert (server.home / "read").exists()
+    assert (server.home / ".cache/dlctl/agents/shells").exists()
 
 
 def test_the_agent_starts_behind_noisy_rc_files_and_a_broken_python_is_named(server, tmp_path):
     (server.home / ".bashrc").write_text("printf 'Welcome'; echo careful >&2")
     try:
-        stream = open_channel("h1", HostSettings(), f"noisy-{time.time_ns()}", create=True)
+        stream = open_channel(
+            Dialer(), "h1", HostSettings(), f"noisy-{time.time_ns()}", create=True
+        )
         stream.close()
         broken = tmp_path / "python"
         broken.write_text("#!/bin/sh\necho 'libpython.so: cannot open' >&2; exit 127")
         broken.chmod(0o755)
         with pytest.raises(HostError, match=r"h1: .*python did not start: libpython"):
-            open_channel("h1", HostSettings(python=str(broken)), "broken", create=True)
+            open_channel(Dialer(), "h1", HostSettings(python=str(broken)), "broken", create=True)
     finally:
         (server.home / ".bashrc").unlink()

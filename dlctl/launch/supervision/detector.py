@@ -56,7 +56,7 @@ class Detector:
         if (task := event["task"]) not in self.alive:
             return None
         match event["type"]:
-            case "status" if event["activity"] == "finished":
+            case "status" | "script" if event["activity"] == "finished":
                 self.finished.add(task)
             case "saving":
                 self.saving.add(task)
@@ -120,9 +120,11 @@ class Detector:
         lines = [each for each in (record["traceback"] or "").splitlines() if 'File "' in each]
         has_step = self._in_step and is_worker and event["committed"]
         place = (event["place"], event["committed"][1]) if has_step else None
+        exception = (record["message"].partition(":")[0], *lines[-1:], place)
         return Fault(
             self._error_of(task, event),
-            exception=(record["message"].partition(":")[0], *lines[-1:], place),
+            # A script may have got far between two failures that look the same.
+            exception=None if event.get("is_script") else exception,
             not_after=Name(*event["committed"]) if is_worker and event["committed"] else None,
             is_certain=event["certain"],
         )
@@ -138,6 +140,7 @@ class Detector:
         elif event.get("out_of_memory"):
             how = "ran out of memory, and the kernel killed it"
             hint = "lower training.batch_size or data.loaders, or see `dlctl memory-report`"
+            hint = "lower its batch size, or its count of tasks" if event.get("is_script") else hint
         elif code < 0:
             names = {number.value: number.name for number in signal.Signals}
             how = f"was killed by {names.get(-code, f'signal {-code}')}"

@@ -16,6 +16,8 @@ _EXCUSE_SECONDS = 15
 class Seat(NamedTuple):
     host: str
     role: Role
+    is_awaited: bool = True
+    """The run is done only when it has finished."""
 
 
 class Roster:

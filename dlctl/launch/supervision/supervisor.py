@@ -195,10 +195,11 @@ class Supervisor:
         self.phase, self._since = phase, now
 
     def _all_finished(self) -> bool:
-        return len(self._detector.finished) == len(self._detector.seats)
+        finished, seats = self._detector.finished, self._detector.seats
+        return all(task in finished for task, seat in seats.items() if seat.is_awaited)
 
     def _note_steps(self, pulse: Event, now: float) -> None:
-        if pulse.get("role") == "worker" and pulse["phase"] == "step":
+        if pulse.get("role") == "worker" and pulse.get("phase") == "step":
             self._has_stepped = True
             self._allowance.note_step(pulse["step"], now)
 
@@ -287,7 +288,7 @@ class Supervisor:
             self._has_told, self._since = True, now
             yield Tell("pause", self.generation)
         pulses = self._detector.live_pulses(set(self._roster.heard(now))).values()
-        stepping = [p for p in pulses if p.get("role") == "worker" and p["phase"] == "step"]
+        stepping = [p for p in pulses if p.get("role") == "worker" and p.get("phase") == "step"]
         if self._strategy.kind == AVERAGING:
             pace = max((3 * max(p["longest"] or 0, p["longest_wait"]) for p in stepping), default=0)
             moving = any(p["still"] + p["mute"] < _STEP_SECONDS + pace for p in stepping)

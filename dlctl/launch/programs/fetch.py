@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import time
 
 from dlctl.agent.files import digest_of, inside
 from dlctl.agent.folders import OUTPUTS, TRAINED
 from dlctl.errors import DlctlError, HostError, StoppedError, TrainingError
-from dlctl.hosts.connection import LinkDownError
 from dlctl.hosts.host import Host
 from dlctl.hosts.transfer import download, list_remote
 from dlctl.launch.fleet import Fleet
@@ -16,24 +14,13 @@ from dlctl.records.folder import MODEL, RunFolder
 from dlctl.spec.placement import Placement
 
 
-def fetch_model(host: Host, folder: RunFolder, patience: float) -> None:
-    """A link that goes down gets `patience` seconds to come back."""
-    deadline = None
-    while True:
-        try:
-            if not host.is_connected:
-                raise LinkDownError(f"{host.name} cannot be reached", host=host.name)
-            if not (remote := list_remote(host.connection, TRAINED).get(MODEL)):
-                raise HostError(f"{host.name} no longer has the trained model", host=host.name)
-            deadline = None
-            return download(host.connection, remote, folder.model)
-        except LinkDownError:
-            deadline = deadline or time.monotonic() + patience
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.1)
-        except OSError as error:
-            raise TrainingError(f"cannot write {folder.model}: {error.strerror}") from None
+def fetch_model(host: Host, folder: RunFolder) -> None:
+    if not (remote := list_remote(host.connection, TRAINED).get(MODEL)):
+        raise HostError(f"{host.name} no longer has the trained model", host=host.name)
+    try:
+        download(host.connection, remote, folder.model)
+    except OSError as error:
+        raise TrainingError(f"cannot write {folder.model}: {error.strerror}") from None
 
 
 def fetch_outputs(placement: Placement, fleet: Fleet, folder: RunFolder) -> list[str]:

@@ -9,14 +9,44 @@ from dlctl.agent import checkpoints
 from dlctl.agent.checkpoints import COURSE, Name
 from dlctl.agent.folders import CHECKPOINTS
 from dlctl.agent.frames import Message
+from dlctl.errors import SpecError
 from dlctl.hosts.transfer import chunks_of, upload
 from dlctl.launch.fleet import Fleet
 from dlctl.records.catalog import HERE, Catalog, Checkpoint, Copy
 from dlctl.records.folder import RunFolder
+from dlctl.records.recorder import Recorder
 from dlctl.spec.placement import Placement
+from dlctl.transport.background import in_background
 
 
-def choose_origin(
+def find_origin(
+    catalog: Catalog, not_after: Name | None, placement: Placement, fleet: Fleet, recorder: Recorder
+) -> Message | None:
+    """The tasks' order for loading it, or None to begin at the start."""
+    folder, is_resumed = recorder.folder, not recorder.state.has_trained
+    damage: list[str] = []
+    chosen = _choose(catalog, not_after, fleet, folder, damage.append)
+    if damage and is_resumed and not chosen:
+        hint = "restore the files from a copy, or start a new run"
+        raise SpecError("no checkpoint of this run is whole", *damage[:8], hint)
+    for text in damage:
+        recorder.record("warning", text=text)
+    latest = recorder.state.last_saved
+    if latest and not not_after and (not chosen or chosen.name.step < latest["step"]):
+        missing = f"the checkpoint of step {latest['step']:,} that {latest['host']} saved"
+        if not chosen and is_resumed and latest["host"] not in fleet.hosts:
+            hint = f"resume with {latest['host']} among the hosts once, so that it is fetched"
+            raise SpecError(f"the run folder has no checkpoint, and lacks {missing}", hint)
+        if not damage and (is_resumed or not chosen):
+            start = f"step {chosen.name.step:,}" if chosen else "the start"
+            recorder.record("warning", text=f"{missing} cannot be had whole; going on from {start}")
+    if chosen is None:
+        return None
+    order = fleet.result_of(in_background(_deliver, chosen, placement, fleet, folder))
+    return order | {"resumed": is_resumed}
+
+
+def _choose(
     catalog: Catalog,
     not_after: Name | None,
     fleet: Fleet,
@@ -45,7 +75,7 @@ def choose_origin(
     return chosen
 
 
-def deliver(origin: Checkpoint, placement: Placement, fleet: Fleet, folder: RunFolder) -> Message:
+def _deliver(origin: Checkpoint, placement: Placement, fleet: Fleet, folder: RunFolder) -> Message:
     """Uploads what no host has, and returns the tasks' order for the rest."""
     own = _own_parts(origin, placement)
     shards = [part for part in origin.needs if part != COURSE]

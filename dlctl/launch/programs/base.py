@@ -1,0 +1,83 @@
+"""What the driver needs of either kind of run."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+from dlctl.agent.frames import Message
+from dlctl.hosts.connection import LinkDownError
+from dlctl.hosts.host import Host
+from dlctl.launch.fleet import Fleet
+from dlctl.launch.site import Site
+from dlctl.launch.supervision.commands import StartGeneration
+from dlctl.records.recorder import Recorder
+from dlctl.spec.address import Address
+from dlctl.spec.placement import PlacedTask
+
+Result = TypeVar("Result")
+
+
+class Program(ABC):
+    def __init__(self, site: Site, fleet: Fleet, recorder: Recorder) -> None:
+        self._site, self._fleet, self._recorder = site, fleet, recorder
+
+    @abstractmethod
+    def start(self, command: StartGeneration) -> None: ...
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Fetch what the run was for, once its tasks have finished."""
+
+    @abstractmethod
+    def bring_home(self) -> set[str]:
+        """However it ended. Returns the hosts that have nothing more that is worth keeping."""
+
+    def note(self, news: Message) -> None:
+        """After it is recorded."""
+
+    def settle(self, is_settled: bool) -> None:
+        """Whether a generation is under way."""
+
+    def tick(self, now: float) -> None: ...
+
+    def close(self) -> None: ...
+
+    def _begin(self, number: int, members: list[Message], origin: str | None) -> None:
+        recorder = self._recorder
+        recorder.record("generation", generation=number, tasks=members, origin=origin)
+        self._fleet.emptied = set()
+        if earlier := recorder.state.own_launches[:-1]:
+            for name in {member["host"] for member in members}:
+                self._fleet.hosts[name].forget(earlier)
+        for member in members:
+            recorder.log(member["task"], "")
+
+    def _patiently(self, host: Host, work: Callable[[], Result]) -> Result:
+        """A link that goes down gets some time to come back."""
+        deadline = None
+        while True:
+            try:
+                if not host.is_connected:
+                    raise LinkDownError(f"{host.name} cannot be reached", host=host.name)
+                deadline = deadline if host.connection.trouble else None
+                return work()
+            except LinkDownError:
+                patience = 3 * self._site.config.recovery.host_timeout
+                deadline = deadline or time.monotonic() + patience
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+
+def member_of(task: PlacedTask, address: Address) -> Message:
+    """A task as the generation's event lists it."""
+    facts = {"role": task.role, "rank": task.rank, "device": task.device, "threads": task.threads}
+    return {"task": str(task.name), "host": task.host, **facts, "address": str(address)}
+
+
+def own_variables(task: PlacedTask, generation: int) -> dict[str, str]:
+    names = {"TASK": task.name, "HOST": task.host, "GENERATION": generation}
+    return {f"DLCTL_{name}": str(value) for name, value in names.items()}

@@ -1,0 +1,134 @@
+"""A run file's run: each generation has fresh ports and a fresh store, and loads a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections import defaultdict
+
+from dlctl.agent.frames import Message
+from dlctl.errors import HostError
+from dlctl.hosts.host import Host
+from dlctl.launch.fleet import Fleet
+from dlctl.launch.preflight import reserve_ports
+from dlctl.launch.programs.archive import Archive
+from dlctl.launch.programs.base import Program, member_of, own_variables
+from dlctl.launch.programs.fetch import fetch_model, fetch_outputs
+from dlctl.launch.programs.origin import find_origin
+from dlctl.launch.site import Site
+from dlctl.launch.supervision.commands import StartGeneration
+from dlctl.records.recorder import Recorder
+from dlctl.spec.address import Address
+from dlctl.spec.placement import PlacedTask
+from dlctl.spec.roles import run_hosts
+from dlctl.spec.run import RunConfig
+from dlctl.spec.yaml_text import dump_yaml
+from dlctl.transport.background import in_background
+
+_CLOCK_SECONDS = 60
+
+
+class ManagedProgram(Program):
+    def __init__(self, config: RunConfig, site: Site, fleet: Fleet, recorder: Recorder) -> None:
+        super().__init__(site, fleet, recorder)
+        self._config, self._clocks_read = config, 0.0
+        self._archive = Archive(
+            fleet, recorder.folder, recorder.state, config.checkpoint, fleet.inbox.put
+        )
+
+    def start(self, command: StartGeneration) -> None:
+        site, fleet, number = self._site, self._fleet, command.number
+        placement, hosts = site.placement(command.hosts), [fleet.hosts[h] for h in command.hosts]
+        own_tasks, settings = placement.by_host(), run_hosts(self._config)
+
+        def make_room(host: Host) -> dict[str, Address]:
+            host.connection.call("kill_tasks", up_to=number - 1)
+            host.wait_until_warm()
+            ports = {str(task.name): task.port for task in own_tasks[host.name]}
+            return reserve_ports(host, site.addresses[host.name], ports)
+
+        addresses = {k: v for own in fleet.each(make_room, hosts).values() for k, v in own.items()}
+        origin = None
+        if number:
+            catalog = self._archive.catalog(hosts)
+            origin = find_origin(catalog, command.not_after, placement, fleet, self._recorder)
+        jobs: dict[str, dict[int, str]] = defaultdict(dict)
+        members = []
+        for task in placement.tasks:
+            name, weight = str(task.name), settings[task.host].weight or 1
+            jobs[task.name.job][task.name.index] = str(addresses[name])
+            predicted = site.memory.get(name, {}).get("required_bytes")
+            members.append(
+                member_of(task, addresses[name]) | {"weight": weight, "predicted_bytes": predicted}
+            )
+        self._begin(number, members, origin["name"] if origin else None)
+        common = {
+            "config": self._config.to_yaml(),
+            "generation": number,
+            "members": members,
+            "origin": origin,
+            "best": self._archive.best,
+            "key_prefix": secrets.token_hex(16),
+        }
+        workers = len(placement.workers)
+
+        def start_tasks(host: Host) -> None:
+            for task in own_tasks[host.name]:
+                ranks = {"RANK": task.rank, "LOCAL_RANK": task.local_rank, "WORLD_SIZE": workers}
+                variables = {k: str(value) for k, value in ranks.items() if task.role == "worker"}
+                variables |= own_variables(task, number)
+                order = common | self._own_order(task, jobs)
+                entry = "dlctl.training.task:train"
+                host.start_task(str(task.name), number, entry, order, variables)
+
+        fleet.each(start_tasks, hosts)
+
+    def collect(self) -> None:
+        self._recorder.record("phase", phase="fetching the model")
+        first, *_ = self._recorder.state.tasks.values()
+        host = self._fleet.hosts[first.host]
+        self._patiently(host, lambda: fetch_model(host, self._recorder.folder))
+
+    def bring_home(self) -> set[str]:
+        self._recorder.record("phase", phase="fetching the last checkpoint")
+        emptied = self._archive.fetch_last()
+        if self._config.hooks:
+            for text in fetch_outputs(self._site.placement(), self._fleet, self._recorder.folder):
+                self._recorder.record("warning", text=text)
+        return emptied
+
+    def note(self, news: Message) -> None:
+        if news["type"] == "example":
+            resolved = self._config.to_data() | {"example": news["example"]}
+            self._recorder.folder.write_run_file(dump_yaml(resolved))
+        elif news["type"] == "saved":
+            self._archive.nudge()
+        elif news["type"] == "plan" and self._recorder.state.phase == "training":
+            self.settle(True)
+
+    def settle(self, is_settled: bool) -> None:
+        self._archive.hold(not is_settled)
+
+    def tick(self, now: float) -> None:
+        if self._config.stats and now - self._clocks_read > _CLOCK_SECONDS:
+            self._clocks_read = now
+            in_background(self._read_clocks)
+
+    def close(self) -> None:
+        self._archive.close()
+
+    def _own_order(self, task: PlacedTask, jobs: dict[str, dict[int, str]]) -> Message:
+        place = {"job_name": task.name.job, "task_index": task.name.index}
+        return {
+            "task": str(task.name),
+            "server_def": {"cluster": {"jobs": jobs}, **place},
+            "device": task.device,
+            "threads": task.threads,
+            "memory": self._site.memory.get(str(task.name)),
+        }
+
+    def _read_clocks(self) -> None:
+        for host in self._fleet.reachable():
+            with contextlib.suppress(HostError):
+                offset = host.clock_offset()
+                self._fleet.inbox.put({"type": "clock", "host": host.name, "offset": offset})

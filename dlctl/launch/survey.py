@@ -1,0 +1,124 @@
+"""How fit a cluster's hosts are, and the links between them. It starts no task."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dlctl.agent.frames import Message
+from dlctl.errors import DlctlError, HostError, together
+from dlctl.hosts.addresses import find_addresses, link_speeds
+from dlctl.hosts.host import Host
+from dlctl.hosts.installing import check_one_torch, keeps_its_torch
+from dlctl.hosts.outfit import Outfit
+from dlctl.launch.fleet import Fleet
+from dlctl.launch.interrupts import Interrupts
+from dlctl.records.result import error_summary
+from dlctl.spec.cluster import ClusterConfig
+from dlctl.spec.placement import check_listed_devices
+from dlctl.spec.units import format_duration, format_size
+from dlctl.transport.background import in_background
+from dlctl.transport.dialer import Dialer
+
+GIGABIT = 125e6
+"""Bytes a second."""
+_SKEW_SECONDS, _LEAST_DISK_BYTES = 2, 5 << 30
+
+
+@dataclass
+class Survey:
+    hosts: dict[str, Message | None]
+    """None for one that could not be probed."""
+    links: dict[tuple[str, str], float] = field(default_factory=dict)
+    """Bytes a second."""
+    warnings: list[str] = field(default_factory=list)
+    error: DlctlError | None = None
+
+    @property
+    def strategy(self) -> dict[str, Any] | None:
+        """A run file's `strategy`, by the slowest link."""
+        if self.error:
+            return None
+        slowest = min(self.links.values(), default=float("inf")) / GIGABIT
+        if slowest >= 5:
+            return {"kind": "all-reduce"}
+        halved = {"compression": "bf16"} if slowest < 0.5 else {}
+        return {"kind": "parameter-averaging", "averaging_frequency": 32, **halved}
+
+    def to_json(self) -> dict[str, Any]:
+        links = self.links.items()
+        return {
+            "hosts": self.hosts,
+            "links": [{"from": a, "to": b, "bytes_per_second": round(n)} for (a, b), n in links],
+            "strategy": self.strategy,
+            "warnings": self.warnings,
+            "error": self.error and error_summary(self.error),
+        }
+
+
+def survey(cluster: ClusterConfig, dialer: Dialer) -> Survey:
+    """It goes on past each fault, so that the result names them all."""
+    with Interrupts() as interrupts:
+        fleet = Fleet(cluster.host_settings(), Outfit(), dialer, interrupts)
+        with contextlib.closing(fleet):
+            probed, errors = fleet.attempt(lambda host: _probe(fleet, host))
+            found = Survey({name: probed.get(name) for name in fleet.hosts})
+            hosts = [fleet.hosts[name] for name in probed]
+
+            def check(work: Callable[..., None], *arguments: Any) -> None:
+                try:
+                    fleet.result_of(in_background(work, *arguments))
+                except HostError as error:
+                    errors.append(error)
+
+            for host in hosts:
+                listed = host.settings.devices
+                check(check_listed_devices, cluster, host.name, listed, 0, host.resources)
+                found.warnings += _warnings(host.name, probed[host.name])
+            check(lambda: found.warnings.extend(check_one_torch([*filter(keeps_its_torch, hosts)])))
+            check(_measure_links, hosts, probed, found)
+    found.error = together(errors) if errors else None
+    return found
+
+
+def _probe(fleet: Fleet, host: Host) -> Message:
+    began = time.monotonic()
+    fleet.connect(host)
+    seconds = time.monotonic() - began
+    host.probe()
+    facts, resources = host.facts, host.resources
+    return {
+        "ssh_seconds": round(seconds, 3),
+        **{key: facts[key] for key in ("python", "python_version", "torch", "disk_bytes")},
+        "lacks": host.outfit.lacking(facts),
+        "gpus": resources.gpus,
+        "busy_gpus": resources.claimed,
+        "cores": resources.cores,
+        "memory_bytes": resources.memory_bytes,
+        "clock_offset_seconds": round(-host.clock_offset(wall=True), 4),
+        "address": None,
+    }
+
+
+def _measure_links(hosts: list[Host], probed: dict[str, Message], found: Survey) -> None:
+    addresses = find_addresses(hosts)
+    for name, address in addresses.items():
+        probed[name]["address"] = address
+    found.links = link_speeds({host: addresses[host.name] for host in hosts})
+
+
+def _warnings(host: str, facts: Message) -> list[str]:
+    said = []
+    if facts["lacks"]:
+        said.append(f"{host} lacks {', '.join(facts['lacks'])}; its first run installs that")
+    if facts["busy_gpus"]:
+        said.append(f"another dlctl run is using {', '.join(facts['busy_gpus'])} on {host}")
+    if facts["disk_bytes"] < _LEAST_DISK_BYTES:
+        said.append(f"{host} has only {format_size(facts['disk_bytes'])} free in ~/.cache")
+    if abs(offset := facts["clock_offset_seconds"]) > _SKEW_SECONDS:
+        skew = f"{format_duration(abs(offset))} {'ahead' if offset > 0 else 'behind'}"
+        said.append(f"{host}'s clock is {skew}; dlctl allows for that, and your own logs may not")
+    return said

@@ -1,0 +1,178 @@
+"""A run's settings with its cluster and the command line's changes, and where each came from."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from dlctl.errors import DlctlError, SettingError, SpecError, together
+from dlctl.spec.address import LOCALHOST
+from dlctl.spec.cluster import ClusterConfig
+from dlctl.spec.cluster_formats import in_own_form, read_cluster
+from dlctl.spec.document import Document
+from dlctl.spec.environment import Packages
+from dlctl.spec.launch import Config, LaunchConfig
+from dlctl.spec.overrides import Override, apply_override, parse_overrides
+from dlctl.spec.validation import validate
+
+PathLike = str | os.PathLike[str]
+Kind = TypeVar("Kind", bound=LaunchConfig, covariant=True)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What the command line says."""
+
+    cluster: PathLike | ClusterConfig | None = None
+    hosts: str | Sequence[str] | None = None
+    overrides: Iterable[str] | Mapping[str, Any] = ()
+    env: Iterable[str] = ()
+    flags: Sequence[Override] = ()
+    """Settings that have a flag of their own."""
+
+
+@dataclass(frozen=True)
+class SpecFile(Generic[Kind]):
+    config: Kind
+    document: Document
+    cluster_document: Document
+    project: Path
+    """The folder that is shipped to hosts."""
+
+    def locate(self, error: DlctlError) -> DlctlError:
+        """The same error, with the file and line of its setting if it has one."""
+        if not isinstance(error, SettingError):
+            return error
+        if error.key[:1] == ("cluster",):
+            located = self.cluster_document.error(error.key[1:], f": {error.problem}", *error.hints)
+        else:
+            located = self.document.locate(error)
+        located.task, located.host = error.task, error.host
+        return located
+
+    @contextlib.contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SettingError as error:
+            raise self.locate(error) from None
+
+    def variables(self) -> dict[str, str]:
+        """What tasks get in their environment. Forwarded values must never be stored."""
+        environment = self.config.environment
+        for name in environment.forward:
+            if name not in os.environ:
+                where = self.document.flags.get(("environment", "forward", name))
+                where = where or self.document.where(("environment", "forward"))
+                raise SpecError(
+                    f"{where}: {name} is to be forwarded, but is not set here",
+                    f"export {name} first, or give it a value with --env {name}=VALUE",
+                )
+        return environment.variables | {name: os.environ[name] for name in environment.forward}
+
+
+def assemble(
+    kind: type[Config],
+    document: Document,
+    folder: Path,
+    project: Path,
+    changes: Changes,
+    check: Callable[[Config, Path], Iterable[SettingError]] | None,
+) -> SpecFile[Config]:
+    """`folder` is what a cluster's path is relative to. `check` looks at the project's files."""
+    overrides = [*parse_overrides(changes.overrides), *changes.flags]
+    of_cluster = [change for change in overrides if change.key[:-1][:1] == ("cluster",)]
+    for change in overrides:
+        if change not in of_cluster:
+            apply_override(document, change)
+
+    cluster, cluster_folder = _choose_cluster(document, folder, changes.cluster, changes.hosts)
+    for change in of_cluster:
+        apply_override(cluster, Override(change.key[1:], change.value, change.flag))
+
+    errors: list[DlctlError] = []
+    document.data.pop("cluster", None)
+    try:
+        document.data["cluster"] = ClusterConfig.from_document(cluster, cluster_folder)
+    except SpecError as error:
+        errors.append(error)
+    if document.data.get("name") is None:
+        document.data["name"] = as_run_name(folder.resolve().name)
+    try:
+        config = _with_env_flags(validate(kind, document), changes.env, document)
+        if check:
+            errors += map(document.locate, check(config, project))
+            Packages(config.environment, project)
+    except SpecError as error:
+        errors.append(document.locate(error) if isinstance(error, SettingError) else error)
+    if errors:
+        raise together(errors)
+    return SpecFile(config, document, cluster, project)
+
+
+def load_cluster(path: Path | None, hosts: str | None) -> tuple[ClusterConfig, list[str]]:
+    """From a cluster spec, a run file or --hosts, with its warnings."""
+    if (path is None) == (hosts is None):
+        raise SpecError("give a SPEC or --hosts, and not both", "like cluster.yaml, or --hosts a,b")
+    document, folder = _choose_cluster(Document("", {}), Path(), path, hosts)
+    if isinstance(document.data, dict) and "model" in document.data:
+        document, folder = _choose_cluster(document, folder, None, None)
+    return ClusterConfig.from_document(document, folder), document.notes
+
+
+def _choose_cluster(
+    run: Document,
+    folder: Path,
+    cluster: PathLike | ClusterConfig | None,
+    hosts: str | Sequence[str] | None,
+) -> tuple[Document, Path]:
+    """The cluster's document, and the folder that its paths are relative to."""
+    if cluster is not None and hosts is not None:
+        raise SpecError("--cluster and --hosts both give the cluster", "keep one of them")
+    if hosts is not None:
+        names = hosts.split(",") if isinstance(hosts, str) else list(hosts)
+        return Document("--hosts", {"jobs": {"worker": names}}), Path()
+    if isinstance(cluster, ClusterConfig):
+        return Document("cluster", cluster.to_data()), Path()
+    if cluster is not None:
+        return read_cluster(Path(cluster)), Path(cluster).parent
+    named = run.data.get("cluster")
+    if named is None:
+        return Document(run.name, {"jobs": {"worker": [LOCALHOST]}}, prefix=("cluster",)), folder
+    if not isinstance(named, str):
+        return in_own_form(run.section("cluster")), folder
+    path = folder / os.path.expanduser(named)
+    try:
+        return read_cluster(path), path.parent
+    except SpecError as error:
+        if os.path.exists(path):
+            raise
+        raise run.error(("cluster",), f": {error.message}", *error.hints) from None
+
+
+def _with_env_flags(config: Config, flags: Iterable[str], document: Document) -> Config:
+    variables, forward = dict(config.environment.variables), list(config.environment.forward)
+    for flag in flags:
+        name, equals, value = flag.partition("=")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise SpecError(f"--env {name}: not a variable's name", "use letters, digits and _")
+        forward = [other for other in forward if other != name]
+        variables.pop(name, None)
+        if equals:
+            variables[name] = value
+        else:
+            forward.append(name)
+            document.flags["environment", "forward", name] = f"--env {name}"
+    environment = config.environment.model_copy(update={"variables": variables, "forward": forward})
+    return config.model_copy(update={"environment": environment})
+
+
+def as_run_name(text: str) -> str:
+    name = unicodedata.normalize("NFC", text)
+    return re.sub(r"[^\w.+-]+", "-", name).strip("-.+")[:100] or "run"

@@ -1,0 +1,69 @@
+"""Opens a stream to any host, by the transport that its settings choose."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+from dlctl.errors import HostError
+from dlctl.spec.address import LOCALHOST
+from dlctl.spec.cluster import HostSettings
+from dlctl.transport.openssh import open_with_ssh
+from dlctl.transport.process import ProcessStream
+from dlctl.transport.stream import Stream
+from dlctl.transport.terminal import Terminal
+
+if TYPE_CHECKING:
+    from dlctl.transport.ssh import SshClient
+
+
+def is_this_machine(host: str, settings: HostSettings) -> bool:
+    return host == LOCALHOST and not (settings.ssh_port or settings.user)
+
+
+class Dialer:
+    """One for each command, so that a question is asked once and a jump host is shared."""
+
+    def __init__(
+        self,
+        terminal: Terminal | None = None,
+        *,
+        accept_new_keys: bool = False,
+        passphrases: dict[str, str] | None = None,
+    ) -> None:
+        self._passphrases = passphrases or {}
+        """Of the key files that have been unlocked."""
+        self.terminal, self._accept_new_keys = terminal, accept_new_keys
+        self._client: SshClient | None = None
+        self._making = threading.Lock()
+
+    def answers(self) -> dict[str, Any]:
+        """The keywords for a Dialer that is to do as much with no terminal."""
+        return {"accept_new_keys": self._accept_new_keys, "passphrases": self._passphrases}
+
+    def check_unattended(self, host: str, settings: HostSettings) -> None:
+        """The system's ssh may have been given a password, which no other process has."""
+        if self.terminal and settings.transport == "openssh":
+            try:
+                Dialer(**self.answers()).open(host, settings, "exit").close()
+            except HostError as error:
+                error.hints = [
+                    "a detached run must be able to log in with no questions",
+                    "put the key into ssh-agent, or keep a connection open with ControlPersist",
+                ]
+                raise
+
+    def open(self, host: str, settings: HostSettings, command: str) -> Stream:
+        if is_this_machine(host, settings):
+            return ProcessStream(["/bin/sh", "-c", command])
+        if settings.transport == "openssh":
+            return open_with_ssh(host, settings, command, self.terminal, self._accept_new_keys)
+        return self._paramiko().open(host, settings, command)
+
+    def _paramiko(self) -> SshClient:
+        with self._making:
+            if self._client is None:
+                from dlctl.transport.ssh import SshClient  # paramiko is slow to import
+
+                self._client = SshClient(self.terminal, self._accept_new_keys, self._passphrases)
+            return self._client

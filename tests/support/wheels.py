@@ -1,0 +1,29 @@
+"""A package index in a folder, so that installing needs no network."""
+
+import sysconfig
+import zipfile
+from importlib import metadata
+
+from dlctl.hosts.outfit import LIBRARIES
+
+
+def write_wheel(folder, name, version, files, needs=()):
+    stem = f"{name.replace('.', '_')}-{version}"
+    facts = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {n}" for n in needs)]
+    files = files | {
+        f"{stem}.dist-info/METADATA": "\n".join(["Metadata-Version: 2.1", *facts, ""]),
+        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{stem}.dist-info/RECORD": "",
+    }
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+
+
+def write_libraries(folder):
+    """Each of these wheels is a link to the tests' own libraries, as torch's is large."""
+    for name in LIBRARIES:
+        write_wheel(
+            folder, name, metadata.version(name), {f"{name}.pth": sysconfig.get_path("purelib")}
+        )
