@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import signal
 import sys
@@ -70,6 +71,9 @@ def _stop(number: int, _frame: object) -> NoReturn:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # importing makes many objects and little garbage
+    # paramiko would spend 0.1 s importing it, for a feature that `ssh -G` stands in for.
+    sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     arguments = sys.argv[1:] or ["--help"]
     for_script: list[str] = []
     if arguments[0] == "train" and "--" in arguments:

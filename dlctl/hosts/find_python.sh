@@ -4,22 +4,24 @@
 # Whether the path and each folder above it belong to this user or root, and are theirs alone.
 only_ours() (
     path=$1
-    while :; do
-        facts=$(stat -c '%u %G %A' "$path" 2>/dev/null) || exit 1
-        set -- $facts
-        [ "$1" = 0 ] || [ "$1" = "$(id -u)" ] || exit 1
-        case $3 in
-            l* | d????????[tT]) ;; # a link's mode means nothing; a sticky folder guards its entries
-            ????????w?) exit 1 ;;
-            ?????w????) [ "$2" = root ] || [ "$2" = "$(id -un)" ] || exit 1 ;;
-        esac
+    while [ -n "$path" ]; do
+        set -- "$@" "$path"
         if [ -L "$path" ]; then
             target=$(readlink "$path")
-            case $target in /*) ;; *) target=$(dirname "$path")/$target ;; esac
+            case $target in /*) ;; *) target=${path%/*}/$target ;; esac
             only_ours "$target" || exit 1
         fi
-        [ "$path" != / ] || exit 0
-        path=$(dirname "$path")
+        path=${path%/*}
+    done
+    # One stat for all, as each process costs milliseconds of every launch.
+    facts=$(stat -c '%u %G %A' "$@" / 2>/dev/null) || exit 1
+    echo "$facts" | while read -r owner group mode; do
+        [ "$owner" = 0 ] || [ "$owner" = "$me" ] || exit 1
+        case $mode in
+            l* | d????????[tT]) ;; # a link's mode means nothing; a sticky folder guards its entries
+            ????????w?) exit 1 ;;
+            ?????w????) [ "$group" = root ] || [ "$group" = "$(id -un)" ] || exit 1 ;;
+        esac
     done
 )
 
@@ -35,6 +37,7 @@ case $setting in
     *[!A-Za-z0-9._+-]*) python= ;;
     ?*) python=$(from_login_shell "$setting") ;;
     *)
+        me=$(id -u)
         if [ -x "$own" ] && only_ours "$own" &&
             { [ ! -e "$own_libraries" ] || only_ours "$own_libraries"; }; then
             python=$own

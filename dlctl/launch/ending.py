@@ -14,7 +14,6 @@ from dlctl.records.recorder import Recorder, Watcher
 from dlctl.spec.requirements import missed
 from dlctl.spec.roles import AnyConfig
 from dlctl.spec.run import RunConfig
-from dlctl.views.run_report import write_report
 from dlctl.views.tensorboard import TensorBoardWriter
 
 
@@ -57,6 +56,8 @@ def failure_recorded(recorder: Recorder) -> Iterator[None]:
 
 
 def _record_end(recorder: Recorder, status: str, error: DlctlError | None) -> None:
+    from dlctl.views.run_report import write_report  # jinja2 would hold up the start
+
     recorder.record("end", status=status, error=error and error.to_record())
     with contextlib.suppress(OSError):  # `dlctl report` can write it later
         write_report(recorder.folder)

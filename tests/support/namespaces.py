@@ -93,9 +93,14 @@ class NetworkLab(Lab):
         self.addresses = {node: f"10.77.0.{n}" for n, node in enumerate(["head", *hosts], 1)}
         for node, address in self.addresses.items():
             self.network.plug(node, "eth0", f"{address}/24", "lan")
-        super().__init__(folder, hosts=[], prefix=self.network.inside("head"))
+        super().__init__(folder, hosts=[], prefix=self.inside("head"))
         for name in hosts:
-            self.add_host(name, address=self.addresses[name], prefix=self.network.inside(name))
+            self.add_host(name, address=self.addresses[name], prefix=self.inside(name))
+
+    def inside(self, node):
+        """The start of a command that runs there, where the host's name is its address."""
+        naming = ["/bin/sh", "-c", f'hostname {self.addresses[node]}; exec "$@"', "sh"]
+        return [*self.network.inside(node), shutil.which("unshare"), "--uts", *naming]
 
     def cut(self, node):
         self.network.cut(node)

@@ -1,0 +1,104 @@
+"""From the command to the first step of one DDP script on two namespace hosts. It needs root.
+
+The peers find the project on the hosts already, and are started over SSH.
+"""
+
+import compileall
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.figures import Targets, in_turns, print_table, ratio
+from tests.support import ROOT
+from tests.support.command import DLCTL
+from tests.support.namespaces import NetworkLab
+from tests.support.sshd import free_port
+
+REPEATS = 11
+BARE = "bare ssh + python"
+
+
+class Bench:
+    def __init__(self, lab, folder):
+        self._lab, self._steps = lab, folder / "steps"
+        self._project = shutil.copytree(Path(__file__).with_name("project"), folder / "project")
+        self._ssh = ["ssh", "-F", str(lab.config), "-i", str(lab.home / ".ssh/id_ed25519")]
+        self._ssh += ["-o", f"UserKnownHostsFile={lab.known_hosts}"]
+        for server in lab.servers.values():  # torchrunx takes no alias
+            lab.add_alias(server.address, server.address, server.port)
+
+    def seconds_of(self, *commands):
+        self._steps.write_text("")
+        variables = os.environ | {"HOME": str(self._lab.home), "STEPS": str(self._steps)}
+        variables["GLOO_SOCKET_IFNAME"] = "eth0"
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        inside, began = self._lab.inside("head"), time.time()
+        started = [
+            subprocess.Popen([*inside, *command], cwd=self._project, env=variables, **options)
+            for command in commands
+        ]
+        for process in started:
+            said = process.communicate(timeout=120)[0]
+            assert process.returncode == 0, said
+        return max(map(float, self._steps.read_text().split())) - began
+
+    def over_ssh(self, arguments):
+        """`arguments(rank, address, port)` gives variables, and what follows `python`."""
+        port, commands = free_port(), []
+        for rank, host in enumerate(("h1", "h2")):
+            variables, words = arguments(rank, self._lab.addresses["h1"], port)
+            variables += ["GLOO_SOCKET_IFNAME=eth0", f"STEPS={self._steps}"]
+            line = shlex.join(["env", "-C", str(self._project), *variables, sys.executable, *words])
+            commands.append([*self._ssh, host, line])
+        return self.seconds_of(*commands)
+
+    def torchrunx(self):
+        hosts = [server.address for server in self._lab.servers.values()]
+        return self.seconds_of([sys.executable, "with_torchrunx.py", *hosts])
+
+    def dlctl(self, *arguments):
+        return self.seconds_of([*DLCTL, "train", *arguments, "--hosts=h1,h2", "--env=STEPS"])
+
+
+def bare(rank, address, port):
+    variables = [f"RANK={rank}", "WORLD_SIZE=2", f"MASTER_ADDR={address}", f"MASTER_PORT={port}"]
+    return variables, ["ddp.py"]
+
+
+def torchrun(rank, address, port):
+    flags = [
+        "--nnodes=2",
+        f"--node-rank={rank}",
+        f"--master-addr={address}",
+        f"--master-port={port}",
+    ]
+    return [], ["-m", "torch.distributed.run", *flags, "ddp.py"]
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, NetworkLab(Path(folder, "lab")) as lab:
+        bench = Bench(lab, Path(folder))
+        contenders = {
+            BARE: lambda: bench.over_ssh(bare),
+            "dlctl, script": lambda: bench.dlctl("ddp.py"),
+            "torchrun": lambda: bench.over_ssh(torchrun),
+            "torchrunx": bench.torchrunx,
+        }
+        compileall.compile_dir(ROOT / "dlctl", quiet=1)  # as pip has done for the peers
+        in_turns(contenders, 1)  # fills the caches
+        results = in_turns(contenders, REPEATS)
+    print_table("Seconds to the first step", results, BARE)
+    targets = Targets()
+    targets.at_most("script / bare ssh", ratio(results, "dlctl, script", BARE), 1.25)
+    for peer in ("torchrun", "torchrunx"):
+        targets.at_most(f"script / {peer}", ratio(results, "dlctl, script", peer), 1)
+    return targets.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())
