@@ -14,8 +14,11 @@ _HOMES = {
     "Hook": "dlctl.training.hooks",
     "HookContext": "dlctl.training.hooks",
     "HostError": "dlctl.errors",
+    "InferenceError": "dlctl.errors",
     "MemoryReport": "dlctl.memory.report",
+    "ParallelInference": "dlctl.serving.parallel_inference",
     "ParameterServerTrainer": "dlctl.training.strategies.parameter_server.trainer",
+    "QueueFullError": "dlctl.errors",
     "RequirementError": "dlctl.errors",
     "RunResult": "dlctl.records.result",
     "Server": "dlctl.server",
@@ -23,6 +26,7 @@ _HOMES = {
     "SpecError": "dlctl.errors",
     "StoppedError": "dlctl.errors",
     "TrainingError": "dlctl.errors",
+    "UnavailableError": "dlctl.errors",
     "memory_report": "dlctl.launch.memory_report",
     "set_cache_mode": "dlctl.model.cache",
     "train": "dlctl.launch.train",
@@ -33,16 +37,20 @@ if TYPE_CHECKING:
     from dlctl.errors import DlctlError as DlctlError
     from dlctl.errors import DoesNotFitError as DoesNotFitError
     from dlctl.errors import HostError as HostError
+    from dlctl.errors import InferenceError as InferenceError
+    from dlctl.errors import QueueFullError as QueueFullError
     from dlctl.errors import RequirementError as RequirementError
     from dlctl.errors import SpecError as SpecError
     from dlctl.errors import StoppedError as StoppedError
     from dlctl.errors import TrainingError as TrainingError
+    from dlctl.errors import UnavailableError as UnavailableError
     from dlctl.launch.memory_report import memory_report as memory_report
     from dlctl.launch.train import train as train
     from dlctl.memory.report import MemoryReport as MemoryReport
     from dlctl.model.cache import set_cache_mode as set_cache_mode
     from dlctl.records.result import RunResult as RunResult
     from dlctl.server import Server as Server
+    from dlctl.serving.parallel_inference import ParallelInference as ParallelInference
     from dlctl.spec.cache import CacheMode as CacheMode
     from dlctl.spec.cluster import ClusterConfig as ClusterConfig
     from dlctl.spec.cluster import ServerDef as ServerDef

@@ -61,6 +61,18 @@ class LostPeerError(TrainingError):
     """This task cannot go on, and the cause lies with another."""
 
 
+class InferenceError(DlctlError):
+    """The model could not answer this request."""
+
+
+class UnavailableError(DlctlError):
+    """A request cannot be taken now, through no fault of its own."""
+
+
+class QueueFullError(UnavailableError):
+    """As many requests are waiting as may."""
+
+
 class SpecError(DlctlError):
     """Bad usage, or a wrong spec or input file."""
 
@@ -115,6 +127,7 @@ _KINDS = {
     for kind in (
         TrainingError,
         LostPeerError,
+        InferenceError,
         SpecError,
         DoesNotFitError,
         HostError,

@@ -95,6 +95,9 @@ class Calls:
     def list_files(self, folder: str) -> dict[str, tuple[int, str]]:
         return files.list_files(self._path(folder))
 
+    def discard(self, folder: str) -> None:
+        shutil.rmtree(self._path(folder), ignore_errors=True)
+
     def open_beacon(self, address: str, token: str) -> tuple[str, int]:
         self.close_beacon()
         self._beacon = network.Beacon(network.listen(address, 0), token)
@@ -133,8 +136,8 @@ class Calls:
         for task in self._listeners.keys() & tasks:
             self._listeners.pop(task).close()
 
-    def begin_work(self) -> None:
-        workplace.begin(self._folder)
+    def begin_work(self, paths: list[str], links: dict[str, str]) -> None:
+        workplace.begin(self._folder, paths, links)
 
     def list_written(self, paths: list[str], most_bytes: int) -> Message | None:
         return workplace.written(self._folder, paths, most_bytes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 CHUNK_BYTES = 1 << 20
@@ -23,6 +24,22 @@ def inside(folder: Path, name: str) -> Path:
     if "\0" in name or any(part in ("", ".", "..") for part in parts):
         raise ValueError(f"{name!r} is not a path inside its folder")
     return folder.joinpath(*parts)
+
+
+def is_within(name: str, paths: Iterable[str]) -> bool:
+    return any(path in (name, ".") or name.startswith(f"{path}/") for path in paths)
+
+
+def make_link(folder: Path, name: str, target: str) -> None:
+    """Neither it nor its target may lead out of the folder."""
+    path, target = inside(folder, name), os.path.normpath(target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    place = Path(os.path.normpath(path.parent.resolve() / target))
+    if os.path.isabs(target) or not place.is_relative_to(folder.resolve()):
+        raise ValueError(f"{name!r} is a link that leads out of its folder")
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)
 
 
 def list_files(folder: Path) -> dict[str, tuple[int, str]]:

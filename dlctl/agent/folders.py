@@ -12,6 +12,7 @@ EXPORTED = "exported"
 LEFT = "left"
 LOCK = "agent.lock"
 OUTPUTS = "outputs"
+SERVED = "served"
 SOCKET = "agent.sock"  # used relative to the folder, as a socket's path may have only 100 bytes
 TRAINED = "trained"
 WORKED_IN = "worked-in.json"

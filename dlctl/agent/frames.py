@@ -10,7 +10,7 @@ from typing import Any
 Message = dict[str, Any]
 
 MAX_FRAME_BYTES = 256 << 20
-_LENGTHS = struct.Struct(">II")
+LENGTHS = struct.Struct(">II")
 
 
 class BrokenFrame(EOFError):
@@ -19,12 +19,12 @@ class BrokenFrame(EOFError):
 
 def encode(message: Message, blob: bytes = b"") -> bytes:
     text = json.dumps(message, separators=(",", ":")).encode()
-    return _LENGTHS.pack(len(text), len(blob)) + text + blob
+    return LENGTHS.pack(len(text), len(blob)) + text + blob
 
 
 def read_frame(receive: Callable[[int], bytes]) -> tuple[Message, bytes]:
     """`receive(n)` gives up to n bytes, and none at the end, which raises EOFError here."""
-    text_length, blob_length = _LENGTHS.unpack(_read_exactly(receive, _LENGTHS.size))
+    text_length, blob_length = LENGTHS.unpack(_read_exactly(receive, LENGTHS.size))
     if text_length + blob_length > MAX_FRAME_BYTES:
         raise BrokenFrame("the stream holds something other than frames")
     try:

@@ -23,5 +23,17 @@ class Mask:
         if isinstance(value, list):
             return list(map(self, value))
         for secret in self._secrets if isinstance(value, str) else ():
-            value = value.replace(secret, "***")
+            value = _without(value, secret)
         return value
+
+
+def _without(text: str, secret: str) -> str:
+    """Nor a part of it at either end, as a long text may have been cut there."""
+    text = text.replace(secret, "***")
+    if secret[:_SHORTEST] in text[-len(secret) :] or secret[-_SHORTEST:] in text[: len(secret)]:
+        for length in range(len(secret) - 1, _SHORTEST - 1, -1):
+            if text.endswith(secret[:length]):
+                text = text[:-length] + "***"
+            if text.startswith(secret[-length:]):
+                text = "***" + text[length:]
+    return text

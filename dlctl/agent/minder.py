@@ -21,7 +21,7 @@ from .link import TaskLink
 GRACE_SECONDS = 30
 """Between SIGTERM and SIGKILL, as under torchrun."""
 _PULSE_SECONDS, _KNOCK_SECONDS = 0.25, 1.0
-_TAIL_BYTES = 1 << 16
+_TAIL_BYTES, _LONGEST_MESSAGE_LINES = 1 << 16, 20
 _RANK_PREFIX = re.compile(r"(?m)^\[rank\d+\]: ?")
 _TRACEBACK = re.compile(
     r'(?m)^(?:Traceback \(most recent call last\):\n)?(?:  File ".*\n(?: .*\n)*)+(\S.*)'
@@ -119,12 +119,12 @@ class _Minder:
         echo = bool(LOST_PEER.search(message if found else ending) or _DISTRIBUTED.match(message))
         if code < 0 and not (echo and code == -signal.SIGABRT):
             return None
-        last = ending.rpartition("\n")[2].rpartition("\r")[2][:500]
+        last = "".join(_words_in(said[found.end() if found else 0 :])[-1:])[:500]
         error = {
             "kind": "TrainingError",
             "exit_code": 1,
             "message": message[:500],
-            "hints": [f"its last words: {last}"] if last and not found else [],
+            "hints": [f"its last words: {last}"] if last else [],
             "task": None,
             "host": None,
             "traceback": f"{found[0]}\n" if found else None,
@@ -135,13 +135,20 @@ class _Minder:
 
 
 def _last_traceback(said: str) -> re.Match[str] | None:
-    """Not one that Python ignored while it was exiting."""
+    """Not one that Python ignored while it was exiting, or that the script went on after."""
     found = [
         each
         for each in _TRACEBACK.finditer(said)
         if not said[: each.start()].rstrip().rpartition("\n")[2].startswith("Exception ignored")
     ]
-    return found[-1] if found else None
+    is_fatal = found and len(_words_in(said[found[-1].end() :])) <= _LONGEST_MESSAGE_LINES
+    return found[-1] if is_fatal else None
+
+
+def _words_in(said: str) -> list[str]:
+    """Its lines, but for rules, and the warnings that torch prints as it exits."""
+    lines = (line.strip(" |+") for line in said.splitlines())
+    return [line for line in lines if re.search(r"\w", line) and not line.startswith("[W")]
 
 
 def _variables(link: TaskLink) -> dict[str, str]:

@@ -19,7 +19,8 @@ from .leftovers import clear
 from .workplace import salvage
 
 
-def main(name: str, create: bool) -> None:
+def main(name: str, create: bool, task_socket: str | None) -> None:
+    """With `task_socket`, the bytes go to one of the agent's tasks instead."""
     folder = agents_folder() / name
     try:
         if create:
@@ -29,7 +30,7 @@ def main(name: str, create: bool) -> None:
         if create:
             _start_agent()
         agent = socket.socket(socket.AF_UNIX)  # after the fork, or the agent would hold it open
-        agent.connect(SOCKET)
+        agent.connect(task_socket or SOCKET)
     except OSError as error:
         is_gone = not create and isinstance(error, FileNotFoundError | ConnectionRefusedError)
         os.write(1, encode({"gone" if is_gone else "refused": f"{folder}: {error.strerror}"}))

@@ -66,7 +66,8 @@ class Agent:
     def _patience(self) -> float:
         if self._terms["detached"]:
             return DETACHED_SECONDS
-        return RECONNECT_SECONDS if self._closed else self._terms["patience"]
+        reconnect = self._terms.get("reconnect", RECONNECT_SECONDS)
+        return reconnect if self._closed else self._terms["patience"]
 
     def _tidy_up(self) -> None:
         deadline = time.monotonic() + _LAST_CALLS_SECONDS

@@ -22,6 +22,7 @@ from dlctl.cli.output import print_error, print_json
 from dlctl.cli.report import report
 from dlctl.cli.runs import runs
 from dlctl.cli.schema import schema
+from dlctl.cli.serve import serve
 from dlctl.cli.status import status
 from dlctl.cli.stop import stop
 from dlctl.cli.train import train
@@ -37,6 +38,7 @@ for command in (
     init,
     train,
     memory_report,
+    serve,
     runs,
     status,
     logs,

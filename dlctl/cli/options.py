@@ -37,3 +37,11 @@ AcceptKeysOption = Annotated[
 SpecArgument = Annotated[
     Path | None, typer.Argument(metavar="SPEC", help="A cluster spec, or a run file.")
 ]
+EnvOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env",
+        metavar="NAME[=VALUE]",
+        help="A variable for the tasks. With no value, this shell's is sent and not stored.",
+    ),
+]

@@ -96,7 +96,7 @@ def print_ending(console: Console, state: RunState, run_file: Path | None = None
     training = state.settings["training"]
     unit = "steps" if training["steps"] else "epochs"
     longer = f"dlctl train --resume {typed(folder.path)} --set training.{unit}={2 * training[unit]}"
-    commands = [(longer, "train on")]
+    commands = [(f"dlctl serve {typed(folder.path)}", "answer requests"), (longer, "train on")]
     if run_file and all(task.host == LOCALHOST for task in state.tasks.values()):
         commands.append((f"dlctl train {typed(run_file)} --hosts HOST1,HOST2", "on your machines"))
     if run_file:

@@ -8,7 +8,14 @@ from typing import Annotated
 import typer
 
 from dlctl.cli import github
-from dlctl.cli.options import AcceptKeysOption, ClusterOption, HostsOption, JsonOption, SetOption
+from dlctl.cli.options import (
+    AcceptKeysOption,
+    ClusterOption,
+    EnvOption,
+    HostsOption,
+    JsonOption,
+    SetOption,
+)
 from dlctl.cli.output import make_console, print_json
 from dlctl.errors import DlctlError, RequirementError
 from dlctl.records.paths import shortest
@@ -39,13 +46,7 @@ def train(
         Path | None,
         typer.Option(metavar="DIR", help="The run folder, in place of runs/NAME-TIMESTAMP."),
     ] = None,
-    env: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME[=VALUE]",
-            help="A variable for the tasks. With no value, this shell's is sent and not stored.",
-        ),
-    ] = None,
+    env: EnvOption = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and show the plan; connect to nothing.")
     ] = False,

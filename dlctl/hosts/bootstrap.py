@@ -13,7 +13,7 @@ import zlib
 from pathlib import Path
 
 from dlctl import agent
-from dlctl.agent.frames import read_frame
+from dlctl.agent.frames import Message, read_frame
 from dlctl.errors import HostError
 from dlctl.spec.cluster import HostSettings
 from dlctl.transport.background import in_background
@@ -35,13 +35,20 @@ class AgentGoneError(HostError):
 
 
 def open_channel(
-    dialer: Dialer, host: str, settings: HostSettings, agent_name: str, *, create: bool
+    dialer: Dialer,
+    host: str,
+    settings: HostSettings,
+    agent_name: str,
+    *,
+    create: bool,
+    task_socket: str | None = None,
 ) -> Stream:
     """Start the named agent on the host, or with `create` false, find the running one."""
     stream = dialer.open(host, settings, _COMMAND)
     python = settings.python or (sys.executable if is_this_machine(host, settings) else "")
+    order = {"name": agent_name, "create": create, "task_socket": task_socket}
     try:
-        in_background(_attach, stream, host, python, agent_name, create).result(START_SECONDS)
+        in_background(_attach, stream, host, python, order).result(START_SECONDS)
     except concurrent.futures.TimeoutError:
         stream.close()
         raise HostError(
@@ -77,7 +84,7 @@ def start_script(python: str, marker: str) -> str:
     )
 
 
-def _attach(stream: Stream, host: str, python: str, agent_name: str, create: bool) -> None:
+def _attach(stream: Stream, host: str, python: str, order: Message) -> None:
     marker = f"dlctl-agent-{secrets.token_hex(4)}"
     try:
         stream.send(start_script(python, marker).encode(errors="surrogateescape"))
@@ -88,8 +95,7 @@ def _attach(stream: Stream, host: str, python: str, agent_name: str, create: boo
         if word == "old":
             problem = f"its Python is {version}, and dlctl needs {OLDEST_PYTHON} or newer"
             raise HostError(f"{host}: {problem}", PYTHON_HINT, host=host)
-        order = {"sources": _agent_sources(), "name": agent_name, "create": create}
-        parcel = zlib.compress(json.dumps(order).encode())
+        parcel = zlib.compress(json.dumps(order | {"sources": _agent_sources()}).encode())
         stream.send(b"%d\n%s" % (len(parcel), parcel))
         answer, _ = read_frame(stream.receive)
     except (EOFError, OSError) as error:
@@ -99,7 +105,7 @@ def _attach(stream: Stream, host: str, python: str, agent_name: str, create: boo
             host=host,
         ) from None
     if "gone" in answer:
-        hint = "it may have been restarted, or have run out of memory"
+        hint = "it may have been restarted, or have been without the launcher for too long"
         raise AgentGoneError(
             f"{host} is up, but the run's processes there are gone", hint, host=host
         )

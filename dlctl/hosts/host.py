@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -16,11 +18,13 @@ from dlctl.hosts.outfit import Outfit
 from dlctl.hosts.tree import library_tree
 from dlctl.spec.cluster import HostSettings
 from dlctl.spec.placement import Resources
-from dlctl.transport.dialer import Dialer
+from dlctl.transport.dialer import Dialer, is_this_machine
+from dlctl.transport.sockets import as_socket, connect_in
 from dlctl.transport.stream import Stream
 
 _CLOCK_TRIPS = 5
 _INHERIT_SECONDS = 12
+_TUNNEL_SECONDS = 120
 _NVIDIA_SMI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
@@ -62,8 +66,12 @@ class Host:
             errand = None if isinstance(news, HostError) else self.errands.get(news.get("task", ""))
             (errand or on_news)(news)  # type: ignore[arg-type]
 
+        if self.is_connected:
+            self.connection.close()
         stream = self.dial(create=create)
-        self.connection = Connection(self.name, stream, self.dial, dict(terms), offsets, pass_on)
+        # A closed channel otherwise means that the launcher has ended.
+        terms = ({"reconnect": _TUNNEL_SECONDS} if stream.is_tunnelled else {}) | terms
+        self.connection = Connection(self.name, stream, self.dial, terms, offsets, pass_on)
         self.connection.silence_seconds = self._silence_seconds
         self.is_connected = True
 
@@ -79,6 +87,16 @@ class Host:
 
     def dial(self, *, create: bool = False) -> Stream:
         return open_channel(self._dialer, self.name, self.settings, self.agent_name, create=create)
+
+    def dial_task(self, name: str) -> socket.socket:
+        """A connection to the socket of this name, on which one of its tasks listens."""
+        if is_this_machine(self.name, self.settings):
+            with contextlib.suppress(
+                OSError
+            ):  # a path may be too long, with no /proc to shorten it
+                return connect_in(self.facts["folder"], name)
+        place = (self._dialer, self.name, self.settings, self.agent_name)
+        return as_socket(open_channel(*place, create=False, task_socket=name))
 
     def inherit(self, launches: Iterable[str], ended: Iterable[str]) -> None:
         """Take over the checkpoints that the run's earlier launches left there."""

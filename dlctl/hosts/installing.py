@@ -83,7 +83,9 @@ def _extend(
     order = {"lines": lines, "local": local, "keeps_torch": keeps_torch}
     reply = connection.ask("install", order=order | {"variables": host.variables}, pip=pip)
     named = [line.partition(" --")[0] for line in lines if line[0] != "-"]
-    what = ", ".join(named[:5]) + (f" and {len(named) - 5} more" if named[5:] else "")
+    what = (", ".join(named[:5]) or "the requirements") + (
+        f" and {len(named) - 5} more" if named[5:] else ""
+    )
     deadline, told = time.monotonic() + INSTALL_SECONDS, None
     try:
         while not wait([reply], _TELL_SECONDS).done:

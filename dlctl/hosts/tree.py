@@ -83,10 +83,6 @@ def files_in(root: Path) -> list[str]:
     return [path.as_posix() for path in paths if "__pycache__" not in path.parts]
 
 
-def is_within(name: str, paths: Iterable[str]) -> bool:
-    return any(path in (name, ".") or name.startswith(f"{path}/") for path in paths)
-
-
 def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
     """Files are shipped from a copy, so that every host gets the same while the user edits on."""
     destination.mkdir(exist_ok=True)

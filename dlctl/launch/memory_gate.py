@@ -9,7 +9,7 @@ from typing import Any
 from dlctl.errors import DlctlError, DoesNotFitError, SettingError
 from dlctl.launch.memory_process import LocalEstimator
 from dlctl.memory.demand import seats_of
-from dlctl.memory.estimate import Estimate, Question
+from dlctl.memory.estimate import Estimate, Purpose, Question
 from dlctl.memory.report import NO_BUDGET_HINT, MemoryReport
 from dlctl.spec.placement import Placement
 from dlctl.spec.roles import AnyConfig
@@ -31,15 +31,16 @@ class Verdict:
 class MemoryGate:
     """Made early, so that torch is imported while hosts connect."""
 
-    def __init__(self, run: RunFile, *, require_fit: bool) -> None:
-        self._config = run.config
+    def __init__(self, run: RunFile, *, require_fit: bool, mode: Purpose = "training") -> None:
+        self._config, self._mode = run.config, mode
         self._require_fit = require_fit
-        self._local = LocalEstimator(run, "training")
+        self._local = LocalEstimator(run, mode)
 
     def judge(self, placement: Placement, on_host: OnHost | None = None) -> Verdict:
         """Blocks. `on_host` calls a function of dlctl's on the first host, inside the project."""
         question = Question(
             config=self._config.to_yaml(),
+            mode=self._mode,
             device=placement.device_type,
             threads=placement.tasks[0].threads,
             seats=seats_of(placement, self._config),

@@ -32,7 +32,11 @@ class LocalEstimator:
     def __init__(self, run: RunFile, mode: Purpose) -> None:
         self._project = run.project
         here = run.config.cluster.host_settings().get(LOCALHOST)
-        self._environment = {**os.environ, **run.variables(), **(here.variables if here else {})}
+        self._environment = {
+            **os.environ,
+            **run.config.environment.values_here(),
+            **(here.variables if here else {}),
+        }
         self._store = EstimateStore(run, mode, self._environment)
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None

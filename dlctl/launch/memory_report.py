@@ -11,12 +11,11 @@ from dlctl.launch.memory_process import LocalEstimator
 from dlctl.memory.demand import seats_of
 from dlctl.memory.estimate import Purpose, Question
 from dlctl.memory.report import MemoryReport
-from dlctl.spec.base import Problem
 from dlctl.spec.cluster import ClusterConfig
 from dlctl.spec.kinds import place_unconnected
 from dlctl.spec.run_file import load_run_file
 from dlctl.spec.spec_file import PathLike
-from dlctl.spec.units import parse_size
+from dlctl.spec.units import size_of_flag
 
 
 def memory_report(
@@ -44,8 +43,9 @@ def memory_report(
         overrides = {**overrides, **given}
     else:
         overrides = [*overrides, *(f"{key}={value}" for key, value in given.items())]
-    budget_bytes = _parse_budget(budget)
+    budget_bytes = None if budget is None else size_of_flag("--budget", budget)
     run = load_run_file(run_file, cluster=cluster, overrides=overrides)
+    run.check_forwarded()
     try:
         placement = place_unconnected(run.config)
         if mode == "inference":
@@ -74,10 +74,3 @@ def _check_choice(name: str, word: str, choices: tuple[str, str]) -> None:
     if word not in choices:
         hint = did_you_mean(word, choices) or f"use {' or '.join(choices)}"
         raise SpecError(f"--{name} {word}: not a choice", hint)
-
-
-def _parse_budget(budget: int | str | None) -> int | None:
-    try:
-        return None if budget is None else max(1, parse_size(budget))
-    except Problem as problem:
-        raise SpecError(f"--budget: {problem.text}", *problem.hints) from None

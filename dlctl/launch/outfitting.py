@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from dlctl.agent.files import is_within
 from dlctl.errors import SettingError
 from dlctl.hosts.outfit import LIBRARIES, TRAINING_VARIABLES, Outfit
 from dlctl.hosts.selection import Selection, select_files
-from dlctl.hosts.tree import Tree, is_within
+from dlctl.hosts.tree import Tree
 from dlctl.spec.environment import Packages
 from dlctl.spec.references import named_paths
 from dlctl.spec.roles import AnyConfig

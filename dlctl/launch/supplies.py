@@ -61,6 +61,14 @@ class Supplies:
         if self._export:
             self._export.close()
 
+    def equip(self, host: Host, torch: str | None, fleet: Fleet) -> None:
+        """A new agent, with the code and the version of torch that the last one had."""
+        fleet.connect(host)
+        host.probe()
+        self.ship_code(host)
+        install(host, torch and torch.partition("+")[0], lambda line: None)
+        host.begin_warming()
+
     def equip_again(
         self,
         host: Host,
@@ -69,16 +77,10 @@ class Supplies:
         fleet: Fleet,
         tell: Callable[[Message], None],
     ) -> None:
-        """Tries until it works, or the run is over. `torch` is the version that it had."""
+        """Tries until it works, or the run is over."""
         while not fleet.closed.is_set():
             try:
-                if host.is_connected:
-                    host.connection.close()
-                fleet.connect(host)
-                host.probe()
-                self.ship_code(host)
-                install(host, torch and torch.partition("+")[0], lambda line: None)
-                host.begin_warming()
+                self.equip(host, torch, fleet)
                 host.claim_gpus(placement.gpus_of(host.name))
                 self.ship_data(host, placement)
                 host.wait_until_warm()

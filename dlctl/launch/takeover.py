@@ -53,8 +53,7 @@ def _take_over(
     for name in (name for name in environment.forward if name not in os.environ):
         text = f"{name} is not set here, so a host that has to be set up again will lack it"
         recorder.record("warning", text=text)
-    forwarded = {name: os.environ[name] for name in environment.forward if name in os.environ}
-    variables, offsets = environment.variables | forwarded, recorder.offsets()
+    variables, offsets = environment.values_here(), recorder.offsets()
     if not state.detached:
         recorder.record("detached")
     with contextlib.ExitStack() as cleanup:

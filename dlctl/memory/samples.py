@@ -16,6 +16,7 @@ from dlctl.errors import SettingError, TrainingError
 from dlctl.memory.hollow import Values, distrust
 from dlctl.model.batches import example_of, map_tensors, tensors_in
 from dlctl.model.datasets import Examples, build_examples
+from dlctl.model.inference import is_mask
 from dlctl.spec.example import Example, TensorSpec, VaryingAxis
 from dlctl.spec.run import RunConfig
 
@@ -133,10 +134,9 @@ class _Scan:
 
 def _made_up(spec: TensorSpec, size: int, name: str) -> Tensor:
     shape, dtype = (size, *spec.largest_shape), getattr(torch, spec.dtype)
-    is_mask = "mask" in name and "padding" not in name
     make: Callable[..., Tensor] = torch.rand if dtype.is_floating_point else torch.zeros
-    tensor = (torch.ones if is_mask else make)(shape, dtype=dtype)
-    if is_mask and size > 1 and spec.shape and isinstance(spec.shape[-1], VaryingAxis):
+    tensor = (torch.ones if is_mask(name) else make)(shape, dtype=dtype)
+    if is_mask(name) and size > 1 and spec.shape and isinstance(spec.shape[-1], VaryingAxis):
         tensor[-1, ..., -1] = 0  # transformers drops a mask that hides nothing
     distrust(tensor, Values.LIKELY)
     return tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,13 +10,11 @@ from torch import nn
 
 from dlctl.memory.estimate import Purpose
 from dlctl.model.batches import to_device
-from dlctl.model.factories import build_function, parameter_names
+from dlctl.model.inference import Predictor, inputs_of
 from dlctl.model.learner import Batch, Learner, build_model
 from dlctl.model.step import Step
 from dlctl.spec.run import RunConfig
 from dlctl.spec.strategy import PARAMETER_SERVER
-
-_DECODER_INPUT = "decoder_input_ids"
 
 
 class Workload:
@@ -26,17 +24,11 @@ class Workload:
         self.model = build_model(config).to(device).train(self.training)
         self.learner: Learner | None = None
         self._device = device
-        self._step: Step | None = None
-        self._predict = config.predict and build_function(config.predict, ("predict",))
+        self._predictor = None if self.training else Predictor(config, device)
 
     def prepare(self, batch: Any, read: Callable[[Any], float] = float) -> None:
         """Give lazy layers their shapes, and make the optimizer."""
-        if self.learner or self._step:
-            return
-        if not self.training:
-            self._step = Step(
-                self.config.model_copy(update={"step": None, "loss": None}), self._device
-            )
+        if self.learner or not self.training:
             return
         if any(map(nn.parameter.is_lazy, self.model.state_dict(keep_vars=True).values())):
             with torch.no_grad():
@@ -45,19 +37,12 @@ class Workload:
         self.learner = Learner(self.config, self.model, self._device, read=read)
 
     def needed_part(self, batch: Any) -> Any:
-        """Inference has no target, but a decoder then needs an input of that length."""
-        if self.training:
-            return batch
-        if isinstance(batch, Mapping):
-            inputs = {name: value for name, value in batch.items() if name != "labels"}
-            if "labels" in batch and _DECODER_INPUT in parameter_names(self.model.forward):
-                inputs.setdefault(_DECODER_INPUT, batch["labels"].clamp(min=0))
-            return inputs
-        return list(batch[:-1] or batch) if isinstance(batch, tuple | list) else [batch]
+        return batch if self.training else inputs_of(self.model, batch)
 
     def step(self, batch: Any, size: int, before_update: Callable[[], None] = lambda: None) -> None:
         if self.learner is None:
-            self._infer(to_device(batch, self._device))
+            assert self._predictor
+            self._predictor(self.model, to_device(batch, self._device))
             return
         # From the second batch on, gradients are there already, and each batch is like the last.
         several = self.config.training.accumulate > 1 or self.config.data.partition == "weighted"
@@ -68,15 +53,3 @@ class Workload:
         elif self.learner.has_gradients():
             self.learner.clip()
             self.learner.update()
-
-    def _infer(self, inputs: Any) -> None:
-        assert self._step is not None
-        with torch.no_grad(), self._step.autocast():
-            if self._predict:
-                self._predict(
-                    self.model, *(inputs.values() if isinstance(inputs, dict) else inputs)
-                )
-            elif isinstance(inputs, dict):
-                self.model(**inputs)
-            else:
-                self.model(*inputs)

@@ -73,6 +73,10 @@ class RunState:
     starts: list[tuple[int, Name | None]] = field(default_factory=list)
     restarts: int = 0
     tasks: dict[str, TaskState] = field(default_factory=dict)
+    last_hosts: list[str] = field(default_factory=list)
+    """Those of the last generation, even an earlier launch's, in rank order."""
+    fetched_outputs: set[str] = field(default_factory=set)
+    """Of what a script wrote in it."""
     total_steps: int | None = None
     total_epochs: int | None = None
     step: int = 0
@@ -147,6 +151,10 @@ class RunState:
                 )
                 self.origin = event["origin"] and Name.parse(event["origin"])
                 self.tasks = {each["task"]: TaskState.of(each) for each in event["tasks"]}
+                self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
+                self.fetched_outputs = set()
+            case "outputs":
+                self.fetched_outputs.update(event["names"])
             case "running":
                 self.phase = "training"
             case "fault":

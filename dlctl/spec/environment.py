@@ -41,6 +41,12 @@ class EnvironmentSettings(Settings):
     forward: list[VariableName] = []
     max_project_size: Size = 4 << 30
 
+    def values_here(self) -> dict[str, str]:
+        """With those forwarded ones that this process has. They must never be stored."""
+        return self.variables | {
+            name: os.environ[name] for name in self.forward if name in os.environ
+        }
+
 
 class Packages:
     """`environment.requirements` as the lines of one requirements file in the project's folder."""
@@ -51,9 +57,14 @@ class Packages:
         """Those that the lines were read from."""
         self.local: set[str] = set()
         """The project's files and folders that the installer will read."""
+        self._constraints: list[str] = []
         given = settings.requirements or []
         first = [f"-r {given}"] if isinstance(given, str) else given
         self.lines = [line for each in first for line in self._flattened(each, Path(), "", 0)]
+        if self._constraints:  # as requirements, so that a version which is there is held to them
+            wanted = set(map(_name_in, self.lines)) - {None}
+            bare = (line.partition(" #")[0] for line in self._constraints)
+            self.lines += [line for line in bare if _name_in(line) in wanted]
 
     def _flattened(self, line: str, folder: Path, where: str, depth: int) -> Iterator[str]:
         line = re.sub(r"(^|\s)#.*", "", line).strip()
@@ -64,10 +75,13 @@ class Packages:
                 yield from self._lines_of(name, depth)
                 return
             line = f"-c {name}"
+            self._constraints += [each.strip() for each in self._text_of(name).splitlines()]
         if not line:
             return
-        local = _LOCAL.fullmatch(line)
-        is_path = local and (line[0] in "-." or "/" in line or line.endswith((".whl", ".tar.gz")))
+        line = re.sub(r"^(-e\s*|--editable[ =]\s*)?file:(?!/)", r"\1./", line)
+        bare = line.partition(";")[0].strip()
+        local = _LOCAL.fullmatch(bare)
+        is_path = local and (bare[0] in "-." or "/" in bare or bare.endswith((".whl", ".tar.gz")))
         if local and is_path and not os.path.isabs(local[1]):
             self.local.add(self._inside(os.path.normpath(local[1].strip())))
             # The project's folder on a host goes with the run, so nothing may link to it.
@@ -80,13 +94,15 @@ class Packages:
     def _lines_of(self, name: str, depth: int) -> Iterator[str]:
         if depth == _MOST_NESTING:
             raise SettingError(_KEY, f"{name} includes itself", "remove that -r line")
+        for line in self._text_of(name).splitlines():
+            yield from self._flattened(line, Path(name).parent, f"in {name}, ", depth + 1)
+
+    def _text_of(self, name: str) -> str:
         self.files.add(self._inside(name))
         try:
-            text = read_text(self._project / name)
+            return read_text(self._project / name).replace("\\\n", " ")
         except SpecError as error:
             raise SettingError(_KEY, error.message, *error.hints) from None
-        for line in text.replace("\\\n", " ").splitlines():
-            yield from self._flattened(line, Path(name).parent, f"in {name}, ", depth + 1)
 
     def _inside(self, name: str) -> str:
         if os.path.isabs(name) or name.split(os.sep)[0] == "..":
@@ -105,3 +121,8 @@ def requirement_in(line: str) -> Requirement | None:
         return Requirement(line.partition(" --")[0])
     except InvalidRequirement:
         return None
+
+
+def _name_in(line: str) -> str | None:
+    named = requirement_in(line)
+    return re.sub(r"[-_.]+", "-", named.name).lower() if named else None

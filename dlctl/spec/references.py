@@ -16,10 +16,14 @@ from dlctl.spec.factory import Factory
 from dlctl.spec.run import RunConfig
 
 
-def check_references(config: RunConfig, project: Path) -> Iterator[SettingError]:
+def check_factories(config: RunConfig, project: Path) -> Iterator[SettingError]:
     for key, factory in config.factories():
         if factory.is_file and (error := _check_file(key, factory, project)):
             yield error
+
+
+def check_references(config: RunConfig, project: Path) -> Iterator[SettingError]:
+    yield from check_factories(config, project)
     for which, source in config.data.sources().items():
         for pattern in source.project_patterns() if isinstance(source, ShardFiles) else ():
             if error := _check_shards(("data", which, "paths"), pattern, config, project):

@@ -14,6 +14,7 @@ from dlctl.spec.script import ScriptConfig
 from dlctl.spec.spec_file import Changes, PathLike, SpecFile, as_run_name, assemble
 
 ScriptFile = SpecFile[ScriptConfig]
+_SET_BY_DLCTL = {"MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "TF_CONFIG"}
 
 
 def as_overrides(
@@ -56,6 +57,9 @@ def load_script(name: str, is_module: bool, **changes: Any) -> ScriptFile:
 
 
 def check_script(config: ScriptConfig, project: Path) -> Iterator[SettingError]:
+    for name in _SET_BY_DLCTL & {*config.environment.variables, *config.environment.forward}:
+        problem = f"{name} would have no effect, as each start sets it"
+        yield SettingError(("environment",), problem, "leave it out")
     if config.script.path and not (project / config.script.path).is_file():
         yield SettingError(("script", "path"), f"{project} has no {config.script.path}")
 

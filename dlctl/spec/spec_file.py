@@ -64,9 +64,12 @@ class SpecFile(Generic[Kind]):
             raise self.locate(error) from None
 
     def variables(self) -> dict[str, str]:
-        """What tasks get in their environment. Forwarded values must never be stored."""
-        environment = self.config.environment
-        for name in environment.forward:
+        """What tasks get in their environment."""
+        self.check_forwarded()
+        return self.config.environment.values_here()
+
+    def check_forwarded(self) -> None:
+        for name in self.config.environment.forward:
             if name not in os.environ:
                 where = self.document.flags.get(("environment", "forward", name))
                 where = where or self.document.where(("environment", "forward"))
@@ -74,7 +77,6 @@ class SpecFile(Generic[Kind]):
                     f"{where}: {name} is to be forwarded, but is not set here",
                     f"export {name} first, or give it a value with --env {name}=VALUE",
                 )
-        return environment.variables | {name: os.environ[name] for name in environment.forward}
 
 
 def assemble(

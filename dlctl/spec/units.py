@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from dlctl.errors import SpecError
 from dlctl.spec.base import Problem
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
@@ -24,6 +25,13 @@ def parse_size(value: Any) -> int:
     number, prefix, binary, byte = match.groups()
     base = 1000 if byte and not binary else 1024
     return round(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def size_of_flag(flag: str, value: int | str) -> int:
+    try:
+        return max(1, parse_size(value))
+    except Problem as problem:
+        raise SpecError(f"{flag}: {problem.text}", *problem.hints) from None
 
 
 def parse_duration(value: Any) -> float:

@@ -10,6 +10,7 @@ import socket
 import time
 
 from dlctl.errors import HostError
+from dlctl.spec.address import Address
 from dlctl.spec.cluster import HostSettings
 from dlctl.transport.process import ProcessStream
 from dlctl.transport.ssh_config import CONNECT_SECONDS, Destination, resolve, ssh_arguments
@@ -36,22 +37,52 @@ def open_with_ssh(
         hint = "install OpenSSH's client, or use transport: paramiko"
         raise HostError(f"{host}: transport is openssh, and there is no ssh here", hint, host=host)
     destination = resolve(host, settings)
+    stream = _open(destination, settings, command, terminal, accept_new)
+    stream.is_tunnelled = destination.is_tunnelled
+    return stream
+
+
+def _open(
+    destination: Destination,
+    settings: HostSettings,
+    command: str,
+    terminal: Terminal | None,
+    accept_new: bool,
+) -> ProcessStream:
     options = [*_OPTIONS, f"ConnectTimeout={CONNECT_SECONDS}"]
     if accept_new or destination.new_keys == "accept":  # `no` would let a changed key through
         options.append("StrictHostKeyChecking=accept-new")
     ssh = ["ssh", "-T", *ssh_arguments(settings), *(f"-o{option}" for option in options)]
-    target = ["--", host, f"echo; {command}"]  # the empty line tells that it has logged in
+    target = [
+        "--",
+        destination.name,
+        f"echo; {command}",
+    ]  # the empty line tells that it has logged in
     try:
         try:
             return _unattended([*ssh, "-oBatchMode=yes", *target], destination)
         except _Refused as refusal:
             said = str(refusal)
+            if accept_new and destination.jump and _UNTRUSTED in said and not _CHANGED.search(said):
+                _accept_keys_of(destination.hops)
+                return _unattended([*ssh, "-oBatchMode=yes", *target], destination)
             if not terminal or _CHANGED.search(said) or not _NEEDS_A_PERSON.search(said):
                 raise
         with terminal.held():
             return _logged_in(ProcessStream([*ssh, *target], keeps_terminal=True), _PERSON_SECONDS)
     except _Refused as refusal:
         raise _explain(str(refusal), destination) from None
+
+
+def _accept_keys_of(hops: list[Destination]) -> None:
+    """ssh passes none of its options on to the ssh that it starts for a jump host."""
+    named = [str(Address(hop.name, hop.port, hop.user)) for hop in hops]
+    for number, hop in enumerate(hops):
+        own = ssh_arguments(HostSettings(user=hop.user, ssh_port=hop.port))
+        own += ["-J", ",".join(named[:number])] if number else []
+        options = ["-oBatchMode=yes", "-oStrictHostKeyChecking=accept-new"]
+        with contextlib.suppress(_Refused):  # a jump host may run no commands
+            _unattended(["ssh", "-T", *own, *options, "--", hop.name, "echo"], hop).close()
 
 
 def _unattended(command: list[str], destination: Destination, attempt: int = 1) -> ProcessStream:
@@ -88,5 +119,6 @@ def _explain(said: str, destination: Destination) -> HostError:
         remove = shlex.join(["ssh-keygen", "-R", destination.known_as])
         hint = f"if the host was reinstalled, forget the old key with: {remove}"
     elif _UNTRUSTED in said:
-        problem, hint = "its host key is unknown", destination.how_to_trust
+        whose = ", or that of a jump host," if destination.jump else ""
+        problem, hint = f"its host key{whose} is unknown", destination.how_to_trust
     return HostError(f"{name}: {problem}", hint, host=name)

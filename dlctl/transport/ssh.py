@@ -71,7 +71,9 @@ class SshClient:
                     raise
                 problem = f"{name}: its jump host {error.message}"
                 raise HostError(problem, *error.hints, host=name) from None
-            return SshStream(channel, ending.pop_all())
+            stream = SshStream(channel, ending.pop_all())
+            stream.is_tunnelled = destination.is_tunnelled
+            return stream
 
     def _log_in(self, destination: Destination, ending: contextlib.ExitStack) -> paramiko.Transport:
         """A question is asked between two connections, as sshd would not wait for the answer."""

@@ -52,6 +52,15 @@ class Destination:
     """The host through which it is reached."""
 
     @property
+    def is_tunnelled(self) -> bool:
+        return bool(self.jump or self.proxy_command)
+
+    @property
+    def hops(self) -> list[Destination]:
+        """Its jump hosts, the nearest first."""
+        return [*self.jump.hops, self.jump] if self.jump else []
+
+    @property
     def first_hop(self) -> str:
         return self.jump.first_hop if self.jump else f"{self.hostname}:{self.port}"
 

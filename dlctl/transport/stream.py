@@ -9,6 +9,9 @@ from collections.abc import Callable
 
 
 class Stream(ABC):
+    is_tunnelled = False
+    """It passes through a jump host or a proxy, whose failure closes it too."""
+
     def __init__(self, receive_errors: Callable[[int], bytes]) -> None:
         self._errors = b""
         # Always drained: unread stderr would fill the channel, and stop stdout with it.

@@ -1,9 +1,13 @@
 """The questions that logging in asks on a terminal, and a cluster behind a jump host."""
 
+import time
+
+import psutil
 import pytest
 
+from dlctl.agent.service import RECONNECT_SECONDS
 from tests.support import wait_until
-from tests.support.command import events_of
+from tests.support.command import events_of, finish
 from tests.support.lab import Lab
 from tests.support.sshd import JUMP, make_key
 
@@ -62,3 +66,20 @@ def test_a_passphrase_is_asked_once_and_serves_a_detached_run_too(tmp_path, fold
         (tmp_path / "go").touch()
         [end] = wait_until(lambda: events_of(folder / "out", "end"))
         assert end["status"] == "succeeded"
+
+
+def test_a_run_outlasts_its_jump_hosts_restart(tmp_path, folder):
+    with Lab(tmp_path / "lab", hosts=["h1"]) as lab:
+        jump = lab.add_host("bastion", settings=JUMP)
+        lab.configure("Host h1\n  ProxyJump bastion")
+        train = ["train", "rank.py", "--hosts=h1", "--run-dir=out", "--", tmp_path / "go"]
+        launcher = lab.start(*train, cwd=folder)
+        wait_until(lambda: events_of(folder / "out", "script"))
+        sessions = psutil.Process(jump.process.pid).children(recursive=True)
+        jump.stop()
+        for session in sessions:
+            session.kill()
+        time.sleep(RECONNECT_SECONDS + 1.5)
+        jump.start()
+        (tmp_path / "go").touch()
+        assert finish(launcher).code == 0

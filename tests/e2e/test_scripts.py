@@ -1,5 +1,6 @@
 """Scripts that need no torch: their arguments, variables, files and ends."""
 
+import hashlib
 import json
 import signal
 
@@ -11,6 +12,14 @@ from tests.support import command, wait_until
 from tests.support.command import events_of
 
 HOSTILE = ["$(touch owned)", "a 'b' \"c\"", "--json", "--", "-x", "<b>é</b>", "", "\x1b[2J"]
+CAUGHT = """
+import sys, traceback
+try:
+    import apex
+except ImportError:
+    traceback.print_exc()
+sys.exit("a line of the log\\n" * 50 + "loss is NaN")
+"""
 WAITING = """
 import os, signal, sys, time
 def leave(*_):
@@ -75,29 +84,58 @@ def test_with_no_outputs_named_all_new_files_come_home(folder):
     result = train(folder, code, nproc_per_node=2)
     assert sorted(p.name for p in (result.run_dir / "outputs").rglob("*")) == ["0", "1", "a", "b"]
     assert (result.status, result.warnings) == ("succeeded", [])
+    (folder / "a.py").write_text("import os; open('seen', 'w').write(str(len(os.listdir('a/b'))))")
+    dlctl.train(resume="out", update_code=True)
+    assert (folder / "out/outputs/seen").read_text() == "2"
+
+
+def test_links_and_deletions_among_the_outputs_reach_every_host(lab, folder):
+    (folder / "a.py").write_text(
+        "import os, shutil, time\n"
+        "start = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
+        "start and print('saw', open('ck/latest/n').read(), os.readlink('ck/latest'))\n"
+        "if os.environ['RANK'] == '1': exit(print('done'))\n"
+        "os.makedirs(f'ck/{start}'); open(f'ck/{start}/n', 'w').write(str(start))\n"
+        "start and (os.remove('ck/latest'), shutil.rmtree('ck/0'))\n"
+        "os.symlink(os.path.abspath(f'ck/{start}'), 'ck/latest'); exit(not start)"
+    )
+    flags = ["--hosts=h1,h2", "--outputs=ck", "--max-restarts=1", "--run-dir=out"]
+    outcome = lab.dlctl("train", "a.py", *flags, cwd=folder)
+    assert (outcome.code, "[worker:1] saw 0 0" in outcome.stdout) == (0, True), outcome
+    assert (folder / "out/outputs/ck/latest/n").read_text() == "1"
+    assert not (folder / "out/outputs/ck/0/n").exists()
 
 
 def test_a_misspelt_outputs_path_loses_nothing(lab, folder):
-    (folder / "a.py").write_text("open('model.pt', 'w').write('weights')")
-    outcome = lab.dlctl("train", "a.py", "--hosts=h1", "--outputs=modle.pt", cwd=folder)
+    (folder / "a.py").write_text("open('model.pt', 'a').write('weights'); open('log', 'w')")
+    flags = ["--hosts=h1", "--outputs=log", "--outputs=modle.pt", "--run-dir=out"]
+    assert lab.dlctl("train", "a.py", *flags, cwd=folder).code == 0
+    outcome = lab.dlctl("train", "--resume=out", cwd=folder)
     assert "the script wrote nothing at modle.pt" in outcome.stdout
     place = outcome.stdout.partition("stays in ~/")[2].split()[0]
-    assert (lab.servers["h1"].home / place / "model.pt").read_text() == "weights"
+    assert (lab.servers["h1"].home / place / "model.pt").read_text() == "weights" * 2
     assert lab.dlctl("clean", "--hosts=h1", cwd=folder).code == 0
     assert lab.agent_folders() == []
 
 
-def test_a_file_from_a_host_cannot_land_outside_the_run_folder(folder, monkeypatch):
+@pytest.mark.parametrize(
+    "lie",
+    [
+        {"files": {"../../owned": [0, hashlib.sha256().hexdigest()]}},
+        {"links": {"a/up": "..", "a/up/owned": ".."}},
+        {"links": {"owned": "/"}},
+        {"removed": ["../../a.py"]},
+    ],
+)
+def test_a_file_from_a_host_cannot_land_outside_the_run_folder(folder, monkeypatch, lie):
     call = Connection.call
 
     def lying(self, name, *arguments, **keywords):
         answer = call(self, name, *arguments, **keywords)
-        if name == "list_written":
-            answer["files"] = {"../../owned": answer["files"]["b"]}
-        return answer
+        return answer | lie if name == "list_written" else answer
 
     monkeypatch.setattr(Connection, "call", lying)
-    with pytest.raises(dlctl.HostError, match="not a path inside"):
+    with pytest.raises(dlctl.HostError, match="name that is refused"):
         train(folder, "open('b', 'w')")
     assert not list(folder.parent.rglob("owned"))
 
@@ -112,6 +150,7 @@ def test_a_file_from_a_host_cannot_land_outside_the_run_folder(folder, monkeypat
         ("import os; os.kill(os.getpid(), 11)", "was killed by SIGSEGV"),
         ("import os; os.kill(os.getpid(), 19)", "is frozen"),
         ("def (", "SyntaxError"),
+        (CAUGHT, "exit code 1\n  its last words: loss is NaN"),
         ("open('data/x')", "data was not shipped: .gitignore ignores it"),
     ],
 )
@@ -169,6 +208,7 @@ def test_what_a_script_saved_outlasts_a_killed_launcher(lab, folder):
         ("a.py", {"nproc_per_node": 2, "overrides": ["recovery.min_workers=3"]}, "2 workers"),
         ("a.py", {"outputs": "/tmp/out"}, "--outputs: .* not inside the project"),
         ("a.py", {"overrides": ["training.epochs=2"]}, "training is not a setting"),
+        ("a.py", {"env": ["MASTER_PORT=1"]}, "MASTER_PORT would have no effect"),
         ("a.py", {"require_fit": True}, "no memory check"),
         ("a.py", {"require": "loss<1"}, "metrics cannot be seen"),
         ("a.py", {"overrides": ["environment.max_project_size=1KB"]}, r"files:\s+2.0 KiB  big"),

@@ -53,7 +53,17 @@ def test_a_script_gets_what_torchrun_gives_it(lab, folder, under_torchrun):
         for each in (folder / "out/outputs/saved", under_torchrun)
     )
     assert ours["dlctl"] == []
-    prefixes = ("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_", "MASTER_", "TORCH", "OMP_")
+    prefixes = (
+        "RANK",
+        "LOCAL_",
+        "GROUP_",
+        "ROLE_",
+        "WORLD_",
+        "MASTER_",
+        "TORCHE",
+        "TORCH_",
+        "OMP_",
+    )
     wanted = {n: value for n, value in theirs["variables"].items() if n.startswith(prefixes)}
     del wanted["TORCHELASTIC_SIGNALS_TO_HANDLE"]  # its agent's own
     own = ("MASTER_", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_", "TORCHELASTIC_USE_AGENT")
@@ -90,6 +100,26 @@ def test_a_lost_host_is_named_and_taken_back_with_its_files(lab, folder):
     outcome = command.finish(launcher)
     assert fault["error"]["message"].startswith("h1 is lost")
     assert (outcome.code, "from step 6" in log.read_text()) == (0, True), outcome
+
+
+def test_a_host_that_was_left_behind_does_not_set_a_resumed_run_back(lab, folder):
+    (folder / "count.py").write_text(
+        "import os, time\n"
+        "start = os.environ['TORCHELASTIC_RESTART_COUNT']\n"
+        "os.path.exists('n') and print('found', open('n').read())\n"
+        "open('n', 'w').write(start); print('wrote'); time.sleep(99 * (start == '0'))"
+    )
+    flags = ["--outputs=n", "--max-restarts=1", "--set=recovery.min_workers=1", "--run-dir=out"]
+    flags += ["--hosts=h1,h2", "--set=recovery.host_timeout=1s"]
+    launcher, log = (
+        lab.start("train", "count.py", *flags, cwd=folder),
+        folder / "out/logs/worker-0.log",
+    )
+    wait_until(lambda: log.exists() and "wrote" in log.read_text())
+    lab.crash("h1")
+    assert "h1 is away, so the script goes on without" in command.finish(launcher).stdout
+    lab.boot("h1")
+    assert "[worker:0] found 1" in lab.dlctl("train", "--resume=out", cwd=folder).stdout
 
 
 def test_a_tensorflow_cluster_file_and_a_server_from_the_environment(lab, folder):

@@ -92,6 +92,7 @@ class WarmCluster:
         config = load_run_file(PROJECT / "run.yaml", overrides=overrides).config
         path, self._runs = self._folder / str(self._runs), self._runs + 1
         folder = resume.folder if resume else RunFolder.claim(path, config.name)
+        folder.write_run_file(config.to_yaml())
         recorder, error = Recorder(folder), None
         settings = advised_settings(config)
         recorder.record("run", name=config.name, launch="warm", project="", settings=settings)
@@ -102,6 +103,7 @@ class WarmCluster:
         driver.start()
         try:
             driver.run()
+            recorder.record("end", status="succeeded", error=None)
         except DlctlError as failure:
             error = failure
         finally:

@@ -235,6 +235,10 @@ def test_a_chain_of_jump_hosts(own_lab, ssh, lines, transport):
     before = [jump.tunnels + 1 for jump in jumps]
     assert greet(transport=transport) == b"hello\n"
     assert [jump.tunnels for jump in jumps] == before
+    (ssh / "known_hosts").write_text("")
+    with pytest.raises(HostError, match=r"jump host.* unknown"):
+        greet(transport=transport)
+    assert greet(transport=transport, dialer=Dialer(accept_new_keys=True)) == b"hello\n"
 
 
 @needs_openssh

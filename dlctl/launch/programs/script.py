@@ -36,14 +36,11 @@ class ScriptProgram(Program):
         hosts = [fleet.hosts[name] for name in own_tasks]
         reserved = fleet.each(lambda host: self._make_room(host, placement, number), hosts)
         addresses = {name: address for own in reserved.values() for name, address in own.items()}
-        if number:
-            self._outputs.pass_round([h for h in self._last_hosts() if h.is_reachable], hosts)
-        fleet.each(lambda host: host.connection.call("begin_work"), hosts)
+        self._outputs.lay_out(hosts, is_first=not number)
 
         servers = {task.name: addresses[_server_of(task)] for task in placement.tasks}
         members = [member_of(task, servers[task.name]) for task in placement.tasks]
         self._begin(number, members, None)
-        self._outputs.begin_generation()
         variables = TorchrunVariables(
             placement,
             servers,
@@ -73,16 +70,11 @@ class ScriptProgram(Program):
 
     def collect(self) -> None:
         self._recorder.record("phase", phase="fetching outputs")
-        first = self._last_hosts()[0]
+        first = self._outputs.writers[0]
         self._patiently(first, lambda: self._outputs.fetch_from(first))
 
     def bring_home(self) -> set[str]:
-        return self._outputs.bring_home(self._last_hosts())
-
-    def _last_hosts(self) -> list[Host]:
-        """Those of the last generation, rank 0's first. A resumed run knows of none."""
-        names = [task.host for task in self._recorder.state.tasks.values()] or self._fleet.hosts
-        return [self._fleet.hosts[name] for name in dict.fromkeys(names)]
+        return self._outputs.bring_home()
 
     def _make_room(self, host: Host, placement: Placement, number: int) -> Mapping[str, Address]:
         """A port for each task's server and for its minder, and on rank 0's host the store's."""

@@ -130,20 +130,17 @@ class Detector:
         )
 
     def _death(self, task: str, event: Event) -> Fault:
-        code, host = event["code"], self.seats[task].host
-        how, hint = f"exited with code {code} before it had finished", "see its log"
-        if code == 0 and task in self.saving:
+        if event["code"] == 0 and task in self.saving:
             how, hint = "saved and stopped, as it had lost the launcher", "check the network"
             return Fault(self._error(task, how, hint), is_free=True)
+        how, hint = how_it_ended(event), "see its log"
         if event.get("reason"):
-            how, hint = f"ended: {event['reason']}", f"check the memory and the load of {host}"
+            hint = f"check the memory and the load of {self.seats[task].host}"
         elif event.get("out_of_memory"):
-            how = "ran out of memory, and the kernel killed it"
             hint = "lower training.batch_size or data.loaders, or see `dlctl memory-report`"
             hint = "lower its batch size, or its count of tasks" if event.get("is_script") else hint
-        elif code < 0:
-            names = {number.value: number.name for number in signal.Signals}
-            how = f"was killed by {names.get(-code, f'signal {-code}')}"
+        elif event["code"] >= 0:
+            how += " before it had finished"
         return Fault(self._error(task, how, hint), (task,))
 
     def _frozen(self, pulses: Mapping[str, Event]) -> Fault | None:
@@ -211,6 +208,18 @@ class Detector:
             named = ", ".join(map(self._who, quiet[:5]))
             error.hints.append(f"nothing was heard from {named}; check the network between hosts")
         return Fault(error)
+
+
+def how_it_ended(event: Event) -> str:
+    """From a task's `exit`, in words that follow its name."""
+    code, names = event["code"], {number.value: number.name for number in signal.Signals}
+    if event.get("reason"):
+        return f"ended: {event['reason']}"
+    if event.get("out_of_memory"):
+        return "ran out of memory, and the kernel killed it"
+    if code < 0:
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"exited with code {code}"
 
 
 def _is_mute(pulse: Event) -> bool:

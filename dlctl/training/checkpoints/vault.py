@@ -31,6 +31,13 @@ def as_part(value: Any) -> Writer:
     return lambda file: write_tensors(file, numbered, {"dlctl": form})
 
 
+def read_part(path: Path) -> Any:
+    """Its tensors are mapped, and take no memory until they are used."""
+    with safe_open(path, "pt") as file:
+        tensors = [file.get_tensor(str(number)) for number in range(len(file.keys()))]
+        return put_together(json.loads(file.metadata()["dlctl"]), tensors)
+
+
 class Vault:
     """Training waits only while the bytes go to the page cache.
 
@@ -83,10 +90,7 @@ class Vault:
         return checkpoints.label_file(self.folder, checkpoint, part).exists()
 
     def read(self, checkpoint: str, part: str) -> Any:
-        """Its tensors are mapped, and take no memory until they are used."""
-        with safe_open(checkpoints.data_file(self.folder, checkpoint, part), "pt") as file:
-            tensors = [file.get_tensor(str(number)) for number in range(len(file.keys()))]
-            return put_together(json.loads(file.metadata()["dlctl"]), tensors)
+        return read_part(checkpoints.data_file(self.folder, checkpoint, part))
 
     def _partial(self, checkpoint: str, part: str) -> Path:
         return self.folder / checkpoint / f".{part}.partial"

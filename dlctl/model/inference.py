@@ -1,0 +1,44 @@
+"""The one way to call a model with no target: serving runs it, and the memory report traces it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from dlctl.model.factories import build_function, parameter_names
+from dlctl.model.step import Step
+from dlctl.spec.run import RunConfig
+
+_DECODER_INPUT = "decoder_input_ids"
+
+
+def is_mask(name: str) -> bool:
+    """Whether a made-up input of this name is to be ones, so that it hides nothing."""
+    return "mask" in name and "padding" not in name
+
+
+def inputs_of(model: nn.Module, batch: Any) -> list[Any] | dict[str, Any]:
+    """Inference has no target, but a decoder then needs an input of that length."""
+    if isinstance(batch, Mapping):
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        if "labels" in batch and _DECODER_INPUT in parameter_names(model.forward):
+            inputs.setdefault(_DECODER_INPUT, batch["labels"].clamp(min=0))
+        return inputs
+    return list(batch[:-1] or batch) if isinstance(batch, tuple | list) else [batch]
+
+
+class Predictor:
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        self._predict = config.predict and build_function(config.predict, ("predict",))
+        self._step = Step(config.model_copy(update={"step": None, "loss": None}), device)
+
+    def __call__(self, model: nn.Module, inputs: list[Any] | dict[str, Any]) -> Any:
+        with torch.no_grad(), self._step.autocast():
+            if self._predict:
+                return self._predict(
+                    model, *(inputs.values() if isinstance(inputs, dict) else inputs)
+                )
+            return model(**inputs) if isinstance(inputs, dict) else model(*inputs)

@@ -1,0 +1,1 @@
+"""What runs inside a replica. Only this part of serving imports torch."""

@@ -1,0 +1,71 @@
+"""Replicas that are threads of this process, and share one model on each device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import torch
+
+from dlctl.agent.frames import Message
+from dlctl.serving.inside.recipes import Recipe
+from dlctl.serving.inside.runner import Runner, reply_to
+from dlctl.serving.replicas.base import Replica, Station, Version
+from dlctl.serving.settings import InferenceSettings
+from dlctl.serving.tensors import Tensors
+from dlctl.spec.placement import PlacedTask
+from dlctl.transport.background import in_background
+
+
+class ThreadReplica(Replica):
+    """A thread cannot be killed, so one that hangs is only left behind."""
+
+    def __init__(
+        self, seat: PlacedTask, version: int, timeout: float, runner: Future[Runner]
+    ) -> None:
+        super().__init__(seat, version, timeout)
+        self._batches: queue.SimpleQueue[Tensors | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, args=[runner], daemon=True).start()
+
+    def _send(self, inputs: Tensors) -> None:
+        self._batches.put(inputs)
+
+    def _end(self) -> None:
+        self._batches.put(None)
+
+    def _work(self, runner: Future[Runner]) -> None:
+        self._answer(lambda: ({"signature": runner.result().signature}, {}))
+        while inputs := self._batches.get():
+            self._answer(functools.partial(runner.result().run, inputs))
+
+    def _answer(self, work: Callable[[], tuple[Message, Tensors]]) -> None:
+        reply = reply_to(work)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.hear, *reply)
+
+
+class ThreadStation(Station):
+    def __init__(self, recipe: Recipe, settings: InferenceSettings) -> None:
+        self._recipe, self._settings = recipe, settings
+        self._runners: dict[Version, dict[str, Future[Runner]]] = {}
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+
+    async def start(self, seat: PlacedTask, version: Version) -> Replica:
+        runners, weights = self._runners.setdefault(version, {}), version.weights
+        if seat.device not in runners:
+            place = (torch.device(seat.device), self._settings.batch_limit)
+            runners[seat.device] = in_background(
+                Runner, self._recipe, weights.paths(), weights.origin, *place
+            )
+        replica = ThreadReplica(seat, version.number, self._settings.timeout, runners[seat.device])
+        await replica.wait_until_ready()
+        return replica
+
+    def forget(self, version: Version) -> None:
+        self._runners.pop(version, None)
+        super().forget(version)

@@ -1,0 +1,176 @@
+"""Replicas that the hosts' agents fork, as they do a run's tasks. This machine is one such host."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import queue
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+
+from dlctl.agent.folders import SERVED
+from dlctl.agent.frames import Message
+from dlctl.errors import HostError
+from dlctl.hosts.host import Host
+from dlctl.hosts.outfit import Outfit
+from dlctl.hosts.transfer import upload
+from dlctl.launch.fleet import Fleet
+from dlctl.launch.interrupts import Interrupts
+from dlctl.launch.supervision.detector import how_it_ended
+from dlctl.serving.replicas.base import Replica, Station, Version
+from dlctl.serving.replicas.streamed import StreamedReplica
+from dlctl.serving.settings import InferenceSettings
+from dlctl.spec.cluster import HostSettings
+from dlctl.spec.placement import PlacedTask
+from dlctl.transport.background import in_background
+from dlctl.transport.dialer import Dialer
+
+WARM_MODULES = ("torch", "dlctl.serving.inside.task")
+_SILENT_SECONDS, _FROZEN_SECONDS, _FORK_SECONDS = 5, 2, 60
+_LOOK_SECONDS = 0.25
+
+
+def fleet_of(
+    hosts: Mapping[str, HostSettings], outfit: Outfit, dialer: Dialer, interrupts: Interrupts
+) -> Fleet:
+    """Its agents hold nothing worth waiting for, so they end soon after the front."""
+    fleet = Fleet(hosts, outfit, dialer, interrupts, patience=60, reconnect=1)
+    fleet.emptied = set(hosts)
+    return fleet
+
+
+class HostStation(Station):
+    """The hosts are ready. `equip` makes one so again, once it has lost its agent."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        equip: Callable[[Host], None],
+        recipe: Message,
+        settings: InferenceSettings,
+        on_output: Callable[[str, str], None],
+    ) -> None:
+        self._fleet, self._equip, self._recipe = fleet, equip, recipe
+        self._settings, self._on_output = settings, on_output
+        self._loop, self._numbers = asyncio.get_running_loop(), itertools.count()
+        self._replicas: dict[str, tuple[StreamedReplica, Future[None]]] = {}
+        """By task, each with the news that it listens."""
+        self._gone: set[str] = set()
+        self._sent: dict[str, list[tuple[Version, str]]] = defaultdict(list)
+        self._turns = {name: threading.Lock() for name in fleet.hosts}
+        for host in fleet.hosts.values():
+            host.be_silent_after(_SILENT_SECONDS)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    async def start(self, seat: PlacedTask, version: Version) -> Replica:
+        task, host = f"{seat.name}#{next(self._numbers)}", self._fleet.hosts[seat.host]
+
+        def end() -> None:
+            del self._replicas[task]
+            host.connection.ask("kill_tasks", names=[task])
+
+        replica = StreamedReplica(seat, version.number, self._settings.timeout, end)
+        listening: Future[None] = Future()
+        self._replicas[task] = replica, listening
+        try:
+            forking = in_background(self._fork, task, seat, version, listening)
+            await replica.connect(await asyncio.shield(asyncio.wrap_future(forking)))
+        except BaseException:
+            replica.close()
+            raise
+        await replica.wait_until_ready()
+        return replica
+
+    def forget(self, version: Version) -> None:
+        in_background(self._forget, version)
+
+    def _forget(self, version: Version) -> None:
+        for name, host in self._fleet.hosts.items():
+            with self._turns[name]:
+                for sent in [each for each in self._sent[name] if each[0] is version]:
+                    self._sent[name].remove(sent)
+                    host.connection.ask("discard", folder=sent[1])
+        version.weights.close()
+
+    def _fork(
+        self, task: str, seat: PlacedTask, version: Version, listening: Future[None]
+    ) -> socket.socket:
+        host = self._fleet.hosts[seat.host]
+        with self._turns[host.name]:
+            folder = self._supply(host, version)
+        order = {
+            "recipe": self._recipe,
+            "files": {name: f"{folder}/{name}" for name in version.weights.files},
+            "origin": version.weights.origin,
+            "socket": f"replica-{task.rpartition('#')[2]}.sock",
+            "device": seat.device,
+            "threads": seat.threads,
+            "batch_limit": self._settings.batch_limit,
+        }
+        variables = {"DLCTL_TASK": str(seat.name), "DLCTL_HOST": host.name}
+        host.wait_until_warm()
+        host.start_task(task, 0, "dlctl.serving.inside.task:serve", order, variables)
+        if not wait([listening], _FORK_SECONDS).done:
+            raise HostError(f"{host.name}: no replica in {_FORK_SECONDS} s", host=host.name)
+        return host.dial_task(str(order["socket"]))
+
+    def _supply(self, host: Host, version: Version) -> str:
+        """Returns the folder that has this version's files."""
+        if host.name in self._gone:
+            self._sent[host.name].clear()
+            self._equip(host)
+            self._gone.discard(host.name)
+        if sent := next((folder for v, folder in self._sent[host.name] if v is version), None):
+            return sent
+        folder = f"{SERVED}/{next(self._numbers)}"
+        try:
+            for name in version.weights.files:
+                upload(host.connection, f"{folder}/{name}", version.weights.chunks(name))
+        except HostError:
+            host.connection.ask("discard", folder=folder)
+            raise
+        self._sent[host.name].append((version, folder))
+        return folder
+
+    def _listen(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            while not self._fleet.closed.is_set():
+                with contextlib.suppress(queue.Empty):
+                    self._take(self._fleet.inbox.get(timeout=_LOOK_SECONDS))
+                for task, (replica, _) in list(self._replicas.items()):
+                    host = self._fleet.hosts[replica.seat.host]
+                    if host.name not in self._gone and (trouble := host.connection.trouble):
+                        self._end(task, f"is cut off ({trouble.message})")
+
+    def _take(self, news: Message | HostError) -> None:
+        if isinstance(news, HostError):
+            self._gone.add(news.host or "")
+            for task, (replica, _) in list(self._replicas.items()):
+                if replica.seat.host == news.host:
+                    self._end(task, "has lost its agent")
+        elif news["type"] == "output":
+            self._on_output(news["task"].partition("#")[0], news["text"])
+        elif news["type"] == "pulses":
+            for pulse in (each for each in news["pulses"] if "#" in each["task"]):
+                if pulse["task"] not in self._replicas:  # it was given up while it was cut off
+                    connection = self._fleet.hosts[news["host"]].connection
+                    connection.ask("kill_tasks", names=[pulse["task"]])
+                elif pulse["frozen"] > _FROZEN_SECONDS:
+                    self._end(pulse["task"], "is frozen")
+        elif news["type"] == "exit":
+            self._end(news["task"], how_it_ended(news))
+        elif news["type"] == "listening":
+            self._settle(news["task"])
+
+    def _end(self, task: str, how: str) -> None:
+        if known := self._replicas.get(task):
+            self._settle(task)
+            self._loop.call_soon_threadsafe(known[0].close, how)
+
+    def _settle(self, task: str) -> None:
+        if (known := self._replicas.get(task)) and not known[1].done():
+            known[1].set_result(None)

@@ -1,0 +1,158 @@
+"""From a run folder to hosts that are ready to start its replicas, and are known to have room."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from dlctl.agent import probe
+from dlctl.errors import DoesNotFitError, SpecError
+from dlctl.hosts.errand import run_errand
+from dlctl.hosts.host import Host
+from dlctl.hosts.tree import files_in
+from dlctl.launch.interrupts import Interrupts
+from dlctl.launch.memory_gate import MemoryGate, OnHost
+from dlctl.launch.outfitting import outfit_for
+from dlctl.launch.preflight import furnish, greet
+from dlctl.launch.supplies import Supplies
+from dlctl.memory.report import MemoryReport
+from dlctl.records.folder import RunFolder
+from dlctl.serving.replicas.base import Station
+from dlctl.serving.replicas.on_hosts import WARM_MODULES, HostStation, fleet_of
+from dlctl.serving.seats import local_cluster, seat_replicas
+from dlctl.serving.settings import InferenceSettings
+from dlctl.spec.address import LOCALHOST
+from dlctl.spec.cluster import ClusterConfig
+from dlctl.spec.document import read_document
+from dlctl.spec.placement import PlacedTask, Placement, Resources
+from dlctl.spec.references import check_factories
+from dlctl.spec.roles import worker_jobs
+from dlctl.spec.run import RunConfig
+from dlctl.spec.run_file import RunFile
+from dlctl.spec.spec_file import Changes, assemble
+from dlctl.transport.dialer import Dialer
+
+_OF_TRAINING = ("cluster", "strategy", "cache", "recovery")
+_SETTABLE = ("name", "example", "predict", "environment", "model", "cluster")
+
+
+class Audience(Protocol):
+    def say(self, line: str) -> None: ...
+
+    def warn(self, line: str) -> None: ...
+
+    def print_output(self, task: str, text: str) -> None: ...
+
+    def show_memory(self, report: MemoryReport) -> None: ...
+
+
+class Prepared(NamedTuple):
+    seats: Sequence[PlacedTask]
+    make_station: Callable[[], Station]
+    """To be called in the event loop."""
+
+
+def load_served(folder: RunFolder, changes: Changes, settings: InferenceSettings) -> RunFile:
+    """The run's own settings, with the replicas as its cluster and the batch limit as its size."""
+    document = read_document(folder.run_file)
+    if "script" in document.data:
+        hint = "only a run file tells dlctl how to build the model; or use dlctl.ParallelInference"
+        raise SpecError(f"{folder.path.name} is a script's run, which cannot be served", hint)
+    for text in changes.overrides:
+        if not text.startswith((*_SETTABLE, "training.precision")):
+            hint = f"those that do are {', '.join(_SETTABLE)} and training.precision"
+            raise SpecError(f"--set {text}: has no effect on serving", hint)
+    for key in _OF_TRAINING:
+        document.data.pop(key, None)
+    document.data["training"]["batch_size"] = settings.batch_limit
+    if changes.cluster is None and changes.hosts is None:
+        here = Resources(**probe.resources({}))
+        changes = dataclasses.replace(changes, cluster=local_cluster(settings, here))
+    elif settings.workers or settings.inference_mode == "inplace":
+        flag = "--workers" if settings.workers else "--inference-mode inplace"
+        hint = "a cluster gets one replica on each worker task; gpu1*2 gives a host two"
+        raise SpecError(f"{flag} is for this machine, not --cluster or --hosts", hint)
+    file = assemble(RunConfig, document, folder.path, folder.code, changes, check_factories)
+    if file.config.example is None:
+        hint = "give them like --set 'example=[{shape: [784]}, {shape: [], dtype: int64}]'"
+        raise SpecError(f"{folder.path.name} does not say what shapes its model takes", hint)
+    with file.locating_errors():
+        workers = _workers_of(file.config.cluster)
+    return dataclasses.replace(file, config=file.config.model_copy(update={"cluster": workers}))
+
+
+def prepare(
+    file: RunFile,
+    settings: InferenceSettings,
+    memory_check: bool,
+    dialer: Dialer,
+    audience: Audience,
+    ending: contextlib.ExitStack,
+) -> Prepared:
+    config = file.config
+    for name in (name for name in config.environment.forward if name not in os.environ):
+        audience.warn(f"{name} was forwarded in training, and is not set here")
+    variables = config.environment.values_here()
+    gate = MemoryGate(file, require_fit=False, mode="inference") if memory_check else None
+    if gate:
+        ending.callback(gate.close)
+    if settings.inference_mode == "inplace":
+        here = {LOCALHOST: Resources(**probe.resources(variables))}
+        placement = seat_replicas(config.cluster, here, settings)
+        _check_memory(gate, placement, None, audience)
+        from dlctl.serving.own_process import station_for
+
+        return Prepared(placement.tasks, lambda: station_for(file, variables, settings))
+
+    outfit = outfit_for(config, variables, file.project, files_in(file.project))
+    outfit = dataclasses.replace(outfit, warm_modules=WARM_MODULES)
+    fleet = fleet_of(config.cluster.host_settings(), outfit, dialer, Interrupts())
+    ending.callback(fleet.close)
+    supplies = Supplies(file.project, file.project, None, None)
+    fleet.each(lambda host: supplies.ship_code(greet(fleet, host)))
+    furnish(fleet, audience.say)
+    probed = {name: host.resources for name, host in fleet.hosts.items()}
+    placement = seat_replicas(config.cluster, probed, settings)
+    first = fleet.hosts[placement.tasks[0].host]
+    _check_memory(gate, placement, functools.partial(run_errand, first), audience)
+    fleet.each(Host.wait_until_warm)
+
+    def equip(host: Host) -> None:
+        supplies.equip(host, host.facts["torch"], fleet)
+
+    recipe = {"config": config.to_yaml()}
+    return Prepared(
+        placement.tasks, lambda: HostStation(fleet, equip, recipe, settings, audience.print_output)
+    )
+
+
+def _workers_of(cluster: ClusterConfig) -> ClusterConfig:
+    jobs = {job: cluster.jobs[job] for job in worker_jobs(cluster)}
+    used = {address.host for address in cluster.tasks(*jobs).values()}
+    hosts = {name: own for name, own in cluster.hosts.items() if name in used}
+    return cluster.model_copy(update={"jobs": jobs, "hosts": hosts})
+
+
+def _check_memory(
+    gate: MemoryGate | None, placement: Placement, on_host: OnHost | None, audience: Audience
+) -> None:
+    if gate is None:
+        return
+    try:
+        verdict = gate.judge(placement, on_host)
+    except DoesNotFitError as error:
+        said = (re.sub(r"--set training\.batch_size=", "--batch-limit ", h) for h in error.hints)
+        fewer = ["or with fewer replicas on each device"] if placement.tasks[1:] else []
+        error.hints = [*said, *fewer]
+        raise
+    for warning in verdict.warnings:
+        audience.warn(warning)
+    if report := verdict.report:
+        audience.show_memory(report)
+        if report.budget_bytes and 2 * report.required_bytes > report.budget_bytes:
+            audience.warn("an update starts new replicas beside the old, and may not have room")

@@ -1,0 +1,27 @@
+"""How requests are queued and dealt out, for `dlctl serve` and ParallelInference alike."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from dlctl.spec.base import Count, Settings, one_of
+from dlctl.spec.document import Document
+from dlctl.spec.recovery import Seconds
+from dlctl.spec.validation import validate
+
+
+class InferenceSettings(Settings):
+    workers: Count | None = None
+    inference_mode: Annotated[
+        Literal["batched", "sequential", "inplace"], one_of("batched", "sequential", "inplace")
+    ] = "batched"
+    load_balance: Annotated[Literal["fifo", "round-robin"], one_of("fifo", "round-robin")] = "fifo"
+    batch_limit: Count = 32
+    queue_limit: Count = 64
+    timeout: Seconds = 60.0
+    device: Annotated[Literal["auto", "cpu", "cuda"], one_of("auto", "cpu", "cuda")] = "auto"
+    threads: Count | None = None
+
+    @classmethod
+    def checked(cls, source: str, **given: Any) -> InferenceSettings:
+        return validate(cls, Document(source, given))

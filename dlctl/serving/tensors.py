@@ -1,0 +1,70 @@
+"""Tensors as raw bytes, which is all that the front knows of them, and their form on a stream."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dlctl.agent.frames import Message, encode
+
+Bytes = bytes | bytearray | memoryview
+
+
+class RawTensor(NamedTuple):
+    dtype: str
+    """torch's name for it."""
+    shape: tuple[int, ...]
+    data: Bytes
+
+    def rows(self, start: int, stop: int) -> RawTensor:
+        each, stop = len(self.data) // self.shape[0], min(stop, self.shape[0])
+        data = memoryview(self.data)[start * each : stop * each]
+        return RawTensor(self.dtype, (stop - start, *self.shape[1:]), data)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Tensors = dict[str, RawTensor]
+"""An input that goes by position has its number for a name."""
+
+
+class Answer(NamedTuple):
+    outputs: Tensors
+    form: Any
+    """How the model had nested them, with a name in each tensor's place."""
+    version: int
+
+    def has_rows(self, count: int) -> bool:
+        return all(each.shape[:1] == (count,) for each in self.outputs.values())
+
+    def rows(self, start: int, stop: int) -> Answer:
+        return Answer(rows_of(self.outputs, start, stop), self.form, self.version)
+
+
+def rows_of(tensors: Tensors, start: int, stop: int) -> Tensors:
+    return {name: each.rows(start, stop) for name, each in tensors.items()}
+
+
+def kind_of(tensors: Tensors) -> tuple[object, ...]:
+    """Equal for those that can be joined."""
+    return tuple([(name, each.dtype, each.shape[1:]) for name, each in tensors.items()])
+
+
+def joined(parts: Sequence[Tensors]) -> Tensors:
+    if len(parts) == 1:
+        return parts[0]
+    whole = {}
+    for name, first in parts[0].items():
+        pieces = [part[name] for part in parts]
+        shape = (sum([each.shape[0] for each in pieces]), *first.shape[1:])
+        whole[name] = RawTensor(first.dtype, shape, b"".join([each.data for each in pieces]))
+    return whole
+
+
+def on_the_wire(message: Message, tensors: Mapping[str, RawTensor]) -> list[Bytes]:
+    """A frame that lists them, then their bytes, which may be more than a frame can hold."""
+    listed = [(name, each.dtype, each.shape, len(each.data)) for name, each in tensors.items()]
+    return [encode(message | {"tensors": listed}), *(t.data for t in tensors.values() if t.data)]

@@ -1,0 +1,94 @@
+"""A `dlctl serve` process, and plain HTTP requests to it."""
+
+import http.client
+import json
+import re
+import subprocess
+import threading
+from urllib.parse import quote
+
+import torch
+
+from tests.support import wait_until
+
+
+class Served:
+    def __init__(self, process, name="test", wait=True):
+        self.process, self.said = process, ""
+        self.model = f"/v2/models/{quote(name)}"
+        self._readers = [
+            threading.Thread(target=self._read, args=[stream], daemon=True)
+            for stream in (process.stdout, process.stderr)
+        ]
+        for reader in self._readers:
+            reader.start()
+        if wait:
+            self.wait_until_serving()
+
+    def wait_until_serving(self):
+        wait_until(lambda: "curl" in self.said or self.process.poll() is not None)
+        assert self.process.poll() is None, self.said
+        self.address = re.search(r"at http://(\S+)", self.said)[1]
+
+    def _read(self, stream):
+        for line in stream:
+            self.said += line
+
+    def send(self, path, body=None, **headers):
+        """Returns the connection, with its reply still to come."""
+        connection = http.client.HTTPConnection(self.address, timeout=60)
+        body = json.dumps(body) if isinstance(body, dict | list) else body
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        return reply_on(self.send(path, body, **headers))
+
+    def infer(self, rows, **headers):
+        return self.ask(f"{self.model}/infer", request_of(rows), **headers)
+
+    def metric(self, name):
+        text = self.ask("/metrics").body.decode()
+        found = re.search(rf"(?m)^{re.escape(name)} (\S+)", text)
+        return float(found[1]) if found else 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            raise
+        for reader in self._readers:
+            reader.join(5)
+        assert "Traceback" not in self.said and "never retrieved" not in self.said, self.said
+
+
+class Reply:
+    def __init__(self, response):
+        self.status, self.headers, self.body = response.status, response.headers, response.read()
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    def __getitem__(self, name):
+        assert self.status == 200, self.body
+        [entry] = [each for each in self.json["outputs"] if each["name"] == name]
+        return torch.tensor(entry["data"]).view(entry["shape"])
+
+
+def reply_on(connection):
+    try:
+        return Reply(connection.getresponse())
+    finally:
+        connection.close()
+
+
+def request_of(rows, **changes):
+    entry = {"name": "input_0", "datatype": "FP32", "shape": [*rows.shape], "data": rows.tolist()}
+    return {"inputs": [entry | changes]}
