@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from dlctl.errors import DlctlError, InferenceError, QueueFullError, UnavailableError
@@ -15,6 +16,7 @@ from dlctl.serving.tensors import Answer, Tensors, joined, kind_of, rows_of
 ATTEMPTS = 3
 """A request that has been on so many replicas as they were lost is taken for the cause."""
 _MOST_PASSED_OVER = 256
+_QUICK_SECONDS = 0.05
 
 
 class _Job:
@@ -40,7 +42,8 @@ class Batcher:
         self._queue: deque[_Job] = deque()
         self._turns: deque[Replica] = deque()
         """The longest-free first, or under round-robin the next in turn."""
-        self._busy: dict[Replica, tuple[asyncio.Task[None], list[_Job]]] = {}
+        self._held: Counter[Replica] = Counter()
+        self._running: dict[asyncio.Task[None], list[_Job]] = {}
         self._is_due = self._is_closed = False
 
     @property
@@ -55,7 +58,7 @@ class Batcher:
     def retire(self, replica: Replica) -> None:
         """It ends once it has answered its batch."""
         self._remove(replica)
-        if replica not in self._busy:
+        if replica not in self._held:
             replica.close()
 
     def check_room(self) -> None:
@@ -87,9 +90,9 @@ class Batcher:
     async def close(self, seconds: float) -> None:
         """What is under way gets so long. Every request then has an answer or an error."""
         self._is_closed, deadline = True, self._loop.time() + seconds
-        while (self._queue or self._busy) and self._loop.time() < deadline:
+        while (self._queue or self._running) and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
-        for task, batch in self._busy.values():
+        for task, batch in self._running.items():
             task.cancel()
             self._queue += batch
         self.refuse_waiting("it was shut down before this request's turn")
@@ -117,14 +120,22 @@ class Batcher:
         while self._queue and (replica := self._next_replica()) and (batch := self._take()):
             self._turns.remove(replica)
             self._turns.append(replica)
-            self._busy[replica] = self._loop.create_task(self._run(replica, batch)), batch
+            self._held[replica] += 1
+            task = self._loop.create_task(self._run(replica, batch))
+            self._running[task] = batch
+            task.add_done_callback(self._running.pop)
 
     def _next_replica(self) -> Replica | None:
-        for replica in self._turns:
-            if replica not in self._busy and not replica.ended.done():
+        """A quick one gets a full batch ahead, or it would idle for a tenth of its time."""
+        in_turn = self.replicas[: 1 if self._settings.load_balance == "round-robin" else None]
+        for replica in in_turn:
+            if replica not in self._held:
                 return replica
-            if self._settings.load_balance == "round-robin":
-                break
+        for replica in in_turn if self.merges else ():
+            if self._held[replica] == 1 and replica.last_seconds < _QUICK_SECONDS:
+                limit = self._settings.batch_limit
+                rows = sum([job.rows for job in itertools.islice(self._queue, limit)])
+                return replica if rows >= limit else None
         return None
 
     def _take(self) -> list[_Job]:
@@ -160,12 +171,7 @@ class Batcher:
         if answer and batch[1:] and not answer.has_rows(rows):
             self.merges, answer = False, None  # no request's share of it can be told
             self._try_again(batch, 0)
-        del self._busy[replica]
-        if replica not in self._turns:
-            replica.close()
-        elif self._settings.load_balance == "fifo":
-            self._turns.remove(replica)
-            self._turns.append(replica)
+        self._release(replica)
         self._dispatch()  # first, so that the replica works while the answers go out
         start = 0
         for job in batch if answer else ():
@@ -173,7 +179,21 @@ class Batcher:
                 job.answer.set_result(answer.rows(start, start + job.rows) if batch[1:] else answer)
             start += job.rows
 
+    def _release(self, replica: Replica) -> None:
+        self._held[replica] -= 1
+        if self._held[replica]:
+            return
+        del self._held[replica]
+        if replica not in self._turns:
+            replica.close()
+        elif self._settings.load_balance == "fifo":
+            self._turns.remove(replica)
+            self._turns.append(replica)
+
     def _after_loss(self, batch: list[_Job], loss: ReplicaLost) -> None:
+        if not loss.had_begun:
+            self._requeue(batch)
+            return
         for job in batch:
             job.losses += 1
             if job.losses == ATTEMPTS:

@@ -68,10 +68,12 @@ class Service:
         if stopped.done():
             return stopped.result()
         starting.result()
-        routes = Routes(name, engine, self.access, self._reload, self.most_request_bytes)
+        routes = Routes(name, engine, self.access, self._reload)
         watching = asyncio.create_task(self._watch()) if self.watches else None
         try:
-            async with listening(routes, self.access, self.settings.timeout):
+            async with listening(
+                routes, self.access, self.most_request_bytes, self.settings.timeout
+            ):
                 self.on_ready(name, engine, routes.protocol)
                 await stopped
                 say("answering the requests under way; a second signal stops at once")

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -153,6 +154,38 @@ def test_no_route_takes_a_path_and_unknown_ones_are_404(server):
         assert (server.ask(path).status, list(server.ask(path).json)) == (404, ["error"])
 
 
+def test_http_as_other_clients_speak_it(server):
+    body = json.dumps(request_of(ONE)).encode()
+    start, length = (
+        f"POST {server.model}/infer?a=b HTTP/1.1\r\n".encode(),
+        b"Content-Length: %d\r\n",
+    )
+    plain = start + length % len(body) + b"\r\n" + body
+    chunked = start + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+    upgrading = plain.replace(b"\r\n", b"\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n", 1)
+    expecting = plain.replace(b"\r\n", b"\r\nExpect: 100-continue\r\n", 1)
+    endless = (
+        start + b"Transfer-Encoding: chunked\r\n\r\n200000\r\n" + bytes(1 << 21) + b"\r\n0\r\n\r\n"
+    )
+    last = b"HEAD /v2 HTTP/1.0\r\n\r\n"
+    talks = {
+        expecting + chunked + upgrading + endless + plain * 9 + last: [
+            100,
+            *[200] * 3,
+            413,
+            *[200] * 10,
+        ],
+        plain + b"nonsense\r\n\r\n": [200, 400],
+        start + b"Expect: 100-continue\r\n" + length % 10**9 + b"\r\n": [413],
+        start + b"X: " + b"x" * 70_000: [431],
+    }
+    for sent, statuses in talks.items():
+        with socket.create_connection(server.address.split(":"), 20) as connection:
+            connection.sendall(sent)
+            heard = connection.makefile("rb").read()
+        assert list(map(int, re.findall(rb"HTTP/1.1 (\d+) [A-Z]", heard))) == statuses
+
+
 def occupy(server):
     busy = server.send(f"{server.model}/infer", request_of(rows(SLOW, 8)))
     time.sleep(0.05)
@@ -160,7 +193,7 @@ def occupy(server):
 
 
 def test_a_request_that_raises_fails_alone_and_a_full_queue_refuses(server):
-    server.infer(rows())
+    server.infer(rows(SLOW))  # or the replica would count as quick, and get a batch ahead
     busy = occupy(server)
     asked = [request_of(rows(RAISE if n == 2 else 0)) for n in range(12)]
     replies = list(map(reply_on, [server.send(f"{server.model}/infer", each) for each in asked]))

@@ -28,21 +28,24 @@ def values_in(tensors):
 class Echo(Replica):
     def __init__(self, version=1):
         super().__init__(None, version, timeout=60)
-        self.batches, self.held = [], None
+        self.batches, self.held = [], []
+        self.hear({"signature": None}, {})
+        self.last_seconds = 99
 
     def _send(self, inputs):
         self.batches.append(values_in(inputs))
-        self.held = inputs
+        self.held.append(inputs)
 
     def _end(self):
-        self.held = None
+        self.held = []
 
-    def answer(self):
-        held, self.held = self.held, None
+    def answer(self, seconds=99):
+        held = self.held and self.held.pop(0)
         if held and POISON in values_in(held):
             self.hear({"error": InferenceError("poison").to_record()}, {})
         elif held:
             self.hear({"form": "0"}, held)
+        self.last_seconds = seconds
 
 
 async def settle(*answering):
@@ -100,6 +103,16 @@ async def test_a_full_queue_refuses_and_work_that_is_given_up_makes_room():
 
 
 @in_loop
+async def test_a_quick_replica_gets_one_full_batch_ahead():
+    batcher, [replica] = batcher_with(1, batch_limit=2)
+    replica.answer(seconds=0.01)
+    for number, expected in enumerate([1, 1, 2, 2, 2]):
+        batcher.submit(request(number))
+        await settle()
+        assert len(replica.held) == expected
+
+
+@in_loop
 async def test_a_split_request_is_answered_by_one_version():
     batcher, [old] = batcher_with(1, batch_limit=1)
     whole = batcher.submit(request(1, 2))
@@ -133,11 +146,11 @@ def test_under_random_faults_each_request_gets_its_own_rows_or_its_own_error(see
             await settle()
             place = dice.randrange(3)
             if dice.random() < 0.05:
-                lost += replicas[place].batches[-1] if replicas[place].held else []
+                lost += values_in(replicas[place].held[0]) if replicas[place].held else []
                 replicas[place].close()
                 replicas[place] = Echo()
                 batcher.add(replicas[place])
-            replicas[place].answer()
+            replicas[place].answer(dice.choice([0, 99]))
         while not all(answer.done() for _, answer in asked):
             await settle(*replicas)
         for values, answer in asked:

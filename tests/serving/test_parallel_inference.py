@@ -105,7 +105,7 @@ def test_replicas_share_the_first_weights_and_shutdown_answers_everyone():
     futures = [inference.submit(rows(HANG)), inference.submit(rows(SLOW))]
     time.sleep(0.1)
     futures += [inference.submit(rows()) for _ in range(4)]
-    inference.shutdown(timeout=1)
+    inference.shutdown(timeout=2)
     errors = [future.exception(0) and type(future.exception()) for future in futures]
     assert errors == [dlctl.UnavailableError, *[None] * 4, dlctl.QueueFullError]
     assert futures[2].result().output["batch"] == 1

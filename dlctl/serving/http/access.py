@@ -44,7 +44,7 @@ class Access:
 
     def check(self, headers: Mapping[str, str], needs_token: bool) -> None:
         if self.token:
-            scheme, _, given = headers.get("Authorization", "").partition(" ")
+            scheme, _, given = headers.get("authorization", "").partition(" ")
             offered = given.strip().encode(errors="replace")
             is_right = scheme.lower() == "bearer" and hmac.compare_digest(
                 offered, self.token.encode()
@@ -53,10 +53,10 @@ class Access:
                 problem = "expected the header `Authorization: Bearer TOKEN`, with the right token"
                 raise Refusal(problem, 401, WWW_Authenticate="Bearer")
         elif self._is_local:  # a web page can make a browser ask, under any name that it likes
-            host = headers.get("Host", "localhost")
+            host = headers.get("host", "localhost")
             if not _LOOPBACK_HOST.fullmatch(host):
                 raise Refusal(f"Host is {shown(host)}; with no token, expected localhost", 403)
-            if (origin := headers.get("Origin")) is not None and origin != f"http://{host}":
+            if (origin := headers.get("origin")) is not None and origin != f"http://{host}":
                 raise Refusal(f"Origin is {shown(origin)}; a web page needs a token", 403)
 
 

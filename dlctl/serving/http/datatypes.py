@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import struct
@@ -44,11 +45,16 @@ def bytes_of(name: str, datatype: Datatype, shape: list[int], data: Any) -> byte
         raise Refusal(f"{name} has {len(data)} values, and its shape {shape} needs {count}")
     try:
         if datatype.code != "?" or all(value in (0, 1) for value in data):
-            return struct.pack(f"<{count}{datatype.code}", *data)
+            return _layout(count, datatype.code).pack(*data)
     except (struct.error, OverflowError):
         pass
     place = next(n for n, value in enumerate(data) if not _fits(datatype, value))
     raise Refusal(f"{name}: value {place} is {shown(data[place])}, which is not {datatype.name}")
+
+
+@functools.lru_cache(256)
+def _layout(count: int, code: str) -> struct.Struct:
+    return struct.Struct(f"<{count}{code}")
 
 
 def _flattened(name: str, shape: list[int], data: list[Any]) -> list[Any]:

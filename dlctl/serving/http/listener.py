@@ -4,44 +4,48 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
 from dlctl.serving.http.access import Access, cannot_listen
+from dlctl.serving.http.connection import Connection
 from dlctl.serving.http.routes import Routes
 
 _BACKLOG = 2048
-_log = logging.getLogger("dlctl.http")
-# aiohttp logs a traceback for what a client got wrong.
-_log.addFilter(
-    lambda record: (
-        not isinstance(
-            record.exc_info and record.exc_info[1], HttpProcessingError | web.RequestPayloadError
-        )
-    )
-)
+_TURN_SECONDS, _MOST_QUIET_TURNS = 10, 60
+"""A client's pool should close an idle connection first, or its next request may be lost."""
 
 
 @contextlib.asynccontextmanager
-async def listening(routes: Routes, access: Access, drain_seconds: float) -> AsyncIterator[None]:
-    server = web.Server(routes.answer, handler_cancellation=True, access_log=None, logger=_log)
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    await runner.setup()
-    site = web.SockSite(runner, access.socket, backlog=_BACKLOG)
+async def listening(
+    routes: Routes, access: Access, most_bytes: int, drain_seconds: float
+) -> AsyncIterator[None]:
+    loop = asyncio.get_running_loop()
+    everyone: set[Connection] = set()
     try:
-        await site.start()
+        server = await loop.create_server(
+            lambda: Connection(routes, most_bytes, everyone), sock=access.socket, backlog=_BACKLOG
+        )
     except OSError as error:
         raise cannot_listen(access.url, error) from None
+    sweeping = asyncio.create_task(_close_quiet_ones(everyone))
     try:
         yield
     finally:
-        routes.is_draining = True
-        await site.stop()
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + drain_seconds
-        while routes.under_way and loop.time() < deadline:
+        routes.is_draining, deadline = True, loop.time() + drain_seconds
+        await asyncio.sleep(0.05)  # for connections that the kernel has already accepted
+        server.close()
+        sweeping.cancel()
+        await asyncio.sleep(0.05)
+        while not all(each.is_idle for each in everyone) and loop.time() < deadline:
             await asyncio.sleep(0.01)
-        await runner.cleanup()
+        for connection in list(everyone):
+            connection.abort()
+
+
+async def _close_quiet_ones(everyone: set[Connection]) -> None:
+    while True:
+        await asyncio.sleep(_TURN_SECONDS)
+        for connection in list(everyone):
+            connection.quiet_turns += not connection.is_answering
+            if connection.quiet_turns > _MOST_QUIET_TURNS:
+                connection.abort()

@@ -17,7 +17,7 @@ from dlctl.serving.tensors import Answer, Bytes, RawTensor, Tensors
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 
-class Request(NamedTuple):
+class Question(NamedTuple):
     inputs: Tensors
     wanted: dict[str, bool]
     """Outputs, each with whether it is to be binary."""
@@ -80,7 +80,7 @@ class Protocol:
             )
         return {"inputs": entries}
 
-    def read(self, body: bytes, json_length: str | None) -> Request:
+    def read(self, body: bytes, json_length: str | None) -> Question:
         end = len(body) if json_length is None else _length(json_length, len(body))
         document = parse_object(body if json_length is None else body[:end])
         found: Tensors = {}
@@ -108,9 +108,9 @@ class Protocol:
             raise Refusal(f"the body has {len(body) - end} bytes that belong to no input")
         if not isinstance(request_id := document.get("id"), str | int | None):
             raise Refusal(f"id is {shown(request_id)}; expected text")
-        return Request(self._in_order(found), self._wanted(document), request_id)
+        return Question(self._in_order(found), self._wanted(document), request_id)
 
-    def write(self, request: Request, answer: Answer) -> tuple[bytes, int | None]:
+    def write(self, request: Question, answer: Answer) -> tuple[bytes, int | None]:
         """The body, and its JSON's length if tensors follow that."""
         entries, blobs = [], []
         for name, is_binary in request.wanted.items():

@@ -14,8 +14,11 @@ from dlctl.serving.tensors import RawTensor, Tensors
 
 def to_raw(tensor: torch.Tensor) -> RawTensor:
     """A copy, as a model may use its result's memory again."""
-    flat = tensor.detach().to_dense().resolve_conj().cpu().contiguous().view(-1)
-    data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    try:
+        data = tensor.numpy(force=True).tobytes()
+    except TypeError:  # it is sparse, or numpy lacks its type
+        flat = tensor.detach().to_dense().contiguous().view(-1)
+        data = flat.view(torch.uint8).numpy(force=True).tobytes()
     return RawTensor(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from abc import ABC, abstractmethod
+from collections import deque
 from typing import NamedTuple
 
 from dlctl.agent.frames import Message
@@ -13,7 +16,8 @@ from dlctl.serving.weights import Weights
 from dlctl.spec.placement import PlacedTask
 from dlctl.spec.units import format_duration
 
-START_SECONDS = 1800  # a factory may download a large model
+START_SECONDS = 3600  # the weights may be large, and the link slow
+Reply = asyncio.Future[tuple[Message, Tensors]]
 
 
 class Version(NamedTuple):
@@ -24,20 +28,28 @@ class Version(NamedTuple):
 class ReplicaLost(Exception):
     """With how, in words that follow the replica's name."""
 
+    def __init__(self, how: str, had_begun: bool) -> None:
+        super().__init__(how)
+        self.had_begun = had_begun
+        """It was working on this batch, which may be the cause."""
+
 
 class Replica(ABC):
-    """It works on one batch at a time."""
+    """It works on one batch at a time, in the order that they were sent."""
 
     def __init__(self, seat: PlacedTask, version: int, timeout: float) -> None:
         self.seat, self.version = seat, version
         self.signature: Message | None = None
+        self.last_seconds = math.inf
+        """How long its last batch took."""
         self._loop, self._timeout = asyncio.get_running_loop(), timeout
         self.ended: asyncio.Future[str] = self._loop.create_future()
-        self._reply: asyncio.Future[tuple[Message, Tensors]] = self._loop.create_future()
+        self._replies: deque[Reply] = deque()
+        self._first = self._expect(START_SECONDS)
 
     async def wait_until_ready(self) -> None:
         try:
-            self.signature = (await self._next_reply(START_SECONDS))[0]["signature"]
+            self.signature = _opened((await self._first)[0])["signature"]
         except ReplicaLost as loss:
             who = f"{self.seat.name} on {self.seat.host}"
             hint = "check the memory there, and what it printed"
@@ -49,33 +61,38 @@ class Replica(ABC):
     async def run(self, inputs: Tensors) -> Answer:
         """Raises the model's error, or ReplicaLost."""
         if self.ended.done():
-            raise ReplicaLost(self.ended.result())
-        self._reply = self._loop.create_future()
+            raise ReplicaLost(self.ended.result(), had_begun=False)
+        reply = self._expect(self._timeout)
         self._send(inputs)
-        message, outputs = await self._next_reply(self._timeout)
-        return Answer(outputs, message["form"], self.version)
+        message, outputs = await reply
+        return Answer(outputs, _opened(message)["form"], self.version)
 
     def close(self, how: str = "was ended") -> None:
         if not self.ended.done():
             self.ended.set_result(how)
-            self.hear({"lost": how}, {})
+            for place in range(len(self._replies)):
+                self.hear({"lost": how, "had_begun": not place}, {})
             self._end()
 
     def hear(self, message: Message, tensors: Tensors) -> None:
-        if not self._reply.done():
-            self._reply.set_result((message, tensors))
+        if not self._replies:
+            return
+        self._alarm.cancel()
+        self.last_seconds = time.perf_counter() - self._began
+        if not (reply := self._replies.popleft()).done():
+            reply.set_result((message, tensors))
+        if self._replies:
+            self._time(self._timeout)
 
-    async def _next_reply(self, seconds: float) -> tuple[Message, Tensors]:
-        alarm = self._loop.call_later(seconds, self._give_up, seconds)
-        try:
-            message, tensors = await self._reply
-        finally:
-            alarm.cancel()
-        if "lost" in message:
-            raise ReplicaLost(message["lost"])
-        if "error" in message:
-            raise error_from_record(message["error"])
-        return message, tensors
+    def _expect(self, seconds: float) -> Reply:
+        if not self._replies:
+            self._time(seconds)
+        self._replies.append(self._loop.create_future())
+        return self._replies[-1]
+
+    def _time(self, seconds: float) -> None:
+        self._began = time.perf_counter()
+        self._alarm = self._loop.call_later(seconds, self._give_up, seconds)
 
     def _give_up(self, seconds: float) -> None:
         self.close(f"gave no answer in {format_duration(seconds)}")
@@ -85,6 +102,14 @@ class Replica(ABC):
 
     @abstractmethod
     def _end(self) -> None: ...
+
+
+def _opened(message: Message) -> Message:
+    if "lost" in message:
+        raise ReplicaLost(message["lost"], message["had_begun"])
+    if "error" in message:
+        raise error_from_record(message["error"])
+    return message
 
 
 class Station(ABC):

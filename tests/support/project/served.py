@@ -22,7 +22,7 @@ class Moody(nn.Linear):
                 raise ValueError("the kettle is empty")
             if EXIT in orders:
                 os._exit(3)
-            time.sleep(99 * (HANG in orders) + 0.3 * (SLOW in orders))
+            time.sleep(99 * (HANG in orders) + 0.6 * (SLOW in orders))
         return super().forward(rows)
 
 

@@ -1,0 +1,3 @@
+name: mlp
+model: {factory: mlp.py:build, args: {kind: tiny}}
+data: {train: mlp.py:data}
