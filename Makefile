@@ -2,14 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu bench
 
 demo: $(INSTALLED)
 	$(BIN)/dlctl train examples/digits/run.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q dlctl
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -17,7 +19,15 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+gpu: $(INSTALLED)
+	$(BIN)/python -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(BIN)/pytest -m gpu -rA
+
+bench: $(INSTALLED)
+	$(INSTALL) '.[bench]'
+	$(BIN)/python -m benchmarks $(ONLY)
+
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@

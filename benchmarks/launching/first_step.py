@@ -1,9 +1,9 @@
-"""From the command to the first step of one DDP script on two namespace hosts. It needs root.
+"""From the command to the first step on two namespace hosts, for one model. It needs root.
 
 The peers find the project on the hosts already, and are started over SSH.
 """
 
-import compileall
+import itertools
 import os
 import shlex
 import shutil
@@ -14,13 +14,12 @@ import time
 from pathlib import Path
 
 from benchmarks.figures import Targets, in_turns, print_table, ratio
-from tests.support import ROOT
 from tests.support.command import DLCTL
 from tests.support.namespaces import NetworkLab
 from tests.support.sshd import free_port
 
-REPEATS = 11
-BARE = "bare ssh + python"
+REPEATS = 7
+BARE, UNCACHED = "bare ssh + python", "dlctl, run file, new verdict"
 
 
 class Bench:
@@ -80,16 +79,26 @@ def torchrun(rank, address, port):
     return [], ["-m", "torch.distributed.run", *flags, "ddp.py"]
 
 
+def accelerate(rank, address, port):
+    """Without --multi_gpu it trains each host alone, so the script is given its rank too."""
+    flags = ["--num_machines=2", "--num_processes=2", f"--machine_rank={rank}", "--cpu"]
+    flags += [f"--main_process_ip={address}", f"--main_process_port={port}"]
+    return bare(rank, address, port)[0], ["-m", "accelerate.commands.launch", *flags, "ddp.py"]
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, NetworkLab(Path(folder, "lab")) as lab:
-        bench = Bench(lab, Path(folder))
+        os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
+        bench, seeds = Bench(lab, Path(folder)), itertools.count(1)
         contenders = {
             BARE: lambda: bench.over_ssh(bare),
             "dlctl, script": lambda: bench.dlctl("ddp.py"),
+            "dlctl, run file": lambda: bench.dlctl("run.yaml"),
+            UNCACHED: lambda: bench.dlctl("run.yaml", f"--set=training.seed={next(seeds)}"),
+            "accelerate": lambda: bench.over_ssh(accelerate),
             "torchrun": lambda: bench.over_ssh(torchrun),
             "torchrunx": bench.torchrunx,
         }
-        compileall.compile_dir(ROOT / "dlctl", quiet=1)  # as pip has done for the peers
         in_turns(contenders, 1)  # fills the caches
         results = in_turns(contenders, REPEATS)
     print_table("Seconds to the first step", results, BARE)
@@ -97,6 +106,8 @@ def main():
     targets.at_most("script / bare ssh", ratio(results, "dlctl, script", BARE), 1.25)
     for peer in ("torchrun", "torchrunx"):
         targets.at_most(f"script / {peer}", ratio(results, "dlctl, script", peer), 1)
+    targets.at_most("run file / torchrun", ratio(results, "dlctl, run file", "torchrun"), 1)
+    targets.at_most("with a new verdict", ratio(results, UNCACHED, "torchrun"), 1.5)
     return targets.exit_code
 
 

@@ -6,7 +6,7 @@ import gc
 import io
 import signal
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -34,7 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
+for each in (
     init,
     train,
     memory_report,
@@ -48,7 +48,7 @@ for command in (
     clean,
     schema,
 ):
-    app.command(command.__name__.replace("_", "-"))(command)
+    app.command(each.__name__.replace("_", "-"))(each)
 app.add_typer(cluster, name="cluster")
 
 
@@ -66,6 +66,16 @@ def _options(
     ] = False,
 ) -> None:
     """Train PyTorch models on the SSH machines you already have."""
+
+
+def _without_flag_types(command: Any) -> Any:
+    """typer's help shows <bool> after a flag, as if it took a value."""
+    for parameter in command.params:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for inner in getattr(command, "commands", {}).values():
+        _without_flag_types(inner)
+    return command
 
 
 def _stop(number: int, _frame: object) -> NoReturn:
@@ -87,15 +97,16 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
     error: DlctlError
     try:
-        sys.exit(app(arguments, prog_name="dlctl", standalone_mode=False, obj=for_script))
+        command = _without_flag_types(typer.main.get_command(app))
+        sys.exit(command(arguments, prog_name="dlctl", standalone_mode=False, obj=for_script))
     except DlctlError as known:
         error = known
     except typer.TyperException as usage:
         context = getattr(usage, "ctx", None)
-        command = context.command_path if context else "dlctl"
+        typed = context.command_path if context else "dlctl"
         has_script = any(each.endswith(".py") or each == "-m" for each in arguments)
         hint = "a script's own arguments go after --" if has_script else ""
-        error = SpecError(usage.format_message(), hint, f"see `{command} --help`")
+        error = SpecError(usage.format_message(), hint, f"see `{typed} --help`")
     result = error.result or RunResult.never_started(error)
     if "--json" in arguments:
         print_json(result.to_json())

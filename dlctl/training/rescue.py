@@ -101,6 +101,7 @@ class Rescue:
             return None
         if self._committed_on_gpu is None:
             return self._save()
+        torch.cuda.set_device(self._device)  # a new thread starts on GPU 0, which is another's
         # The training stream may be stuck behind a collective.
         side = torch.cuda.Stream(self._device)
         side.wait_event(self._committed_on_gpu)

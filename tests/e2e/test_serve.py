@@ -94,7 +94,10 @@ def test_metadata_health_and_the_line_that_it_prints(server):
     assert "memory: fits" in server.said
     assert curl_line_of(server)["outputs"][0]["shape"] == [1, 3]
     families = text_string_to_metric_families(server.ask("/metrics").body.decode())
-    assert {"dlctl_requests", "dlctl_batch_rows"} < {each.name for each in families}
+    names = "requests request_seconds batch_rows queue_requests replicas_ready replicas_wanted"
+    names += " replicas_lost updates model_version"
+    assert {f"dlctl_{name}" for name in names.split()} < {each.name for each in families}
+    assert server.infer(ONE).status == server.ask(f"{server.model}/example").status == 200
 
 
 def curl_line_of(server, env=None):

@@ -81,4 +81,5 @@ def test_the_allocator_rounds_splits_and_merges():
 def test_the_profile_against_a_real_gpu(name):
     run = settings_of(name, {"batch_size": 128, "precision": "bf16"})
     report = report_of(run, device="cuda", verify=True)
+    print(f"{name}: predicted {report.peak_bytes:,} bytes, measured {report.measured_peak_bytes:,}")
     assert report.peak_bytes == pytest.approx(report.measured_peak_bytes, rel=0.15)

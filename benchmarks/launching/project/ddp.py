@@ -1,4 +1,4 @@
-"""One step of stock DDP. It notes when that is done."""
+"""One step of stock DDP, and the same for a run file. Each notes when that is done."""
 
 import os
 import time
@@ -15,6 +15,15 @@ def note_step():
 
 def build():
     return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+def data():
+    return torch.utils.data.TensorDataset(torch.randn(64, 784), torch.randint(10, (64,)))
+
+
+class Noting:
+    def post_update(self, context):
+        note_step()
 
 
 def train():

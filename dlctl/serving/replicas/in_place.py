@@ -38,6 +38,8 @@ class ThreadReplica(Replica):
         self._batches.put(None)
 
     def _work(self, runner: Future[Runner]) -> None:
+        if self.seat.device != "cpu":
+            torch.cuda.set_device(self.seat.device)
         self._answer(lambda: ({"signature": runner.result().signature}, {}))
         while inputs := self._batches.get():
             self._answer(functools.partial(runner.result().run, inputs))

@@ -1,0 +1,58 @@
+"""What only a GPU can show. `make gpu` runs these, and the others that are marked so."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import dlctl
+from dlctl.hosts.outfit import TRAINING_MODULES
+from dlctl.serving.replicas.on_hosts import WARM_MODULES
+from tests.support.command import events_of
+from tests.support.project import nets, sets
+from tests.support.reference import assert_same_weights, train_plainly
+
+FORKING = """
+import importlib, os, sys, torch
+def refuse(*_):
+    raise AssertionError("CUDA was asked for before the fork")
+asking, starting = torch.cuda.is_available, torch.cuda._lazy_init
+torch.cuda.is_available = torch.cuda._lazy_init = refuse
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+torch.cuda.is_available, torch.cuda._lazy_init = asking, starting
+if not os.fork():
+    os._exit(int(torch.zeros(1, device="cuda" if asking() else "cpu")))
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize("where", ["anywhere", pytest.param("with a GPU", marks=pytest.mark.gpu)])
+def test_what_the_warm_parent_imports_leaves_cuda_to_its_children(where):
+    subprocess.run([sys.executable, "-c", FORKING, *TRAINING_MODULES, *WARM_MODULES], check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_nccl_with_a_device_for_each_worker_through_a_fault(warm, precision, tmp_path):
+    workers = min(2, torch.cuda.device_count())
+    fault = {"do": "SIGKILL", "rank": workers - 1, "call": 4, "mark": str(tmp_path / "mark")}
+    settings = {"training.device": "cuda", "training.precision": precision}
+    settings |= {"step": {"factory": "nets.py:faulty_step", "args": fault}}
+    run = warm.train(workers, settings | {"recovery.max_restarts": 1})
+    assert len({task.device for task in run.state.tasks.values()} - {"cpu"}) == workers
+    assert run.state.restarts == 1
+    plain = train_plainly(nets.mlp, sets.points(), 4 * workers)
+    assert_same_weights(run.weights, plain, 1e-4 if precision == "fp32" else 0.1)
+
+
+@pytest.mark.gpu
+def test_a_worker_reserves_what_was_predicted(project):
+    settings = {"training.device": "cuda", "model.args.hidden": 1 << 22}
+    result = dlctl.train(project / "run.yaml", overrides=settings, run_dir=project / "out")
+    parts = events_of(result.run_dir, "memory")[0]["report"]["tasks"][0]["parts"]
+    predicted = sum(parts.values()) - parts["context"]
+    measured = events_of(result.run_dir, "status")[-1]["peak_bytes"]
+    print(f"predicted {predicted:,} bytes, reserved {measured:,}")
+    assert predicted == pytest.approx(measured, rel=0.15)
