@@ -57,11 +57,11 @@ def with_stock_script(lab, project, hosts, *arguments):
             cwd=project,
             env=os.environ | {"GLOO_SOCKET_IFNAME": "eth0"},
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             text=True,
         )
         for rank, host in enumerate(hosts)
     ]
-    printed = [node.communicate()[0] for node in nodes]
-    assert nodes[0].returncode == 0, "the stock script failed"
-    return list(map(json.loads, printed[0].splitlines()))
+    [(printed, errors), *_] = [node.communicate() for node in nodes]
+    assert nodes[0].returncode == 0, errors
+    return list(map(json.loads, printed.splitlines()))

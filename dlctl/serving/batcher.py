@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from dlctl.errors import DlctlError, InferenceError, QueueFullError, UnavailableError
 from dlctl.serving.replicas.base import Replica, ReplicaLost
+from dlctl.serving.separability import Separability
 from dlctl.serving.settings import InferenceSettings
 from dlctl.serving.tensors import Answer, Tensors, joined, kind_of, rows_of
 
@@ -34,7 +35,8 @@ class Batcher:
     """It lives in one event loop."""
 
     def __init__(self, settings: InferenceSettings) -> None:
-        self.merges = settings.inference_mode == "batched"
+        self._merges = settings.inference_mode == "batched"
+        self._separability = Separability()
         self.waiting = 0
         """Requests in the queue."""
         self.on_batch: Callable[[int], None] = lambda rows: None
@@ -76,7 +78,9 @@ class Batcher:
         rows, limit = next(iter(inputs.values())).shape[0], self._settings.batch_limit
         if rows <= limit:
             return self._enqueue(inputs, counts=True)
-        pieces = [rows_of(inputs, start, start + limit) for start in range(0, rows, limit)]
+        # Not all of one size, or their answers would not show that they can be joined.
+        cuts = sorted({*range(0, rows, limit), rows - (rows % limit == 0), rows})
+        pieces = [rows_of(inputs, start, stop) for start, stop in itertools.pairwise(cuts)]
         answers = [self._enqueue(piece, counts=piece is pieces[-1]) for piece in pieces]
         whole = self._loop.create_task(self._put_together(pieces, answers))
         whole.add_done_callback(lambda _: _drop(answers))
@@ -131,7 +135,7 @@ class Batcher:
         for replica in in_turn:
             if replica not in self._held:
                 return replica
-        for replica in in_turn if self.merges else ():
+        for replica in in_turn if self._merges else ():
             if self._held[replica] == 1 and replica.last_seconds < _QUICK_SECONDS:
                 limit = self._settings.batch_limit
                 rows = sum([job.rows for job in itertools.islice(self._queue, limit)])
@@ -142,7 +146,7 @@ class Batcher:
         """The oldest job, and those of its shape that fit beside it."""
         batch: list[_Job] = []
         passed: list[_Job] = []
-        room, most_mates = self._settings.batch_limit, sys.maxsize if self.merges else 0
+        room, most_mates = self._settings.batch_limit, sys.maxsize if self._merges else 0
         while self._queue and room and len(batch) <= most_mates and len(passed) < _MOST_PASSED_OVER:
             job = self._queue.popleft()
             if not job.answer.done():
@@ -152,6 +156,8 @@ class Batcher:
                     continue
                 batch.append(job)
                 room, most_mates = room - job.rows, min(most_mates, job.most_mates)
+                if job is batch[0] and not self._separability.is_likely(job.kind):
+                    most_mates = 0
             self.waiting -= job.counts
         self._queue.extendleft(reversed(passed))
         return batch
@@ -168,8 +174,8 @@ class Batcher:
                 self._try_again(batch, (len(batch) - 1) // 2)  # halving finds the one that raised
             else:
                 _fail(batch[0], error)
-        if answer and batch[1:] and not answer.has_rows(rows):
-            self.merges, answer = False, None  # no request's share of it can be told
+        if answer and not self._separability.note(batch[0].kind, rows, answer) and batch[1:]:
+            answer = None  # no request's share of it can be told
             self._try_again(batch, 0)
         self._release(replica)
         self._dispatch()  # first, so that the replica works while the answers go out

@@ -12,7 +12,7 @@ from dlctl.errors import DlctlError, HostError, SpecError
 from dlctl.serving.batcher import Batcher
 from dlctl.serving.replicas.base import Replica, ReplicaLost, Station, Version
 from dlctl.serving.settings import InferenceSettings
-from dlctl.serving.tensors import Tensors
+from dlctl.serving.tensors import Answer, Tensors
 from dlctl.serving.weights import Weights
 from dlctl.spec.placement import PlacedTask
 from dlctl.spec.units import format_duration
@@ -35,8 +35,7 @@ class Engine:
         say: Callable[[str], None],
     ) -> None:
         self.batcher, self.seats = Batcher(settings), seats
-        self.sample: Tensors | None = None
-        """A request that a new replica has to answer before it gets others."""
+        self._sample: tuple[Tensors, bool] | None = None
         self.counts: Counter[str] = Counter()
         self._station, self._timeout, self._say = station, settings.timeout, say
         self._seated: dict[PlacedTask, Replica] = {}
@@ -46,6 +45,12 @@ class Engine:
     async def start(self, weights: Weights) -> None:
         await self._change_to(Version(1, weights), needs_all=True)
         self._keepers.append(asyncio.create_task(self._refuse_while_empty()))
+
+    def keep_as_sample(self, inputs: Tensors, answer: Answer) -> None:
+        """The first that is given. Each new replica has to answer it before it gets others."""
+        if self._sample is None:
+            own = {name: each._replace(data=bytes(each.data)) for name, each in inputs.items()}
+            self._sample = own, answer.is_finite()
 
     async def update(self, weights: Weights) -> int:
         """Returns the new version's number. If it raises, the old one is still served."""
@@ -90,7 +95,6 @@ class Engine:
         for replica in self._seated.values():
             self.batcher.retire(replica)
         self.version, self.signature = version, replicas[0].signature
-        self.batcher.merges &= not self.signature or self.signature["has_rows"]
         self._seated = {replica.seat: replica for replica in replicas}
         for replica in replicas:
             self.batcher.add(replica)
@@ -100,12 +104,8 @@ class Engine:
         replica = await self._station.start(seat, version)
         with contextlib.ExitStack() as unless_warm:
             unless_warm.callback(replica.close)
-            try:
-                if self.sample:
-                    await replica.run(self.sample)
-            except (DlctlError, ReplicaLost) as error:
-                problem = f"with {version.weights.origin}, a request fails that did not before"
-                raise SpecError(problem, str(error)) from None
+            if self._sample:
+                await _try_out(replica, *self._sample, version.weights.origin)
             unless_warm.pop_all()
         return replica
 
@@ -124,8 +124,8 @@ class Engine:
         while True:
             try:
                 return await self._new_replica(seat, self.version)
-            except DlctlError as error:
-                if said != (said := error.message):
+            except Exception as error:  # this process may be out of descriptors, for one
+                if said != (said := str(error).partition("\n")[0]):
                     self._say(f"{who} cannot start yet: {said}")
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
@@ -140,3 +140,15 @@ class Engine:
             elif (seconds := loop.time() - last_seen) > self._timeout:
                 problem = f"there has been no replica for {format_duration(seconds)}"
                 self.batcher.refuse_waiting(problem, "try again later")
+
+
+async def _try_out(replica: Replica, inputs: Tensors, was_finite: bool, origin: str) -> None:
+    try:
+        answer = await replica.run(inputs)
+    except ReplicaLost as loss:
+        raise HostError(f"with {origin}, a new replica {loss}", "try again") from None
+    except DlctlError as error:
+        raise SpecError(f"with {origin}, a request fails that did not before", str(error)) from None
+    if was_finite and not answer.is_finite():
+        hint = "take weights from an earlier step"
+        raise SpecError(f"with {origin}, the model's outputs are no longer finite", hint)

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -101,6 +101,7 @@ class ParallelInference:
 
     def output(self, *inputs: Any, **named: Any) -> Any:
         """The model's result for these rows, as tensors on the CPU."""
+        self._check_may_wait()
         future = self.submit(*inputs, **named)
         try:
             return future.result().output
@@ -118,10 +119,15 @@ class ParallelInference:
 
     def update_model(self, model: nn.Module | Mapping[str, torch.Tensor]) -> int:
         """Serve these weights from now on, and return their version. Bad ones raise SpecError."""
-        return self._call(self._engine.update(self._weights("the update", model))).result()
+        self._check_may_wait()
+        try:
+            return self._call(self._engine.update(self._weights("the update", model))).result()
+        except CancelledError:
+            raise UnavailableError("it was shut down during the update") from None
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Requests under way get `timeout` seconds. Each then has its result, or an error."""
+        self._check_may_wait()
         with self._admitting:
             if self._is_closed:
                 return
@@ -139,6 +145,11 @@ class ParallelInference:
     @property
     def _is_in_place(self) -> bool:
         return self._settings.inference_mode == "inplace"
+
+    def _check_may_wait(self) -> None:
+        if asyncio._get_running_loop() is self._loop:
+            problem = "a future's callback runs on the thread that answers requests"
+            raise SpecError(f"{problem}, so it cannot wait for one", "use submit there")
 
     def _call(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         with self._admitting:
@@ -173,9 +184,7 @@ class ParallelInference:
 
     async def _predict(self, inputs: Tensors) -> Prediction:
         answer = await self._engine.batcher.submit(inputs)
-        if self._engine.sample is None:
-            first = rows_of(inputs, 0, self._settings.batch_limit).items()
-            self._engine.sample = {name: raw._replace(data=bytes(raw.data)) for name, raw in first}
+        self._engine.keep_as_sample(rows_of(inputs, 0, self._settings.batch_limit), answer)
         return Prediction(rebuild(answer.form, answer.outputs), answer.version)
 
     def _weights(self, origin: str, model: nn.Module | Mapping[str, torch.Tensor]) -> Weights:
@@ -183,6 +192,9 @@ class ParallelInference:
         if not isinstance(state, Mapping):
             raise SpecError(f"{origin} is a {type(state).__name__}", "pass a model or a state_dict")
         tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
+        if any("_packed_params" in name for name in state):
+            hint = "pass the float model, and quantize it once inside `predict`"
+            raise SpecError(f"{origin} has quantized weights, which cannot be copied", hint)
         if any(map(nn.parameter.is_lazy, tensors.values())):
             raise SpecError(f"{origin} has lazy layers with no weights yet", "call it once first")
         writers: dict[str, Writer] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import resource
 import signal
 import time
 from collections.abc import Callable
@@ -12,12 +13,12 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from dlctl.errors import DlctlError, StoppedError
+from dlctl.errors import DlctlError, HostError, StoppedError
 from dlctl.records.folder import RunFolder
 from dlctl.serving.engine import Engine
 from dlctl.serving.http.access import Access
 from dlctl.serving.http.listener import listening
-from dlctl.serving.http.protocol import Protocol
+from dlctl.serving.http.protocol import Protocol, as_json
 from dlctl.serving.http.routes import Routes
 from dlctl.serving.run_weights import RunWeights
 from dlctl.serving.served_run import Audience, Prepared, load_served, prepare
@@ -50,7 +51,8 @@ class Service:
             while self.folder.is_supervised and not self._source.find():
                 time.sleep(_WATCH_SECONDS / 4)
         file = load_served(self.folder, self.changes, self.settings)
-        self._found = self._source.find()
+        self._found = self._warned_of = self._source.find()
+        _allow_many_connections()
         weights = self._source.take(self._found)
         with contextlib.ExitStack() as ending, file.locating_errors():
             prepared = prepare(
@@ -68,7 +70,9 @@ class Service:
         if stopped.done():
             return stopped.result()
         starting.result()
-        routes = Routes(name, engine, self.access, self._reload)
+        routes = Routes(name, engine, self.access, self._reload, 4 * self.most_request_bytes)
+        sample = routes.protocol.read(as_json(routes.protocol.example()), None).inputs
+        engine.keep_as_sample(sample, await engine.batcher.submit(sample))
         watching = asyncio.create_task(self._watch()) if self.watches else None
         try:
             async with listening(
@@ -88,14 +92,18 @@ class Service:
             found = await asyncio.wrap_future(in_background(self._source.find))
             if if_changed and found in (None, self._found):
                 return
-            self._found = found
             try:
                 weights = await asyncio.wrap_future(in_background(self._source.take, found))
                 number = await self._engine.update(weights)
             except DlctlError as error:
-                kept = f"version {self._engine.version.number} is still served"
-                self.audience.warn("; ".join([error.message, *error.hints[:-1], kept]))
+                if not isinstance(error, HostError):  # which may pass, so --watch tries again
+                    self._found = found
+                if not if_changed or found != self._warned_of:
+                    self._warned_of, kept = found, self._engine.version.number
+                    said = [error.message, *error.hints[:-1], f"version {kept} is still served"]
+                    self.audience.warn("; ".join(said))
                 raise
+            self._found = found
             self.audience.say(f"version {number}: {weights.origin}")
 
     async def _watch(self) -> None:
@@ -103,6 +111,12 @@ class Service:
             await asyncio.sleep(_WATCH_SECONDS)
             with contextlib.suppress(DlctlError, OSError):
                 await self._reload(if_changed=True)
+
+
+def _allow_many_connections() -> None:
+    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(now, min(most % (1 << 63), 1 << 16)), most))
 
 
 def _first_signal() -> asyncio.Future[StoppedError]:

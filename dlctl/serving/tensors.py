@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dlctl.agent.frames import Message, encode
 
 Bytes = bytes | bytearray | memoryview
+_FLOAT_CODES, _LOOKED_AT = {"float16": "e", "float32": "f", "float64": "d"}, 10_000
 
 
 class RawTensor(NamedTuple):
@@ -39,6 +41,15 @@ class Answer(NamedTuple):
 
     def has_rows(self, count: int) -> bool:
         return all(each.shape[:1] == (count,) for each in self.outputs.values())
+
+    def is_finite(self) -> bool:
+        """As far as each tensor's first values show."""
+        for each in self.outputs.values():
+            if code := _FLOAT_CODES.get(each.dtype):
+                values = struct.unpack_from(f"<{min(each.size, _LOOKED_AT)}{code}", each.data)
+                if not all(map(math.isfinite, values)):
+                    return False
+        return True
 
     def rows(self, start: int, stop: int) -> Answer:
         return Answer(rows_of(self.outputs, start, stop), self.form, self.version)

@@ -11,7 +11,7 @@ from typing import IO
 
 from dlctl.agent.files import CHUNK_BYTES
 from dlctl.agent.folders import cache_folder
-from dlctl.errors import SpecError
+from dlctl.errors import HostError
 
 Writer = Callable[[IO[bytes]], object]
 
@@ -31,7 +31,7 @@ class Weights:
         except OSError as error:
             self.close()
             hint = f"check that it is there, and the space in {cache_folder()}"
-            raise SpecError(f"cannot copy {origin}: {error.strerror}", hint) from None
+            raise HostError(f"cannot copy {origin}: {error.strerror}", hint) from None
 
     @classmethod
     def copied(cls, origin: str, paths: list[Path]) -> Weights:

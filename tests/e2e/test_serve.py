@@ -150,6 +150,13 @@ def test_a_bad_request_is_told_what_was_expected(server, body, headers, status, 
     assert (reply.status, words in reply.json["error"]) == (status, True), reply.json
 
 
+def test_a_large_reply_is_whole_and_a_huge_one_is_refused(server, folder):
+    asked = rows(count=7000).round()
+    assert_close(server.infer(asked)["scores"], model_in(folder)(asked))
+    refused = server.ask(f"{server.model}/infer", request_of(torch.zeros(50_000, 5).int()))
+    assert (refused.status, "reply would have about" in refused.json["error"]) == (413, True)
+
+
 def test_no_route_takes_a_path_and_unknown_ones_are_404(server):
     load = server.ask("/v2/repository/models/test/load", {"parameters": {"file:1/x": "/etc"}})
     assert (load.status, "no parameters" in load.json["error"]) == (400, True)
@@ -246,7 +253,7 @@ def test_kills_and_updates_under_load_fail_no_request(server, folder):
 
 
 def test_readiness_tells_the_truth_and_sigterm_drains(folder):
-    with serve(folder, *QUICK, env={"DLCTL_TOKEN": "secret"}) as server:
+    with serve(folder, *QUICK, "--timeout=3s", env={"DLCTL_TOKEN": "secret"}) as server:
         bearer = {"Authorization": "Bearer secret"}
         assert server.infer(rows(), Authorization="Bearer other").status == 401
         assert server.ask("/metrics").status == 401
@@ -261,11 +268,14 @@ def test_readiness_tells_the_truth_and_sigterm_drains(folder):
         warm_parent.resume()
         wait_until(lambda: server.ask("/v2/health/ready").json["ready"])
 
-        slow = request_of(rows(SLOW, 64))
+        slow = request_of(rows(SLOW, 40))
         under_way = server.send(f"{server.model}/infer", slow, **bearer)
         time.sleep(0.1)
+        too_slow = server.send(f"{server.model}/infer", request_of(rows(SLOW, 320)), **bearer)
+        time.sleep(0.1)
         server.process.terminate()
-        assert reply_on(under_way)["scores"].shape == (64, 3)
+        assert reply_on(under_way)["scores"].shape == (40, 3)
+        assert reply_on(too_slow).status == 503
         assert server.process.wait() == 143
     assert is_gone(warm_parent.pid)
 

@@ -55,6 +55,14 @@ async def settle(*answering):
             replica.answer()
 
 
+async def show_shapes(batcher, replica):
+    """Nothing is joined until one request of its shape has been answered."""
+    for width in (1, 2):
+        batcher.submit(request(0, width=width))
+    await settle(replica)
+    replica.batches.clear()
+
+
 def in_loop(test):
     return lambda: asyncio.run(test())
 
@@ -69,6 +77,7 @@ def batcher_with(count, **settings):
 @in_loop
 async def test_batches_are_grouped_by_shape_and_limited_in_rows():
     batcher, [replica] = batcher_with(1, batch_limit=4)
+    await show_shapes(batcher, replica)
     asked = [request(1, 2), request(3, width=2), request(4, 5, 6), request(7), request(8, width=2)]
     answers = [batcher.submit(each) for each in [*asked, request(*range(10, 19))]]
     await settle(replica)
@@ -105,6 +114,7 @@ async def test_a_full_queue_refuses_and_work_that_is_given_up_makes_room():
 @in_loop
 async def test_a_quick_replica_gets_one_full_batch_ahead():
     batcher, [replica] = batcher_with(1, batch_limit=2)
+    await show_shapes(batcher, replica)
     replica.answer(seconds=0.01)
     for number, expected in enumerate([1, 1, 2, 2, 2]):
         batcher.submit(request(number))
@@ -121,6 +131,24 @@ async def test_a_split_request_is_answered_by_one_version():
     batcher.add(new := Echo(version=2))
     await settle(old, new)
     assert (whole.result().version, new.batches, old.ended.done()) == (2, [[2], [1]], True)
+
+
+@pytest.mark.parametrize("shape_for", [lambda rows: (2, rows), lambda rows: (rows, rows)])
+def test_outputs_that_only_look_like_rows_are_never_cut_up_or_joined(shape_for):
+    async def play():
+        batcher, [replica] = batcher_with(1, batch_limit=2)
+
+        def send(inputs):
+            shape = shape_for(inputs["0"].shape[0])
+            replica.hear({"form": "0"}, {"0": RawTensor("int8", shape, bytes(shape[0] * shape[1]))})
+
+        replica._send = send
+        answers = await asyncio.gather(*(batcher.submit(request(n)) for n in range(6)))
+        assert {each.outputs["0"].shape for each in answers} == {shape_for(1)}
+        with pytest.raises(InferenceError, match="cannot be joined"):
+            await batcher.submit(request(1, 2, 3, 4))
+
+    asyncio.run(play())
 
 
 @in_loop

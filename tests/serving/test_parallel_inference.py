@@ -23,8 +23,9 @@ def model():
 
 @pytest.fixture(scope="module")
 def inference(model):
-    options = {"workers": 2, "batch_limit": 8, "timeout": 2, "predict": with_facts}
+    options = {"workers": 2, "batch_limit": 8, "timeout": 5, "predict": with_facts}
     with dlctl.ParallelInference(lambda: model, **options) as inference:
+        inference.output(rows(2))
         yield inference
 
 
@@ -78,6 +79,7 @@ def test_an_update_loses_no_request_and_bad_weights_are_refused(inference, model
         "bias is missing": {"weight": state["weight"]},
         r"bias is \[4\]": state | {"bias": torch.zeros(4)},
         "bias is not finite": state | {"bias": state["bias"] / 0},
+        "outputs are no longer finite": {k: torch.full_like(v, 3e38) for k, v in state.items()},
     }
     for words, weights in wrong.items():
         with pytest.raises(dlctl.SpecError, match=words):
@@ -91,17 +93,22 @@ def test_an_update_loses_no_request_and_bad_weights_are_refused(inference, model
     assert updating.result() == inference.version == answers[-1].version == 2
     for output, version in answers:
         assert_close(output["scores"], model(request) + (version - 1))
-    inference.update_model(model)
+    inference.update_model({f"_orig_mod.{name}": each for name, each in state.items()})
 
 
 def test_replicas_share_the_first_weights_and_shutdown_answers_everyone():
     before = set(psutil.Process().children())
     inference = dlctl.ParallelInference(
-        Moody, workers=2, inference_mode="SEQUENTIAL", queue_limit=3, predict=with_facts
+        Moody,
+        workers=2,
+        inference_mode="SEQUENTIAL",
+        queue_limit=3,
+        predict=lambda *given: with_facts(*given) | {"noise": torch.rand(1)},
     )
     request = rows()
     first, second = (inference.output(request) for _ in range(2))
     assert (first["pid"] != second["pid"], first["scores"].equal(second["scores"])) == (True, True)
+    assert first["noise"] != second["noise"]
     futures = [inference.submit(rows(HANG)), inference.submit(rows(SLOW))]
     time.sleep(0.1)
     futures += [inference.submit(rows()) for _ in range(4)]
@@ -153,6 +160,23 @@ def test_several_inputs_nested_outputs_and_hugging_face():
 def test_bad_settings(call, words):
     with pytest.raises(dlctl.SpecError, match=words):
         call()
+
+
+def test_a_callback_cannot_block_the_engine(inference):
+    errors = []
+
+    def wait_for_another(_):
+        with pytest.raises(dlctl.SpecError, match="use submit") as caught:
+            inference.output(rows())
+        errors.append(caught.value)
+
+    inference.submit(rows(SLOW)).add_done_callback(wait_for_another)
+    assert wait_until(lambda: errors, 10)
+
+
+def test_lists_of_numbers_become_one_tensor(model):
+    with in_place(model, predict=lambda model, rows: model(rows).tolist()) as inference:
+        assert_close(inference.output(request := rows(count=3)), model(request))
 
 
 def test_bad_inputs(inference):

@@ -26,3 +26,4 @@ for inputs, labels in itertools.islice(loader, int(os.environ["STEPS"])):
 mean = torch.tensor(losses).mean() / dist.get_world_size()
 dist.all_reduce(mean)
 print(mean.item())
+dist.destroy_process_group()

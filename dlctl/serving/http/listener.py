@@ -38,6 +38,8 @@ async def listening(
         await asyncio.sleep(0.05)
         while not all(each.is_idle for each in everyone) and loop.time() < deadline:
             await asyncio.sleep(0.01)
+        await routes.give_up()
+        await asyncio.sleep(0.05)
         for connection in list(everyone):
             connection.abort()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import math
 import struct
@@ -15,6 +16,7 @@ from dlctl.serving.http.refusal import Refusal, shown
 from dlctl.serving.tensors import Answer, Bytes, RawTensor, Tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+_TEXT_BYTES, _VALUES_AT_ONCE = 20, 20_000
 
 
 class Question(NamedTuple):
@@ -52,6 +54,14 @@ class Protocol:
         self._name = name
         self._inputs = {each.name: each for each in map(_Input, signature["inputs"])}
         self._outputs = {each["key"]: each for each in signature["outputs"]}
+        self._values_in_a_row = sum(math.prod(each["most"]) for each in signature["inputs"]) or 1
+        self._bytes_for_a_row = {
+            name: [
+                math.prod(each["most"]) * size
+                for size in (_TEXT_BYTES, struct.calcsize(DATATYPES[each["dtype"]].code))
+            ]
+            for name, each in self._outputs.items()
+        }
 
     def metadata(self, version: int) -> Message:
         def listed(name: str, facts: Message) -> Message:
@@ -110,7 +120,13 @@ class Protocol:
             raise Refusal(f"id is {shown(request_id)}; expected text")
         return Question(self._in_order(found), self._wanted(document), request_id)
 
-    def write(self, request: Question, answer: Answer) -> tuple[bytes, int | None]:
+    def reply_bytes(self, request: Question) -> float:
+        """About how many, if outputs grow as inputs do."""
+        scale = sum([each.size for each in request.inputs.values()]) / self._values_in_a_row
+        sizes = self._bytes_for_a_row
+        return scale * sum([sizes[name][is_binary] for name, is_binary in request.wanted.items()])
+
+    async def write(self, request: Question, answer: Answer) -> tuple[bytes, int | None]:
         """The body, and its JSON's length if tensors follow that."""
         entries, blobs = [], []
         for name, is_binary in request.wanted.items():
@@ -121,13 +137,19 @@ class Protocol:
             if is_binary:
                 entry["parameters"] = {"binary_data_size": len(tensor.data)}
                 blobs.append(tensor.data)
+            elif tensor.size <= _VALUES_AT_ONCE:
+                entry["data"] = orjson.Fragment(as_json(values_of(tensor)))
             else:
-                entry["data"] = values_of(tensor)
+                entry["data"] = orjson.Fragment(await _text_in_pieces(tensor))
             entries.append(entry)
-        reply = {"model_name": self._name, "model_version": str(answer.version), "outputs": entries}
+        reply: Message = {
+            "model_name": self._name,
+            "model_version": str(answer.version),
+            "outputs": entries,
+        }
         if request.id is not None:
-            reply["id"] = request.id
-        text = as_json(reply)
+            reply["id"] = orjson.Fragment(as_json(request.id))
+        text = orjson.dumps(reply)
         return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
 
     def _in_order(self, found: Tensors) -> Tensors:
@@ -179,6 +201,15 @@ def as_json(document: Any) -> bytes:
     except TypeError:  # a lone surrogate, or a very large number
         pass
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+async def _text_in_pieces(tensor: RawTensor) -> bytes:
+    """Other requests get their turns meanwhile."""
+    flat, pieces = tensor._replace(shape=(tensor.size,)), []
+    for start in range(0, tensor.size, _VALUES_AT_ONCE):
+        pieces += [b",", as_json(values_of(flat.rows(start, start + _VALUES_AT_ONCE)))[1:-1]]
+        await asyncio.sleep(0)
+    return b"".join([b"[", *pieces[1:], b"]"])
 
 
 def _length(header: str, most: int) -> int:

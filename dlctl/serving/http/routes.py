@@ -18,6 +18,7 @@ from dlctl.serving.http.messages import Request, Response
 from dlctl.serving.http.metrics import Metrics
 from dlctl.serving.http.protocol import JSON_LENGTH, Protocol, as_json, parse_object
 from dlctl.serving.http.refusal import Refusal, shown
+from dlctl.spec.units import format_size
 
 Route = Callable[[Request, str | None], Awaitable[Response]]
 _OF_A_MODEL = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/[a-z]+)?")
@@ -35,12 +36,13 @@ class Routes:
         engine: Engine,
         access: Access,
         reload: Callable[[], Awaitable[object]],
+        most_reply_bytes: int,
     ) -> None:
         assert engine.signature
         self.protocol = Protocol(name, engine.signature)
         self.is_draining = False
         self._name, self._engine, self._access = name, engine, access
-        self._reload = reload
+        self._reload, self._most_reply_bytes = reload, most_reply_bytes
         self._metrics, self._usual_path = Metrics(engine), f"/v2/models/{name}/infer"
         self._table: dict[str, tuple[str, Route]] = {
             "/v2": ("GET", self._server),
@@ -81,6 +83,10 @@ class Routes:
             if request.path.endswith("/infer"):
                 self._metrics.statuses[status] += 1
 
+    async def give_up(self) -> None:
+        """All that still wait get a 503."""
+        await self._engine.close(0)
+
     def _find(self, method: str, path: str) -> tuple[Route, str | None]:
         if path == self._usual_path and method == "POST":
             return self._infer, None
@@ -101,9 +107,15 @@ class Routes:
     async def _infer(self, request: Request, version: str | None) -> Response:
         began = time.perf_counter()
         asked = self.protocol.read(request.body(), request.headers.get(_JSON_LENGTH))
+        if (size := self.protocol.reply_bytes(asked)) > self._most_reply_bytes:
+            problem = f"the reply would have about {format_size(size)}"
+            limit = f"{format_size(self._most_reply_bytes)} (four times --max-request-size)"
+            raise Refusal(
+                f"{problem}, and may have {limit}; send fewer rows, or ask for binary", 413
+            )
         answer = await self._engine.batcher.submit(asked.inputs)
         _check_version(version, answer.version)
-        body, json_length = self.protocol.write(asked, answer)
+        body, json_length = await self.protocol.write(asked, answer)
         self._metrics.seconds.observe(time.perf_counter() - began)
         if json_length is None:
             return Response(body, _JSON)

@@ -38,7 +38,9 @@ def load_weights(model: nn.Module, files: Mapping[str, str], origin: str) -> Non
 
 
 def _load_whole(model: nn.Module, path: str, origin: str) -> None:
-    given = load_file(path)
+    # torch.compile's wrapper puts this into the names, and either side may have one.
+    names = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    given = {names.get(k.replace("_orig_mod.", ""), k): each for k, each in load_file(path).items()}
     try:
         missing, unexpected = model.load_state_dict(given, strict=False)
         fits = not unexpected and set(missing) <= set(unsavable_keys(model))

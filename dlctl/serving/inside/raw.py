@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -32,8 +33,9 @@ def from_raw(raw: RawTensor) -> torch.Tensor:
 
 def flatten(value: Any, found: dict[str, torch.Tensor], name: str = "") -> Any:
     """Puts its tensors into `found`, and returns its form. All else is left out, as None."""
-    if isinstance(value, list) and value and all(isinstance(x, int | float) for x in value):
-        value = torch.tensor(value)
+    if isinstance(value, list) and _starts_with_number(value):
+        with contextlib.suppress(TypeError, ValueError):
+            value = torch.tensor(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.tensor(value)
     if isinstance(value, torch.Tensor):
@@ -52,6 +54,12 @@ def flatten(value: Any, found: dict[str, torch.Tensor], name: str = "") -> Any:
     for item in value:
         items.append(flatten(item, found, f"{stem}{sum(map(bool, items))}"))
     return items if any(items) else None
+
+
+def _starts_with_number(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and _starts_with_number(value[0])
+    return isinstance(value, int | float)
 
 
 def rebuild(form: Any, tensors: Tensors) -> Any:

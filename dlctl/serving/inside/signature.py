@@ -45,24 +45,30 @@ def find_signature(
     trials = [(batch(1, endless, fill), single)]
     if batch_limit > 1:
         trials.append((full := batch(batch_limit, endless, fill), run(full)))
+    whole = trials[-1][1]
+    if whole.keys() != single.keys():
+        hint = "set `predict` to a function that stacks them, with a row for each input row"
+        raise SpecError("the model returns more tensors when it gets more rows", hint)
+    has_rows = all(
+        single[key].shape[:1] == (1,) and each.shape == (batch_limit, *single[key].shape[1:])
+        for key, each in whole.items()
+    )
     limits = [n.max for s in _specs(example) for n in s.shape if not isinstance(n, int)]
     if limits:
         with contextlib.suppress(Exception):  # a model may take only some lengths
             trials.append((short := batch(1, min(_SHORT, min(limits) // 2), fill), run(short)))
     largest, smallest = trials[0][0], batch(2, 0, fill)
     sample = min((inputs for inputs, _ in trials), key=lambda x: sum(map(torch.numel, x.values())))
-    has_rows = all(
-        each.shape[:1] == next(iter(inputs.values())).shape[:1]
-        for inputs, outputs in trials
-        for each in outputs.values()
-    )
     inputs = [
         _described(key, [largest[key], smallest[key]])
         | {"most": largest[key].shape, "sample": sample[key].shape}
         | {"fill": int(bool(fill) or is_mask(key))}
         for key in largest
     ]
-    outputs = [_described(key, [each[key] for _, each in trials]) for key in single]
+    outputs: list[Message] = [
+        _described(key, [each[key] for _, each in trials]) | {"most": single[key].shape}
+        for key in single
+    ]
     for each in outputs if has_rows else ():
         each["shape"][0] = -1
     return {"inputs": inputs, "outputs": outputs, "has_rows": has_rows}

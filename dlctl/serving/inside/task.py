@@ -7,6 +7,7 @@ import functools
 import io
 import os
 import pickle
+import secrets
 import socket
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 from dlctl.agent.folders import CODE
 from dlctl.agent.frames import Message, read_frame
 from dlctl.agent.link import TaskLink
+from dlctl.model.randomness import seed_everything
 from dlctl.serving.inside.recipes import Recipe, recipe_in_project, recipe_of_caller
 from dlctl.serving.inside.runner import Runner, reply_to
 from dlctl.serving.tensors import RawTensor, Tensors, on_the_wire
@@ -41,6 +43,7 @@ def serve(link: TaskLink) -> None:
                 torch.cuda.set_device(device)
             recipe = _recipe(order["recipe"], link.folder, files)
             runners.append(Runner(recipe, files, order["origin"], device, order["batch_limit"]))
+            seed_everything(secrets.randbits(63))  # or replicas that sample would all draw the same
             return {"signature": runners[0].signature}, {}
 
         _send(connection, *reply_to(load))
