@@ -52,6 +52,7 @@ def cuda_kernels(computing: bool) -> Iterator[None]:
     try:
         with (
             patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]),
+            patch("dlctl.model.learner.can_fuse", lambda *_: False),
             patch.multiple(Tensor, cuda=_stay, to=_to_cpu(Tensor.to)),
             patch.multiple(nn.Module, cuda=_stay, to=_to_cpu(nn.Module.to)),
         ):

@@ -60,12 +60,31 @@ def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimize
     if not trainable:
         hint = "at least one needs requires_grad=True"
         raise SettingError(("model",), "the model has no parameters to train", hint)
-    wants_model = parameter_names(resolve(config.optimizer, key))[:1] == ["model"]
-    optimizer = build(config.optimizer, key, model if wants_model else trainable)
+    factory = resolve(config.optimizer, key)
+    wants_model = parameter_names(factory)[:1] == ["model"]
+    faster = {"fused": True} if can_fuse(factory, config.optimizer.args, trainable) else {}
+    optimizer = build(config.optimizer, key, model if wants_model else trainable, **faster)
     if not hasattr(optimizer, "param_groups"):
         problem = f"{config.optimizer.factory} returned {type(optimizer).__name__}"
         raise SettingError(key, problem, "return one torch.optim.Optimizer")
     return optimizer
+
+
+def can_fuse(factory: Any, args: dict[str, Any], parameters: list[nn.Parameter]) -> bool:
+    """On a CPU, torch's default Adam makes several passes and copies where one would do."""
+    return (
+        factory in (torch.optim.Adam, torch.optim.AdamW)
+        and not args.keys() & {"foreach", "differentiable", "capturable"}
+        and all(
+            each.device.type == "cpu" and each.dtype == torch.float32 and each.is_contiguous()
+            for each in parameters
+        )
+    )
+
+
+def _is_laid_out_otherwise(gradient: Tensor, parameter: Tensor) -> bool:
+    alike = gradient.is_sparse or (gradient.is_contiguous() and parameter.is_contiguous())
+    return not alike and gradient.stride() != parameter.stride()
 
 
 class Learner:
@@ -147,6 +166,11 @@ class Learner:
             nn.utils.clip_grad_norm_(self.model.parameters(), self._clip_norm)
 
     def update(self) -> None:
+        for group in (each for each in self.optimizer.param_groups if each.get("fused")):
+            for each in group["params"]:
+                # The fused kernel takes them to be laid out alike, and a hook may have set one.
+                if (grad := each.grad) is not None and _is_laid_out_otherwise(grad, each):
+                    each.grad = torch.empty_like(each).copy_(grad)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.model.zero_grad()

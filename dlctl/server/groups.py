@@ -14,10 +14,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from dlctl.server.scheduling import threads_that_do_not_preempt
+
 _numbers = itertools.count()
 _registry = threading.Lock()
 
 
+@threads_that_do_not_preempt()
 def make_gloo(
     store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
 ) -> dist.ProcessGroupGloo:

@@ -19,6 +19,7 @@ from dlctl.errors import DlctlError, HostError, LostPeerError, SpecError
 from dlctl.server.addresses import own_host, reachable_at
 from dlctl.server.groups import end_group, make_gloo, make_group
 from dlctl.server.line import Line
+from dlctl.server.scheduling import threads_that_do_not_preempt
 from dlctl.spec.address import Address, TaskName
 from dlctl.spec.cluster import ClusterConfig, ServerDef
 
@@ -173,9 +174,10 @@ class Server:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # = : no prefix match
         rank = members.index(self.server_def.task)
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=len(members), timeout=patience
-        )
+        with threads_that_do_not_preempt():
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=len(members), timeout=patience
+            )
         self._default = dist.group.WORLD
 
     def line(

@@ -46,7 +46,8 @@ def true_peak(make_step):
 
 
 def training_step(model, batch, optimizer=None, precision=None, accumulate=1, clip_norm=None):
-    optimizer = optimizer or torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    optimizer = optimizer or torch.optim.AdamW(trainable, fused=True)
 
     def step():
         for _ in range(accumulate):

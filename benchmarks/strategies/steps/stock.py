@@ -25,5 +25,5 @@ for inputs, labels in itertools.islice(loader, int(os.environ["STEPS"])):
     losses.append(loss.item())
 mean = torch.tensor(losses).mean() / dist.get_world_size()
 dist.all_reduce(mean)
-print(mean.item())
-dist.destroy_process_group()
+print(mean.item(), flush=True)
+os._exit(0)  # gloo may abort in an orderly exit, and torchrun then waits five minutes

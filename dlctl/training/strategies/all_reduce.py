@@ -111,7 +111,11 @@ class AllReduce(Strategy):
             self._trainable = trainable
             objective = _Objective(self._learner, self._post.size)
             self._ddp = DistributedDataParallel(
-                objective, find_unused_parameters=True, forward_sync_buffers=False, init_sync=False
+                objective,
+                find_unused_parameters=True,
+                forward_sync_buffers=False,
+                init_sync=False,
+                bucket_cap_mb=25,
             )
             if self._post.config.strategy.compression == "bf16":
                 self._ddp.register_comm_hook(objective.sums, _reduce_in_bf16)
