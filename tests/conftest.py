@@ -25,6 +25,7 @@ def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     for name in ("DLCTL_DATA_DIR", "SSH_AUTH_SOCK", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
         os.environ.pop(name, None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each launch would compile dlctl anew
 
 
 @pytest.fixture

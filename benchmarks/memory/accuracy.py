@@ -22,9 +22,7 @@ def mem_tracker_peak(case):
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         model = case.model()
         batch = torch.utils._pytree.tree_map(mode.from_tensor, batch)
-        optimizer = torch.optim.AdamW(
-            [p for p in model.parameters() if p.requires_grad], fused=True
-        )
+        optimizer = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
         step = training_step(model, batch, optimizer)
         step()
         tracker = MemTracker()

@@ -23,7 +23,7 @@ def run_file(widths, batch_size, optimizer="SGD", frozen=0, **others):
             "args": {"widths": widths, "frozen": frozen},
         },
         "example": [{"shape": widths[:1]}, NUMBERS[1]],
-        "optimizer": {"factory": f"torch.optim:{optimizer}", "args": {"fused": False}},
+        "optimizer": {"factory": f"torch.optim:{optimizer}"},
         "training": {"batch_size": batch_size},
         **others,
     }
@@ -60,7 +60,7 @@ CASES = {
             "activation_gradients": 1000 * 2 * 2000,
         },
     ),
-    # Unfused, Adam makes sqrt(v) and its quotient for the largest tensor.
+    # Adam makes sqrt(v) and its quotient for the largest tensor.
     "peak in the update": (
         run_file([1000, 2000, 10], 2, "Adam"),
         "training",

@@ -1,7 +1,7 @@
 """Training time to 86% on Fashion-MNIST over slow links: parameter averaging against stock DDP.
 
 Two namespace hosts, so it needs root. Start-up and evaluation are left out on both sides. The
-targets are held against averaging with `fused: true` among Adam's arguments.
+targets are held against averaging with fused Adam, which is dlctl's default.
 """
 
 import sys
@@ -51,7 +51,7 @@ def main():
             return [with_stock_script(lab, project, hosts, seed, *arguments) for seed in SEEDS]
 
         def averaging(fused):
-            settings = AVERAGING | ({"optimizer.args.fused": True} if fused else {})
+            settings = AVERAGING | {"optimizer.args.fused": fused}
             runs = (with_dlctl(lab, project, settings | {"training.seed": s}) for s in SEEDS)
             return list(map(curve_of, runs))
 

@@ -17,6 +17,7 @@ from dlctl.agent.folders import cache_folder
 from dlctl.memory.demand import Seat, excess
 from dlctl.memory.dependencies import changed_since, state_of
 from dlctl.memory.estimate import Estimate, Question
+from dlctl.spec.roles import has_several_workers
 from dlctl.spec.run_file import RunFile
 
 _MOST_ENTRIES = 200
@@ -42,7 +43,7 @@ class EstimateStore:
         subject = [
             repr(config.model_dump(exclude=_IRRELEVANT)),  # type: ignore[arg-type]
             [environment.get(name) for name in named],
-            [str(run.project), mode, sys.executable, platform.node()],
+            [str(run.project), mode, sys.executable, platform.node(), has_several_workers(config)],
         ]
         name = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:32]
         self._path = cache_folder() / "memory" / f"{name}.json"

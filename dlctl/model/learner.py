@@ -15,6 +15,7 @@ from dlctl.model.batches import to_device
 from dlctl.model.factories import build, parameter_names, resolve
 from dlctl.model.randomness import seed_everything
 from dlctl.model.step import Step
+from dlctl.spec.roles import has_several_workers
 from dlctl.spec.run import RunConfig
 
 
@@ -62,7 +63,7 @@ def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimize
         raise SettingError(("model",), "the model has no parameters to train", hint)
     factory = resolve(config.optimizer, key)
     wants_model = parameter_names(factory)[:1] == ["model"]
-    faster = {"fused": True} if can_fuse(factory, config.optimizer.args, trainable) else {}
+    faster = {"fused": True} if can_fuse(factory, config, trainable) else {}
     optimizer = build(config.optimizer, key, model if wants_model else trainable, **faster)
     if not hasattr(optimizer, "param_groups"):
         problem = f"{config.optimizer.factory} returned {type(optimizer).__name__}"
@@ -70,11 +71,15 @@ def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimize
     return optimizer
 
 
-def can_fuse(factory: Any, args: dict[str, Any], parameters: list[nn.Parameter]) -> bool:
-    """On a CPU, torch's default Adam makes several passes and copies where one would do."""
+def can_fuse(factory: Any, config: RunConfig, parameters: list[nn.Parameter]) -> bool:
+    """On a CPU, torch's default Adam makes several passes and copies where one would do.
+
+    Fusing changes the rounding. So do several workers, whereas one gives plain PyTorch's very bits.
+    """
     return (
         factory in (torch.optim.Adam, torch.optim.AdamW)
-        and not args.keys() & {"foreach", "differentiable", "capturable"}
+        and has_several_workers(config)
+        and not config.optimizer.args.keys() & {"foreach", "differentiable", "capturable"}
         and all(
             each.device.type == "cpu" and each.dtype == torch.float32 and each.is_contiguous()
             for each in parameters

@@ -51,6 +51,10 @@ def worker_jobs(cluster: ClusterConfig) -> list[str]:
     raise SettingError(("cluster", "jobs"), "there is no worker or chief job", hint)
 
 
+def has_several_workers(config: RunConfig) -> bool:
+    return sum(len(config.cluster.jobs[job]) for job in config.cluster.training_jobs()) > 1
+
+
 def check_parameter_server(cluster: ClusterConfig, strategy: StrategySettings) -> None:
     jobs = worker_jobs(cluster)
     if "ps" not in cluster.jobs or "ps" in jobs:

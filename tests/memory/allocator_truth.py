@@ -46,8 +46,7 @@ def true_peak(make_step):
 
 
 def training_step(model, batch, optimizer=None, precision=None, accumulate=1, clip_norm=None):
-    trainable = [each for each in model.parameters() if each.requires_grad]
-    optimizer = optimizer or torch.optim.AdamW(trainable, fused=True)
+    optimizer = optimizer or torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
 
     def step():
         for _ in range(accumulate):

@@ -45,7 +45,7 @@ def test_mixed_cache_modes(name):
 @pytest.mark.parametrize(
     ("training", "optimizer", "args"),
     [
-        ({"precision": "bf16"}, "AdamW", {"fused": False}),
+        ({"precision": "bf16"}, "AdamW", {}),
         ({"accumulate": 3, "clip_norm": 1.0}, "SGD", {"momentum": 0.9}),
         ({}, "Adam", {"fused": True, "amsgrad": True}),
         ({}, "RMSprop", {"foreach": True}),

@@ -6,6 +6,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, AdamW, lr_scheduler
 
+from dlctl.model.learner import build_optimizer
+from dlctl.spec.run_file import load_run_file
+from tests.support import PROJECT
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, classify, train_plainly
 
@@ -216,3 +219,18 @@ def test_one_worker_on_each_gpu(warm):
     workers = min(2, torch.cuda.device_count())
     run = warm.train(workers, {"training.device": "cuda", "data.eval": "sets.py:points"})
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 4 * workers), 1e-4)
+
+
+def test_adam_is_fused_only_where_several_workers_round_otherwise_anyway():
+    def is_fused(hosts, **args):
+        settings = {"optimizer": {"factory": "torch.optim:Adam", "args": args}}
+        config = load_run_file(PROJECT / "run.yaml", hosts=hosts, overrides=settings).config
+        return bool(build_optimizer(config, nets.mlp()).defaults["fused"])
+
+    asked = [
+        is_fused("a"),
+        is_fused("a,b"),
+        is_fused("a,b", fused=False),
+        is_fused("a,b", foreach=True),
+    ]
+    assert asked == [False, True, False, False]
