@@ -120,3 +120,4 @@ def _become_task(request: Message, descriptors: list[int]) -> None:
     entry = getattr(importlib.import_module(module), function)
     sys.argv[1:] = []  # user code that parses arguments should find none
     entry(TaskLink(socket.socket(fileno=link), listener, Path.cwd(), request["order"]))
+    gc.unfreeze()  # or triton's bindings print a page of leaks as the interpreter exits

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,12 +26,14 @@ _UNSEEN = ("detach", "alias", "view", "_unsafe_view", "t", "transpose.int", "exp
 _WITHOUT_DATA = ("_unsafe_view", "set_", "is_pinned", "is_same_size", "is_set_to", "unsafe_split")
 
 _handlers: list[Handler] = []
+_taken = {f"aten::{name}" for name in _UNSEEN}
 
 
 @contextlib.contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
     """The handler runs with interception paused. It is not shown views, which hold no memory."""
-    _install()
+    if not _install()[0]:
+        _take_each_operator()
     _handlers.append(handler)
     try:
         with torch._C._IncludeDispatchKeyGuard(_KEY):
@@ -44,12 +47,40 @@ def paused() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
-def _install() -> list[torch.library.Library]:
+def _install() -> tuple[bool, list[torch.library.Library]]:
+    """Whether one fallback takes all operators, and the libraries that registrations last for."""
     every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    every.fallback(_on_operator, _KEY_NAME)
+    if is_free := not torch._C._dispatch_has_backend_fallback(_KEY):
+        every.fallback(_on_operator, _KEY_NAME)
     for name in _UNSEEN:
         aten.impl(name, torch.library.fallthrough_kernel, _KEY_NAME)
-    return [every, aten]  # a registration lasts as long as its library
+    return is_free, [every, aten]
+
+
+def _take_each_operator() -> None:
+    """Newer torch has a fallback of its own on this key, and a key can have only one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of overriding a kernel
+        for name in set(torch._C._dispatch_get_all_op_names()) - _taken:
+            _taken.add(name)
+            kernel = functools.partial(_on_named_operator, name)
+            _library_for(name.partition("::")[0]).m.impl(name, _KEY, kernel, False)
+
+
+@functools.cache
+def _library_for(namespace: str) -> Any:
+    return torch.library.Library(namespace, "IMPL")
+
+
+def _on_named_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _on_operator(_operator(name), *args, **kwargs)
+
+
+@functools.cache
+def _operator(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def _on_operator(op: Any, /, *args: Any, **kwargs: Any) -> Any:
