@@ -6,6 +6,7 @@ started when the agent closes its socket, or dies.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -118,6 +119,7 @@ def _become_task(request: Message, descriptors: list[int]) -> None:
     listener = socket.socket(fileno=reserved[0]) if reserved else None
     module, _, function = request["entry"].partition(":")
     entry = getattr(importlib.import_module(module), function)
+    # After the task's own handlers: triton's bindings would list all that was frozen as leaks.
+    atexit.register(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)
     sys.argv[1:] = []  # user code that parses arguments should find none
     entry(TaskLink(socket.socket(fileno=link), listener, Path.cwd(), request["order"]))
-    gc.unfreeze()  # or triton's bindings print a page of leaks as the interpreter exits

@@ -26,7 +26,8 @@ from dlctl.cli.serve import serve
 from dlctl.cli.status import status
 from dlctl.cli.stop import stop
 from dlctl.cli.train import train
-from dlctl.errors import DlctlError, SpecError, StoppedError
+from dlctl.cli.usage import usage_error
+from dlctl.errors import DlctlError, StoppedError
 from dlctl.records.result import RunResult
 
 app = typer.Typer(
@@ -102,11 +103,7 @@ def main() -> NoReturn:
     except DlctlError as known:
         error = known
     except typer.TyperException as usage:
-        context = getattr(usage, "ctx", None)
-        typed = context.command_path if context else "dlctl"
-        has_script = any(each.endswith(".py") or each == "-m" for each in arguments)
-        hint = "a script's own arguments go after --" if has_script else ""
-        error = SpecError(usage.format_message(), hint, f"see `{typed} --help`")
+        error = usage_error(usage, arguments)
     result = error.result or RunResult.never_started(error)
     if "--json" in arguments:
         print_json(result.to_json())

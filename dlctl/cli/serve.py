@@ -66,7 +66,7 @@ def serve(
 
     folder = RunFolder.find(run)
     settings = InferenceSettings.checked(
-        "the command line",
+        "dlctl serve",
         workers=workers,
         inference_mode=inference_mode,
         load_balance=load_balance,

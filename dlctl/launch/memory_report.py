@@ -43,6 +43,8 @@ def memory_report(
         overrides = {**overrides, **given}
     else:
         overrides = [*overrides, *(f"{key}={value}" for key, value in given.items())]
+    if isinstance(budget, str) and budget.isdecimal() and int(budget) < 1024:
+        raise SpecError(f"--budget {budget} is a count of bytes", f"did you mean {budget}GiB?")
     budget_bytes = None if budget is None else size_of_flag("--budget", budget)
     run = load_run_file(run_file, cluster=cluster, overrides=overrides)
     run.check_forwarded()

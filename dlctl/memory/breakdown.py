@@ -53,7 +53,7 @@ class Breakdown:
                 shares[name].append(Block(size, block.born, block.layer, block.died))
         curves = {name: trace.curve(blocks) for name, blocks in shares.items()}
         moments = []
-        for span in np.array_split(np.arange(len(trace.held)), min(_MOMENTS, len(trace.held))):
+        for span in self._slices():
             is_peak = span[0] <= trace.peak_at <= span[-1]
             at = trace.peak_at if is_peak else int(span[trace.held[span].argmax()])
             sizes = {name: int(curve[at]) for name, curve in curves.items()}
@@ -66,6 +66,15 @@ class Breakdown:
                 )
             )
         return moments
+
+    def _slices(self) -> list[np.ndarray]:
+        """The update gets a sixth of them at most, as its many small operators show little."""
+        phases = [operator.phase for operator in self._trace.operators]
+        first = phases.index("update") if "update" in phases[1:] else len(self._trace.held)
+        before, update = np.split(np.arange(len(self._trace.held)), [max(1, first)])
+        count = min(_MOMENTS, len(before))
+        later = np.array_split(update, min(len(update), count // 5 + 1)) if len(update) else []
+        return [*np.array_split(before, count), *later]
 
     def _held_at(self, index: int) -> list[Block]:
         return [block for block in self._trace.device_blocks if block.born <= index < block.died]

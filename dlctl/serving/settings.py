@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
+from dlctl.errors import KeyPath
 from dlctl.spec.base import Count, Settings, one_of
 from dlctl.spec.document import Document
 from dlctl.spec.recovery import Seconds
@@ -24,4 +25,8 @@ class InferenceSettings(Settings):
 
     @classmethod
     def checked(cls, source: str, **given: Any) -> InferenceSettings:
-        return validate(cls, Document(source, given))
+        """`source` names the caller in errors; the command line's flags name themselves."""
+        flags: dict[KeyPath, str] = {
+            (key,): f"--{key.replace('_', '-')}" for key in given if source == "dlctl serve"
+        }
+        return validate(cls, Document(source, given, flags=flags))

@@ -26,6 +26,9 @@ def test_help_imports_nothing_heavy():
     ("arguments", "words"),
     [
         (["run.yaml", "--host", "a"], "--hosts"),
+        (["run.yaml", "--batch-size", "8"], "--set training.batch_size="),
+        (["run.yaml", "--hosts", "a", "b"], "join hosts by commas"),
+        (["nets.py", "--lr", "1"], "go after --"),
         ([], "RUN_FILE"),
         (["run.yml"], "did you mean run.yaml?"),
         (["run.yaml", "--set", "data.train=null"], "data.train: is required"),
