@@ -26,6 +26,7 @@ def own_cache(tmp_path_factory):
     for name in ("DLCTL_DATA_DIR", "SSH_AUTH_SOCK", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
         os.environ.pop(name, None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each launch would compile dlctl anew
+    os.environ["GOMP_SPINCOUNT"] = "0"  # idle threads would spin on cores that other tests need
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ started when the agent closes its socket, or dies.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -19,8 +18,10 @@ import traceback
 from pathlib import Path
 
 from . import processes
+from .folders import CODE
 from .frames import Message, encode, read_frame
 from .link import TaskLink
+from .quick_exit import exit_quickly
 
 SWEEP_SECONDS = 3
 
@@ -119,7 +120,7 @@ def _become_task(request: Message, descriptors: list[int]) -> None:
     listener = socket.socket(fileno=reserved[0]) if reserved else None
     module, _, function = request["entry"].partition(":")
     entry = getattr(importlib.import_module(module), function)
-    # After the task's own handlers: triton's bindings would list all that was frozen as leaks.
-    atexit.register(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)
     sys.argv[1:] = []  # user code that parses arguments should find none
-    entry(TaskLink(socket.socket(fileno=link), listener, Path.cwd(), request["order"]))
+    folder = Path.cwd()
+    entry(TaskLink(socket.socket(fileno=link), listener, folder, request["order"]))
+    exit_quickly(folder / CODE)

@@ -39,7 +39,13 @@ class Running:
         return events_of(self.folder, type)
 
     def pid_of(self, task):
-        return [event["pid"] for event in self.events("started") if event["task"] == task][-1]
+        """In the newest generation. Its host may be heard later than the one that reports steps."""
+
+        def pids():
+            started = (e for e in self.events("started") if e["generation"] == self.generation)
+            return [event["pid"] for event in started if event["task"] == task]
+
+        return wait_until(pids)[-1]
 
     def kill_supervisor(self):
         pid = self.events("supervisor")[-1]["pid"]

@@ -1,5 +1,7 @@
 """Ordinary PyTorch code that is easy to train wrongly without a word."""
 
+import gzip
+
 import pytest
 import torch
 
@@ -82,3 +84,10 @@ def test_what_would_mislead_gets_a_warning(warm, changes, words):
 
 def test_a_misspelt_hook_method(warm):
     assert "did you mean on_epoch?" in str(warm.train(1, {"hooks": ["watchers.py:Misspelt"]}).error)
+
+
+def test_what_user_code_leaves_to_the_interpreters_exit_is_written(warm):
+    outputs = warm.train(1, {"hooks": ["watchers.py:Untidy"]}).folder.outputs
+    written = {path.name: path.read_bytes() for path in outputs.iterdir()}
+    written["packed"] = gzip.decompress(written["packed"])
+    assert written == dict.fromkeys(["unclosed", "packed", "at exit", "thread"], b"kept")

@@ -1,11 +1,14 @@
 """Hooks for tests."""
 
+import atexit
+import gzip
 import json
 import os
 import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -164,6 +167,19 @@ class Thaw:
         if context.epoch == 0:
             context.model[0].requires_grad_(True)
             context.optimizer.add_param_group({"params": list(context.model[0].parameters())})
+
+
+class Untidy:
+    """Leaves it to the interpreter's exit to write four files."""
+
+    def on_end(self, context):
+        global packed
+        self.unclosed = (context.output_dir / "unclosed").open("w")
+        self.unclosed.write("kept")
+        packed = gzip.open(context.output_dir / "packed", "wt")  # noqa: SIM115
+        packed.write("kept")
+        atexit.register((context.output_dir / "at exit").write_text, "kept")
+        threading.Timer(0.3, (context.output_dir / "thread").write_text, ["kept"]).start()
 
 
 class Misspelt(dlctl.Hook):
