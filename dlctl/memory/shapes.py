@@ -27,10 +27,19 @@ def result_layouts(kernel: Kernel) -> Any:
 
 
 def unshrunk_bytes(kernel: Kernel) -> int:
-    """These make a result the size of their input and then shrink it, which frees nothing."""
-    if kernel.name not in _SHRINKING:
+    """These may make a result the size of their input and then shrink it, which frees nothing."""
+    if kernel.name not in _SHRINKING or not _keeps_the_excess(kernel.name):
         return 0
     return kernel.inputs[0].elements * kernel.inputs[0].dtype.itemsize
+
+
+@functools.cache
+def _keeps_the_excess(name: str) -> bool:
+    """It differs between releases of torch, so the real kernel is asked."""
+    tiny = torch.zeros(1, 4, 9, dtype=torch.float32, device="cpu")
+    others = ([4, 4], [2, 2], [1, 1], [0, 0], [1, 1]) if name == "col2im" else (tiny,)
+    result = getattr(torch.ops.aten, name)(tiny, *others)
+    return result.untyped_storage().nbytes() > result.nbytes
 
 
 def _ask_in_any_dtype(kernel: Kernel) -> Any:

@@ -332,6 +332,7 @@ def test_settings_that_cannot_act_are_warned_of():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_is_refused_by_name():
     with pytest.raises(SettingError, match="block holds TorchScript"):
         dlctl.set_cache_mode(Around(torch.jit.script(linear())), "none")
