@@ -109,9 +109,11 @@ def _top_level_names(path: Path) -> set[str] | None:
             table = symtable.symtable(ast.unparse(tree), str(path), "exec")
     except (SyntaxError, ValueError, OSError):
         return None  # a host's Python may be newer; if not, it reports the line
+    names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
     for node in ast.walk(tree):
         name = getattr(node, "name", None) or getattr(node, "id", None)
-        if isinstance(node, ast.Global) or name in ("*", "globals", "exec", "setattr"):
+        if name in ("*", "globals", "exec", "setattr"):
             return None
-    names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
+        if isinstance(node, ast.Global):
+            names.update(node.names)
     return None if "__getattr__" in names else names

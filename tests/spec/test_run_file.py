@@ -127,6 +127,26 @@ def test_unreadable_files(load, name, text, start):
     assert caught.value.message.startswith(start)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def prepare():\n    global build\n    build = list\nprepare()",
+        "from nets import *",
+        "globals()['build'] = list",
+        "def __getattr__(name):\n    return list",
+    ],
+)
+def test_a_name_that_only_running_the_file_binds_is_not_refused(load, project, code):
+    (project / "late.py").write_text(code)
+    assert load("model: late.py:build").config.model.factory == "late.py:build"
+
+
+def test_a_global_statement_vouches_only_for_its_own_names(load, project):
+    (project / "late.py").write_text("def prepare():\n    global build\n    build = list")
+    with pytest.raises(SpecError, match="did you mean build"):
+        load("model: late.py:biuld")
+
+
 def test_all_mistakes_come_at_once(load):
     with pytest.raises(SpecError) as caught:
         load(BASE + "cluster: {jobs: {worker: [a:0]}}\ntraining: {epoch: 1, seed: -1}")
