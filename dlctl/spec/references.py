@@ -107,13 +107,20 @@ def _top_level_names(path: Path) -> set[str] | None:
             warnings.simplefilter("ignore")
             tree = ast.parse(path.read_bytes())
             table = symtable.symtable(ast.unparse(tree), str(path), "exec")
-    except (SyntaxError, ValueError, OSError):
+    except (SyntaxError, ValueError, OSError, RecursionError):
         return None  # a host's Python may be newer; if not, it reports the line
     names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
     for node in ast.walk(tree):
-        name = getattr(node, "name", None) or getattr(node, "id", None)
-        if name in ("*", "globals", "exec", "setattr"):
-            return None
-        if isinstance(node, ast.Global):
-            names.update(node.names)
+        match node:
+            case (
+                ast.alias(name="*")
+                | ast.Name(id="globals" | "locals" | "vars" | "exec" | "setattr")
+                | ast.Attribute(attr="__dict__")
+                | ast.Attribute(value=ast.Name(id="sys"), attr="modules")
+            ):
+                return None
+            case ast.Global():
+                names.update(node.names)
+            case ast.NamedExpr():
+                names.add(node.target.id)
     return None if "__getattr__" in names else names

@@ -133,6 +133,12 @@ def test_unreadable_files(load, name, text, start):
         "def prepare():\n    global build\n    build = list\nprepare()",
         "from nets import *",
         "globals()['build'] = list",
+        "locals()['build'] = list",
+        "vars().update(build=list)",
+        "import sys\nsys.modules[__name__].build = list",
+        "import late\nlate.__dict__.update(build=list)",
+        "[build := each for each in [list]]",
+        pytest.param("build = list\nlong = " + "1 + " * 400 + "1", id="deep"),
         "def __getattr__(name):\n    return list",
     ],
 )
