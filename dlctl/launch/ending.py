@@ -44,6 +44,8 @@ def failure_recorded(recorder: Recorder) -> Iterator[None]:
                 error.hints.append(
                     f"go on from its last checkpoint with: dlctl train --resume {run}"
                 )
+                if error.traceback:
+                    error.hints.append("if you change your code first, add --update-code")
             status = "stopped" if isinstance(error, StoppedError) else "failed"
             with contextlib.suppress(OSError):
                 _record_end(recorder, status, error)

@@ -87,6 +87,7 @@ def test_an_exception_has_one_root_cause(lab, project):
     hook = "hooks=[{factory: watchers.py:At, args: {do: fail}}]"
     outcome = lab.dlctl(*ON_BOTH, "--set", hook, cwd=project)
     error = outcome.json["error"]
+    assert "dlctl train --resume out" in outcome.stderr and "add --update-code" in outcome.stderr
     assert (outcome.code, outcome.json["status"]) == (1, "failed")
     assert (error["task"], error["host"]) == ("worker:1", "h2")
     assert error["traceback"].splitlines()[1].startswith('  File "watchers.py", line ')
