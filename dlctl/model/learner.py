@@ -80,16 +80,27 @@ def can_fuse(factory: Any, config: RunConfig, parameters: list[nn.Parameter]) ->
         factory in (torch.optim.Adam, torch.optim.AdamW)
         and has_several_workers(config)
         and not config.optimizer.args.keys() & {"foreach", "differentiable", "capturable"}
-        and all(
-            each.device.type == "cpu" and each.dtype == torch.float32 and each.is_contiguous()
-            for each in parameters
-        )
+        and all(each.device.type == "cpu" and each.dtype == torch.float32 for each in parameters)
+        and all(nn.parameter.is_lazy(each) or each.is_contiguous() for each in parameters)
     )
 
 
-def _is_laid_out_otherwise(gradient: Tensor, parameter: Tensor) -> bool:
-    alike = gradient.is_sparse or (gradient.is_contiguous() and parameter.is_contiguous())
-    return not alike and gradient.stride() != parameter.stride()
+def _lay_out_alike(parameter: Tensor, state: dict[str, Any]) -> None:
+    """A fused kernel takes its tensors to have one layout, with no gaps; a hook may set any."""
+    is_plain = parameter.is_contiguous()
+    if not is_plain and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+        parameter.data = parameter.data.clone()
+
+    def differs(value: Any) -> bool:
+        if not isinstance(value, Tensor) or value.is_sparse or (is_plain and value.is_contiguous()):
+            return False
+        return value.shape == parameter.shape and value.stride() != parameter.stride()
+
+    if (gradient := parameter.grad) is not None and differs(gradient):
+        parameter.grad = torch.empty_like(parameter).copy_(gradient)
+    for name, value in state.items():
+        if differs(value):
+            state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 class Learner:
@@ -173,9 +184,7 @@ class Learner:
     def update(self) -> None:
         for group in (each for each in self.optimizer.param_groups if each.get("fused")):
             for each in group["params"]:
-                # The fused kernel takes them to be laid out alike, and a hook may have set one.
-                if (grad := each.grad) is not None and _is_laid_out_otherwise(grad, each):
-                    each.grad = torch.empty_like(each).copy_(grad)
+                _lay_out_alike(each, self.optimizer.state.get(each, {}))
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.model.zero_grad()

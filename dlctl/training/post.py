@@ -88,6 +88,7 @@ class Post:
             self.replicas.finish()
         self.reporter.finished()
         self.server.close()
+        self.rescue.let_go()
 
     def with_role(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]

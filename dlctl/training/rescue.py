@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ import torch
 
 from dlctl.agent.checkpoints import Name
 from dlctl.agent.link import TaskLink
+from dlctl.agent.quick_exit import flush_files
 from dlctl.training.checkpoints.vault import Vault
 from dlctl.training.reporter import Reporter
 
@@ -47,6 +47,11 @@ class Rescue:
         with self._state:
             self._save = None
 
+    def let_go(self) -> None:
+        """Its thread never ends, and would keep the hooks, and so their files, from closing."""
+        with self._state:
+            self._note_commit = self._save = None
+
     @contextlib.contextmanager
     def changing(self, *, commits: bool = True) -> Iterator[None]:
         """Around all that alters what is saved. State that an error left half changed never is."""
@@ -73,8 +78,7 @@ class Rescue:
         except Exception:
             traceback.print_exc()
         finally:
-            with contextlib.suppress(OSError, ValueError):
-                sys.stdout.flush()
+            flush_files()
             os._exit(code)  # an orderly exit would wait for collectives that never end
 
     def _listen(self) -> None:

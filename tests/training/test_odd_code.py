@@ -9,6 +9,7 @@ from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
 SYNC = {"strategy": {"kind": "parameter-server", "mode": "sync"}}
+ADAM = {"optimizer": {"factory": "torch.optim:AdamW"}}
 
 
 def test_averaging_takes_buffers_that_begin_infinite_or_empty(warm):
@@ -89,5 +90,38 @@ def test_a_misspelt_hook_method(warm):
 def test_what_user_code_leaves_to_the_interpreters_exit_is_written(warm):
     outputs = warm.train(1, {"hooks": ["watchers.py:Untidy"]}).folder.outputs
     written = {path.name: path.read_bytes() for path in outputs.iterdir()}
-    written["packed"] = gzip.decompress(written["packed"])
-    assert written == dict.fromkeys(["unclosed", "packed", "at exit", "thread"], b"kept")
+    for name in ("global.gz", "own.gz"):
+        written[name] = gzip.decompress(written[name])
+    names = ["unclosed", "global.gz", "own.gz", "global", "own", "at exit", "thread"]
+    assert written == dict.fromkeys(names, b"kept")
+
+
+def test_what_is_in_an_open_file_outlives_a_failure(warm):
+    failing = {"factory": "watchers.py:At", "args": {"do": "fail", "rank": 0, "step": 3}}
+    run = warm.train(1, {"hooks": ["watchers.py:Ledger", failing]})
+    assert "the kettle is empty" in str(run.error)
+    assert (run.folder.outputs / "steps").read_text() == "1 2 3 "
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_a_weight_that_a_hook_lays_out_anew_trains_as_before(warm, gaps):
+    hook = {"factory": "watchers.py:LaysOutAnew", "args": {"gaps": gaps}}
+    run = warm.train(2, ADAM | {"hooks": [hook]})
+    plain = train_plainly(nets.mlp, sets.points(), 8, optimizer=torch.optim.AdamW)
+    assert_same_weights(run.weights, plain)
+
+
+def test_a_ps_task_fuses_adam_for_lazy_layers(warm):
+    changes = ADAM | {"model": "nets.py:lazy"}
+    run = warm.train(2, SYNC | changes, ps=1)
+    unfused = warm.train(2, changes | {"optimizer.args.fused": False})
+    torch.testing.assert_close(run.weights, unfused.weights, rtol=0, atol=1e-5)
+
+
+def test_a_resumed_run_fuses_as_its_own_workers_call_for(warm):
+    changes = ADAM | {"hooks": ["watchers.py:IsFused"]}
+    run, fused = None, []
+    for epochs, workers in enumerate([1, 2, 1], 1):
+        run = warm.train(workers, changes | {"training.epochs": epochs}, resume=run)
+        fused.append(run.metrics["fused"])
+    assert fused == [0, 1, 0]

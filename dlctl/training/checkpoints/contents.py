@@ -94,7 +94,8 @@ def restore_groups(
     """Groups that a hook added come back. The rates of the others do if `rates` says so."""
     parameters, own = dict(model.named_parameters()), optimizer.param_groups
     for group, then in zip(own, saved, strict=False) if rates else ():
-        group.update({key: value for key, value in then.items() if not key.startswith("param")})
+        # Whether to fuse depends on the workers that there are now.
+        group.update({k: v for k, v in then.items() if not k.startswith(("param", "fused"))})
     for then in saved[len(own) :]:
         with contextlib.suppress(ValueError):  # changed code has them in a group already
             optimizer.add_param_group(then | {"params": [parameters[n] for n in then["params"]]})

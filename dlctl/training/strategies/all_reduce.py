@@ -24,7 +24,7 @@ class AllReduce(Strategy):
     def __init__(self, trainee: Trainee) -> None:
         self._trainee, self._learner, self._post = trainee, trainee.learner, trainee.post
         self._tensors = ModelTensors(trainee.learner.model)
-        self._trainable: list[bool] = []
+        self._layouts: list[tuple[int, ...] | None] = []
         self._ddp: DistributedDataParallel | None = None
         self._last_exchange = 0.0
         self._pause_wanted = False
@@ -102,13 +102,15 @@ class AllReduce(Strategy):
         engine.queue_callback(lambda: self._trainee.timeline.enter("communication"))
 
     def _wrapped(self) -> DistributedDataParallel:
-        # DDP syncs the parameters that were trainable when it was built; a hook may thaw more.
-        trainable = [parameter.requires_grad for parameter in self._tensors.parameters.values()]
-        if self._ddp is None or trainable != self._trainable:
+        # DDP keeps to the parameters that were trainable when it was built, as they were laid
+        # out then. A hook may thaw more, or lay one out anew, which would scramble its gradient.
+        parameters = self._tensors.parameters.values()
+        layouts = [each.stride() if each.requires_grad else None for each in parameters]
+        if self._ddp is None or layouts != self._layouts:
             if self._ddp is not None:
                 self._ddp = None
                 gc.collect()  # its autograd hooks go only when it does
-            self._trainable = trainable
+            self._layouts = layouts
             objective = _Objective(self._learner, self._post.size)
             self._ddp = DistributedDataParallel(
                 objective,

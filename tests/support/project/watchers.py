@@ -8,6 +8,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -169,17 +170,56 @@ class Thaw:
             context.optimizer.add_param_group({"params": list(context.model[0].parameters())})
 
 
+class Farewell:
+    def __init__(self, path):
+        self.path, self.itself = path, self
+
+    def __del__(self):
+        self.path.write_text(json.loads('"kept"'))
+
+
 class Untidy:
-    """Leaves it to the interpreter's exit to write four files."""
+    """Leaves it to the interpreter's exit to write its files."""
 
     def on_end(self, context):
-        global packed
-        self.unclosed = (context.output_dir / "unclosed").open("w")
-        self.unclosed.write("kept")
-        packed = gzip.open(context.output_dir / "packed", "wt")  # noqa: SIM115
-        packed.write("kept")
-        atexit.register((context.output_dir / "at exit").write_text, "kept")
-        threading.Timer(0.3, (context.output_dir / "thread").write_text, ["kept"]).start()
+        global packed, farewell
+        folder = context.output_dir
+        self.unclosed = (folder / "unclosed").open("w")
+        packed = gzip.open(folder / "global.gz", "wt")  # noqa: SIM115
+        self.packed = gzip.open(folder / "own.gz", "wt")  # noqa: SIM115
+        for file in (self.unclosed, packed, self.packed):
+            file.write("kept")
+        self.temporary = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
+        farewell, self.farewell = Farewell(folder / "global"), Farewell(folder / "own")
+        atexit.register((folder / "at exit").write_text, "kept")
+        threading.Timer(0.3, (folder / "thread").write_text, ["kept"]).start()
+
+
+class Ledger:
+    """Writes each step's number to a file that it keeps open."""
+
+    file = None
+
+    def post_update(self, context):
+        self.file = self.file or (context.output_dir / "steps").open("a")
+        self.file.write(f"{context.step} ")
+
+
+class LaysOutAnew:
+    """Keeps a weight's values, and changes how they lie in memory."""
+
+    def __init__(self, gaps):
+        self.gaps = gaps
+
+    def post_update(self, context):
+        weight = context.model[0].weight
+        by_column = weight.data.T.contiguous().T
+        weight.data = weight.data.repeat_interleave(2, 1)[:, ::2] if self.gaps else by_column
+
+
+class IsFused:
+    def on_end(self, context):
+        context.log(fused=int(bool(context.optimizer.param_groups[0]["fused"])))
 
 
 class Misspelt(dlctl.Hook):
