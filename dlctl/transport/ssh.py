@@ -14,6 +14,7 @@ from dlctl.errors import HostError
 from dlctl.spec.cluster import HostSettings
 from dlctl.transport.jumps import WINDOW_BYTES, Jumps, NotForwarded
 from dlctl.transport.known_hosts import KnownHosts, UnknownKeyError
+from dlctl.transport.orderly import OrderlyTransport
 from dlctl.transport.process import ProcessStream
 from dlctl.transport.routes import dial, seconds_until, start_proxy
 from dlctl.transport.ssh_config import CONNECT_SECONDS, Destination, resolve
@@ -125,7 +126,7 @@ class SshClient:
             route = proxy.socket
         elif not destination.jump:
             route = dial(*where, deadline)
-        transport = paramiko.Transport(route)
+        transport = OrderlyTransport(route)
         ending.callback(_close, transport)
         # A host has several keys: ask first for a kind that known_hosts can vouch for.
         known, options = self._known.key_types(destination), transport.get_security_options()

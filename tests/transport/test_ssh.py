@@ -1,6 +1,7 @@
 """Against a real SSH server."""
 
 import base64
+import contextlib
 import getpass
 import hmac
 import os
@@ -298,3 +299,27 @@ def test_the_agent_starts_behind_noisy_rc_files_and_a_broken_python_is_named(ser
             open_channel(Dialer(), "h1", HostSettings(python=str(broken)), "broken", create=True)
     finally:
         (server.home / ".bashrc").unlink()
+
+
+@needs_openssh
+def test_data_that_its_tunnels_close_overtakes_cuts_off_no_other_host(own_lab, ssh, monkeypatch):
+    configure(ssh, "Host h1\n  ProxyJump outer")
+    dialer, jump = Dialer(), own_lab.servers["outer"]
+    staying, leaving = (dialer.open("h1", HostSettings(), "cat") for _ in range(2))
+    tunnel, logins = leaving._channel.transport.sock, jump.logins
+    send = tunnel.transport._send_user_message
+
+    def overtaken(message):
+        monkeypatch.delattr(tunnel.transport, "_send_user_message")
+        tunnel.close()
+        wait_until(lambda: tunnel.transport._channels.get(tunnel.chanid) is None)
+        send(message)
+
+    monkeypatch.setattr(tunnel.transport, "_send_user_message", overtaken)
+    tunnel.send(b"late")
+    leaving.close()
+    with contextlib.closing(staying):
+        staying.send(b"?")
+        assert staying.receive(1) == b"?"
+        assert greet(dialer=dialer) == b"hello\n", "a new tunnel takes the old one's number"
+        assert jump.logins == logins
