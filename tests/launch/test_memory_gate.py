@@ -55,11 +55,13 @@ def judge(run_file, require_fit=False, on_host=None, **options):
 
 
 def would_trace(run_file, **options):
+    """Goes by ids, as a child that has just started may show no command line yet."""
+    before = set(psutil.Process().children())
     gate = MemoryGate(load_run_file(run_file, **options), require_fit=False)
-    started = bool(tracing_processes())
+    started = set(psutil.Process().children()) - before
     gate.close()
-    assert not tracing_processes()
-    return started
+    assert not any(each.is_running() for each in started)
+    return bool(started)
 
 
 def test_a_verdict_is_kept_until_something_that_it_came_from_changes(run_file, monkeypatch, capfd):
