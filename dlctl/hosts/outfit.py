@@ -9,7 +9,7 @@ from dlctl.agent.frames import Message
 from dlctl.spec.environment import requirement_in
 
 LIBRARIES = {
-    "torch": (2, 13),
+    "torch": (2, 6),
     "numpy": (1, 24),
     "pydantic": (2, 12),
     "ruamel.yaml": (0, 18),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from dlctl import torch_compat
 from dlctl.errors import SettingError, did_you_mean
 from dlctl.model.cache_offload import has_host_link, offloading
 from dlctl.model.cache_replay import Recomputer
@@ -70,7 +71,7 @@ def cached_units(model: nn.Module) -> Iterator[tuple[Unit, CacheMode]]:
         if isinstance(forward := vars(module).get("forward"), _CachedForward):
             if forward.rule:
                 yield Unit(name, module), forward.rule.mode
-            keys = list(module._modules)
+            keys = list(torch_compat.child_modules(module))
             for span, rule in forward.segments.items():
                 label = f"{name}.{keys[span[0]]}-{keys[span[-1]]}".lstrip(".")
                 yield Unit(label, module, span), rule.mode
@@ -165,7 +166,7 @@ class _CachedForward:
         return forward(*args, **kwargs)
 
     def _in_segments(self, input: Any) -> Any:
-        layers = list(self._module._modules.values())
+        layers = list(torch_compat.child_modules(self._module).values())
         starting = {span.start: span for span in self.segments}
         position = 0
         while position < len(layers):

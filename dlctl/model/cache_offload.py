@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from dlctl import torch_compat
+
 SMALLEST_MOVED_BYTES = 1024
 
 
@@ -49,7 +51,7 @@ class _Parked:
     """One storage in host RAM, however many of its views autograd saved."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.version = tensor._version
+        self.version = torch_compat.version_counter(tensor)
         self._link, self._device = _links[-1], tensor.device
         whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         self._data = self._link.to_host(whole.set_(tensor.untyped_storage()))
@@ -73,12 +75,12 @@ def offloading(module: nn.Module) -> saved_tensors_hooks:
     buffers = {id(buffer) for buffer in module.buffers()}
 
     def pack(tensor: Tensor) -> Any:
-        base = tensor if tensor._base is None else tensor._base
+        base = torch_compat.view_base(tensor)
         if isinstance(base, nn.Parameter) or id(base) in buffers or not _is_movable(tensor):
             return tensor.detach()
         storage = tensor.untyped_storage()
         parked = _parked[storage]() if storage in _parked else None
-        if parked is None or parked.version != tensor._version:
+        if parked is None or parked.version != torch_compat.version_counter(tensor):
             parked = _Parked(tensor)
             _parked[storage] = weakref.ref(parked)
         return parked, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()

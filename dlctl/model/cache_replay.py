@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dlctl import torch_compat
 from dlctl.errors import SettingError, TrainingError
 from dlctl.model.batches import tensors_in
 
@@ -78,7 +79,7 @@ class _Held:
     """A tensor's value from before the forward pass."""
 
     def __init__(self, tensor: Tensor, copied: bool) -> None:
-        self.version = tensor._version
+        self.version = torch_compat.version_counter(tensor)
         self.requires_grad = tensor.requires_grad
         self.copied = copied
         self.value = _shared_copy(tensor) if copied else tensor.detach()
@@ -88,7 +89,7 @@ class _Held:
 
     @property
     def changed(self) -> bool:
-        return self._witness._version != self.version
+        return torch_compat.version_counter(self._witness) != self.version
 
     def restore(self) -> Tensor:
         value = self.value.detach().requires_grad_(self.requires_grad)
@@ -111,7 +112,7 @@ class _Call:
         self._buffers = {
             (position, name): self._hold_buffer((position, name), buffer)
             for position, module in enumerate(self._modules)
-            for name, buffer in module._buffers.items()
+            for name, buffer in torch_compat.own_buffers(module).items()
             if buffer is not None
         }
         self._randomness = _Randomness(device)
@@ -237,10 +238,10 @@ def _rebuild(value: Any, change: Any, done: dict[int, Any], enclosed: bool = Fal
 
 def _shared_copy(tensor: Tensor) -> Tensor:
     version, reference = _copies.get(tensor, (None, None))
-    twin = reference() if version == tensor._version else None
+    twin = reference() if version == torch_compat.version_counter(tensor) else None
     if twin is None:
         twin = _copy(tensor.detach())
-        _copies[tensor] = tensor._version, weakref.ref(twin)
+        _copies[tensor] = torch_compat.version_counter(tensor), weakref.ref(twin)
     return twin
 
 

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from dlctl import torch_compat
 from dlctl.errors import SettingError
 from dlctl.spec.cache import CacheMode, CacheSettings
 
@@ -32,7 +33,7 @@ class Unit:
 
 def children(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
     """With full names. Unlike named_children, it repeats a layer that is listed twice."""
-    named = module._modules.items()
+    named = torch_compat.child_modules(module).items()
     return [(f"{name}.{key}" if name else key, child) for key, child in named if child is not None]
 
 
@@ -120,7 +121,11 @@ def _repeated_blocks(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Mod
     kinds = Counter(type(layer) for _, layer in layers)
     for full, layer in layers:
         # The two Linear layers of a small head are alike, but they are not the model's blocks.
-        if listed and kinds[type(layer)] > 1 and (layer._modules or len(kinds) == 1):
+        if (
+            listed
+            and kinds[type(layer)] > 1
+            and (torch_compat.child_modules(layer) or len(kinds) == 1)
+        ):
             yield full, layer
         else:
             yield from _repeated_blocks(full, layer)

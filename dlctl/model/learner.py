@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dlctl import torch_compat
 from dlctl.errors import SettingError, TrainingError
 from dlctl.model.batches import to_device
 from dlctl.model.factories import build, parameter_names, resolve
@@ -174,7 +175,7 @@ class Learner:
 
     def clip(self) -> None:
         """Bring the gradients to their true scale, within the norm if one is set."""
-        if self.scaler.is_enabled() and self.scaler._scale is None:
+        if self.scaler.is_enabled() and not torch_compat.has_scale(self.scaler):
             # It starts at its first loss, and a worker that was idle has had none.
             self.scaler.scale(torch.zeros((), device=self.device))
         self.scaler.unscale_(self.optimizer)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from dlctl import torch_compat
+
 
 class ModelTensors:
     """Each parameter and saved buffer once, tied or not."""
@@ -17,7 +19,7 @@ class ModelTensors:
         for name, buffer in model.named_buffers():
             path, _, own_name = name.rpartition(".")
             holder = model.get_submodule(path)
-            if own_name not in holder._non_persistent_buffers_set and not buffer.is_sparse:
+            if torch_compat.is_persistent(holder, own_name) and not buffer.is_sparse:
                 self._holders[name] = holder, own_name
 
     def buffers(self) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dlctl import torch_compat
 from dlctl.agent import network
 from dlctl.errors import DlctlError, HostError, LostPeerError, SpecError
 from dlctl.server.addresses import own_host, reachable_at
@@ -106,13 +107,7 @@ class Server:
             if self._store is None:
                 listener, self._listener = self._listener or self._listen(), None
                 self._bound, self._port = listener.getsockname()[:2]
-                self._store = dist.TCPStore(
-                    self._bound,
-                    self._port or 0,
-                    is_master=True,
-                    wait_for_workers=False,
-                    master_listen_fd=listener.detach(),  # without it, all addresses are bound
-                )
+                self._store = torch_compat.store_on(listener)
                 self._stopped.clear()
 
     def stop(self) -> None:

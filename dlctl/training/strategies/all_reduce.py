@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from dlctl import torch_compat
 from dlctl.model.learner import Batch, Learner, Tally
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.exchange import copy_from
@@ -98,8 +98,7 @@ class AllReduce(Strategy):
 
     def _note_when_computed(self, _gradient: Tensor) -> None:
         # Queued first, it runs after the last gradient and before DDP waits for its buckets.
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: self._trainee.timeline.enter("communication"))
+        torch_compat.after_backward(lambda: self._trainee.timeline.enter("communication"))
 
     def _wrapped(self) -> DistributedDataParallel:
         # DDP keeps to the parameters that were trainable when it was built, as they were laid
@@ -112,11 +111,9 @@ class AllReduce(Strategy):
                 gc.collect()  # its autograd hooks go only when it does
             self._layouts = layouts
             objective = _Objective(self._learner, self._post.size)
-            self._ddp = DistributedDataParallel(
+            self._ddp = torch_compat.ddp_without_broadcasts(
                 objective,
                 find_unused_parameters=True,
-                forward_sync_buffers=False,
-                init_sync=False,
                 bucket_cap_mb=25,
             )
             if self._post.config.strategy.compression == "bf16":

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from dlctl import torch_compat
 from dlctl.model.learner import Tally
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.strategies.averaging.anchor import Anchor
@@ -136,7 +136,7 @@ class Averaging(Strategy):
         row = [tally.examples, tally.weight, tally.weighted_loss, own.steps, own.position]
         row += [own.updated, own.has_more, own.pause, *self._anchor.changed()]
         table = torch.empty(self._post.size * len(row), dtype=torch.float64)
-        dist.all_gather_single(table, torch.tensor(row, dtype=torch.float64))
+        torch_compat.all_gather_single(table, torch.tensor(row, dtype=torch.float64))
         table = table.view(self._post.size, -1)
         steps, position, *flags = map(int, table[:, 3:].amax(0).tolist())
         updated, has_more, pause, *changed = map(bool, flags)

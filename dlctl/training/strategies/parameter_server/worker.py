@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.distributed as dist
-
+from dlctl import torch_compat
 from dlctl.errors import TrainingError
 from dlctl.model.learner import Tally
 from dlctl.training.checkpoints.contents import groups_of
@@ -72,7 +71,7 @@ class ParameterServerWorker(Strategy):
         return None
 
     def _from_the_queue(self) -> Iterator[int]:
-        store, epoch = dist.distributed_c10d._get_default_store(), self._trainee.progress.epoch
+        store, epoch = torch_compat.default_store(), self._trainee.progress.epoch
         return (store.add(f"next-step/{epoch}", 1) - 1 for _ in itertools.count())
 
     def _not_yet_taken(self, start: int) -> Iterator[int]:

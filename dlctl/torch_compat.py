@@ -1,0 +1,132 @@
+"""All that differs between the torch releases that dlctl supports, and torch's private names.
+
+Only the memory tracer, which is built on torch's internals, uses a private name elsewhere. When a
+new release breaks dlctl, this is the file to change.
+"""
+
+from __future__ import annotations
+
+import inspect
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+_c10d: Any = distributed_c10d  # its private names come and go, and so do their annotations
+
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def store_on(listener: socket.socket) -> dist.TCPStore:
+    """Start a TCPStore that takes over this socket. By itself, it would bind every address."""
+    host, port = listener.getsockname()[:2]
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=RELEASE >= (2, 9),  # it learned to take a socket during the work on 2.8
+    )
+
+
+def gloo_backend(
+    store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
+) -> dist.ProcessGroupGloo:
+    """Make a gloo backend that listens on this address. torch would go by the host's name."""
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
+
+
+def register_gloo_group(
+    backend: dist.ProcessGroupGloo, store: dist.Store, name: str, global_ranks: Sequence[int]
+) -> dist.ProcessGroup:
+    """Make a process group of this backend, and register it as `dist.new_group` would."""
+    gloo = dist.ProcessGroup.BackendType.GLOO
+    group: Any = dist.ProcessGroup(store, backend.rank(), backend.size())
+    group._set_default_backend(gloo)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), gloo, backend)
+    group._set_group_name(name)
+    world, config, tag = _c10d._world, "cpu:gloo,cuda:gloo", f"ptd:{name}"
+    if hasattr(_c10d, "_register_pg_in_world"):
+        _c10d._register_pg_in_world(group, "gloo", store, name, config, add_to_default_tag=True)
+    else:
+        _c10d._register_process_group(name, group)
+        world.pg_map[group] = "gloo", store
+        world.pg_names[group] = name
+        world.pg_backend_config[group] = config
+        world.pg_to_tag[group] = tag
+        for each in ("", tag):
+            world.tags_to_pg.setdefault(each, []).append(group)
+    world.pg_group_ranks[group] = {each: n for n, each in enumerate(global_ranks)}
+    return group
+
+
+def is_registered(group: dist.ProcessGroup) -> bool:
+    return group in _c10d._world.pg_map
+
+
+def set_default_group(group: dist.ProcessGroup | None) -> None:
+    _c10d._update_default_pg(group)
+
+
+def default_store() -> dist.Store:
+    return _c10d._get_default_store()
+
+
+def all_gather_single(output: Tensor, own: Tensor) -> None:
+    """Gather every rank's tensor into one. Newer releases warn about the older name."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(output, own)
+
+
+def ddp_without_broadcasts(module: nn.Module, **options: Any) -> DistributedDataParallel:
+    """Wrap a module in a DDP that sends no buffers. Only torch 2.6 sends the weights, once."""
+    known = inspect.signature(DistributedDataParallel.__init__).parameters
+    buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+    options |= {name: False for name in (buffers, "init_sync") if name in known}
+    return DistributedDataParallel(module, **options)
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Call this when the backward pass that is running has computed its last gradient."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def has_scale(scaler: torch.amp.GradScaler) -> bool:
+    """Say whether a scaler has made its scale, which it does at its first loss."""
+    return scaler._scale is not None
+
+
+def version_counter(tensor: Tensor) -> int:
+    """Return a number that grows whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """Return a module's buffers by name. Unlike `named_buffers`, this keeps repeats and None."""
+    return module._buffers
+
+
+def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Return a module's children by name. Unlike `named_children`, this keeps repeats and None."""
+    return module._modules
