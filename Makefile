@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint gpu bench
+.PHONY: demo test lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/dlctl train examples/digits/run.yaml
@@ -19,10 +19,6 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu: $(INSTALLED)
-	$(BIN)/python -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(BIN)/pytest -m gpu -rA
-
 bench: $(INSTALLED)
 	$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -31,3 +27,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[dev]'
 	touch $@
+
+-include gpu.mk

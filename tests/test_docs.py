@@ -59,7 +59,8 @@ def assert_parses(line):
 def test_commands(text):
     for line in text.splitlines():
         if line.startswith("make "):
-            assert f"\n{line.split()[1]}:" in (ROOT / "Makefile").read_text()
+            rules = "".join(each.read_text() for each in [ROOT / "Makefile", *ROOT.glob("*.mk")])
+            assert f"\n{line.split()[1]}:" in rules
         else:
             assert_parses(line)
 

@@ -72,16 +72,24 @@ def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimize
     return optimizer
 
 
-def can_fuse(factory: Any, config: RunConfig, parameters: list[nn.Parameter]) -> bool:
-    """On a CPU, torch's default Adam makes several passes and copies where one would do.
+def can_fuse(
+    factory: Any, config: RunConfig, parameters: list[nn.Parameter], device_type: str | None = None
+) -> bool:
+    """Say whether to use torch's fused Adam, which is faster and makes no temporary copies.
 
-    Fusing changes the rounding. So do several workers, whereas one gives plain PyTorch's very bits.
+    Fusing changes the rounding, so one worker on a CPU does not fuse: it then gives exactly plain
+    PyTorch's result. `device_type` stands in for that of the parameters.
     """
+    chosen = config.optimizer.args.keys() & {"fused", "foreach", "differentiable", "capturable"}
+    if chosen or factory not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    device_types = {device_type or each.device.type for each in parameters}
+    if device_types == {"cuda"}:
+        return all(each.is_floating_point() for each in parameters)
     return (
-        factory in (torch.optim.Adam, torch.optim.AdamW)
+        device_types == {"cpu"}
         and has_several_workers(config)
-        and not config.optimizer.args.keys() & {"foreach", "differentiable", "capturable"}
-        and all(each.device.type == "cpu" and each.dtype == torch.float32 for each in parameters)
+        and all(each.dtype == torch.float32 for each in parameters)
         and all(nn.parameter.is_lazy(each) or each.is_contiguous() for each in parameters)
     )
 
