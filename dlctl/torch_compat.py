@@ -6,6 +6,7 @@ new release breaks dlctl, this is the file to change.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -130,3 +131,15 @@ def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
 def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Return a module's children by name. Unlike `named_children`, this keeps repeats and None."""
     return module._modules
+
+
+@functools.cache
+def tracing_dispatch_key() -> str:
+    """Name the dispatch key that the memory tracer switches on to see every operator.
+
+    The key Fake was unused until torch moved fake tensors to C++. Since then, backward formulas
+    avoid in-place operators while it is on, so a traced step would need more than a real one.
+    The key Negative only marks the imaginary part of a conjugate, and torch never switches it on.
+    """
+    fake: Any = torch._C._parse_dispatch_key("Fake")
+    return "Negative" if torch._C._dispatch_has_backend_fallback(fake) else "Fake"

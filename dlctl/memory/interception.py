@@ -15,31 +15,36 @@ from typing import Any
 
 import torch
 
+from dlctl import torch_compat
+
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_KEY_NAME = "Fake"
+_KEY_NAME = torch_compat.tracing_dispatch_key()
 _KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
+_FAKE: Any = torch._C._parse_dispatch_key("Fake")
+_FAKE_KEYS = torch._C.DispatchKeySet(_FAKE)
+_LOWER_KEYS = torch._C._dispatch_keyset_full_after(_KEY)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Tensor subclasses need the first two with results that Python has not seen. The rest is for speed.
 _UNSEEN = ("detach", "alias", "view", "_unsafe_view", "t", "transpose.int", "expand", "permute")
 _WITHOUT_DATA = ("_unsafe_view", "set_", "is_pinned", "is_same_size", "is_set_to", "unsafe_split")
 
 _handlers: list[Handler] = []
-_taken = {f"aten::{name}" for name in _UNSEEN}
 
 
 @contextlib.contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
     """The handler runs with interception paused. It is not shown views, which hold no memory."""
-    if not _install()[0]:
-        _take_each_operator()
-    _handlers.append(handler)
-    try:
-        with torch._C._IncludeDispatchKeyGuard(_KEY):
-            yield
-    finally:
-        _handlers.pop()
+    with contextlib.ExitStack() as stack:
+        if _KEY_NAME == "Fake":
+            _register_fallback()
+        elif not _handlers:
+            stack.enter_context(_borrowing_the_key())
+        _handlers.append(handler)
+        stack.callback(_handlers.pop)
+        stack.enter_context(torch._C._IncludeDispatchKeyGuard(_KEY))
+        yield
 
 
 def paused() -> contextlib.AbstractContextManager[Any]:
@@ -47,29 +52,45 @@ def paused() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
-def _install() -> tuple[bool, list[torch.library.Library]]:
-    """Whether one fallback takes all operators, and the libraries that registrations last for."""
+def _register_fallback() -> list[torch.library.Library]:
+    """Take all operators with one fallback, which lasts as long as the returned libraries."""
     every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    if is_free := not torch._C._dispatch_has_backend_fallback(_KEY):
-        every.fallback(_on_operator, _KEY_NAME)
+    every.fallback(_on_operator, _KEY_NAME)
     for name in _UNSEEN:
         aten.impl(name, torch.library.fallthrough_kernel, _KEY_NAME)
-    return is_free, [every, aten]
+    return [every, aten]
 
 
-def _take_each_operator() -> None:
-    """Newer torch has a fallback of its own on this key, and a key can have only one."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of overriding a kernel
-        for name in set(torch._C._dispatch_get_all_op_names()) - _taken:
-            _taken.add(name)
-            kernel = functools.partial(_on_named_operator, name)
-            _library_for(name.partition("::")[0]).m.impl(name, _KEY, kernel, False)
+@contextlib.contextmanager
+def _borrowing_the_key() -> Iterator[None]:
+    """Give each operator a kernel on a key that has torch's fallback, until the block ends.
+
+    That kernel sends the operator on to the key Fake, so that the keys between the two, for
+    conjugates, tensor subclasses and torch.func, still come first.
+    """
+    libraries: dict[str, Any] = {}
+    unseen = {f"aten::{name}" for name in _UNSEEN}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of overriding a kernel
+            for name in set(torch._C._dispatch_get_all_op_names()) - unseen:
+                namespace = name.partition("::")[0]
+                if namespace not in libraries:
+                    libraries[namespace] = torch.library.Library(namespace, "IMPL")
+                register = libraries[namespace].m.impl
+                register(name, _KEY, functools.partial(_send_to_fake_key, name), True)
+                register(name, _FAKE, functools.partial(_on_named_operator, name), False)
+        yield
+    finally:
+        for library in libraries.values():
+            library._destroy()
 
 
-@functools.cache
-def _library_for(namespace: str) -> Any:
-    return torch.library.Library(namespace, "IMPL")
+def _send_to_fake_key(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    keys = keys & _LOWER_KEYS | _FAKE_KEYS
+    if keys.highestPriorityTypeId() == _FAKE:
+        return _on_named_operator(name, *args, **kwargs)
+    return _operator(name).redispatch(keys, *args, **kwargs)
 
 
 def _on_named_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:

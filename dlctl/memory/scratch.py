@@ -83,6 +83,9 @@ def _measure(kernel: Kernel) -> list[int] | None:
         return flat.as_strided(layout.shape, layout.strides)
 
     args, kwargs = kernel.arguments(zeros)
+    if kernel.name == "mkldnn_rnn_layer_backward":
+        # oneDNN does not check the workspace's size, and would write past one that is too small.
+        args = (*args[:-1], torch.zeros(2 * len(args[-1]), dtype=torch.uint8))
     # oneDNN's LSTM makes its workspace only where gradients are on.
     training = kernel.name == "mkldnn_rnn_layer" and kernel.args[-1]
     try:
@@ -119,8 +122,14 @@ def _row_axes(kernel: Kernel, lead: Layout) -> Sequence[int]:
     """Kernels trust their callers: fewer heads than key heads, for one, would crash attention."""
     if "rnn" in kernel.name:
         return [-2]
-    any_axis = {torch.Tag.pointwise, torch.Tag.reduction} & set(kernel.op.tags)
+    any_axis = torch.Tag.pointwise in kernel.op.tags or _is_reduction(kernel)
     return range(len(lead.shape))[: None if any_axis or "softmax" in kernel.name else 1]
+
+
+def _is_reduction(kernel: Kernel) -> bool:
+    """Go by the `keepdim` argument, as older releases have no tag for reductions."""
+    schemas = torch._C._jit_get_schemas_for_operator(kernel.op._schema.name)
+    return any(argument.name == "keepdim" for each in schemas for argument in each.arguments)
 
 
 def _fewest_rows(kernel: Kernel) -> int:
@@ -144,7 +153,7 @@ def _with_rows(kernel: Kernel, axis: int, rows: int, count: int) -> Kernel:
     def shrink(name: str, value: Any) -> Any:
         if name == "workspace":
             sequence = shrink("input", kernel.inputs[0])
-            size = 2 * lstm_workspace_bytes(sequence, kernel.inputs[2].shape[1])
+            size = lstm_workspace_bytes(sequence, kernel.inputs[2].shape[1])
             return Layout((size,), (1,), torch.uint8)
         if not isinstance(value, Layout):
             if name in ("input_size", "input_sizes") and value[axis] == rows:

@@ -13,6 +13,7 @@ from torch._subclasses import fake_tensor
 from dlctl.memory.kernel import Kernel, Layout, describe, flat_tensors, is_ordinary, map_layouts
 
 _PAGE_BYTES = 4096
+_ONEDNN_LSTM = 2
 _SHRINKING = ("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_margin_loss", "col2im")
 
 
@@ -22,7 +23,8 @@ class NeedsValues(Exception):
 
 def result_layouts(kernel: Kernel) -> Any:
     if kernel.results is None:
-        kernel.results = _ctc_layouts(kernel) or _mend(kernel, _ask_in_any_dtype(kernel))
+        known = _ctc_layouts(kernel) or _fused_transformer_layouts(kernel)
+        kernel.results = known or _mend(kernel, _ask_in_any_dtype(kernel))
     return kernel.results
 
 
@@ -71,6 +73,24 @@ def _ctc_layouts(kernel: Kernel) -> Any:
     return Layout.dense((rows,), scores.dtype), Layout.dense((rows, steps, states), scores.dtype)
 
 
+def _fused_transformer_layouts(kernel: Kernel) -> Any:
+    """nn.Transformer's layers run these in inference. Older releases have no fake kernels."""
+    if kernel.name not in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention"):
+        return None
+    query = kernel.inputs[0]
+    output = Layout.dense(query.shape, query.dtype)
+    if kernel.name == "_transformer_encoder_layer_fwd":
+        return output
+    given = dict(
+        zip((each.name for each in kernel.op._schema.arguments), kernel.args, strict=False)
+    )
+    if not given.get("need_weights", True):
+        return output, None
+    rows, length, _ = query.shape
+    heads = () if given.get("average_attn_weights", True) else (given["num_head"],)
+    return output, Layout.dense((rows, *heads, length, length), query.dtype)
+
+
 @functools.cache
 def _fake_mode() -> fake_tensor.FakeTensorMode:
     mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
@@ -81,21 +101,25 @@ def _fake_mode() -> fake_tensor.FakeTensorMode:
 def _ask_fake_tensors(kernel: Kernel) -> Any:
     mode = _fake_mode()
 
+    def meta(layout: Layout) -> torch.Tensor:
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
+
     def fake(layout: Layout) -> torch.Tensor:
-        meta = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
-        return fake_tensor.FakeTensor(mode, meta, torch.device("cpu"))
+        return fake_tensor.FakeTensor(mode, meta(layout), torch.device("cpu"))
 
     try:
         args, kwargs = kernel.arguments(fake)
         # It would log each error, and a kept record would keep the step's tensors alive.
         with mode, patch.object(fake_tensor.log, "disabled", True):
             results = kernel.op(*args, **kwargs)
-    except (
-        fake_tensor.DynamicOutputShapeException,
-        fake_tensor.DataDependentOutputException,
-        fake_tensor.UnsupportedOperatorException,
-    ):
+    except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
         raise NeedsValues from None
+    except fake_tensor.UnsupportedOperatorException:
+        if not kernel.name.startswith("_fft_"):
+            raise NeedsValues from None
+        # Older releases refuse these only because they are unsure of the result's strides.
+        args, kwargs = kernel.arguments(meta)
+        results = kernel.op(*args, **kwargs)
     if not all(map(is_ordinary, flat_tensors([results]))):
         raise NeedsValues
     return describe(results)
@@ -111,7 +135,30 @@ def _mend(kernel: Kernel, results: Any) -> Any:
 
 
 def lstm_workspace_bytes(sequence: Layout, hidden: int) -> int:
-    """What oneDNN keeps for an LSTM layer's backward pass. Its fake kernel says nothing."""
+    """Return what oneDNN keeps for an LSTM layer's backward pass. Its fake kernel gives 0."""
+    return _lstm_workspace_bytes(sequence, hidden, _lstm_state_copies())
+
+
+@functools.cache
+def _lstm_state_copies() -> int:
+    """Count the copies of the states in the workspace. It varies, so the real kernel is asked."""
+    sequence, hidden = Layout.dense((1, 16, 16), torch.float32), 16
+    shapes = [
+        sequence.shape,
+        *[(4 * hidden, hidden)] * 2,
+        *[(4 * hidden,)] * 2,
+        *[(16, hidden)] * 2,
+    ]
+    tensors = [torch.zeros(shape, dtype=sequence.dtype, device="cpu") for shape in shapes]
+    with torch.enable_grad():
+        workspace = torch.ops.aten.mkldnn_rnn_layer(
+            *tensors, False, [], _ONEDNN_LSTM, hidden, 1, True, False, False, True
+        )[3]
+    without, with_one = (_lstm_workspace_bytes(sequence, hidden, copies) for copies in (0, 1))
+    return round((workspace.nbytes - without) / (with_one - without))
+
+
+def _lstm_workspace_bytes(sequence: Layout, hidden: int, state_copies: int) -> int:
     steps, rows, inputs = sequence.shape
     item = sequence.dtype.itemsize
 
@@ -122,6 +169,6 @@ def lstm_workspace_bytes(sequence: Layout, hidden: int) -> int:
 
     states, widest = 2 * (steps + 1) * rows, max(inputs, hidden)
     parts = [steps * rows * padded(4 * hidden, item), steps * rows * padded(hidden, item)]
-    parts += [states * padded(widest, item)] + [states * padded(widest, 4)] * 2
-    parts += [states * hidden * 4] * 2
+    parts += [states * padded(widest, item)] * state_copies + [states * hidden * item]
+    parts += [states * padded(widest, 4)] * 2 + [states * hidden * 4]  # the states' gradients
     return sum(-(-part // _PAGE_BYTES) * _PAGE_BYTES for part in parts)

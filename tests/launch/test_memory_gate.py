@@ -74,7 +74,7 @@ def test_a_verdict_is_kept_until_something_that_it_came_from_changes(run_file, m
     assert stored and not any("a-secret-value" in path.read_text() for path in stored)
 
     with monkeypatch.context() as patch:
-        patch.setattr(subprocess, "Popen", None)
+        patch.setattr("dlctl.launch.memory_process.subprocess", None)
         again = judge(run_file, env=["TOKEN"], overrides=["training.epochs=9"])
         assert again.report.by_type == verdict.report.by_type
         with pytest.raises(DoesNotFitError, match="--require-fit: no memory budget for far"):

@@ -97,6 +97,16 @@ def grouped(model, x):
     return functional.grouped_mm(x, model.experts, offs=ends)
 
 
+def complex_product(model, x):
+    """The backward pass of a complex product copies the conjugate of each factor."""
+    wide = torch.view_as_complex(x.repeat(1, 8).unflatten(1, (-1, 2)))
+    return (wide * wide.conj().sin() * 2).imag[:, :256]
+
+
+def mapped(model, x):
+    return torch.func.vmap(lambda row: (row.repeat(8) * 2).sin().view(8, -1).sum(0))(x)
+
+
 class ReadsMask(nn.Linear):
     def forward(self, x, mask):
         counts = [int(mask.repeat(1024).sum().long()) for _ in range(4)]
@@ -119,6 +129,16 @@ def padded_encoder():
     return Odd(encode, part=nn.TransformerEncoder(layer, 1))
 
 
+def self_attention(**options):
+    """In inference it runs one fused kernel."""
+
+    def attend(model, x):
+        words = x.view(-1, 64, 4)
+        return model.part(words, words, words, **options)[0].flatten(1)
+
+    return Odd(attend, part=nn.MultiheadAttention(4, 2, batch_first=True))
+
+
 class Once(nn.Linear):
     def forward(self, x):
         assert torch._C._current_autograd_node() is None, "this layer cannot run again"
@@ -131,7 +151,6 @@ MODELS = {
     "binary cross entropy": lambda: with_loss(functional.binary_cross_entropy),
     "patches": lambda: Odd(patches),
     "ctc": lambda: Odd(aligned),
-    "grouped products": lambda: Odd(grouped, experts=nn.Parameter(torch.randn(2, 256, 256))),
     "checks for nan": lambda: Odd(checks_for_nan),
     "tied": tied,
     "copied": copied,
@@ -151,6 +170,8 @@ MODELS = {
     ),
     "second derivative": lambda: Odd(penalised, part=nn.Linear(256, 256)),
     "fourier": lambda: Odd(lambda model, x: torch.fft.irfft(torch.fft.rfft(x) * 2)),
+    "complex product": lambda: Odd(complex_product),
+    "vmap": lambda: Odd(mapped),
     "sorts": lambda: Odd(
         lambda model, x: x.sort().values + x.topk(5).values.cumsum(1).sum(1, True)
     ),
@@ -162,6 +183,10 @@ MODELS = {
     "slices by value": lambda: Odd(slices_by_value),
     "sparse": sparse,
 }
+if hasattr(functional, "grouped_mm"):  # older releases lack it
+    MODELS["grouped products"] = lambda: Odd(
+        grouped, experts=nn.Parameter(torch.randn(2, 256, 256))
+    )
 UNTRACEABLE = ["numpy", "slices by value", "sparse"]
 
 

@@ -104,6 +104,16 @@ def test_real_steps_count_what_kernels_hold_for_nested_tensors():
     assert (report.method, report.peak_bytes) == ("real steps", near(truth))
 
 
+@pytest.mark.parametrize("args", [{}, {"need_weights": False}, {"average_attn_weights": False}])
+def test_fused_attention_in_inference(args):
+    truth = true_peak(
+        lambda: inference_step(odd_models.self_attention(**args), [torch.randn(64, 64), None])
+    )
+    model = {"factory": "tests.memory.odd_models:self_attention", "args": args}
+    report = report_of({**odd_settings("tied", 64), "model": model}, mode="inference")
+    assert (report.method, report.peak_bytes) == ("trace", near(truth))
+
+
 def test_a_recomputed_layer_may_read_its_mask():
     settings = {**odd_settings("tied"), "model": "tests.memory.odd_models:masked"}
     report = report_of({**settings, "cache": {"layers": {"part": "none"}}}, verify=True)
