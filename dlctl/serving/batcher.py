@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from dlctl.errors import DlctlError, InferenceError, QueueFullError, UnavailableError
+from dlctl.serving.faults import CudaContextError
 from dlctl.serving.replicas.base import Replica, ReplicaLost
 from dlctl.serving.separability import Separability
 from dlctl.serving.settings import InferenceSettings
@@ -47,6 +48,7 @@ class Batcher:
         self._held: Counter[Replica] = Counter()
         self._running: dict[asyncio.Task[None], list[_Job]] = {}
         self._is_due = self._is_closed = False
+        self._failure: DlctlError | None = None
 
     @property
     def replicas(self) -> list[Replica]:
@@ -64,6 +66,8 @@ class Batcher:
             replica.close()
 
     def check_room(self) -> None:
+        if self._failure:
+            raise UnavailableError(self._failure.message, *self._failure.hints)
         if self._is_closed:
             raise UnavailableError("it is shutting down")
         if self.waiting >= self._settings.queue_limit:
@@ -90,6 +94,13 @@ class Batcher:
         for job in self._queue:
             _fail(job, UnavailableError(problem, *hints))
         self._requeue([], [])
+
+    def fail(self, error: DlctlError) -> None:
+        """End all replicas, and refuse every request from now on with this reason."""
+        self._failure = error
+        for replica in [*self._turns, *self._held]:
+            replica.close(may_blame_batch=False)
+        self._dispatch()
 
     async def close(self, seconds: float) -> None:
         """What is under way gets so long. Every request then has an answer or an error."""
@@ -121,6 +132,8 @@ class Batcher:
 
     def _dispatch(self) -> None:
         self._is_due = False
+        if self._failure:
+            self.refuse_waiting(self._failure.message, *self._failure.hints)
         while self._queue and (replica := self._next_replica()) and (batch := self._take()):
             self._turns.remove(replica)
             self._turns.append(replica)
@@ -170,10 +183,12 @@ class Batcher:
         except ReplicaLost as loss:
             self._after_loss(batch, loss)
         except DlctlError as error:
-            if batch[1:]:
-                self._try_again(batch, (len(batch) - 1) // 2)  # halving finds the one that raised
-            else:
+            if not batch[1:]:
                 _fail(batch[0], error)
+            elif isinstance(error, CudaContextError):
+                self._try_again(batch, 0)  # each alone, as each halving would cost a replica
+            else:
+                self._try_again(batch, (len(batch) - 1) // 2)  # halving finds the one that raised
         if answer and not self._separability.note(batch[0].kind, rows, answer) and batch[1:]:
             answer = None  # no request's share of it can be told
             self._try_again(batch, 0)

@@ -41,6 +41,9 @@ class Engine:
         self._seated: dict[PlacedTask, Replica] = {}
         self._keepers: list[asyncio.Task[None]] = []
         self._updating = asyncio.Lock()
+        self.failed: asyncio.Future[DlctlError] = asyncio.get_running_loop().create_future()
+        """Gets the reason if serving cannot go on."""
+        station.on_failure = self._fail
 
     async def start(self, weights: Weights) -> None:
         await self._change_to(Version(1, weights), needs_all=True)
@@ -72,11 +75,20 @@ class Engine:
         for replica in self._seated.values():
             replica.close()
 
+    def _fail(self, error: DlctlError) -> None:
+        if not self.failed.done():
+            self.failed.set_result(error)
+            for task in self._keepers:
+                task.cancel()
+            self.batcher.fail(error)
+
     async def _change_to(self, version: Version, needs_all: bool) -> None:
         starting = [asyncio.create_task(self._new_replica(seat, version)) for seat in self.seats]
         try:
             await asyncio.wait(starting)
             errors = [error for task in starting if (error := task.exception())]
+            if self.failed.done():
+                raise self.failed.result()
             # A host that is away gets the new version when it returns.
             grave = [error for error in errors if needs_all or not isinstance(error, HostError)]
             if grave or len(errors) == len(starting):

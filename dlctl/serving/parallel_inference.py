@@ -113,6 +113,7 @@ class ParallelInference:
 
     def submit(self, *inputs: Any, **named: Any) -> Future[Prediction]:
         """Cancelling the future drops the work. One mapping stands for named inputs."""
+        self._check_not_failed()
         is_mapping = len(inputs) == 1 and isinstance(inputs[0], Mapping)
         given = dict(inputs[0]) if is_mapping else {str(n): each for n, each in enumerate(inputs)}
         return self._call(self._predict(_as_request(given | named)))
@@ -120,6 +121,7 @@ class ParallelInference:
     def update_model(self, model: nn.Module | Mapping[str, torch.Tensor]) -> int:
         """Serve these weights from now on, and return their version. Bad ones raise SpecError."""
         self._check_may_wait()
+        self._check_not_failed()
         try:
             return self._call(self._engine.update(self._weights("the update", model))).result()
         except CancelledError:
@@ -150,6 +152,12 @@ class ParallelInference:
         if asyncio._get_running_loop() is self._loop:
             problem = "a future's callback runs on the thread that answers requests"
             raise SpecError(f"{problem}, so it cannot wait for one", "use submit there")
+
+    def _check_not_failed(self) -> None:
+        """Call this before reading the caller's tensors, which may be on the broken device."""
+        if self._engine.failed.done():
+            failure = self._engine.failed.result()
+            raise UnavailableError(failure.message, *failure.hints)
 
     def _call(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         with self._admitting:

@@ -60,7 +60,7 @@ class Service:
             )
             raise uvloop.run(self._serve(file.config.name, prepared, weights))
 
-    async def _serve(self, name: str, prepared: Prepared, weights: Weights) -> StoppedError:
+    async def _serve(self, name: str, prepared: Prepared, weights: Weights) -> DlctlError:
         stopped, say = _first_signal(), self.audience.say
         self._engine = engine = Engine(prepared.make_station(), prepared.seats, self.settings, say)
         self._reloading = asyncio.Lock()
@@ -79,13 +79,15 @@ class Service:
                 routes, self.access, self.most_request_bytes, self.settings.timeout
             ):
                 self.on_ready(name, engine, routes.protocol)
-                await stopped
-                say("answering the requests under way; a second signal stops at once")
+                ends: list[asyncio.Future[Any]] = [stopped, engine.failed]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                if stopped.done():
+                    say("answering the requests under way; a second signal stops at once")
                 if watching:
                     watching.cancel()
         finally:
             await engine.close(0)
-        return stopped.result()
+        return engine.failed.result() if engine.failed.done() else stopped.result()
 
     async def _reload(self, *, if_changed: bool = False) -> None:
         async with self._reloading:

@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -21,34 +20,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from tests.support import PROJECT, command, wait_until
+from tests.support import command, wait_until
 from tests.support.namespaces import NetworkLab
 from tests.support.project import nets, served
 from tests.support.project.served import RAISE, SLOW, Moody, rows
 from tests.support.running import Running, is_gone
-from tests.support.serving import Served, reply_on, request_of
+from tests.support.serving import QUICK, Served, model_in, reply_on, request_of, run_folder, serve
 
 MOODY = {"model": "served.py:Moody", "predict": "served.py:with_facts"}
-QUICK = ["--port=0", "--no-memory-check"]
-
-
-def run_folder(warm, place, settings):
-    """A run that was trained elsewhere, and copied here."""
-    trained = warm.train(1, settings)
-    assert trained.error is None
-    folder = shutil.copytree(trained.folder.path, place / "copied run")
-    shutil.copytree(PROJECT, folder / "code", ignore=shutil.ignore_patterns("__pycache__"))
-    return folder
-
-
-def serve(folder, *flags, env=None):
-    return Served(command.start("serve", folder, *flags, cwd=folder.parent, env=env))
-
-
-def model_in(folder, build=Moody):
-    model = build().eval().requires_grad_(False)
-    model.load_state_dict(load_file(folder / "model.safetensors"))
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +56,7 @@ def test_tritonclient_gets_the_models_own_results(server, folder, binary, packin
         request_compression_algorithm=packing,
         response_compression_algorithm=packing,
     )
-    np.testing.assert_allclose(result.as_numpy("scores"), model_in(folder)(asked), atol=1e-6)
+    np.testing.assert_allclose(result.as_numpy("scores"), model_in(folder, Moody)(asked), atol=1e-6)
     assert (result.get_response()["id"], result.as_numpy("pid") is not None) == ("é", binary)
 
 
@@ -152,7 +131,7 @@ def test_a_bad_request_is_told_what_was_expected(server, body, headers, status, 
 
 def test_a_large_reply_is_whole_and_a_huge_one_is_refused(server, folder):
     asked = rows(count=7000).round()
-    assert_close(server.infer(asked)["scores"], model_in(folder)(asked))
+    assert_close(server.infer(asked)["scores"], model_in(folder, Moody)(asked))
     refused = server.ask(f"{server.model}/infer", request_of(torch.zeros(50_000, 5).int()))
     assert (refused.status, "reply would have about" in refused.json["error"]) == (413, True)
 
@@ -221,7 +200,7 @@ def test_work_for_a_client_that_left_is_dropped(server):
 
 def test_kills_and_updates_under_load_fail_no_request(server, folder):
     weights, request = load_file(folder / "model.safetensors"), rows()
-    plain, load = model_in(folder)(request), "/v2/repository/models/test/load"
+    plain, load = model_in(folder, Moody)(request), "/v2/repository/models/test/load"
 
     def keep_asking():
         replies = [server.infer(request)]
@@ -281,7 +260,7 @@ def test_readiness_tells_the_truth_and_sigterm_drains(folder):
 
 
 def test_replicas_on_hosts_and_a_killed_front(lab, folder):
-    model, request = model_in(folder), rows(count=2)
+    model, request = model_in(folder, Moody), rows(count=2)
     with Served(
         lab.start("serve", folder, *QUICK, "--hosts=h1,h2,localhost", cwd=folder)
     ) as server:

@@ -1,6 +1,7 @@
 """The batcher's rules, against replicas that answer when the test says so."""
 
 import asyncio
+import functools
 import random
 import struct
 
@@ -8,6 +9,7 @@ import pytest
 
 from dlctl.errors import InferenceError, QueueFullError, UnavailableError
 from dlctl.serving.batcher import Batcher
+from dlctl.serving.faults import CudaContextError, error_reply
 from dlctl.serving.replicas.base import Replica
 from dlctl.serving.settings import InferenceSettings
 from dlctl.serving.tensors import RawTensor
@@ -64,7 +66,7 @@ async def show_shapes(batcher, replica):
 
 
 def in_loop(test):
-    return lambda: asyncio.run(test())
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 def batcher_with(count, **settings):
@@ -149,6 +151,21 @@ def test_outputs_that_only_look_like_rows_are_never_cut_up_or_joined(shape_for):
             await batcher.submit(request(1, 2, 3, 4))
 
     asyncio.run(play())
+
+
+@in_loop
+async def test_a_broken_cuda_context_is_not_held_against_the_batch_that_waited_behind(monkeypatch):
+    monkeypatch.setattr("dlctl.serving.batcher.ATTEMPTS", 1)
+    batcher, [replica] = batcher_with(1, batch_limit=1)
+    replica.last_seconds = 0
+    bad, good = batcher.submit(request(POISON)), batcher.submit(request(1))
+    await settle()
+    assert replica.batches == [[POISON], [1]]
+    replica.hear(error_reply(CudaContextError("assert")), {})
+    batcher.add(new := Echo())
+    await settle(new)
+    assert (type(bad.exception()), values_in(good.result().outputs)) == (CudaContextError, [1])
+    assert (replica.ended.done(), new.batches) == (True, [[1]])
 
 
 @in_loop

@@ -185,10 +185,33 @@ def test_bad_inputs(inference):
             inference.output(*inputs)
 
 
-@pytest.mark.gpu
-def test_on_a_gpu_a_failed_assertion_costs_one_request():
-    model = nn.Embedding(4, 2)
-    with dlctl.ParallelInference(model, device="cuda") as inference:
-        with pytest.raises(dlctl.InferenceError):
-            inference.output(torch.tensor([9]))
-        assert_close(inference.output(torch.tensor([3])), model.weight[3:].detach())
+class Shifted(nn.Embedding):
+    """It looks up other indices than it is given, as some learned position tables do."""
+
+    def forward(self, ids):
+        return super().forward(ids - 100)
+
+
+@pytest.mark.parametrize(
+    ("table", "good", "bad", "found"),
+    [
+        (nn.Embedding(4, 2), [0, 3], [0, 4], 4),
+        (nn.EmbeddingBag(4, 2), [0, 3], [-1, 3], -1),
+        (Shifted(4, 2), [100, 103], [2, 100], -98),
+    ],
+)
+def test_an_index_outside_an_embedding_is_named(table, good, bad, found):
+    with in_place(nn.ModuleDict({"words": table}), predict=lambda m, x: m.words(x)) as inference:
+        with pytest.raises(
+            dlctl.InferenceError, match=f"index {found} .* words, which takes 0 to 3"
+        ):
+            inference.output([bad])
+        assert_close(inference.output([good]), table(torch.tensor([good])))
+
+
+def test_the_index_check_leaves_a_compiled_model_in_one_graph():
+    def predict(model, ids):
+        return torch.compile(model, backend="eager", fullgraph=True)(ids)
+
+    with in_place(model := nn.Sequential(nn.Embedding(4, 2)), predict=predict) as inference:
+        assert_close(inference.output([[3]]), model(torch.tensor([[3]])))

@@ -3,13 +3,36 @@
 import http.client
 import json
 import re
+import shutil
 import subprocess
 import threading
 from urllib.parse import quote
 
 import torch
+from safetensors.torch import load_file
 
-from tests.support import wait_until
+from tests.support import PROJECT, command, wait_until
+
+QUICK = ["--port=0", "--no-memory-check"]
+
+
+def run_folder(warm, place, settings):
+    """A run that was trained elsewhere, and copied here."""
+    trained = warm.train(1, settings)
+    assert trained.error is None
+    folder = shutil.copytree(trained.folder.path, place / "copied run")
+    shutil.copytree(PROJECT, folder / "code", ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+def serve(folder, *flags, env=None):
+    return Served(command.start("serve", folder, *flags, cwd=folder.parent, env=env))
+
+
+def model_in(folder, build):
+    model = build().eval().requires_grad_(False)
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    return model
 
 
 class Served:

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 import dlctl
 from dlctl.errors import DlctlError, SpecError, UnavailableError
 from dlctl.serving.engine import Engine
+from dlctl.serving.faults import IndexRangeError
 from dlctl.serving.http.access import Access
 from dlctl.serving.http.messages import Request, Response
 from dlctl.serving.http.metrics import Metrics
@@ -172,4 +173,4 @@ def error_response(error: Exception) -> Response:
     said = {"error": str(error).replace("\n  ", "; ")}
     if isinstance(error, UnavailableError):
         return _json(said, 503, {"Retry-After": "1"})
-    return _json(said, 400 if isinstance(error, SpecError) else 500)
+    return _json(said, 400 if isinstance(error, SpecError | IndexRangeError) else 500)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 
 from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError, InferenceError, SpecError, error_from_record
+from dlctl.serving.faults import CudaContextError, IndexRangeError, error_reply
+from dlctl.serving.inside.index_check import check_embedding_indices
 from dlctl.serving.inside.loading import load_weights
 from dlctl.serving.inside.raw import flatten, from_raw, to_raw
 from dlctl.serving.inside.recipes import Recipe
@@ -30,14 +33,16 @@ class Runner:
         model = recipe.build()
         load_weights(model, files, origin)
         self._model, self._device = model.to(device).eval(), device
+        check_embedding_indices(self._model)
         self._call = recipe.make_call(device)
         self._is_for_http = recipe.example is not None
         self.signature: Message | None = None
         if recipe.example is not None:
             try:
-                self.signature = find_signature(
-                    model, lambda inputs: self._outputs(inputs)[1], recipe.example, batch_limit
-                )
+                with self._checking_cuda():
+                    self.signature = find_signature(
+                        model, lambda inputs: self._outputs(inputs)[1], recipe.example, batch_limit
+                    )
             except Exception as error:
                 raise _failed_warm_up(error) from None
         inputs = self.signature["inputs"] if self.signature else ()
@@ -45,8 +50,30 @@ class Runner:
 
     def run(self, inputs: Tensors) -> tuple[Message, Tensors]:
         given = {name: from_raw(raw) for name, raw in inputs.items()}
-        form, outputs = self._outputs(given | {n: given[n].bfloat16() for n in self._narrowed})
-        return {"form": form}, {name: to_raw(tensor) for name, tensor in outputs.items()}
+        given |= {name: given[name].bfloat16() for name in self._narrowed}
+        with self._checking_cuda():
+            form, outputs = self._outputs(given)
+            return {"form": form}, {name: to_raw(tensor) for name, tensor in outputs.items()}
+
+    @contextlib.contextmanager
+    def _checking_cuda(self) -> Iterator[None]:
+        """Raise CudaContextError if the block broke the CUDA context, whatever else it raised.
+
+        A kernel's failure shows at some later call, under any name, or only in the next batch.
+        """
+        try:
+            yield
+        finally:
+            if self._device.type == "cuda":
+                try:
+                    torch.cuda.synchronize(self._device)
+                except RuntimeError as error:
+                    cause = str(error).strip().partition("\n")[0]
+                    raise CudaContextError(
+                        f"a kernel on {self._device} failed on this input: {cause}",
+                        "the usual cause is an index out of range, such as a token id or a label",
+                        "the same input with --device cpu gives the exact error",
+                    ) from None
 
     def _outputs(self, inputs: Named) -> tuple[Any, Named]:
         named = {name: tensor.to(self._device) for name, tensor in inputs.items()}
@@ -69,7 +96,7 @@ def reply_to(work: Callable[[], tuple[Message, Tensors]]) -> tuple[Message, Tens
     try:
         return work()
     except BaseException as error:  # a model that calls exit() fails its request alone too
-        return {"error": _explained(error).to_record()}, {}
+        return error_reply(_explained(error)), {}
 
 
 def _explained(error: BaseException) -> DlctlError:
@@ -80,7 +107,7 @@ def _explained(error: BaseException) -> DlctlError:
 
 
 def _failed_warm_up(error: Exception) -> DlctlError:
-    if isinstance(error, DlctlError):
+    if isinstance(error, DlctlError) and not isinstance(error, CudaContextError | IndexRangeError):
         return error
     told = _explained(error)
     return SpecError(

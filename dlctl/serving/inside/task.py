@@ -49,10 +49,8 @@ def serve(link: TaskLink) -> None:
         _send(connection, *reply_to(load))
         reader = io.BufferedReader(socket.SocketIO(connection, "rb"), _SMALL_BYTES)
         while inputs := _receive(reader):
-            message, outputs = reply_to(functools.partial(runners[0].run, inputs))
-            if "error" in message and device.type == "cuda":
-                torch.cuda.synchronize()  # after a failed assertion this raises, and so ends it
-            _send(connection, message, outputs)
+            # After a CUDA fault the server ends this process. An exit could overtake the reply.
+            _send(connection, *reply_to(functools.partial(runners[0].run, inputs)))
     os._exit(0)
 
 

@@ -7,10 +7,12 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from dlctl.agent.frames import Message
-from dlctl.errors import HostError, error_from_record
+from dlctl.errors import DlctlError, HostError
+from dlctl.serving.faults import error_in, reports_broken_context
 from dlctl.serving.tensors import Answer, Tensors
 from dlctl.serving.weights import Weights
 from dlctl.spec.placement import PlacedTask
@@ -67,11 +69,11 @@ class Replica(ABC):
         message, outputs = await reply
         return Answer(outputs, _opened(message)["form"], self.version)
 
-    def close(self, how: str = "was ended") -> None:
+    def close(self, how: str = "was ended", *, may_blame_batch: bool = True) -> None:
         if not self.ended.done():
             self.ended.set_result(how)
             for place in range(len(self._replies)):
-                self.hear({"lost": how, "had_begun": not place}, {})
+                self.hear({"lost": how, "had_begun": may_blame_batch and not place}, {})
             self._end()
 
     def hear(self, message: Message, tensors: Tensors) -> None:
@@ -83,6 +85,8 @@ class Replica(ABC):
             reply.set_result((message, tensors))
         if self._replies:
             self._time(self._timeout)
+        if reports_broken_context(message):
+            self.close("has a broken CUDA context after a bad request", may_blame_batch=False)
 
     def _expect(self, seconds: float) -> Reply:
         if not self._replies:
@@ -108,12 +112,15 @@ def _opened(message: Message) -> Message:
     if "lost" in message:
         raise ReplicaLost(message["lost"], message["had_begun"])
     if "error" in message:
-        raise error_from_record(message["error"])
+        raise error_in(message)
     return message
 
 
 class Station(ABC):
     """Where replicas come from."""
+
+    on_failure: Callable[[DlctlError], None]
+    """The engine sets this. It is called if no replica from here can ever work again."""
 
     @abstractmethod
     async def start(self, seat: PlacedTask, version: Version) -> Replica:

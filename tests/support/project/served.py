@@ -26,6 +26,25 @@ class Moody(nn.Linear):
         return super().forward(rows)
 
 
+class Lookups(Moody):
+    """Column 1 is an index into an embedding, and column 2 one that dlctl cannot check."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(4, 5)
+
+    def forward(self, rows):
+        if self.training:
+            return super().forward(rows + self.words.weight[0])
+        token, position = rows[:, 1].long(), rows[:, 2].long()
+        found = self.words(token) + self.words.weight.index_select(0, position)
+        return super().forward(torch.cat([rows[:, :1], found[:, 1:]], 1))
+
+
+def lookup(order=0.0, token=1, position=2):
+    return torch.tensor([[order, token, position, 0, 0]])
+
+
 def with_facts(model, rows):
     facts = {"pid": os.getpid(), "batch": len(rows)}
     return {"scores": model(rows), "none": None} | {
