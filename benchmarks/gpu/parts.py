@@ -1,0 +1,43 @@
+"""Runs the parts of `make gpu` one after another, each in a process with a time limit."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from typing import NamedTuple
+
+_GRACE_SECONDS = 5
+
+
+class Part(NamedTuple):
+    command: list[str]
+    share: float
+    """Its weight when the time is divided."""
+
+
+def run_parts(parts: dict[str, Part], deadline: float, env: dict[str, str]) -> dict[str, dict]:
+    """Run every part, whatever happens to the others. Time that one leaves goes to the rest."""
+    outcomes, shares = {}, sum(part.share for part in parts.values())
+    for name, part in parts.items():
+        print(f"\n== {name}", flush=True)
+        began = time.monotonic()
+        limit = (deadline - began) * part.share / shares - _GRACE_SECONDS
+        shares -= part.share
+        outcome = _run(part.command, max(limit, 1), env)
+        outcomes[name] = {"outcome": outcome, "seconds": round(time.monotonic() - began, 1)}
+    return outcomes
+
+
+def _run(command: list[str], seconds: float, env: dict[str, str]) -> str:
+    process = subprocess.Popen(command, env=env, start_new_session=True)
+    try:
+        return "failed" if process.wait(seconds) else "passed"
+    except subprocess.TimeoutExpired:
+        return "out of time"
+    finally:
+        # SIGINT comes first, so that pytest prints the failures that it has seen so far.
+        for number in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(_GRACE_SECONDS)
