@@ -3,8 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+OLDEST := $(abspath $(VENV))/oldest-torch
+FAST_TESTS := tests/spec tests/records tests/model tests/launch/test_supervisor.py \
+	tests/serving/test_batcher.py tests/training/test_order.py tests/training/test_equivalence.py
+OLDEST_TORCH_TESTS := tests/server tests/memory/test_report.py \
+	tests/serving/test_parallel_inference.py tests/training/test_equivalence.py \
+	tests/training/test_averaging.py tests/training/test_parameter_server.py \
+	tests/training/test_recovery.py
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-fast test-oldest-torch lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/dlctl train examples/digits/run.yaml
@@ -12,6 +19,13 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q dlctl
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+test-fast: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FAST_TESTS)
+
+test-oldest-torch: $(INSTALLED) $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest --numprocesses 3 --dist loadfile $(OLDEST_TORCH_TESTS)
+	DLCTL_TEST_OLD_TORCH_PYTHON=$(OLDEST)/bin/python $(BIN)/pytest -m oldest_torch tests/e2e
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,6 +40,14 @@ bench: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[dev]'
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints.txt | $(INSTALLED)
+	micromamba create --yes --quiet --prefix $(OLDEST) --override-channels --channel conda-forge \
+		python=3.11 'pytorch=2.6.0=cpu_mkl*' pip
+	sed 's/^torch==.*/torch==2.6.0/' constraints.txt > $(OLDEST)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST)/bin/python \
+		--constraint $(OLDEST)/constraints.txt --editable '.[dev]'
 	touch $@
 
 -include gpu.mk

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
@@ -13,11 +15,46 @@ from dlctl.spec.example import DTYPES, Example, TensorSpec
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """The same structure, in the same types, with each tensor changed."""
+    """Return the same structure, in the same types, with each tensor changed."""
     if isinstance(value, torch.Tensor):
         return change(value)
+    return _map_items(value, lambda item: map_tensors(item, change))
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list | deque):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a batch's tensors, and its objects that have `.to()`, however deep they are nested."""
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, torch.Tensor | PackedSequence):
+        return cast(torch.Tensor, batch).to(device, non_blocking=True)
+    if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):
+        return batch.to(device)
+    return _map_fields(batch, lambda item: to_device(item, device))
+
+
+def pinned(batch: Any) -> Any:
+    """Copy a batch into page-locked memory, so that its copy to a GPU does not block."""
+    if isinstance(batch, torch.Tensor):
+        is_plain = batch.is_cpu and batch.layout == torch.strided and not batch.is_nested
+        # Pinning keeps the strides, and cannot fill an expanded tensor.
+        return batch.pin_memory() if is_plain and 0 not in batch.stride() else batch
+    if callable(getattr(batch, "pin_memory", None)) and not isinstance(batch, Mapping):
+        return batch.pin_memory()
+    return _map_fields(batch, pinned)
+
+
+def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of a container with each item changed. Any other value stays as it is."""
     if isinstance(value, Mapping):
-        changed = {key: map_tensors(item, change) for key, item in value.items()}
+        changed = {key: change(item) for key, item in value.items()}
         if type(value) is dict or not isinstance(value, MutableMapping):
             return changed
         same_type = copy.copy(value)
@@ -25,27 +62,22 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
             same_type[key] = item
         return same_type
     if isinstance(value, tuple | list):
-        items = [map_tensors(item, change) for item in value]
+        items = [change(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, deque):
+        return deque(map(change, value), value.maxlen)
     return value
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    if hasattr(batch, "to") and not isinstance(batch, Mapping):
-        return batch.to(device)  # a tensor, a PackedSequence, or a class of the user's
-    if isinstance(batch, tuple | list) and any(isinstance(x, PackedSequence) for x in batch):
-        return [to_device(item, device) for item in batch]
-    return map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True))
+def _map_fields(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Do as `_map_items` does, and take a dataclass for a container too."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | Mapping):
+        return _map_items(value, change)
+    changed = copy.copy(value)
+    for field in dataclasses.fields(value):
+        if hasattr(value, field.name):  # object.__setattr__ works on a frozen one too
+            object.__setattr__(changed, field.name, change(getattr(value, field.name)))
+    return changed
 
 
 def example_of(batch: Any) -> Example | None:

@@ -2,49 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dlctl import torch_compat
-from dlctl.errors import SettingError, TrainingError
+from dlctl.errors import SettingError
 from dlctl.model.batches import to_device
 from dlctl.model.factories import build, parameter_names, resolve
 from dlctl.model.randomness import seed_everything
-from dlctl.model.step import Step
+from dlctl.model.step import Step, StepResult
+from dlctl.model.tally import BatchLoss, Tally, numbers_in, read_floats, tally_of
+from dlctl.model.tensors import ModelTensors
 from dlctl.spec.roles import has_several_workers
 from dlctl.spec.run import RunConfig
 
 
 class Batch(NamedTuple):
+    """This is the input of one forward pass."""
+
     data: Any
     examples: int
+    """0 for padding, which runs only so that the worker joins the model's own collectives."""
     seed: int | None = None
     """For dropout and its kin."""
-
-
-@dataclass
-class Tally:
-    """Sums over the batches of a step."""
-
-    examples: float = 0
-    weight: float = 0
-    weighted_loss: float = 0
-    summed: bool = False
-    weighted_means: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def loss(self) -> float | None:
-        return self.weighted_loss / self.weight if self.weight else None
-
-    def add(self, other: Tally) -> None:
-        self.examples += other.examples
-        self.weight += other.weight
-        self.weighted_loss += other.weighted_loss
 
 
 def build_model(config: RunConfig) -> nn.Module:
@@ -112,6 +98,14 @@ def _lay_out_alike(parameter: Tensor, state: dict[str, Any]) -> None:
             state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def _zero_if(condition: Tensor, gradient: Tensor) -> Tensor:
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+        gradient.values().masked_fill_(condition, 0)
+        return gradient
+    return gradient.contiguous().masked_fill_(condition, 0)
+
+
 class Learner:
     """One update is `accumulate` (or a strategy's own form of it), `clip`, then `update`.
 
@@ -123,7 +117,7 @@ class Learner:
         config: RunConfig,
         model: nn.Module,
         device: torch.device,
-        read: Callable[[Any], float] = float,
+        read: Callable[[Any], float] | None = None,
     ) -> None:
         self.model = model
         self.device = device
@@ -131,43 +125,83 @@ class Learner:
         self.optimizer = build_optimizer(config, model)
         self.scaler = torch.amp.GradScaler(device.type, enabled=config.training.precision == "fp16")
         self._read = read
+        self._after_batch = contextlib.ExitStack()
         self._clip_norm = config.training.clip_norm
         # Losses are scaled by weight / this, so that full batches need no correction afterwards.
         self._full_weight = config.training.batch_size * config.training.accumulate
 
     def accumulate(self, batches: Sequence[Batch]) -> Tally:
         """Leave the gradient of these batches, taken as one, in the parameters."""
-        tally = Tally()
+        losses: list[BatchLoss] = []
         for batch in batches:
-            objective = self.objective(batch, tally, alone=len(batches) == 1)
-            if objective is not None:
-                objective.backward()
-            del objective
-        if len(batches) > 1:
+            with self.training_on(batch):
+                objective = self.objective(batch, losses, alone=len(batches) == 1)
+                if objective is not None:
+                    objective.backward()
+                del objective
+        tally = tally_of(losses, self.read(numbers_in(losses)))
+        if not tally.weight:
+            self.model.zero_grad()
+        elif len(batches) > 1:
             self.normalise(tally)
         return tally
 
-    def objective(self, batch: Batch, tally: Tally, *, alone: bool = False) -> Tensor | None:
-        """The batch's part of the step's loss, ready for backward; None if it has no targets."""
+    def read(self, values: Sequence[Any]) -> list[float]:
+        """Read these as floats. It is the one place in a step where the host waits for a GPU."""
+        return list(map(self._read, values)) if self._read else read_floats(values, self.device)
+
+    @contextlib.contextmanager
+    def training_on(self, batch: Batch | None) -> Iterator[None]:
+        """Hold this around a batch's `objective` and backward pass."""
+        with self._after_batch:
+            if batch and not batch.examples:  # padding must not move BatchNorm's statistics
+                tensors = ModelTensors(self.model)
+                self._after_batch.callback(tensors.load, tensors.buffer_copies())
+            yield
+
+    def objective(
+        self, batch: Batch, losses: list[BatchLoss], *, alone: bool = False
+    ) -> Tensor | None:
+        """Run the forward pass, add to `losses`, and return what to call backward on, if anything.
+
+        `alone` says that no other batch, here or on another worker, adds to the gradient.
+        """
         if batch.seed is not None:
             seed_everything(batch.seed)
         result = self.step(self.model, to_device(batch.data, self.device))
-        weight = batch.examples if result.weight is None else self._read(result.weight)
-        if not 0 <= weight < math.inf:
-            raise TrainingError(f"step returned the weight {weight}", "return a count, 0 or more")
-        tally.examples += batch.examples
-        if weight == 0:
-            return None  # its mean loss is 0/0
-        tally.weight += weight
-        tally.summed = result.summed
-        tally.weighted_loss += self._read(result.loss.detach()) * (1 if result.summed else weight)
-        for name, mean in result.means.items():
-            before = tally.weighted_means.get(name, 0.0)
-            tally.weighted_means[name] = before + self._read(mean) * weight
+        weight = batch.examples if result.weight is None else result.weight
+        if batch.examples:
+            loss = result.loss.detach()
+            losses.append(BatchLoss(batch.examples, weight, loss, result.summed, result.means))
         if not result.loss.requires_grad:
             return None
-        share = 1 if alone or result.summed else weight / self._full_weight
-        return self.scaler.scale(result.loss if share == 1 else result.loss * share)
+        if alone and batch.examples:
+            return self.scaler.scale(result.loss)
+        self._discard_gradient_if_no_targets(result)
+        share: Tensor | float
+        if not batch.examples:
+            share = 0
+        elif result.summed:
+            share = 1
+        else:
+            share = (weight.double() if isinstance(weight, Tensor) else weight) / self._full_weight
+        return self.scaler.scale((result.loss * share).to(result.loss.dtype))
+
+    def _discard_gradient_if_no_targets(self, result: StepResult) -> None:
+        """Keep a loss of 0/0 from turning the other batches' gradient into NaN."""
+        weight = result.weight
+        if weight is None or result.has_safe_gradient:
+            return
+        if isinstance(weight, Tensor) and not weight.is_cpu:
+            is_empty = weight == 0  # reading it here would stall the GPU
+        elif self.read([weight]) == [0]:
+            is_empty = torch.ones((), dtype=torch.bool, device=self.device)
+        else:
+            return
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                hook = parameter.register_hook(functools.partial(_zero_if, is_empty))
+                self._after_batch.callback(hook.remove)
 
     def normalise(self, total: Tally, averaged_over: int = 1) -> None:
         """Correct the gradients once the step's whole weight is known."""

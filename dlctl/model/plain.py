@@ -68,7 +68,7 @@ def put_together(form: Any, tensors: Sequence[Tensor]) -> Any:
 
 def _tensor(tensor: Tensor, tensors: list[Tensor]) -> Any:
     if tensor.is_sparse:
-        tensor = tensor.coalesce()
+        tensor = tensor.cpu().coalesce()  # an emergency save may run no kernel
         parts = [_tensor(part, tensors) for part in (tensor.indices(), tensor.values())]
         return {"sparse": [*parts, list(tensor.shape)]}
     if tensor.is_complex():

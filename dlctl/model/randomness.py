@@ -18,6 +18,7 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
+_cuda_generator: torch.Generator | None = None
 
 
 def derive_seed(*place: object) -> int:
@@ -35,9 +36,21 @@ def seed_everything(seed: int) -> None:
     # torch.manual_seed would record a stack trace for each kind of device, at every step.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+        (_cuda_generator or torch.cuda).manual_seed(seed)
     if watch:
         watch.before = _states()
+
+
+def keep_cudnn_dropout_state(model: torch.nn.Module, device: torch.device) -> None:
+    """Keep cuDNN from rebuilding an RNN's dropout state, which is slow, for every batch.
+
+    It does that whenever the default generator is seeded. So that generator shares its state with
+    another, and the other is seeded. The RNN's own masks then no longer repeat after a restart.
+    """
+    global _cuda_generator
+    recurrent = (each for each in model.modules() if isinstance(each, torch.nn.RNNBase))
+    if device.type == "cuda" and any(each.dropout and each.num_layers > 1 for each in recurrent):
+        _cuda_generator = torch.cuda.default_generators[device.index].graphsafe_get_state()
 
 
 def never_seed_in_this_thread() -> None:

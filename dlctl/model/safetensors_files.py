@@ -11,6 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from dlctl.model.tensors import as_bytes, to_host
+
 DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -47,5 +49,4 @@ def write_tensors(file: IO[bytes], tensors: Mapping[str, Tensor], metadata: dict
     file.write(len(text).to_bytes(8, "little") + text)
     for name in names:
         if tensors[name].numel():
-            flat = tensors[name].detach().cpu().contiguous().view(-1)
-            file.write(flat.view(torch.uint8).numpy().data)
+            file.write(as_bytes(to_host(tensors[name])).numpy().data)

@@ -29,6 +29,8 @@ class StepResult:
     summed: bool = False
     """The loss is a sum, so batches are added and not averaged."""
     means: dict[str, Any] = field(default_factory=dict)
+    has_safe_gradient: bool = False
+    """The gradient is zero, and not NaN, when the batch has no targets."""
     # The rest is kept for evaluation only.
     outputs: Any = None
     targets: Any = None
@@ -91,6 +93,7 @@ class Step:
             scores, classes, ignored = source.scores, source.target, source.ignore_index
             if result.weight is None:
                 result.weight = source.denominator()
+                result.has_safe_gradient = source.class_weights is None
                 result.summed = source.reduction == "sum"
         elif result.weight is None and _holds_classes(classes):
             if sole := watcher.sole_call:  # with a term added, and perhaps its labels shifted
@@ -142,6 +145,8 @@ def _read_step_result(returned: Any) -> StepResult:
     means = dict(returned)
     loss = _scalar(means.pop("loss", None), "`loss` in the result of step")
     weight, outputs, targets = (means.pop(name, None) for name in ("weight", "outputs", "targets"))
+    if isinstance(weight, Tensor):
+        weight = _scalar(weight, "`weight` in the result of step").detach()
     for name, value in means.items():
         if isinstance(value, Tensor):
             means[name] = _scalar(value, f"`{name}` in the result of step").detach()

@@ -46,6 +46,48 @@ class ModelTensors:
             own[name].copy_(value)
 
 
+class FlatCopy:
+    """This is a copy of many tensors, made by one operation for each device and not one each."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._forms: dict[torch.device, dict[str, tuple[torch.dtype, torch.Size]]] = {}
+        # The widest go first, which keeps each aligned.
+        for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):
+            each = tensors[name]
+            self._forms.setdefault(each.device, {})[name] = each.dtype, each.shape
+        self._bytes = {
+            device: torch.cat([as_bytes(tensors[name]) for name in forms])
+            for device, forms in self._forms.items()
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return views of the copy, which takes no work on the device."""
+        views = {}
+        for device, forms in self._forms.items():
+            parts = self._bytes[device].split([d.itemsize * s.numel() for d, s in forms.values()])
+            for (name, (dtype, shape)), part in zip(forms.items(), parts, strict=True):
+                views[name] = part.view(dtype).view(shape)
+        return views
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a tensor's bytes in one row: a view if it is contiguous, and otherwise a copy."""
+    flat = tensor.detach().reshape(-1)
+    # A view of one element or none may have any stride, and `view` wants 1.
+    return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(
+        torch.uint8
+    )
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """Copy a tensor to the CPU without running a kernel, which `.cpu()` does if it has gaps."""
+    if tensor.is_cpu or not tensor.numel():
+        return tensor.detach().cpu()
+    size, stride = tensor.shape, tensor.stride()
+    span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    return tensor.detach().as_strided([span], [1]).cpu().as_strided(size, stride)
+
+
 def differences(expected: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
     """In words, how the given tensors do not fit. A lazy layer takes any shape."""
     found = [f"{name} is missing" for name in expected if name not in given]

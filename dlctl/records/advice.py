@@ -37,7 +37,8 @@ def advise(tasks: Mapping[str, TaskState], settings: Mapping[str, Any]) -> list[
         return slow
     if (between := share["communication"] + share["waiting"]) > 0.5:
         finding = f"{between:.0%} of the workers' time went into communication and waiting"
-        return [finding, _less_communication(settings["strategy"])]
+        on_one_host = len({task.host for task in workers.values()}) == 1
+        return [finding, _less_communication(settings["strategy"], on_one_host)]
     if share["data"] > 0.4:
         finding = f"{share['data']:.0%} of the workers' time went into waiting for data"
         loaders = max(2, 2 * settings["data"]["loaders"])
@@ -95,7 +96,9 @@ def _seconds_each(tasks: list[TaskState]) -> float:
     return (spent["data"] + spent["compute"]) / examples if examples else 0
 
 
-def _less_communication(strategy: Mapping[str, Any]) -> str:
+def _less_communication(strategy: Mapping[str, Any], on_one_host: bool) -> str:
+    if strategy["kind"] == "all-reduce" and on_one_host:  # there is no slow link to spare
+        return "try a higher training.batch_size or training.accumulate, or fewer workers"
     if strategy["kind"] == "all-reduce":
         return "try --set strategy.kind=parameter-averaging --set strategy.averaging_frequency=32"
     halve = "" if strategy["compression"] == "bf16" else " or --set strategy.compression=bf16"

@@ -54,7 +54,8 @@ def _training_feed(examples: Examples, post: Post) -> Feed:
     layout, rank = Layout(post.size, training.batch_size, training.accumulate, weights), post.rank
     if takes_from_a_queue(examples, post):
         layout, rank = Layout(1, training.batch_size, training.accumulate), 0
-    feed = Feed(examples, layout, rank, training.seed, data)
+    pad, pin = not post.config.strategy.is_async, post.device.type == "cuda"
+    feed = Feed(examples, layout, rank, training.seed, data, pad=pad, pin=pin)
     if feed.length and not feed.end_of_epoch():
         raise TrainingError(
             f"data.drop_last leaves no examples: the {feed.length} of data.train do not fill "
@@ -70,7 +71,9 @@ def _evaluation_feed(examples: Examples, post: Post) -> Feed:
     training = post.config.training
     in_order = post.config.data.model_copy(update={"shuffle": False, "drop_last": False})
     layout, seed = Layout(post.size, training.batch_size), derive_seed(training.seed, "eval")
-    return Feed(examples, layout, post.rank, seed, in_order)
+    return Feed(
+        examples, layout, post.rank, seed, in_order, pad=True, pin=post.device.type == "cuda"
+    )
 
 
 def _without_effect(examples: Examples, post: Post) -> Iterator[str]:

@@ -17,8 +17,8 @@ from dlctl.model.factories import build_function
 from dlctl.model.learner import Batch
 from dlctl.model.randomness import seed_everything
 from dlctl.model.step import Step, forward, scores_of
-from dlctl.training.exchange import share
-from dlctl.training.feed import Feed
+from dlctl.training.exchange import anyone, share
+from dlctl.training.feed import Feed, Work
 from dlctl.training.means import Means
 from dlctl.training.post import Post
 from dlctl.training.predictions import Predictions
@@ -34,15 +34,20 @@ class Evaluation:
         }
         # eval_steps counts the batches of all workers, so that their number does not change it.
         limit = post.config.training.eval_steps
-        self._most_batches = limit and len(range(post.rank, limit, post.size))
+        self._most_batches = len(range(post.rank, limit, post.size)) if limit else math.inf
+        self._most_steps = limit and math.ceil(limit / post.size)
 
     def run(self) -> dict[str, float]:
         """A collective; every worker gets the same figures."""
         means, predictions = Means(), Predictions()
         with evaluating(self._model), contextlib.closing(self._feed.steps(epoch=0)) as steps:
-            batches = (batch for work in steps for batch in work.batches)
-            for batch in itertools.islice(batches, self._most_batches):
-                self._score(batch, means, predictions)
+            for number, batch in enumerate(self._batches(steps)):
+                seed_everything(batch.seed or 0)
+                data = to_device(batch.data, self._device)
+                if batch.examples and number < self._most_batches:
+                    self._score(data, batch.examples, means, predictions)
+                else:  # padding, which only joins the model's own collectives
+                    self._score(data, 1, Means(), Predictions())
                 self._timeline.move()
         figures = means.over_all_workers()
         if "loss" not in figures:
@@ -55,11 +60,19 @@ class Evaluation:
             figures |= share(self._apply_metrics(*whole) if whole else None)[0]
         return {f"eval_{name}": value for name, value in figures.items()}
 
-    def _score(self, batch: Batch, means: Means, predictions: Predictions) -> None:
-        seed_everything(batch.seed or 0)
-        data = to_device(batch.data, self._device)
+    def _batches(self, steps: Iterator[Work]) -> Iterator[Batch]:
+        """Yield as many batches on every worker, with padding where one has fewer of its own."""
+        batches = (batch for work in steps for batch in work.passes)
+        for _ in range(self._most_steps) if self._most_steps else itertools.count():
+            batch = next(batches, None)
+            # Only own shares can end at different steps.
+            if not (anyone(bool(batch))[0] if self._feed.examples.own_share else batch):
+                return
+            yield from [batch] if batch else self._feed.padding_step()
+
+    def _score(self, data: Any, examples: int, means: Means, predictions: Predictions) -> None:
         result = self._step(self._model, data, evaluating=True)
-        if weight := batch.examples if result.weight is None else float(result.weight):
+        if weight := examples if result.weight is None else float(result.weight):
             means.add("loss", float(result.loss) * (1 if result.summed else weight), weight)
             for name, mean in result.means.items():
                 means.add(name, float(mean) * weight, weight)

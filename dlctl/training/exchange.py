@@ -9,13 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dlctl.model.tensors import as_bytes
+
 _BUNDLE_BYTES = 16 << 20
 
 
 def share(value: Any) -> list[Any]:
     """Every worker's JSON value, by rank."""
     data = json.dumps(value).encode()
-    sizes = _sizes(data)
+    sizes = _counts(len(data))
     own = torch.zeros(max(sizes), dtype=torch.uint8)
     own[: len(data)] = _as_tensor(data)
     padded = [torch.empty_like(own) for _ in sizes]
@@ -25,7 +27,7 @@ def share(value: Any) -> list[Any]:
 
 def collect(data: bytes) -> list[bytes]:
     """Every worker's bytes at rank 0, and nothing elsewhere."""
-    sizes = _sizes(data)
+    sizes = _counts(len(data))
     if dist.get_rank() != 0:
         dist.send(_as_tensor(data), 0)
         return []
@@ -50,30 +52,50 @@ def anyone(*flags: bool) -> list[bool]:
 def copy_from(rank: int, tensors: Iterable[torch.Tensor]) -> None:
     """Give these tensors that worker's values. They travel as bytes, as gloo lacks some dtypes."""
     for bundle in _bundles(tensors) if dist.get_world_size() > 1 else ():
-        device = bundle[0].device
-        flat = torch.cat([each.reshape(-1).view(torch.uint8).to(device) for each in bundle])
+        parts = [as_bytes(each) for each in bundle]
+        flat = torch.cat(parts)
         dist.broadcast(flat, rank)
         if dist.get_rank() != rank:
-            for tensor, part in zip(bundle, flat.split([t.nbytes for t in bundle]), strict=True):
-                tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+            torch.split_with_sizes_copy(flat, [len(part) for part in parts], out=parts)
+            for tensor, part in zip(bundle, parts, strict=True):
+                if part.data_ptr() != tensor.data_ptr() or not tensor.is_contiguous():
+                    tensor.copy_(part.view(tensor.dtype).view(tensor.shape))
+
+
+def sum_sparse(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum a sparse tensor over the workers. NCCL has no sparse all-reduce, so rows are gathered."""
+    tensor = tensor.coalesce()
+    counts = _counts(len(tensor.values()))
+
+    def gathered(rows: torch.Tensor) -> torch.Tensor:
+        padded = rows.new_zeros(max(1, *counts), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    indices, values = gathered(tensor.indices().T).T, gathered(tensor.values())
+    return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce()
 
 
 def _bundles(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    bundle, size = [], 0
+    bundle: list[torch.Tensor] = []
+    size = 0
     for tensor in filter(torch.numel, tensors):
-        bundle.append(tensor.detach())
-        if (size := size + tensor.nbytes) >= _BUNDLE_BYTES:
+        if bundle and (size >= _BUNDLE_BYTES or tensor.device != bundle[0].device):
             yield bundle
             bundle, size = [], 0
+        bundle.append(tensor.detach())
+        size += tensor.nbytes
     if bundle:
         yield bundle
 
 
-def _sizes(data: bytes) -> list[int]:
-    sizes = torch.zeros(dist.get_world_size(), dtype=torch.int64)
-    sizes[dist.get_rank()] = len(data)
-    dist.all_reduce(sizes)
-    return sizes.tolist()
+def _counts(own: int) -> list[int]:
+    counts = torch.zeros(dist.get_world_size(), dtype=torch.int64)
+    counts[dist.get_rank()] = own
+    dist.all_reduce(counts)
+    return counts.tolist()
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dlctl.model.batches import pinned
 from dlctl.model.datasets import Examples
 from dlctl.model.learner import Batch
 from dlctl.model.randomness import derive_seed, seed_everything, watching_draws
@@ -30,6 +31,18 @@ class Work(NamedTuple):
     """Where its batches are in the epoch's order."""
     end: int
     """Where the whole step ends there."""
+    padding: Sequence[Batch] = ()
+    """Repeats of the step's first batch, so that every worker runs as many forward passes."""
+
+    @property
+    def passes(self) -> list[Batch]:
+        return [*self.batches, *self.padding]
+
+    def pin_memory(self) -> Work:
+        def pin(batches: Sequence[Batch]) -> list[Batch]:
+            return [batch._replace(data=pinned(batch.data)) for batch in batches]
+
+        return self._replace(batches=pin(self.batches), padding=pin(self.padding))
 
 
 class _Job(NamedTuple):
@@ -37,21 +50,33 @@ class _Job(NamedTuple):
     parts: Sequence[tuple[Span, list[Any]]]
     """Each batch's span, with its indices or its items."""
     end: int
+    padding: Sequence[tuple[Span, list[Any]]] = ()
 
 
 class Feed:
     """Every worker walks the same order and keeps its deal, unless the data is its own share.
 
     Own shares count as one order too, in which each step has a batch's room for every worker.
+    `pad` gives padding to a worker with fewer batches than its peers. `pin` pins the batches.
     """
 
     def __init__(
-        self, examples: Examples, layout: Layout, rank: int, seed: int, settings: DataSettings
+        self,
+        examples: Examples,
+        layout: Layout,
+        rank: int,
+        seed: int,
+        settings: DataSettings,
+        *,
+        pad: bool = False,
+        pin: bool = False,
     ) -> None:
+        self._pad, self._pin = pad and layout.workers > 1, pin
         self.layout = layout
         self.examples = examples
         self._rank, self._seed, self._settings = rank, seed, settings
         self._draws = False
+        self._last_batch: Batch | None = None
 
     @property
     def length(self) -> int | None:
@@ -79,20 +104,28 @@ class Feed:
         `numbers` picks among the steps, counted from 0, where the data set lets any be skipped.
         `dealt_by` is the layout that the epoch began with, if that was another.
         """
-        settings = self._settings
         if self.examples.indexed:
             order = self._order(epoch, dealt_by or self.layout)
             groups = self._index_groups(order, position, numbers or itertools.count())
         else:
             groups = self._item_groups(epoch, position)
         jobs = self._jobs(epoch, position, groups, used)
+        with contextlib.closing(self._loaded(jobs)) as works:
+            for work in works:
+                if work.batches and self.examples.own_share:
+                    self._last_batch = work.batches[0]
+                yield work
+
+    def _loaded(self, jobs: Iterator[_Job]) -> Generator[Work, None, None]:
+        settings, pin = self._settings, self._pin
         ahead = math.ceil(settings.prefetch / self.layout.accumulate)
         if not settings.loaders:
-            yield from self._loaded_here(map(self._load, jobs), ahead)
+            loaded = map(self._load, jobs)
+            yield from self._loaded_here(map(Work.pin_memory, loaded) if pin else loaded, ahead)
         elif self.examples.indexed:
-            yield from loading.in_processes(jobs, self._load, settings.loaders, ahead)
+            yield from loading.in_processes(jobs, self._load, settings.loaders, ahead, pin)
         else:
-            yield from loading.in_one_process(map(self._load, jobs), ahead)
+            yield from loading.in_one_process(map(self._load, jobs), ahead, pin)
 
     def first_examples(self, count: int) -> list[Any]:
         """The same on every worker. They are still trained on."""
@@ -103,6 +136,13 @@ class Feed:
         """For any worker to learn shapes from."""
         items = self.first_examples(min(self.layout.batch_size, _SEEDED_ITEMS))
         return Batch(self.examples.collate(items), len(items)) if items else None
+
+    def padding_step(self) -> Sequence[Batch]:
+        """Return the padding for a step after this worker's own share has ended."""
+        if not (self._pad and self.examples.own_share):
+            return ()
+        batch = self._last_batch = self._last_batch or self.first_batch()
+        return [batch._replace(examples=0)] * self.layout.accumulate if batch else ()
 
     def _loaded_here(self, loaded: Iterator[Work], ahead: int) -> Iterator[Work]:
         """A thread would share the global generators with the model, so a batch is tried first."""
@@ -121,15 +161,16 @@ class Feed:
             yield work
 
     def _load(self, job: _Job) -> Work:
-        examples, batches = self.examples, []
-        for (start, _), items in job.parts:
-            seed = derive_seed(self._seed, "load", job.epoch, start)
-            if not examples.indexed:
-                seed_everything(seed)
-            data = examples.batch(items, seed) if examples.indexed else examples.collate(items)
-            seed = derive_seed(self._seed, "step", job.epoch, start)
-            batches.append(Batch(data, len(items), seed))
-        return Work(batches, [span for span, _ in job.parts], job.end)
+        batches = [self._batch(job.epoch, span, items) for span, items in job.parts]
+        padding = [self._batch(job.epoch, *part)._replace(examples=0) for part in job.padding]
+        return Work(batches, [span for span, _ in job.parts], job.end, padding)
+
+    def _batch(self, epoch: int, span: Span, items: list[Any]) -> Batch:
+        examples, seed = self.examples, derive_seed(self._seed, "load", epoch, span[0])
+        if not examples.indexed:
+            seed_everything(seed)
+        data = examples.batch(items, seed) if examples.indexed else examples.collate(items)
+        return Batch(data, len(items), derive_seed(self._seed, "step", epoch, span[0]))
 
     def _jobs(
         self, epoch: int, position: int, groups: Iterator[tuple[int, Any]], used: Sequence[Span]
@@ -146,7 +187,22 @@ class Feed:
                 if items := [group[at - start] for at in outside(used, *span)]:
                     parts.append((span, items))
             size = self.layout.step_size if self.examples.own_share else len(group)
-            yield _Job(epoch, parts, start - offset + size)
+            padding = []
+            if missing := self._missing_batches(len(group), len(parts)):
+                first = next(layout.deal(len(group), 0))
+                padding = [((start, start + first.stop), group[first])] * missing
+            yield _Job(epoch, parts, start - offset + size, padding)
+
+    def _missing_batches(self, examples: int, own: int) -> int:
+        """Count the forward passes that the busiest worker runs beyond this one's."""
+        layout = self.layout
+        if not self._pad:
+            return 0
+        if self.examples.own_share:
+            return layout.accumulate - own
+        if examples == layout.step_size:  # equal, or unequal on purpose under `weighted`
+            return 0
+        return len(list(layout.deal(examples, 0))) - own
 
     @property
     def _own_layout(self) -> Layout:

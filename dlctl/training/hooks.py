@@ -12,7 +12,6 @@ from torch import nn
 
 from dlctl.errors import SettingError, TrainingError, did_you_mean
 from dlctl.model.factories import build
-from dlctl.model.parcel import pack, unpack
 from dlctl.model.plain import KINDS, NotPlain, take_apart
 from dlctl.spec.run import RunConfig
 from dlctl.training.exchange import anyone
@@ -31,7 +30,7 @@ class HookContext:
     """Files written here are copied to the run folder's outputs/."""
     _record: Callable[[dict[str, float]], None]
     batch: Any = None
-    """This worker's last batch of the step; None if a short step left it without one."""
+    """This worker's last batch of the step, on its device; None if it had none."""
     step: int = 0
     """The updates made so far."""
     epoch: int = 0
@@ -41,6 +40,8 @@ class HookContext:
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest value of each metric."""
     stop_wanted: bool = False
+    device: torch.device = field(default=torch.device("cpu"))
+    """The device that this worker trains on."""
 
     def log(self, **metrics: Any) -> None:
         """Record numbers in the run's events. Rank 0's are part of the result."""
@@ -125,7 +126,7 @@ class Hooks:
     def restore(self, states: dict[str, Any]) -> None:
         for name, hook in zip(self._names, self._hooks, strict=True):
             if name in states and hasattr(hook, "state_dict"):
-                hook.load_state_dict(unpack(pack(states[name])))  # a copy, off the mapped file
+                hook.load_state_dict(states[name])
 
     def stop_wanted(self) -> bool:
         """A collective, as a hook on one worker stops them all."""

@@ -6,6 +6,7 @@ import queue
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,14 +61,14 @@ def in_thread(loaded: Iterator[Loaded], ahead: int) -> Generator[Loaded, None, N
 
 
 def in_processes(
-    jobs: Iterator[Job], load: Callable[[Job], Loaded], loaders: int, ahead: int
+    jobs: Iterator[Job], load: Callable[[Job], Loaded], loaders: int, ahead: int, pin: bool
 ) -> Iterator[Loaded]:
     """Each loader takes jobs in turn, and has `ahead` of them at a time."""
-    return _from_loaders(_Jobs(load), sampler=jobs, num_workers=loaders, prefetch_factor=ahead)
+    return _from_loaders(_Jobs(load), pin, sampler=jobs, num_workers=loaders, prefetch_factor=ahead)
 
 
-def in_one_process(loaded: Iterator[Loaded], ahead: int) -> Iterator[Loaded]:
-    return _from_loaders(_Stream(loaded), num_workers=1, prefetch_factor=ahead)
+def in_one_process(loaded: Iterator[Loaded], ahead: int, pin: bool) -> Iterator[Loaded]:
+    return _from_loaders(_Stream(loaded), pin, num_workers=1, prefetch_factor=ahead)
 
 
 class _Failed(NamedTuple):
@@ -102,7 +103,17 @@ class _Stream(IterableDataset[Any]):
             yield _Failed.by(error)
 
 
-def _from_loaders(dataset: Dataset[Any], **options: Any) -> Iterator[Any]:
+@dataclass
+class _Wrapped:
+    """This makes DataLoader use the item's `pin_memory`, as its own turns tuples into lists."""
+
+    item: Any
+
+    def pin_memory(self) -> _Wrapped:
+        return self if isinstance(self.item, _Failed) else _Wrapped(self.item.pin_memory())
+
+
+def _from_loaders(dataset: Dataset[Any], pin: bool, **options: Any) -> Iterator[Any]:
     # Loaders that wait for a disk or a network may well outnumber the cores.
     with warnings.catch_warnings(), _one_at_a_time:
         warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -110,12 +121,13 @@ def _from_loaders(dataset: Dataset[Any], **options: Any) -> Iterator[Any]:
             DataLoader(
                 dataset,
                 batch_size=None,
-                collate_fn=lambda item: item,
+                collate_fn=_Wrapped,
+                pin_memory=pin,
                 multiprocessing_context="fork",
                 **options,
             )
         )
-    for item in items:
+    for item in (wrapped.item for wrapped in items):
         if isinstance(item, _Failed):
             raise error_from_record(item.record)
         yield item

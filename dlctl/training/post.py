@@ -21,6 +21,7 @@ from dlctl.training.checkpoints.vault import Vault
 from dlctl.training.pulse import Pulse
 from dlctl.training.reporter import Reporter
 from dlctl.training.rescue import Rescue
+from dlctl.training.streams import Streams
 
 UNTIL_SUPERVISED = timedelta(days=30)
 """How long a task waits for another. It is the supervisor that names one that hangs."""
@@ -60,13 +61,15 @@ class Post:
         self.weights = [member.weight for member in self.colleagues]
         speaks = own.role == "worker" and self.rank == 0
         self.reporter = Reporter(link, self.device, speaks_for_all=speaks, stats=self.config.stats)
-        self.pulse = Pulse(link, self.reporter, order["task"], own.role)
+        self.streams = Streams(self.device)
+        self.pulse = Pulse(link, self.reporter, order["task"], own.role, self._may_wait_on_nccl)
         self.vault = Vault(link, own.host)
-        self.rescue = Rescue(link, self.vault, self.reporter, self.device)
+        self.rescue = Rescue(link, self.vault, self.reporter, self.streams)
         self._listener = link.listener
 
     def take_up(self) -> None:
         order = self._order
+        self.streams.start()
         self.server = Server(
             ServerDef.model_validate(order["server_def"]),
             devices=[order["device"]],
@@ -89,6 +92,9 @@ class Post:
         self.reporter.finished()
         self.server.close()
         self.rescue.let_go()
+
+    def _may_wait_on_nccl(self) -> bool:
+        return self.size > 1 and self.streams.is_busy()
 
     def with_role(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlctl.model.learner import Tally
+from dlctl.model.tally import Tally
 
 Span = Sequence[int]
 """The positions in an epoch's order from one number up to another."""

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch.distributed
 
@@ -21,10 +21,21 @@ _EXCHANGES = tuple(
     os.path.dirname(m.__file__ or "") + os.sep for m in (torch.distributed, dlctl.server)
 )
 _BUSY_SHARE = 0.05
+_LEAST_LATE = 1.0
 
 
 class Pulse:
-    def __init__(self, link: TaskLink, reporter: Reporter, task: str, role: str) -> None:
+    """This is a task's heartbeat. `device_is_busy` says that a GPU may be in a collective."""
+
+    def __init__(
+        self,
+        link: TaskLink,
+        reporter: Reporter,
+        task: str,
+        role: str,
+        device_is_busy: Callable[[], bool],
+    ) -> None:
+        self._device_is_busy = device_is_busy
         self._link, self._reporter, self._role = link, reporter, role
         self._is_waiting = False
         self._stack = stack_file(link.folder, task).open("w")
@@ -66,7 +77,12 @@ class Pulse:
                 time.sleep(_SECONDS)
 
     def _waits_for_others(self) -> bool:
-        if self._is_waiting or self._reporter.timeline.kind in ("communication", "waiting"):
+        timeline = self._reporter.timeline
+        if self._is_waiting or timeline.kind in ("communication", "waiting"):
+            return True
+        # NCCL's calls return at once, and the host blocks later, wherever it reads from the GPU.
+        is_late = time.monotonic() - timeline.moved > max(_LEAST_LATE, 3 * timeline.longest_work)
+        if is_late and self._device_is_busy():
             return True
         # In setting up, or in a collective of the user's own.
         frame = sys._current_frames().get(threading.main_thread().ident or 0)

@@ -19,19 +19,18 @@ from dlctl.agent.link import TaskLink
 from dlctl.agent.quick_exit import flush_files
 from dlctl.training.checkpoints.vault import Vault
 from dlctl.training.reporter import Reporter
+from dlctl.training.streams import Streams
 
 _LOCK_SECONDS = 2
 
 
 class Rescue:
-    def __init__(
-        self, link: TaskLink, vault: Vault, reporter: Reporter, device: torch.device
-    ) -> None:
+    def __init__(self, link: TaskLink, vault: Vault, reporter: Reporter, streams: Streams) -> None:
         self.pause_wanted = False
         self.waits_for_orders = False
         """Another task says when this one saves."""
         self.last_commit: Name | None = None
-        self._link, self._vault, self._reporter, self._device = link, vault, reporter, device
+        self._link, self._vault, self._reporter, self._streams = link, vault, reporter, streams
         self._state = threading.Lock()
         self._leaving = threading.Lock()
         self._is_whole = False
@@ -60,8 +59,7 @@ class Rescue:
             yield
             if commits and self._note_commit:
                 self.last_commit = self._note_commit()
-            if self._device.type == "cuda":
-                self._committed_on_gpu = torch.cuda.current_stream(self._device).record_event()
+            self._committed_on_gpu = self._streams.record_event()
             self._is_whole = True
 
     def reading(self) -> threading.Lock:
@@ -96,18 +94,17 @@ class Rescue:
                 finally:
                     self._state.release()
 
+    @property
+    def _patience(self) -> float:
+        # An update may take long, but a hook that is stuck would never finish.
+        return _LOCK_SECONDS + 2 * self._reporter.timeline.longest_work
+
     def _take_state(self) -> bool:
-        # An update may take long, but a hook that is stuck would never let go.
-        return self._state.acquire(timeout=_LOCK_SECONDS + 2 * self._reporter.timeline.longest_work)
+        return self._state.acquire(timeout=self._patience)
 
     def _save_state(self) -> None:
         if not (self._is_whole and self._save):
-            return None
-        if self._committed_on_gpu is None:
-            return self._save()
-        torch.cuda.set_device(self._device)  # a new thread starts on GPU 0, which is another's
-        # The training stream may be stuck behind a collective.
-        side = torch.cuda.Stream(self._device)
-        side.wait_event(self._committed_on_gpu)
-        with torch.cuda.stream(side):
-            return self._save()
+            return
+        if self._streams.has_reached(self._committed_on_gpu, self._patience):
+            with self._streams.beside_training():
+                self._save()

@@ -28,8 +28,6 @@ def train(link: TaskLink) -> None:
     try:
         prepare_allocator(post.device, link.order["memory"])
         torch.set_num_threads(link.order["threads"])
-        if post.device.type == "cuda":
-            torch.cuda.set_device(post.device)
         post.take_up()
         enter_project(project)
         _JOBS[post.role](post)

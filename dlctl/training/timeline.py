@@ -66,6 +66,18 @@ class Timeline:
         latest = self._longest_now / (5 if is_first_step else 1)
         self.longest[self.phase], self._longest_now = max(known or 0, latest), 0
 
+    def communicated_only(self, seconds: float) -> None:
+        """Count all but the end of the open communication span as compute.
+
+        The host gets through the backward pass before a GPU does, and then waits for both.
+        """
+        start, end = self._since, time.monotonic() - seconds
+        if end > start:
+            self.seconds["compute"] += end - start
+            self._since = end
+            if self._keep_spans:
+                self._keep([("compute", start, end)])
+
     def waited(self, seconds: float) -> None:
         """So much of the last finished communication was spent waiting for others."""
         if self._exchange and seconds > 0:

@@ -8,8 +8,9 @@ from dataclasses import astuple
 from pathlib import Path
 
 from dlctl.errors import LostPeerError, TrainingError
-from dlctl.model.batches import example_of
-from dlctl.model.learner import Learner, Tally
+from dlctl.model.batches import example_of, to_device
+from dlctl.model.learner import Learner
+from dlctl.model.tally import Tally
 from dlctl.spec.factory import Function
 from dlctl.spec.run import DEFAULT_LOSS
 from dlctl.training.checkpoints.origin import Origin
@@ -48,6 +49,7 @@ class Trainee:
             rank=post.rank,
             world_size=post.size,
             output_dir=output_dir,
+            device=post.device,
             step=self.progress.step,
             epoch=self.progress.epoch,
             metrics=self.progress.metrics,
@@ -71,9 +73,13 @@ class Trainee:
             )
         work = next(self._work, None)
         self.timeline.enter("compute")
-        self.context.batch = work.batches[-1].data if work and work.batches else None
-        if self._is_first_batch and self.context.batch is not None:
-            self._look_at_first_batch()
+        self.context.batch = None
+        if work and work.batches:
+            last = work.batches[-1]
+            self.context.batch = to_device(last.data, self.post.device)
+            work.batches[-1] = last._replace(data=self.context.batch)
+            if self._is_first_batch:
+                self._look_at_first_batch()
         return work
 
     def _look_at_first_batch(self) -> None:

@@ -11,6 +11,7 @@ from dlctl.agent.folders import OUTPUTS, TRAINED
 from dlctl.model.batches import to_device
 from dlctl.model.cache import apply_cache_settings
 from dlctl.model.learner import Learner, build_model
+from dlctl.model.randomness import keep_cudnn_dropout_state
 from dlctl.model.step import Step
 from dlctl.records.folder import MODEL
 from dlctl.spec.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
@@ -93,6 +94,7 @@ def _prepare_model(post: Post, feed: Feed) -> nn.Module:
             torch.set_rng_state(random_state)
             with evaluating(model):
                 Step(config, device)(model, to_device(first.data, device))
+    keep_cudnn_dropout_state(model, device)
     for warning in apply_cache_settings(model, config.cache, device):
         post.reporter.once("warning", text=warning)
     if keys := unsavable_keys(model):

@@ -174,3 +174,13 @@ def test_an_echo_with_no_cause_names_who_was_silent():
     world.fail("h0", echo=True)
     world.run(10)
     assert "nothing was heard from worker:1 on h1" in str(world.outcome.error)
+
+
+def test_a_survivor_that_blocks_on_its_gpu_is_not_blamed_for_a_lost_host():
+    world = World(2, random.Random(0))
+    world.run(17)
+    world.cut.add("h1")
+    world.stuck.add("h0")  # it says that it works, as it is in no call to torch.distributed
+    world.run(7)
+    [blame] = world.all(Blame)
+    assert blame.fault.error.message.startswith("h1 is lost")

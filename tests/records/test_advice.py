@@ -29,3 +29,13 @@ def test_what_dominates_is_named_with_its_setting(strategy, seconds, words):
     }
     advice = advise(tasks, advised_settings(RunConfig(model="m:f", strategy=strategy)))
     assert words in " ".join(advice) if words else not advice
+
+
+def test_workers_on_one_host_are_not_told_to_average():
+    seconds = {"compute": 1, "communication": 9}
+    tasks = {
+        f"worker:{rank}": TaskState("h", "cuda:0", "worker", rank, examples=100, seconds=seconds)
+        for rank in range(2)
+    }
+    _, remedy = advise(tasks, advised_settings(RunConfig(model="m:f")))
+    assert "training.accumulate" in remedy and "averaging" not in remedy

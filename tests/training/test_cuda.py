@@ -8,6 +8,7 @@ import torch
 
 import dlctl
 from dlctl.hosts.outfit import TRAINING_MODULES
+from dlctl.model import randomness
 from dlctl.serving.replicas.on_hosts import WARM_MODULES
 from tests.support.command import events_of
 from tests.support.project import nets, sets
@@ -56,3 +57,34 @@ def test_a_worker_reserves_what_was_predicted(project):
     measured = events_of(result.run_dir, "status")[-1]["peak_bytes"]
     print(f"predicted {predicted:,} bytes, reserved {measured:,}")
     assert predicted == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_step_waits_for_a_real_gpu_once(warm, precision):
+    settings = {"training.device": "cuda", "training.precision": precision}
+    settings |= {"model": "nets.py:normalised", "optimizer": {"factory": "torch.optim:AdamW"}}
+    settings |= {"hooks": ["watchers.py:CountsWaits"], "training.clip_norm": 1}
+    run = warm.train(min(2, torch.cuda.device_count()), settings)
+    assert run.notes(0) == {"waits": 1, "fused": True, "batch": "cuda", "device": "cuda"}
+
+
+@pytest.mark.gpu
+def test_a_hooks_state_is_on_the_gpu_after_a_fault(warm, tmp_path):
+    fault = {"do": "SIGKILL", "rank": 0, "call": 6, "mark": str(tmp_path / "mark")}
+    settings = {"training.device": "cuda", "hooks": ["watchers.py:MovingAverage"]}
+    settings |= {"step": {"factory": "nets.py:faulty_step", "args": fault}, "data.loaders": 1}
+    run = warm.train(1, settings | {"checkpoint.every": 2, "recovery.max_restarts": 1})
+    assert run.error is None
+    assert run.starts()[1] > 0
+
+
+@pytest.mark.gpu
+def test_seeding_that_spares_cudnns_dropout_state_still_seeds(monkeypatch):
+    monkeypatch.setattr(randomness, "_cuda_generator", None)
+    model = torch.nn.LSTM(2, 2, 2, dropout=0.5).to("cuda:0")
+    torch.cuda.manual_seed(7)
+    expected = torch.rand(4, device="cuda:0")
+    randomness.keep_cudnn_dropout_state(model, torch.device("cuda:0"))
+    randomness.seed_everything(7)
+    assert torch.equal(torch.rand(4, device="cuda:0"), expected)

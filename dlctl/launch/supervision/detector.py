@@ -158,7 +158,7 @@ class Detector:
         peers = [p for p in pulses.values() if p.get("role") != "evaluator"]
         # They began to wait up to a step after it fell silent.
         limit = self._settings.host_timeout / 2
-        if peers and not any(_waited(p) > max(limit, 3 * p.get("longest_wait", 0)) for p in peers):
+        if peers and not any(_is_held_up(pulse, limit) for pulse in peers):
             return None
         host = self.seats[tasks[0]].host
         problem = f"{host} is lost: it answers neither the launcher nor its peers"
@@ -229,6 +229,14 @@ def _is_mute(pulse: Event) -> bool:
 
 def _waited(pulse: Event) -> float:
     return 0 if _is_mute(pulse) else pulse.get("waited", 0)
+
+
+def _is_held_up(pulse: Event, least: float) -> bool:
+    """Say whether a task has waited far longer than usual. One on a GPU may wait in any call."""
+    usual_wait, usual_work = pulse.get("longest_wait", 0), pulse.get("longest")
+    if _waited(pulse) > max(least, 3 * usual_wait):
+        return True
+    return usual_work is not None and _still(pulse) > max(2 * least, 3 * (usual_work + usual_wait))
 
 
 def _still(pulse: Event) -> float:

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from dlctl.agent.checkpoints import COURSE, Name
+from dlctl.model.tensors import to_host
 from dlctl.training.checkpoints.cadence import Cadence
 from dlctl.training.checkpoints.contents import has_nan
 from dlctl.training.checkpoints.vault import as_part
@@ -65,9 +66,9 @@ class Checkpointer:
         return self._name()
 
     def _save_alone(self) -> None:
-        self._write(for_all=True)
+        self._write(for_all=True, is_emergency=True)
 
-    def _write(self, for_all: bool) -> None:
+    def _write(self, for_all: bool, is_emergency: bool = False) -> None:
         post, strategy = self._post, self._strategy
         self._saved = self._name()
         course, own = self._committed or (self._state.course(), self._state.own())
@@ -77,9 +78,9 @@ class Checkpointer:
         holders = post.with_role("ps")
         if for_all and not holders:
             shard = self._state.shard(strategy)
-            if has_nan(
-                shard["model"][name] for name, _ in self._trainee.learner.model.named_parameters()
-            ):
+            weights = (shard["model"][n] for n, _ in self._trainee.learner.model.named_parameters())
+            # CUDA loads a kernel at its first use, which can wait for NCCL's to end. Copies do not.
+            if has_nan(map(to_host, weights) if is_emergency else weights):
                 return  # the next step will say so, and the last checkpoint must stay the last
             parts |= {SHARD: shard, COURSE: course}
         writers = {part: as_part(value) for part, value in parts.items()}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dlctl.errors import SpecError
+from dlctl.model.batches import map_tensors, tensors_in
+from dlctl.model.parcel import pack, unpack
 from dlctl.model.tensors import ModelTensors, differences
 
 _MOST_NAMED = 8
@@ -20,17 +22,33 @@ def has_nan(parameters: Iterable[Tensor]) -> bool:
     return any(p.detach().sum().isnan() and p.isnan().any() for p in parameters)
 
 
+def device_flags(state: Any, device: torch.device) -> list[bool] | None:
+    """Say for each tensor in a user's state whether it is on the GPU. A CPU run cannot tell."""
+    return None if device.type == "cpu" else [not each.is_cpu for each in tensors_in(state)]
+
+
+def placed(state: Any, flags: Sequence[bool] | None, device: torch.device) -> Any:
+    """Copy a user's state off the mapped file, and put its tensors back where they were.
+
+    Without flags, floating-point tensors go to the device. Others may be a generator's state.
+    """
+    state = unpack(pack(state))
+    on_device = iter(flags or [each.is_floating_point() for each in tensors_in(state)])
+    return map_tensors(state, lambda each: each.to(device) if next(on_device) else each)
+
+
 def extra_states(model: nn.Module) -> dict[str, Any]:
     return {name: layer.get_extra_state() for name, layer in _with_extra_state(model)}
 
 
 def restore_model(model: nn.Module, shards: Iterable[Mapping[str, Any]], origin: str) -> None:
+    device = next(model.parameters(), torch.empty(0)).device
     tensors = ModelTensors(model)
     saved: dict[str, Tensor] = {}
     extras: dict[str, Any] = {}
     for shard in shards:
         saved |= shard["model"]
-        extras |= shard["extra_states"]
+        extras |= placed(shard["extra_states"], shard.get("extra_states_on_device"), device)
     # An observer's buffers take their shape from the first batch.
     growing = {
         name for name, each in tensors.buffers().items() if _is_unshaped(each)

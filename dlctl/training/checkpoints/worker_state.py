@@ -16,7 +16,7 @@ class WorkerState:
 
     def __init__(self, trainee: Trainee) -> None:
         self._trainee, self._model = trainee, trainee.learner.model
-        self._tensors = ModelTensors(self._model)
+        self._tensors, self._device = ModelTensors(self._model), trainee.post.device
         self._trainable_at_first = self._trainable()
 
     def course(self) -> dict[str, Any]:
@@ -32,17 +32,21 @@ class WorkerState:
         }
 
     def shard(self, strategy: Strategy) -> dict[str, Any]:
+        extra_states = contents.extra_states(self._model)
         return {
             "model": {**ModelTensors(self._model).all(), **strategy.committed_tensors()},
-            "extra_states": contents.extra_states(self._model),
+            "extra_states": extra_states,
+            "extra_states_on_device": contents.device_flags(extra_states, self._device),
             "optimizer": None if strategy.has_own_optimizer else self.optimizer(),
             "strategy": strategy.state(),
         }
 
     def own(self) -> dict[str, Any]:
         trainee = self._trainee
+        hooks = trainee.hooks.states()
         return {
-            "hooks": trainee.hooks.states(),
+            "hooks": hooks,
+            "hooks_on_device": contents.device_flags(hooks, self._device),
             "scaler": trainee.learner.scaler.state_dict(),
             "means": trainee.means.sums,
         }
@@ -68,7 +72,8 @@ class WorkerState:
             text = f"the checkpoint's optimizer is {saved[0]['kind']}, so this one starts anew"
             trainee.post.reporter.once("warning", text=text)
         if own:
-            trainee.hooks.restore(own["hooks"])
+            flags = own.get("hooks_on_device")
+            trainee.hooks.restore(contents.placed(own["hooks"], flags, self._device))
             if own["scaler"]:
                 learner.scaler.load_state_dict(own["scaler"])
             if is_mine:

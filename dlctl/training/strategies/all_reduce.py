@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dlctl import torch_compat
-from dlctl.model.learner import Batch, Learner, Tally
-from dlctl.model.tensors import ModelTensors
-from dlctl.training.exchange import copy_from
+from dlctl.model.learner import Batch, Learner
+from dlctl.model.tally import BatchLoss, Tally, numbers_in, tally_of
+from dlctl.model.tensors import FlatCopy, ModelTensors
+from dlctl.training.exchange import copy_from, sum_sparse
 from dlctl.training.strategies.base import Strategy, start_alike
 from dlctl.training.trainee import Trainee
 
@@ -27,6 +28,7 @@ class AllReduce(Strategy):
         self._layouts: list[tuple[int, ...] | None] = []
         self._ddp: DistributedDataParallel | None = None
         self._last_exchange = 0.0
+        self._computed: torch.cuda.Event | None = None
         self._pause_wanted = False
         start_alike(self._post, self._tensors)
 
@@ -37,7 +39,7 @@ class AllReduce(Strategy):
                 return False
             # Streams may differ in length: the epoch ends at the first step that no one can fill.
             work = trainee.next_work()
-            total, own = self._gradients(work.batches if work else [])
+            total, own = self._gradients(work.passes if work else trainee.feed.padding_step())
             if not total.examples:
                 self._learner.model.zero_grad()
                 break
@@ -52,10 +54,10 @@ class AllReduce(Strategy):
         return True
 
     def note_commit(self) -> None:
-        self._buffers = self._tensors.buffer_copies()  # the next forward pass changes them
+        self._buffers = FlatCopy(self._tensors.buffers())  # the next forward pass changes them
 
     def committed_tensors(self) -> Mapping[str, Tensor]:
-        return self._buffers
+        return self._buffers.tensors()
 
     def _position_after_idle_step(self) -> int:
         return self._trainee.progress.position + self._trainee.feed.layout.step_size
@@ -66,19 +68,29 @@ class AllReduce(Strategy):
             tally = self._learner.accumulate(batches)
             self._pause_wanted = self._trainee.wants_pause(self._trainee.progress.step)
             return tally, tally
-        ddp, own, timeline = self._wrapped(), Tally(), self._trainee.timeline
+        ddp, timeline, streams = self._wrapped(), self._trainee.timeline, self._post.streams
+        losses: list[BatchLoss] = []
+        ddp.module.begin_step()
         for batch in batches[:-1]:
-            with ddp.no_sync():
-                ddp(batch, own, None).backward()
-        objective = ddp(batches[-1] if batches else None, own, self._news)
-        objective.register_hook(self._note_when_computed)
-        objective.backward()
-        del objective
-        sums = ddp.module.take_sums()
+            with ddp.no_sync(), self._learner.training_on(batch):
+                ddp(batch, losses, None).backward()
+        last = batches[-1] if batches else None
+        with self._learner.training_on(last):
+            objective = ddp(last, losses, self._own_sums)
+            objective.register_hook(self._note_when_computed)
+            objective.backward()
+            del objective
         # Each worker has them as they are after this step, so any one can carry the run on.
         copy_from(0, self._tensors.buffers().values())
-        if self._post.device.type == "cuda":  # nothing is committed that may still be stuck
-            torch.cuda.current_stream().synchronize()
+        exchanged = streams.record_event()
+
+        # This waits for the device, so nothing is committed that may still be stuck.
+        count = _TALLIES + self._post.size
+        numbers = self._learner.read([ddp.module.take_mean_of_sums(), *numbers_in(losses)])
+        sums = [mean * self._post.size for mean in numbers[:count]]
+        own = tally_of(losses, numbers[count:])
+        if self._computed and exchanged:
+            timeline.communicated_only(self._computed.elapsed_time(exchanged) / 1000)
 
         # The worker that came last to the exchange before did not wait in it.
         timeline.waited(self._last_exchange - min(sums[_TALLIES:]))
@@ -89,16 +101,27 @@ class AllReduce(Strategy):
         self._learner.normalise(total, averaged_over=self._post.size)
         return total, own
 
-    def _news(self, own: Tally) -> list[float]:
-        """What this worker adds to the step's sums."""
+    def _own_sums(self, losses: Sequence[BatchLoss]) -> Tensor:
+        """Return what this worker adds to the step's sums, without reading from the device."""
         exchanges = [0.0] * self._post.size
         exchanges[self._post.rank] = self._last_exchange
         pause = self._trainee.wants_pause(self._trainee.progress.step)
-        return [own.examples, own.weight, own.weighted_loss, own.summed, pause, *exchanges]
+        examples, summed = sum(b.examples for b in losses), any(b.summed for b in losses)
+        sums = torch.tensor([examples, 0, 0, summed, pause, *exchanges], dtype=torch.float32)
+        if self._post.device.type == "cuda":
+            sums = sums.pin_memory().to(self._post.device, non_blocking=True)
+        for batch in losses:
+            sums[1].add_(batch.weight)
+            sums[2].add_(batch.weighted_loss())
+        return sums
 
     def _note_when_computed(self, _gradient: Tensor) -> None:
+        def note() -> None:
+            self._computed = self._post.streams.record_event()
+            self._trainee.timeline.enter("communication")
+
         # Queued first, it runs after the last gradient and before DDP waits for its buckets.
-        torch_compat.after_backward(lambda: self._trainee.timeline.enter("communication"))
+        torch_compat.after_backward(note)
 
     def _wrapped(self) -> DistributedDataParallel:
         # DDP keeps to the parameters that were trainable when it was built, as they were laid
@@ -118,6 +141,8 @@ class AllReduce(Strategy):
             )
             if self._post.config.strategy.compression == "bf16":
                 self._ddp.register_comm_hook(objective.sums, _reduce_in_bf16)
+            elif objective.sparse_weights:
+                self._ddp.register_comm_hook(None, _reduce)
         return self._ddp
 
 
@@ -132,41 +157,61 @@ class _Objective(nn.Module):
         super().__init__()
         zeros = torch.zeros(_TALLIES + workers, dtype=torch.float32, device=learner.device)
         self.sums = nn.Parameter(zeros)
-        # DDP advises against looking for unused parameters when its first step has none.
-        self.never_used = nn.Parameter(zeros[:1].clone())
+        self.never_used = nn.Parameter(zeros[0].clone())
         self.model = learner.model
         self._learner = learner
-        self._workers = workers
-        self._sparse = [
+        self.sparse_weights = [
             layer.weight
             for layer in learner.model.modules()
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
         ]
 
+    def begin_step(self) -> None:
+        """Give `never_used` a gradient, as if from an earlier batch of the step.
+
+        DDP prints a warning if a forward pass uses every parameter. It also makes a blocking copy
+        from the GPU if any parameter got no gradient. This one avoids both.
+        """
+        self.never_used.backward()
+
     def forward(
-        self, batch: Batch | None, own: Tally, news: Callable[[Tally], list[float]] | None
+        self,
+        batch: Batch | None,
+        losses: list[BatchLoss],
+        own_sums: Callable[[Sequence[BatchLoss]], Tensor] | None,
     ) -> Tensor:
-        loss = self._learner.objective(batch, own) if batch else None
-        objective = self.sums.dot(self.sums.new_tensor(news(own)) if news else self.sums.detach())
-        for weight in self._sparse:  # DDP insists on a sparse gradient from every worker
+        loss = self._learner.objective(batch, losses) if batch else None
+        objective = self.sums.dot(own_sums(losses) if own_sums else self.sums.detach())
+        for weight in self.sparse_weights:  # DDP insists on a sparse gradient from every worker
             no_rows = torch.empty(0, dtype=torch.int64, device=weight.device)
             objective = objective + nn.functional.embedding(no_rows, weight, sparse=True).sum()
         return objective if loss is None else objective + loss
 
-    def take_sums(self) -> list[float]:
-        means, self.sums.grad = self.sums.grad, None
+    def take_mean_of_sums(self) -> Tensor:
+        means, self.sums.grad, self.never_used.grad = self.sums.grad, None, None
         assert means is not None
-        return [mean * self._workers for mean in means.tolist()]
+        return means
 
 
-def _reduce_in_bf16(sums: Tensor, bucket):  # type: ignore[no-untyped-def]
-    """torch's own hook refuses CPUs, and the step's sums must stay exact.
+def _reduce(_state: None, bucket):  # type: ignore[no-untyped-def]
+    """Average a bucket of gradients as DDP does, and sparse ones in a way that NCCL takes.
 
     DDP rejects a hook whose annotations are text, as this file's are.
     """
     means = bucket.buffer().div_(dist.get_world_size())
-    if means.is_sparse:
+    if not means.is_sparse:
         return _summed(means).then(lambda done: done.value()[0])
+    future: torch.futures.Future[Tensor]
+    future = torch.futures.Future(devices=[means.device] if means.is_cuda else None)
+    future.set_result(sum_sparse(means))
+    return future
+
+
+def _reduce_in_bf16(sums: Tensor, bucket):  # type: ignore[no-untyped-def]
+    """Average a bucket in bf16, but for the step's sums. torch's own hook refuses CPUs."""
+    if bucket.buffer().is_sparse:
+        return _reduce(None, bucket)
+    means = bucket.buffer().div_(dist.get_world_size())
     pairs = zip(bucket.parameters(), bucket.gradients(), strict=True)
     exact = [(view, view.clone()) for parameter, view in pairs if parameter is sums]
     exactly = [_summed(copy) for _, copy in exact]

@@ -244,3 +244,51 @@ class Tempered(nn.Module):
 
 def summed_squares(scores, labels):
     return nn.functional.mse_loss(scores[:, 0], labels.float(), reduction="sum")
+
+
+class _SumOverWorkers(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        total = tensor.clone()
+        torch.distributed.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context, gradient):
+        return _SumOverWorkers.forward(context, gradient)
+
+
+class Talkative(nn.Sequential):
+    """This is `mlp` with a collective in both passes, as SyncBatchNorm has. It changes no value."""
+
+    def __init__(self):
+        super().__init__(*mlp())
+
+    def forward(self, points):
+        scores = super().forward(points)
+        return scores + 0 * _SumOverWorkers.apply(scores.mean(0))
+
+
+def divides_by_its_count(model, batch):
+    tokens, tags = batch
+    losses = (model(tokens)[:, 0] - tags).square() * (tags != -100)
+    count = (tags != -100).sum()
+    return {"loss": losses.sum() / count, "weight": count}
+
+
+def many_buffers(layers=40):
+    return nn.Sequential(nn.Linear(5, 3), *(nn.BatchNorm1d(3, affine=False) for _ in range(layers)))
+
+
+class Remembering(nn.Linear):
+    """This layer has extra state, of which one tensor belongs on the CPU."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.state = {}
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state

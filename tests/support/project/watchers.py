@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import psutil
@@ -225,3 +226,38 @@ class IsFused:
 class Misspelt(dlctl.Hook):
     def on_epoch_end(self, context):
         pass
+
+
+class CountsWaits:
+    """This counts the calls that wait for the GPU in the third step, as torch reports them."""
+
+    def post_update(self, context):
+        if context.step == 2:
+            self.catching = warnings.catch_warnings(record=True)
+            self.caught = self.catching.__enter__()
+            torch.cuda.set_sync_debug_mode("warn")
+            warnings.simplefilter("always")
+        elif context.step == 3:
+            torch.cuda.set_sync_debug_mode("default")
+            self.catching.__exit__(None, None, None)
+            notes = {
+                "waits": sum("called a synchronizing" in str(w.message) for w in self.caught),
+                "fused": context.optimizer.param_groups[0]["fused"],
+                "batch": context.batch[0].device.type,
+                "device": context.device.type,
+            }
+            (context.output_dir / f"diary-{context.rank}.json").write_text(json.dumps(notes))
+
+
+class MovingAverage:
+    average = None
+
+    def post_update(self, context):
+        weight = next(context.model.parameters()).detach()
+        self.average = weight.clone() if self.average is None else self.average.lerp(weight, 0.1)
+
+    def state_dict(self):
+        return {"average": self.average}
+
+    def load_state_dict(self, state):
+        self.average = state["average"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dlctl import torch_compat
-from dlctl.model.learner import Tally
+from dlctl.model.tally import Tally
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.strategies.averaging.anchor import Anchor
 from dlctl.training.strategies.averaging.optimizer_state import average_state
@@ -81,7 +81,7 @@ class Averaging(Strategy):
             if (work := trainee.next_work()) is None:
                 own.has_more = False
                 break
-            tally = trainee.learner.accumulate(work.batches)
+            tally = trainee.learner.accumulate(work.passes)
             own.steps, own.position = own.steps + 1, work.end
             own.tally.add(tally)
             with self._post.rescue.changing(commits=False):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dlctl.errors import TrainingError
-from dlctl.model.learner import Tally
 from dlctl.model.parcel import pack, unpack
+from dlctl.model.tally import Tally
 from dlctl.model.tensors import ModelTensors, differences
 from dlctl.spec.address import TaskName
 from dlctl.training.progress import Span

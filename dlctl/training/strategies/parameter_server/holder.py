@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dlctl.model.learner import Tally
 from dlctl.model.parcel import pack, unpack
+from dlctl.model.tally import Tally
 from dlctl.server.line import Line
 from dlctl.spec.address import TaskName
 from dlctl.spec.strategy import StrategySettings

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dlctl.errors import TrainingError
-from dlctl.model.learner import Tally
+from dlctl.model.tally import Tally
 from dlctl.model.tensors import ModelTensors, differences
 from dlctl.spec.roles import spread
 

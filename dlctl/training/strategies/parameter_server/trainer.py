@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from dlctl.errors import DlctlError, SpecError, TrainingError
 from dlctl.model.batches import tensors_in, to_device
-from dlctl.model.learner import Tally
 from dlctl.model.parcel import pack, unpack
 from dlctl.model.step import Step
+from dlctl.model.tally import Tally
 from dlctl.model.tensors import differences
 from dlctl.server import Server
 from dlctl.server.line import Line

@@ -8,7 +8,7 @@ from typing import Any
 
 from dlctl import torch_compat
 from dlctl.errors import TrainingError
-from dlctl.model.learner import Tally
+from dlctl.model.tally import Tally
 from dlctl.training.checkpoints.contents import groups_of
 from dlctl.training.data import takes_from_a_queue
 from dlctl.training.exchange import anyone
@@ -82,7 +82,7 @@ class ParameterServerWorker(Strategy):
 
     def _step(self, work: Work) -> Order:
         trainee, client = self._trainee, self._client
-        own = trainee.learner.accumulate(work.batches)
+        own = trainee.learner.accumulate(work.passes)
         self._prepare_gradients(own)
         trainee.timeline.enter("communication")
         order = client.push(

@@ -1,0 +1,322 @@
+"""The rules that a GPU sets for training, checked on CPUs with strict stand-ins."""
+
+import contextlib
+import dataclasses
+import queue
+import threading
+import time
+from collections import deque
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from dlctl.model import randomness
+from dlctl.model.batches import tensors_in, to_device
+from dlctl.model.datasets import Examples
+from dlctl.model.learner import Batch, Learner, can_fuse
+from dlctl.model.tensors import FlatCopy, to_host
+from dlctl.spec.data import DataSettings
+from dlctl.spec.run_file import load_run_file
+from dlctl.training import loading
+from dlctl.training.checkpoints import contents
+from dlctl.training.checkpoints.vault import as_part, read_part
+from dlctl.training.checkpoints.worker_state import WorkerState
+from dlctl.training.feed import Feed
+from dlctl.training.order import Layout
+from dlctl.training.pulse import Pulse
+from dlctl.training.rescue import Rescue
+from dlctl.training.streams import Streams
+from dlctl.training.timeline import Timeline
+from dlctl.training.trainee import Trainee
+from tests.support import PROJECT
+from tests.support.project import nets, sets
+from tests.support.project.gpu_stand_ins import StuckGpuTensor
+from tests.support.reference import assert_same_weights, train_plainly
+
+META, CUDA = torch.device("meta"), torch.device("cuda:0")
+WATCHED = {"hooks": ["gpu_stand_ins.py:WatchesTheDevice"]}
+
+
+def config_with(**overrides):
+    return load_run_file(PROJECT / "run.yaml", overrides=overrides).config
+
+
+@pytest.mark.parametrize(
+    ("workers", "accumulate", "more"),
+    [
+        (1, 1, {}),
+        (2, 1, {"model": "nets.py:normalised", "training.clip_norm": 1}),
+        (2, 2, {"model": "nets.py:NextToken", "data.train": "sets.py:mappings"}),
+        (2, 2, {"strategy": {"kind": "parameter-averaging"}}),
+    ],
+)
+def test_a_step_reads_from_the_device_once_after_its_backward_passes(
+    warm, workers, accumulate, more
+):
+    sizes = {"training.accumulate": accumulate, "training.batch_size": 2, "training.steps": 3}
+    run = warm.train(workers, WATCHED | more | sizes)
+    for rank in range(workers):
+        log = [each for each in run.notes(rank) if each in ("backward", "read")]
+        assert log == ["backward"] * accumulate + ["read"]
+
+
+def test_a_steps_own_weight_is_not_read_before_the_backward_pass():
+    """Reading from the meta device raises."""
+    model = nets.Tagger().to(META)
+    learner = Learner(config_with(), model, torch.device("cpu"))
+    learner.device, learner.step._custom = META, nets.divides_by_its_count
+    batch = Batch(sets.sentences()[:4], 4)
+    with learner.training_on(batch):
+        learner.objective(batch, []).backward()
+    assert model.head.bias.grad.is_meta
+
+
+def test_buffers_are_not_copied_one_by_one(warm):
+    def copies(layers):
+        model = {"factory": "nets.py:many_buffers", "args": {"layers": layers}}
+        return warm.train(2, WATCHED | {"model": model}).notes(1).count("copy")
+
+    assert copies(40) == copies(1)
+
+
+@pytest.mark.parametrize("compression", ["none", "bf16"])
+def test_sparse_gradients_need_no_sparse_collective(warm, compression):
+    settings = {"model": {"factory": "nets.py:Tagger", "args": {"sparse": True}}}
+    settings |= {"data.train": "sets.py:sentences", "strategy.compression": compression}
+    plain = train_plainly(lambda: nets.Tagger(sparse=True), sets.sentences(), 12)
+    tolerance = 1e-5 if compression == "none" else 1e-2
+    assert_same_weights(warm.train(3, WATCHED | settings).weights, plain, tolerance)
+
+
+def test_the_gpus_time_in_the_backward_pass_counts_as_compute(warm):
+    slow = {"factory": "gpu_stand_ins.py:SlowBackward", "args": {"seconds": 0.05}}
+    run = warm.train(2, {"hooks": [slow]})
+    for task in run.state.tasks.values():
+        assert task.seconds["compute"] >= 0.05 * run.state.step
+
+
+@pytest.mark.parametrize(
+    ("arguments", "dtype", "fused"),
+    [
+        ({}, torch.float32, True),
+        ({}, torch.bfloat16, True),
+        ({}, torch.complex64, False),
+        ({"foreach": True}, torch.float32, False),
+    ],
+)
+def test_adam_is_fused_on_cuda_even_for_one_worker(arguments, dtype, fused):
+    config = config_with(optimizer={"factory": "torch.optim:AdamW", "args": arguments})
+    parameters = [SimpleNamespace(device=CUDA, is_floating_point=lambda: dtype.is_floating_point)]
+    assert can_fuse(torch.optim.AdamW, config, parameters) == fused
+
+
+def test_an_emergency_save_runs_no_kernel(warm, tmp_path):
+    fault = {"call": 4, "mark": str(tmp_path / "mark")}
+    settings = {"step": {"factory": "gpu_stand_ins.py:step_that_sticks", "args": fault}}
+    settings |= {"hooks": ["gpu_stand_ins.py:KeepsTheOptimizer"], "recovery.max_restarts": 1}
+    run = warm.train(1, settings | {"optimizer": {"factory": "torch.optim:AdamW"}})
+    assert run.starts() == [0, 3]
+    plain = train_plainly(nets.mlp, sets.points(), 4, optimizer=torch.optim.AdamW)
+    assert_same_weights(run.weights, plain, 0)
+
+
+ODD_TENSORS = {
+    "with gaps": torch.arange(24.0).view(4, 6)[1:, ::2],
+    "expanded": torch.arange(3).expand(2, 3),
+    "expanded from one": torch.tensor(7).expand(3),
+    "channels last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+    "one number": torch.tensor(True),
+    "one of many": torch.arange(6.0).bfloat16()[::4][1:],
+    "empty": torch.empty(0, 3),
+}
+
+
+def test_tensors_of_any_layout_leave_the_gpu_by_plain_copies():
+    copied = {name: to_host(StuckGpuTensor(each)) for name, each in ODD_TENSORS.items()}
+    torch.testing.assert_close(copied, ODD_TENSORS, rtol=0, atol=0)
+
+
+def test_a_flat_copy_gives_back_what_it_took():
+    torch.testing.assert_close(FlatCopy(ODD_TENSORS).tensors(), ODD_TENSORS, rtol=0, atol=0)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Stands in for torch.cuda's streams. Events that are recorded while `stuck` never complete."""
+    gpu = SimpleNamespace(stuck=False, current=threading.local())
+
+    def stream(*_, **__):
+        assert not gpu.stuck, "making a stream may wait for the kernel that is stuck"
+        return Mock(query=lambda: not gpu.stuck, record_event=lambda event: event)
+
+    def event(**_):
+        completes = not gpu.stuck
+        return Mock(query=lambda: completes)
+
+    @contextlib.contextmanager
+    def on_stream(chosen):
+        gpu.current.stream = chosen
+        yield
+
+    gpu.training = stream()
+    stand_ins = {"Stream": stream, "Event": event, "stream": on_stream, "set_device": Mock()}
+    for name, each in (stand_ins | {"current_stream": lambda _: gpu.training}).items():
+        monkeypatch.setattr(torch.cuda, name, each)
+    gpu.streams = Streams(CUDA)
+    gpu.streams.start()
+    return gpu
+
+
+@pytest.mark.parametrize("stuck", ["after the commit", "in a hook"])
+def test_an_emergency_save_never_waits_behind_a_stuck_collective(gpu, stuck, monkeypatch):
+    monkeypatch.setattr("dlctl.training.rescue._LOCK_SECONDS", 0.05)
+    asked, answered, saved_on = threading.Event(), threading.Event(), []
+
+    def words():
+        asked.wait()
+        yield "save"
+        answered.set()
+
+    rescue = Rescue(Mock(words=words), Mock(), Mock(timeline=Timeline()), gpu.streams)
+    rescue.arm(Mock(), lambda: saved_on.append(gpu.current.stream))
+    with rescue.changing():
+        gpu.stuck = stuck == "in a hook"
+    gpu.stuck = True
+    asked.set()
+    assert answered.wait(30)
+    assert len(saved_on) == (stuck == "after the commit")
+    assert gpu.training not in saved_on
+
+
+@pytest.mark.parametrize("stuck", [True, False])
+def test_a_worker_that_blocks_on_the_device_reports_that_it_waits(gpu, stuck, tmp_path):
+    gpu.stuck, timeline, pulses = stuck, Timeline(), queue.SimpleQueue()
+    timeline.enter("compute")
+    timeline.moved = time.monotonic() - 60
+
+    def emit(_, **pulse):
+        pulses.put(pulse)
+        raise OSError  # which ends the heartbeat
+
+    link = SimpleNamespace(folder=tmp_path, emit=emit)
+    Pulse(link, Mock(timeline=timeline), "worker:0", "worker", gpu.streams.is_busy)
+    assert (pulses.get(timeout=30)["waited"] > 0) == stuck
+
+
+class Graph:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+    def to(self, device):
+        return Graph(self.nodes.to(device))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    left: torch.Tensor
+    name: str
+
+
+def test_every_part_of_a_nested_batch_is_moved():
+    ones = torch.ones(2)
+    parts = (pack_sequence([ones]), Graph(ones), Pair(ones, "a"), deque([ones]), "text")
+    packed, graph, pair, recent, text = to_device({"inner": [parts]}, META)["inner"][0]
+    assert all(each.is_meta for each in (packed.data, graph.nodes, pair.left, recent[0]))
+    assert packed.batch_sizes.is_cpu
+    assert (pair.name, text) == ("a", "text")
+
+
+@pytest.mark.parametrize("settings", [{"prefetch": 0}, {"prefetch": 2}, {"loaders": 1}])
+def test_batches_are_pinned_and_keep_their_types(monkeypatch, settings):
+    class PinningLoader(DataLoader):
+        """With no GPU, DataLoader would ignore `pin_memory`."""
+
+        def __iter__(self):
+            wanted, self.pin_memory = self.pin_memory, False
+            return (pin_memory(each) if wanted else each for each in super().__iter__())
+
+    monkeypatch.setattr(loading, "DataLoader", PinningLoader)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to(META))
+    examples = Examples(sets.ragged(), sets.pad, own_share=False)
+    feed = Feed(examples, Layout(1, 4), 0, 0, DataSettings(**settings), pin=True)
+    batches = [batch.data for work in feed.steps(0) for batch in work.batches]
+    assert [type(each) for each in batches] == [tuple] * 6
+    assert all(each.is_meta for each in tensors_in(batches))
+
+
+class Averager:
+    """This hook keeps a moving average on the GPU, and a copy of the best weights on the CPU."""
+
+    state = {}
+
+    def post_update(self, context):
+        pass
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def trainee_on_meta(tmp_path):
+    config = config_with(hooks=[f"{__name__}:Averager"])
+    post = Mock(config=config, device=META, origin=None, rank=1, size=2, with_role=lambda _: [])
+    learner = Learner(config, nets.Remembering().to(META), torch.device("cpu"))
+    feed = Feed(Examples(sets.points(), None, False), Layout(2, 4), 1, 0, config.data)
+    return Trainee(post, learner, feed, tmp_path)
+
+
+def test_hooks_get_the_device_and_the_batch_on_it(tmp_path):
+    trainee = trainee_on_meta(tmp_path)
+    trainee.next_work()
+    assert trainee.context.device == META
+    assert [each.device for each in trainee.context.batch] == [META, META]
+
+
+def test_the_state_of_hooks_and_layers_comes_back_where_it_was(tmp_path):
+    def through_a_file(name, value):
+        with (tmp_path / name).open("wb") as file:
+            as_part(value)(file)
+        return read_part(tmp_path / name)
+
+    before, after = trainee_on_meta(tmp_path), trainee_on_meta(tmp_path)
+    state = {"best": torch.ones(2), "average": deque([StuckGpuTensor(torch.ones(2))])}
+    before.hooks._hooks[0].state = before.learner.model.state = state
+    saving = WorkerState(before)
+    weights = nets.Remembering().state_dict()
+    strategy = Mock(
+        committed_tensors=lambda: {n: weights[n] for n in ("weight", "bias")}, state=dict
+    )
+    shard = through_a_file("shard", saving.shard(strategy))
+    own = through_a_file("own", saving.own())
+    origin = Mock(course=saving.course(), shards=lambda: [shard], own=lambda: (own, True))
+    WorkerState(after).restore(origin)
+    for restored in (after.hooks._hooks[0].state, after.learner.model.state):
+        assert restored["best"].is_cpu and restored["average"][0].is_meta
+
+
+def test_state_from_a_run_on_cpus_goes_to_the_gpu_except_for_a_generators():
+    state = {"average": torch.ones(2), "generator": torch.Generator().get_state()}
+    restored = contents.placed(state, contents.device_flags(state, torch.device("cpu")), META)
+    assert restored["average"].is_meta and restored["generator"].is_cpu
+
+
+@pytest.mark.parametrize(("dropout", "reseeds"), [(0.5, False), (0, True)])
+def test_cudnns_dropout_state_outlives_the_seeding_of_each_batch(monkeypatch, dropout, reseeds):
+    """cuDNN rebuilds the state when the default generator itself is seeded."""
+    default = Mock()
+    monkeypatch.setattr(randomness, "_cuda_generator", None)
+    monkeypatch.setattr(torch.cuda, "default_generators", [default])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "manual_seed", default.manual_seed)
+    randomness.keep_cudnn_dropout_state(nn.Sequential(nn.LSTM(2, 2, 2, dropout=dropout)), CUDA)
+    randomness.seed_everything(7)
+    assert default.manual_seed.called == reseeds
+    assert default.graphsafe_get_state().manual_seed.called != reseeds

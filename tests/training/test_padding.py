@@ -1,0 +1,68 @@
+"""A worker that has fewer batches than its peers still joins the model's own collectives."""
+
+import pytest
+import torch
+
+from tests.support.project import nets, sets
+from tests.support.reference import assert_same_weights, classify, train_plainly
+
+TALKATIVE = {"model": "nets.py:Talkative", "recovery.hang_timeout": "20s"}
+
+
+@pytest.mark.parametrize(("accumulate", "count"), [(1, 13), (2, 41)])
+def test_a_collective_in_the_model_when_the_last_step_is_short(warm, accumulate, count):
+    settings = {"training.accumulate": accumulate, "data.train.args.count": count}
+    run = warm.train(3, TALKATIVE | settings)
+    plain = train_plainly(nets.mlp, sets.points(count), 12 * accumulate)
+    assert_same_weights(run.weights, plain)
+    assert run.state.examples == 2 * count
+
+
+@pytest.mark.parametrize(
+    ("strategy", "jobs"),
+    [
+        ({"kind": "parameter-averaging", "averaging_frequency": 1}, {}),
+        ({"kind": "parameter-server", "mode": "sync"}, {"ps": 1}),
+    ],
+)
+def test_under_the_other_strategies_that_keep_in_step(warm, strategy, jobs):
+    run = warm.train(3, TALKATIVE | {"strategy": strategy, "data.train.args.count": 13}, **jobs)
+    assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(13), 12))
+
+
+@pytest.mark.parametrize(("eval_steps", "scored"), [(None, 13), (2, 8)])
+def test_evaluation_scores_no_padding(warm, eval_steps, scored):
+    held_out = {"factory": "sets.py:points", "args": {"count": 13}}
+    run = warm.train(3, TALKATIVE | {"data.eval": held_out, "training.eval_steps": eval_steps})
+    model = nets.mlp()
+    model.load_state_dict(run.weights)
+    expected = classify(model, sets.points(13)[:scored]).item()
+    assert run.metrics["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_shares_of_unequal_length(warm):
+    shares = {"data.train": "sets.py:own_share", "data.eval": "sets.py:own_share"}
+    quiet, talkative = warm.train(2, shares), warm.train(2, TALKATIVE | shares)
+    torch.testing.assert_close(talkative.weights, quiet.weights)
+    assert talkative.metrics == pytest.approx(quiet.metrics)
+
+
+def test_padding_leaves_batch_norms_statistics_alone(warm):
+    """Rank 0, whose buffers all workers take, has one batch, and then three steps with none."""
+    settings = {"model": "nets.py:normalised", "data.train": "sets.py:own_share"}
+    run = warm.train(2, settings | {"training.epochs": 1})
+    assert run.state.step == 4
+    assert run.weights["1.num_batches_tracked"] == 1
+
+
+@pytest.mark.parametrize(("workers", "accumulate"), [(2, 1), (1, 2)])
+def test_a_loss_of_zero_over_zero_spoils_no_other_batchs_gradient(warm, workers, accumulate):
+    settings = {"model": "nets.py:Tagger", "step": "nets.py:divides_by_its_count"}
+    settings |= {"data.train": "sets.py:with_blank_rows", "training.accumulate": accumulate}
+    plain = train_plainly(
+        nets.Tagger,
+        sets.with_blank_rows(),
+        8,
+        loss=lambda model, batch: nets.divides_by_its_count(model, batch)["loss"],
+    )
+    assert_same_weights(warm.train(workers, settings).weights, plain)
