@@ -72,7 +72,8 @@ def keys(name, document):
     for key, value in document.items():
         yield f"{name}.{key}"
         value = value[0] if isinstance(value, list) and value else value
-        if isinstance(value, dict) and key not in ("config", "memory", "parts", "jobs", "gpus"):
+        varying = ("config", "memory", "parts", "jobs", "gpus", "devices")
+        if isinstance(value, dict) and key not in varying:
             yield from keys(f"{name}.{key}", value)
 
 

@@ -6,14 +6,25 @@ import importlib.util
 import platform
 import shutil
 import socket
-import sys
 import threading
 import time
 import zlib
 from pathlib import Path
 from typing import Any
 
-from . import checkpoints, environments, files, leftovers, network, probe, shelf, workplace
+from . import (
+    checkpoints,
+    environments,
+    files,
+    leftovers,
+    login,
+    network,
+    nvidia_smi,
+    packages,
+    probe,
+    shelf,
+    workplace,
+)
 from .folders import CHECKPOINTS, CODE, store_folder
 from .frames import Message
 from .gpu_claims import Claims
@@ -29,7 +40,8 @@ class Calls:
     def __init__(self, folder: Path, tasks: Tasks) -> None:
         self._folder = folder
         self._tasks = tasks
-        self._gpus: dict[str, probe.Gpu] = {}
+        self._login: login.Login | None = None
+        self._uuids: dict[str, str] = {}
         self._claims = Claims()
         self._beacon: network.Beacon | None = None
         self._listeners: dict[str, socket.socket] = {}
@@ -37,20 +49,35 @@ class Calls:
         self._shelved: dict[str, Path] = {}
         self._interpreter = environments.Interpreter(self._shelf)
 
-    def probe(self, libraries: list[str], variables: dict[str, str], hidden: list[str]) -> Message:
+    def probe(
+        self, libraries: list[str], variables: dict[str, str], hidden: list[str], logs_in: bool
+    ) -> Message:
+        """With `logs_in`, this and all later calls use the environment of the user's login."""
         self._tasks.mask.hide(variables[name] for name in hidden if name in variables)
-        sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(":"))
-        self._gpus = probe.gpus(variables)
-        claimed = [name for name, gpu in self._gpus.items() if self._claims.is_anothers(gpu.uuid)]
+        self._login = self._login or (login.read() if logs_in else login.current())
+        environment = self._environment(variables)
+        self._interpreter.see_packages(self._login.path, environment)
+        versions = packages.installed()
+        report = nvidia_smi.query(environment)
+        build = probe.build_for(report)
+        if build and build.cuda:
+            build = build._replace(nccl=versions.get(f"nvidia-nccl-cu{build.cuda.split('.')[0]}"))
+        resources = probe.resources_with(report, build)
+        self._uuids = resources["uuids"]
+        claimed = [name for name, uuid in self._uuids.items() if self._claims.is_anothers(uuid)]
         return {
             "python": self._interpreter.path,
             "python_version": platform.python_version(),
             "missing": [name for name in libraries if not _is_installed(name)],
-            "packages": environments.installed(),
+            "packages": {k: v for k, v in versions.items() if k not in self._interpreter.hidden},
+            "hidden_packages": self._interpreter.hidden,
             "markers": environments.markers(),
             "disk_bytes": shutil.disk_usage(self._folder).free,
-            "torch": probe.torch_build().get("version"),
-            "resources": probe.resources(variables) | {"claimed": claimed},
+            "torch": build and build.version,
+            "torch_build": build and build._asdict(),
+            "nvidia": report.to_json(),
+            "resources": resources | {"claimed": claimed},
+            "login_error": self._login.error,
             "network": network.describe(),
             "folder": str(self._folder),
         }
@@ -71,9 +98,10 @@ class Calls:
             return lack.args[0]
         return []
 
-    def install(self, order: Message, pip: str | None) -> None:
+    def install(self, order: Message, pip: str | None, variables: dict[str, str]) -> None:
+        project, shipped_pip = self._folder / CODE, self._shelved.get(pip or "")
         try:
-            self._interpreter.extend(order, self._folder / CODE, self._shelved.get(pip or ""))
+            self._interpreter.extend(order, project, shipped_pip, self._environment(variables))
         except RuntimeError as error:
             raise RuntimeError(self._tasks.mask(str(error))) from None
 
@@ -144,10 +172,11 @@ class Calls:
 
     def claim_gpus(self, devices: list[str]) -> list[str]:
         """Returns those that another run holds."""
-        return [device for device in devices if not self._claims.take(self._gpus[device].uuid)]
+        return [device for device in devices if not self._claims.take(self._uuids[device])]
 
     def warm_up(self, library: str, modules: list[str], variables: dict[str, str]) -> None:
-        self._tasks.warm_up(self._interpreter.path, self._shelved[library], modules, variables)
+        environment = self._interpreter.task_variables(self._environment(variables))
+        self._tasks.warm_up(self._interpreter.path, self._shelved[library], modules, environment)
 
     def start_task(self, task: str, generation: int, **request: Any) -> None:
         label = {"task": task, "generation": generation}
@@ -202,6 +231,10 @@ class Calls:
             shutil.rmtree(place, ignore_errors=True)
         if store_folder().exists():
             _store().prune()
+
+    def _environment(self, variables: dict[str, str]) -> dict[str, str]:
+        """The login's variables, under those that the run sets."""
+        return (self._login or login.current()).variables | variables
 
     def _path(self, name: str) -> Path:
         return files.inside(self._folder, name)

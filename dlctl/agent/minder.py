@@ -17,6 +17,8 @@ from .echoes import LOST_PEER
 from .folders import CODE
 from .frames import Message
 from .link import TaskLink
+from .nvidia_smi import narrow_visible
+from .socket_interface import interface_defaults
 
 GRACE_SECONDS = 30
 """Between SIGTERM and SIGKILL, as under torchrun."""
@@ -154,12 +156,9 @@ def _words_in(said: str) -> list[str]:
 def _variables(link: TaskLink) -> dict[str, str]:
     order, variables = link.order, dict(os.environ)
     defaults = {"TORCHELASTIC_ERROR_FILE": str(link.folder / f"error-{os.getpid()}.json")}
-    if interface := network.interface_of(order["address"], list(network.interfaces())):
-        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    defaults |= interface_defaults(order["address"])
     if (gpus := order["gpus"]) is not None:
-        visible = variables.get("CUDA_VISIBLE_DEVICES")
-        names = [visible.split(",")[n] if visible else str(n) for n in gpus]
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        variables["CUDA_VISIBLE_DEVICES"] = narrow_visible(variables, gpus)
     paths = [variables.get("PYTHONPATH"), str(Path(__file__).parents[2])]
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])

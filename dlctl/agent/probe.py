@@ -3,32 +3,73 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import re
 import socket
-import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from . import gpu_support, nvidia_smi, torch_builds
+from .nvidia_smi import Gpu, GpuReport
+from .torch_builds import TorchBuild
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_NVIDIA_SMI_SECONDS = 10
-
-
-class Gpu(NamedTuple):
-    uuid: str
-    free_bytes: int | None
+_IDLE_GPU_BYTES = 3 << 29  # the driver's own reserve and a desktop stay below this
 
 
 def resources(variables: Mapping[str, str]) -> dict[str, Any]:
-    """As tasks with these extra variables would find them."""
+    """The fields of `Resources`, as tasks with these extra variables would find them."""
+    report = nvidia_smi.query({**os.environ, **variables})
+    return resources_with(report, build_for(report))
+
+
+def resources_with(report: GpuReport, build: TorchBuild | None) -> dict[str, Any]:
+    """The fields of `Resources`. Its `gpus` are those that this build of torch can use."""
+    usable, unusable, error = {}, {}, list(report.error)
+    if build:
+        for name, gpu in report.gpus.items():
+            if reason := gpu_support.why_unusable(build, report, gpu):
+                unusable[name] = reason
+            else:
+                usable[name] = gpu
+        if unusable and not usable:
+            error = [unusable["cuda:0"], *gpu_support.remedies(build, report, os.uname().machine)]
     return {
         "machine": machine(),
         "cores": cores(),
         "memory_bytes": available_memory(),
-        "gpus": {name: gpu.free_bytes for name, gpu in gpus(variables).items()},
+        "gpus": {name: gpu.free_bytes for name, gpu in usable.items()},
+        "uuids": {name: gpu.uuid for name, gpu in usable.items()},
+        "busy": [name for name, gpu in usable.items() if _is_busy(gpu)],
+        "unusable": unusable,
+        "gpu_error": error,
     }
+
+
+def build_for(report: GpuReport) -> TorchBuild | None:
+    """The installed torch. Its architectures are looked up only where there is a GPU."""
+    build = torch_builds.installed_build()
+    if not (build and build.cuda and report.gpus):
+        return build
+    architectures = torch_builds.installed_architectures()
+    usual = torch_builds.pypi_build(torch_builds.base_version(build.version), os.uname().machine)
+    tag = f"+cu{build.cuda.replace('.', '')}"
+    is_usual = build.cuda == usual.cuda and build.version == usual.version + tag
+    return build._replace(architectures=architectures or (usual.architectures if is_usual else ()))
+
+
+def torch_build() -> dict[str, str]:
+    """`version`, and `cuda` for a CUDA build; empty without torch."""
+    build = torch_builds.installed_build()
+    found = {"version": build.version, "cuda": build.cuda} if build else {}
+    return {key: value for key, value in found.items() if value}
+
+
+def _is_busy(gpu: Gpu) -> bool:
+    if gpu.free_bytes is None or gpu.total_bytes is None:
+        return False
+    return gpu.total_bytes - gpu.free_bytes > max(_IDLE_GPU_BYTES, gpu.total_bytes // 50)
 
 
 def machine() -> str:
@@ -75,55 +116,6 @@ def memory_kills() -> int:
     """How many processes the kernel has killed for want of memory."""
     found = re.search(r"(?m)^oom_kill (\d+)", _read(Path("/proc/vmstat")))
     return int(found[1]) if found else 0
-
-
-def gpus(variables: Mapping[str, str]) -> dict[str, Gpu]:
-    """By device name, numbered as torch does under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
-    if not torch_build().get("cuda"):
-        return {}
-    environment = {**os.environ, **variables}
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
-    try:
-        listing = subprocess.check_output(
-            query,
-            text=True,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=_NVIDIA_SMI_SECONDS,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return {}
-    return visible_gpus(listing, environment.get("CUDA_VISIBLE_DEVICES"))
-
-
-def visible_gpus(listing: str, visible: str | None) -> dict[str, Gpu]:
-    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
-    rows = [row for row in rows if len(row) == 3]
-    if visible is not None:
-        chosen = []
-        for name in map(str.strip, visible.split(",")):
-            matches = [r for r in rows if name == r[0] or (name and r[1].startswith(name))]
-            if name.startswith("MIG-"):
-                matches = [["", name, "unknown"]]
-            if not matches:
-                break  # as CUDA does, at the first name that it does not know
-            chosen.append(matches[0])
-        rows = chosen
-    return {
-        f"cuda:{index}": Gpu(uuid, int(free) << 20 if free.isdigit() else None)
-        for index, (_, uuid, free) in enumerate(rows)
-    }
-
-
-def torch_build() -> dict[str, str]:
-    """`version`, and `cuda` for a CUDA build; empty without torch."""
-    spec = importlib.util.find_spec("torch")
-    if not spec or not spec.origin:
-        return {}
-    text = _read(Path(spec.origin).with_name("version.py"))
-    found = re.findall(r"""(?m)^(__version__|cuda)\b[^=\n]*= ['"](.+)['"]""", text)
-    return {name.strip("_"): value for name, value in found}
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -45,7 +45,10 @@ class Tasks:
     def warm_up(
         self, python: str, library: Path, modules: list[str], variables: dict[str, str]
     ) -> None:
-        """Start the process that forks tasks, unless it runs, and wait until it is ready."""
+        """Start the process that forks tasks, unless it runs, and wait until it is ready.
+
+        `variables` is its whole environment.
+        """
         with self._sending:
             if self._process is None or (self._settled.is_set() and not self._ready):
                 self._settled.clear()
@@ -148,7 +151,7 @@ class Tasks:
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [python, "-u", "-c", _START, library, str(theirs.fileno()), *modules],
-                env=os.environ | variables,
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -21,6 +21,7 @@ from . import processes
 from .folders import CODE
 from .frames import Message, encode, read_frame
 from .link import TaskLink
+from .nvidia_smi import narrow_visible
 from .quick_exit import exit_quickly
 
 SWEEP_SECONDS = 3
@@ -117,6 +118,8 @@ def _become_task(request: Message, descriptors: list[int]) -> None:
     os.dup2(output, 2)
     os.close(output)
     os.environ.update(request["variables"])
+    if (gpus := request.get("gpus")) is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = narrow_visible(os.environ, gpus)
     listener = socket.socket(fileno=reserved[0]) if reserved else None
     module, _, function = request["entry"].partition(":")
     entry = getattr(importlib.import_module(module), function)

@@ -16,7 +16,7 @@ from dlctl.records.folder import RunFolder
 from dlctl.records.paths import shortest
 from dlctl.records.state import RunState
 from dlctl.spec.address import LOCALHOST
-from dlctl.spec.roles import AnyConfig
+from dlctl.spec.roles import AnyConfig, nproc_of, run_hosts
 from dlctl.spec.script import ScriptConfig
 from dlctl.spec.units import counted, format_duration, format_size
 
@@ -26,12 +26,17 @@ _UNCHECKED = "not checked; scripts get no memory check"
 
 def print_plan(console: Console, plan: Plan) -> None:
     result, config = plan.result(), plan.verdict.config
+    settings = run_hosts(config)
     chooses = isinstance(config, ScriptConfig) or config.training.device == "auto"
     lines = [f"{config.name}: {_work_of(config, len(plan.placement.workers))}"]
     for task in plan.placement.tasks:
-        found_later = plan.placement.hosts[task.host].gpus is None and chooses
+        is_unknown = plan.placement.hosts[task.host].gpus is None
+        found_later = is_unknown and chooses
         may_have_gpu = task.device == "cpu" and task.role != "ps"
         device = "a GPU if it has one" if found_later and may_have_gpu else task.device
+        is_uncounted = is_unknown and nproc_of(config) == "gpu" and not settings[task.host].devices
+        if is_uncounted and task.role == "worker":
+            device = "and one more for each further GPU"
         lines.append(f"  {task.name} on {task.host}, {device}")
     files = plan.selection.files
     lines.append(f"ships {counted(len(files), 'file') if files else 'the saved code'}")
@@ -56,6 +61,9 @@ def _work_of(config: AnyConfig, workers: int) -> str:
     )
     together = 1 if config.strategy.is_async else workers
     per_step = counted(together * training.batch_size * training.accumulate, "example")
+    if training.nproc_per_node == "gpu":
+        each = counted(training.batch_size * training.accumulate, "example")
+        return f"{config.strategy.kind} for {length}, a worker on each GPU with {each} a step"
     return f"{config.strategy.kind} for {length}, {per_step} a step"
 
 

@@ -71,7 +71,7 @@ def train(
     ] = False,
     nproc_per_node: Annotated[
         str | None,
-        typer.Option(metavar="N|gpu", help="Tasks on each host.", rich_help_panel=_SCRIPTS),
+        typer.Option(metavar="N|gpu", help="Workers on each host, or one for each GPU."),
     ] = None,
     max_restarts: Annotated[
         int | None,

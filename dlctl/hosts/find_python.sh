@@ -25,24 +25,39 @@ only_ours() (
     done
 )
 
-# A non-interactive shell has another PATH than the one that the user knows.
+# Prints what a login shell makes of $1, an expression for sh. A command over SSH has another
+# environment than the one that the user knows. Most ~/.bashrc files need an interactive shell.
 from_login_shell() {
-    printf '%s\n' "sh -c 'echo; echo dlctl-found:\$(command -v $1)'" |
-        "${SHELL:-sh}" -l 2>/dev/null | sed -n 's/^dlctl-found://p' | grep . || command -v "$1"
+    ask="sh -c 'echo; echo \"dlctl-found:$1\"'"
+    timeout -s KILL 10 setsid "${SHELL:-sh}" -l -i -c "$ask" </dev/null 2>/dev/null | answer ||
+        printf '%s\n' "$ask" | "${SHELL:-sh}" -l 2>/dev/null | answer
+}
+
+answer() {
+    sed -n '/^dlctl-found:/{s///p;q;}' | grep .
+}
+
+find_command() {
+    from_login_shell "\$(command -v $1)" || command -v "$1"
 }
 
 case $setting in
     '~/'*) python=$HOME/${setting#'~/'} ;;
     */*) python=$setting ;;
     *[!A-Za-z0-9._+-]*) python= ;;
-    ?*) python=$(from_login_shell "$setting") ;;
+    ?*) python=$(find_command "$setting") ;;
     *)
         me=$(id -u)
         if [ -x "$own" ] && only_ours "$own" &&
             { [ ! -e "$own_libraries" ] || only_ours "$own_libraries"; }; then
             python=$own
         else
-            python=$(from_login_shell python3)
+            python=$(find_command python3)
         fi
         ;;
 esac
+
+# A Python from `module load` may find its libpython only with the login's LD_LIBRARY_PATH.
+if [ -x "$python" ] && ! "$python" -V </dev/null >/dev/null 2>&1; then
+    LD_LIBRARY_PATH=$(from_login_shell '$LD_LIBRARY_PATH') && export LD_LIBRARY_PATH
+fi

@@ -6,11 +6,13 @@ import contextlib
 import hashlib
 import socket
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from dlctl.agent.frames import Message
+from dlctl.agent.nvidia_smi import GpuReport
+from dlctl.agent.torch_builds import TorchBuild
 from dlctl.errors import HostError
 from dlctl.hosts.bootstrap import PYTHON_HINT, open_channel
 from dlctl.hosts.connection import SILENCE_SECONDS, CallFailed, Connection
@@ -114,13 +116,30 @@ class Host:
 
     def probe(self) -> None:
         libraries, hidden = list(self.outfit.libraries), list(self.outfit.hidden)
+        # On this machine, the agent has inherited the environment of the user's own shell.
+        logs_in = not is_this_machine(self.name, self.settings)
         self.facts = self.connection.call(
-            "probe", libraries=libraries, variables=self.variables, hidden=hidden
+            "probe", libraries=libraries, variables=self.variables, hidden=hidden, logs_in=logs_in
         )
 
     @property
     def resources(self) -> Resources:
         return Resources(**self.facts["resources"])
+
+    @property
+    def gpu_report(self) -> GpuReport:
+        """Its driver and GPUs, whether or not its torch can use them."""
+        return GpuReport.from_json(self.facts["nvidia"])
+
+    @property
+    def torch_build(self) -> TorchBuild | None:
+        build = self.facts["torch_build"]
+        return TorchBuild(**build) if build else None
+
+    @property
+    def keeps_torch(self) -> bool:
+        """False if it has no torch, or if the user's requirements ask for another."""
+        return self.outfit.keeps_torch(self.facts)
 
     def clock_offset(self, *, wall: bool = False) -> float:
         """What to add to the host's monotonic or wall clock to get the launcher's time."""
@@ -157,6 +176,8 @@ class Host:
             ) from None
 
     def claim_gpus(self, devices: list[str]) -> None:
+        if devices:  # a host that rejoins may have lost a GPU
+            self.resources.check_gpus(self.name, devices)
         if devices and (taken := self.connection.call("claim_gpus", devices=devices)):
             raise HostError(
                 f"{self.name}: another dlctl run is using {', '.join(taken)}",
@@ -184,8 +205,12 @@ class Host:
         entry: str,
         order: Message,
         variables: Mapping[str, str] | None = None,
+        gpus: Sequence[int] | None = None,
     ) -> None:
-        """Fork a task that calls `entry` (`module:function`) with a TaskLink holding `order`."""
+        """Fork a task that calls `entry` (`module:function`) with a TaskLink holding `order`.
+
+        With `gpus`, it sees only the GPUs that have these indexes, in this order.
+        """
         self.connection.call(
             "start_task",
             task=task,
@@ -193,4 +218,5 @@ class Host:
             entry=entry,
             order=order,
             variables=variables or {},
+            gpus=gpus,
         )

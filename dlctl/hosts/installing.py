@@ -1,22 +1,25 @@
-"""Has a host build the environment that it lacks, and sees that all hosts have one torch."""
+"""Has a host build the environment that it lacks, around the torch that it has."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+import re
 import shlex
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import wait
 from pathlib import Path
 
-from dlctl.agent import probe
+from dlctl.agent.frames import Message
+from dlctl.agent.torch_builds import version_numbers
 from dlctl.errors import HostError
 from dlctl.hosts.bootstrap import PYTHON_HINT
 from dlctl.hosts.connection import CallFailed
 from dlctl.hosts.host import Host
-from dlctl.hosts.outfit import is_torch, release_of
+from dlctl.hosts.outfit import is_torch
+from dlctl.hosts.torch_choice import check_torch_is_recent
+from dlctl.hosts.torch_requirements import COMPANIONS, as_released, companion_versions, exact_pin
 from dlctl.hosts.tree import Tree
 
 INSTALL_SECONDS = 4 * 3600  # CUDA's libraries, on a slow line
@@ -24,6 +27,7 @@ _TELL_SECONDS = 1.0
 
 
 def check_installable(host: Host) -> None:
+    check_torch_is_recent(host)
     if not host.outfit.may_install and (lacking := host.outfit.lacking(host.facts)):
         python = host.facts["python"]
         raise HostError(
@@ -34,55 +38,62 @@ def check_installable(host: Host) -> None:
         )
 
 
-def keeps_its_torch(host: Host) -> bool:
-    return not any(map(is_torch, host.outfit.lacking_libraries(host.facts)))
-
-
-def usual_torch(hosts: Sequence[Host]) -> str | None:
-    """The version for a host that has none: that of most others, or else the launcher's."""
-    versions = Counter(host.facts["torch"] for host in hosts if keeps_its_torch(host))
-    version = versions.most_common(1)[0][0] if versions else probe.torch_build().get("version")
-    return version and version.partition("+")[0]
-
-
 def install(host: Host, torch: str | None, say: Callable[[str], None]) -> None:
-    """In two layers, so that a change in the requirements does not install torch again."""
+    """Installs what the host lacks. `torch` is the version to take if it needs one.
+
+    There are two layers, so that a change in the requirements does not install torch again.
+    """
     check_installable(host)
     outfit = host.outfit
     if outfit.lacking_libraries(host.facts):
-        lines = outfit.library_lines(host.facts, torch)
-        _extend(host, lines, "", keeps_torch=keeps_its_torch(host), say=say)
+        _extend(host, _library_order(host, torch), say)
+        check_torch_is_recent(host)
     if outfit.lacking_requirements(host.facts):
-        _extend(host, list(outfit.requirements), outfit.local_digest, keeps_torch=True, say=say)
+        lines = [line for line in outfit.requirements if not is_torch(line)]
+        _extend(host, _order_around_torch(host, lines) | {"local": outfit.local_digest}, say)
 
 
-def check_one_torch(hosts: Sequence[Host]) -> list[str]:
-    """Raises where their releases differ. Returns a warning where only their builds do."""
-    holders: dict[str, list[str]] = {}
-    for host in (host for host in hosts if host.facts["torch"]):
-        holders.setdefault(host.facts["torch"], []).append(host.name)
-    found = "; ".join(f"{version} on {', '.join(names[:5])}" for version, names in holders.items())
-    if len(set(map(release_of, holders))) > 1:
-        newest = max(holders, key=release_of).partition("+")[0]
-        raise HostError(
-            f"the hosts' torch versions differ: {found}",
-            f"give them all one with --set 'environment.requirements=[torch=={newest}]'",
-            f"or {PYTHON_HINT}",
-            host=holders[min(holders, key=release_of)][0],
-        )
-    return [f"the hosts' torch builds differ: {found}"] if len(holders) > 1 else []
+def _library_order(host: Host, torch: str | None) -> Message:
+    outfit, facts = host.outfit, host.facts
+    lines = [line.partition(" --hash")[0] for line in outfit.lacking_libraries(facts)]
+    if "numpy" not in (*facts["packages"], *outfit.libraries):
+        lines.append("numpy")  # torch complains at each import without it
+    if host.keeps_torch:
+        return _order_around_torch(host, [*outfit.source_lines(), *lines])
+    has_url = any(each.url for each in outfit.requirements_of("torch", facts))
+    if torch and not has_url and not exact_pin(outfit.specifier_of("torch", facts)):
+        lines = [f"torch=={torch}", *(line for line in lines if not is_torch(line))]
+    # The host's torchvision and torchaudio would fail beside a new torch, so they come anew too.
+    matching = companion_versions(torch) if torch else dict.fromkeys(COMPANIONS, "")
+    lines += [name + wanted for name, wanted in matching.items() if name in facts["packages"]]
+    # The host's other packages may be compiled against numpy 1.
+    has_numpy_1 = version_numbers(facts["packages"].get("numpy", ""))[:1] == (1,)
+    return {
+        "lines": [*outfit.source_lines(), *lines],
+        "constraints": ["numpy<2"] if has_numpy_1 else [],
+        "kept": {},
+        "installs_torch": True,
+    }
 
 
-def _extend(
-    host: Host, lines: list[str], local: str, *, keeps_torch: bool, say: Callable[[str], None]
-) -> None:
+def _order_around_torch(host: Host, lines: list[str]) -> Message:
+    """An order that leaves torch as it is, and holds torchvision and torchaudio to it."""
+    torch, kept, wanted = host.facts["torch"], {}, {}
+    if torch:
+        found = {"torch": torch, **host.outfit.kept_companions(host.facts)}
+        kept = {name: as_released(version) for name, version in found.items()}
+        wanted = companion_versions(torch) | {name: f"=={each}" for name, each in kept.items()}
+    constraints = [name + specifier for name, specifier in wanted.items()]
+    return {"lines": lines, "constraints": constraints, "kept": kept, "installs_torch": False}
+
+
+def _extend(host: Host, order: Message, say: Callable[[str], None]) -> None:
     connection, pip = host.connection, None
     if "pip" not in host.facts["packages"]:
         _pip_tree().shelve(connection)
         pip = _pip_tree().digest
-    order = {"lines": lines, "local": local, "keeps_torch": keeps_torch}
-    reply = connection.ask("install", order=order | {"variables": host.variables}, pip=pip)
-    named = [line.partition(" --")[0] for line in lines if line[0] != "-"]
+    reply = connection.ask("install", order=order, pip=pip, variables=host.variables)
+    named = [line.partition(" --")[0] for line in order["lines"] if line[0] != "-"]
     what = (", ".join(named[:5]) or "the requirements") + (
         f" and {len(named) - 5} more" if named[5:] else ""
     )
@@ -97,9 +108,15 @@ def _extend(
                 say(f"{host.name}: {told[:200]}")
         reply.result()
     except CallFailed as error:
+        pin_hint = ""
+        if order["kept"] and re.search(r"\btorch(vision|audio)? ?[=<>~(]", error.reason):
+            pin_hint = (
+                f"its torch {host.facts['torch']} is kept; if they need another, pin that too"
+            )
         raise HostError(
             f"{host.name}: cannot install {what}",
             "check the requirements, and that pip or uv reaches a package index from there",
+            pin_hint,
             f"or install them yourself, and {PYTHON_HINT}",
             host=host.name,
             traceback=error.reason,

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dlctl.agent.frames import Message
+from dlctl.agent.torch_builds import OLDEST_TORCH, version_numbers
+from dlctl.hosts.torch_requirements import COMPANIONS, is_companion_of, satisfies
 from dlctl.spec.environment import requirement_in
 
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+    from packaging.specifiers import SpecifierSet
+
 LIBRARIES = {
-    "torch": (2, 6),
+    "torch": OLDEST_TORCH,
     "numpy": (1, 24),
     "pydantic": (2, 12),
     "ruamel.yaml": (0, 18),
@@ -44,46 +51,71 @@ class Outfit:
         return [*self.lacking_libraries(facts), *self.lacking_requirements(facts)]
 
     def lacking_libraries(self, facts: Message) -> list[str]:
-        """As requirements. The user's own word on torch is among them, as all else builds on it."""
-        versions = facts["packages"] | {"torch": facts["torch"]}
+        """As requirements. The user's own word on torch is among them, as all else builds on it.
+
+        A torch that is merely too old is not: it is refused, and never replaced unasked.
+        """
+        versions = {name: v for name, v in facts["packages"].items() if name != "torch"}
         lacking = [
             name + (f">={'.'.join(map(str, oldest))}" if oldest else "")
             for name, oldest in self.libraries.items()
             if name in facts["missing"]
-            or _numbers(versions.get(name.replace(".", "-")) or "9999") < oldest
+            or version_numbers(versions.get(name.replace(".", "-")) or "9999") < oldest
         ]
-        return [line for line in self._of_torch() if not _is_met(line, facts)] + lacking
+        return [line for line in self.torch_lines() if not _is_met(line, facts)] + lacking
 
     def lacking_requirements(self, facts: Message) -> list[str]:
+        """The user's requirements that are not met, torch aside."""
         wanted = (line for line in self.requirements if line[0] != "-" or line.startswith("-e"))
-        return [line for line in wanted if not _is_met(line, facts)]
+        return [line for line in wanted if not is_torch(line) and not _is_met(line, facts)]
 
-    def library_lines(self, facts: Message, torch: str | None) -> list[str]:
-        """`torch` is the version to take, unless the user has named one."""
-        lacking = [line.partition(" --hash")[0] for line in self.lacking_libraries(facts)]
-        if torch and not self._of_torch():
-            lacking = [f"torch=={torch}" if is_torch(line) else line for line in lacking]
-        if "numpy" not in (*facts["packages"], *self.libraries):
-            lacking.append("numpy")  # torch complains at each import without it
-        return [line for line in self.requirements if line.startswith(_SOURCE_OPTIONS)] + lacking
+    def keeps_torch(self, facts: Message) -> bool:
+        return not any(map(is_torch, self.lacking_libraries(facts)))
 
-    def _of_torch(self) -> list[str]:
-        return [line for line in self.requirements if is_torch(line) and line != "torch"]
+    def kept_companions(self, facts: Message) -> dict[str, str]:
+        """The versions of the host's torchvision and torchaudio, where they can stay."""
+        versions = {name: facts["packages"].get(name) for name in COMPANIONS}
+        return {
+            name: version
+            for name, version in versions.items()
+            if version and all(_is_met(line, facts) for line in [name, *self._lines_of(name)])
+        }
+
+    def source_lines(self) -> list[str]:
+        return [line for line in self.requirements if line.startswith(_SOURCE_OPTIONS)]
+
+    def names_own_source(self) -> bool:
+        """Whether torch may come from elsewhere than PyPI."""
+        return bool(self.source_lines()) or any(map(_has_url, self.torch_lines()))
+
+    def torch_lines(self) -> list[str]:
+        return self._lines_of("torch")
+
+    def requirements_of(self, name: str, facts: Message) -> list[Requirement]:
+        """The user's requirements for this package that apply on the host."""
+        named = filter(None, map(requirement_in, self._lines_of(name)))
+        return [each for each in named if not each.marker or each.marker.evaluate(facts["markers"])]
+
+    def specifier_of(self, name: str, facts: Message) -> SpecifierSet:
+        from packaging.specifiers import SpecifierSet
+
+        return SpecifierSet(",".join(str(r.specifier) for r in self.requirements_of(name, facts)))
+
+    def _lines_of(self, name: str) -> list[str]:
+        return [line for line in self.requirements if _names(line, name)]
 
 
 def is_torch(line: str) -> bool:
-    named = requirement_in(line) if line.lower().startswith("torch") else None
-    return named is not None and named.name.lower() == "torch"
+    return _names(line, "torch")
 
 
-def release_of(version: str) -> tuple[int, ...]:
-    """2.13.1+cu130 is of the release (2, 13)."""
-    return _numbers(version)[:2]
+def _names(line: str, name: str) -> bool:
+    named = requirement_in(line) if line.lower().startswith(name) else None
+    return named is not None and named.name.lower() == name
 
 
-def _numbers(version: str) -> tuple[int, ...]:
-    digits = "".join(each if each in "0123456789." else " " for each in version).partition(" ")[0]
-    return tuple(map(int, filter(None, digits.split("."))))
+def _has_url(line: str) -> bool:
+    return bool((named := requirement_in(line)) and named.url)
 
 
 def _is_met(line: str, facts: Message) -> bool:
@@ -94,10 +126,19 @@ def _is_met(line: str, facts: Message) -> bool:
     wanted = requirement_in(line)
     if wanted and wanted.marker and not wanted.marker.evaluate(facts["markers"]):
         return True
-    if not wanted or wanted.extras or wanted.url:
+    if not wanted or wanted.url:
         return False
-    version = facts["packages"].get(canonicalize_name(wanted.name))
+    name = canonicalize_name(wanted.name)
+    version = facts["packages"].get(name)
+    if name == "torch":  # PyPI's 2.6.0 calls itself 2.6.0+cu124, and a source build has no record
+        version = facts["torch"] or version
+        return version is not None and satisfies(version, wanted.specifier)
+    if version is None or wanted.extras:
+        return False
+    if name in COMPANIONS and facts["torch"]:
+        is_matched = is_companion_of(name, version, facts["torch"])
+        return is_matched and satisfies(version, wanted.specifier)
     try:
-        return version is not None and wanted.specifier.contains(version, prereleases=True)
+        return wanted.specifier.contains(version, prereleases=True)
     except InvalidVersion:
         return False

@@ -29,11 +29,14 @@ class Export:
         self._under_way: tuple[Fleet, Future[Tree]] | None = None
         self._starting = threading.Lock()
 
-    def begin(self) -> Future[Tree]:
+    def begin(self, workers: int | None = None) -> Future[Tree]:
+        """`workers` is needed where the cluster does not list them all."""
+        cluster = self._config.cluster
+        workers = workers or len(cluster.tasks(*worker_jobs(cluster)))
         with self._starting:
             if self._under_way is None:
                 fleet = Fleet({LOCALHOST: HostSettings()}, self._outfit, Dialer(), Interrupts())
-                self._under_way = fleet, in_background(self._write, fleet)
+                self._under_way = fleet, in_background(self._write, fleet, workers)
             return self._under_way[1]
 
     def close(self) -> None:
@@ -42,15 +45,15 @@ class Export:
                 self._under_way[0].close()
             self._under_way = None
 
-    def _write(self, fleet: Fleet) -> Tree:
-        host, cluster = fleet.hosts[LOCALHOST], self._config.cluster
+    def _write(self, fleet: Fleet, workers: int) -> Tree:
+        host = fleet.hosts[LOCALHOST]
         fleet.connect(host)
         host.probe()
         host.begin_warming()
         folder = Path(host.facts["folder"], EXPORTED)
         request = {
             "config": self._config.to_yaml(),
-            "workers": len(cluster.tasks(*worker_jobs(cluster))),
+            "workers": workers,
             "folder": str(folder),
         }
         try:

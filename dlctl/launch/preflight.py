@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,14 +14,10 @@ from dlctl.errors import DlctlError, together
 from dlctl.hosts.addresses import find_addresses
 from dlctl.hosts.errand import run_errand
 from dlctl.hosts.host import Host
-from dlctl.hosts.installing import (
-    check_installable,
-    check_one_torch,
-    install,
-    keeps_its_torch,
-    usual_torch,
-)
+from dlctl.hosts.installing import check_installable, install
+from dlctl.hosts.torch_choice import check_builds_match, choose_torch
 from dlctl.launch.fleet import Fleet
+from dlctl.launch.host_checks import check_gpus, host_warnings, rocm_warnings
 from dlctl.launch.interrupts import Interrupts
 from dlctl.launch.memory_gate import MemoryGate, Verdict
 from dlctl.launch.site import Site
@@ -29,7 +25,8 @@ from dlctl.launch.supplies import Supplies
 from dlctl.records.recorder import Recorder
 from dlctl.spec.address import Address, TaskName
 from dlctl.spec.kinds import place_any
-from dlctl.spec.roles import AnyConfig, run_tasks
+from dlctl.spec.resources import CPU_HINT, TRAIN_ON_CPU_HINT
+from dlctl.spec.roles import AnyConfig, hosts_on_gpus, nproc_of, run_tasks
 from dlctl.spec.run import RunConfig
 from dlctl.transport.background import in_background
 
@@ -44,7 +41,8 @@ def prepare(
     interrupts: Interrupts,
 ) -> Site:
     """`copying` is the project on its way into the run folder."""
-    supplies.begin_export()
+    if not nproc_of(config):  # or the number of workers is not known yet
+        supplies.begin_export()
     recorder.record("phase", phase="connecting")
     try:
         addresses = _reach_hosts(fleet, run_tasks(config), interrupts)
@@ -52,11 +50,16 @@ def prepare(
         copying.exception()  # or it would write on while the folder is discarded
     copying.result()
 
+    hosts, on_gpus = list(fleet.hosts.values()), hosts_on_gpus(config)
+    check_gpus(hosts, on_gpus, TRAIN_ON_CPU_HINT if isinstance(config, RunConfig) else CPU_HINT)
+    choose_torch(hosts, on_gpus)  # it refuses before the project is shipped
+
     recorder.record("phase", phase="shipping code")
     shipped = fleet.each(supplies.ship_code)
-    warnings = furnish(fleet, lambda line: recorder.record("phase", phase=line))
+    warnings = furnish(fleet, lambda line: recorder.record("phase", phase=line), on_gpus)
     placement = place_any(config, {name: host.resources for name, host in fleet.hosts.items()})
     if isinstance(config, RunConfig):
+        warnings += rocm_warnings(hosts, on_gpus)
         fleet.each(lambda host: supplies.ship_outputs(host, placement))
     if earlier := recorder.state.launches[:-1]:  # outputs that were never fetched are the newer
         ended = recorder.state.ended_launches
@@ -92,12 +95,17 @@ def prepare(
     return Site.recorded(verdict.config, recorder.state)
 
 
-def furnish(fleet: Fleet, say: Callable[[str], None]) -> list[str]:
-    """Installs what hosts lack, once they have the project. Returns warnings."""
+def furnish(
+    fleet: Fleet, say: Callable[[str], None], on_gpus: Collection[str] | None = None
+) -> list[str]:
+    """Installs what hosts lack, once they have the project. Returns warnings.
+
+    `on_gpus` names the hosts that are to use their GPUs, if that is known. Nothing is installed
+    unless there is a torch that suits those.
+    """
     hosts, saying = list(fleet.hosts.values()), threading.Lock()
     lacking = [host for host in hosts if host.outfit.lacking(host.facts)]
-    check_one_torch([host for host in hosts if keeps_its_torch(host)])  # before minutes are spent
-    torch = usual_torch(hosts) if lacking else None
+    torch = choose_torch(hosts, on_gpus)
 
     def say_in_turn(line: str) -> None:
         with saying:
@@ -109,7 +117,8 @@ def furnish(fleet: Fleet, say: Callable[[str], None]) -> list[str]:
         host.begin_warming()
 
     fleet.each(build, lacking)
-    return check_one_torch(hosts)
+    warnings = check_builds_match(hosts, {host.name: host.torch_build for host in hosts}, on_gpus)
+    return [*warnings, *(warning for host in hosts for warning in host_warnings(host))]
 
 
 def greet(fleet: Fleet, host: Host) -> Host:

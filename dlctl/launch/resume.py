@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -16,12 +17,14 @@ from dlctl.records.folder import RunFolder
 from dlctl.records.recorder import SupervisedError
 from dlctl.spec.document import read_document
 from dlctl.spec.kinds import AnyFile
-from dlctl.spec.roles import AnyConfig, worker_jobs
+from dlctl.spec.resources import Resources
+from dlctl.spec.roles import AnyConfig, nproc_of, run_hosts, worker_jobs
 from dlctl.spec.run import RunConfig
 from dlctl.spec.run_file import load_run_file
 from dlctl.spec.script import ScriptConfig
-from dlctl.spec.script_file import check_script, refuse_script_flags
+from dlctl.spec.script_file import check_script, for_run_file
 from dlctl.spec.spec_file import Changes, PathLike, assemble
+from dlctl.spec.task_counts import with_own_tasks
 
 # What the position in an epoch, or a checkpoint's parts, would mean something else without.
 _FIXED = (
@@ -40,6 +43,15 @@ class Past:
     project: Path
     """Where it was started from."""
     updates_code: bool
+    workers: int | None = None
+    """How many workers a run file's run had."""
+
+    def check_workers(self, config: AnyConfig, workers: int) -> None:
+        is_fixed = isinstance(config, RunConfig) and config.data.repartition == "never"
+        if is_fixed and self.workers not in (None, workers):
+            problem = f"is never, and {workers} workers cannot keep the shares of {self.workers}"
+            hint = "add --set data.repartition=on-resize"
+            raise SettingError(("data", "repartition"), problem, hint)
 
     def has_same_data(self, config: AnyConfig) -> bool:
         if not (isinstance(config, RunConfig) and isinstance(self.config, RunConfig)):
@@ -85,12 +97,24 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyF
     if state.script:
         file = assemble(ScriptConfig, document, folder.path, code, Changes(**changes), check_script)
         return file, Past(folder, file.config, project, update_code)
-    refuse_script_flags(changes["flags"])
+    changes["flags"] = for_run_file(changes["flags"])
     config = assemble(RunConfig, document, folder.path, code, Changes(), None).config
     changed = load_run_file(folder.run_file, project=code, **changes)
+    recorded = {name: Resources(**host["resources"]) for name, host in state.hosts.items()}
     with changed.locating_errors():
+        past = Past(folder, config, project, update_code, _count_workers(config, recorded))
         _check_changes(config, changed.config)
-    return changed, Past(folder, config, project, update_code)
+        if workers := _count_workers(changed.config, {}):
+            past.check_workers(changed.config, workers)
+    return changed, past
+
+
+def _count_workers(config: RunConfig, probed: Mapping[str, Resources]) -> int | None:
+    """None if that depends on the GPUs of a host that is not among `probed`."""
+    if nproc_of(config) == "gpu" and not probed.keys() >= run_hosts(config).keys():
+        return None
+    cluster = with_own_tasks(config, probed).cluster
+    return len(cluster.tasks(*worker_jobs(cluster)))
 
 
 def _check_changes(stored: RunConfig, config: RunConfig) -> None:
@@ -102,7 +126,3 @@ def _check_changes(stored: RunConfig, config: RunConfig) -> None:
     if (stored.data.repartition == "always") != (config.data.repartition == "always"):
         problem = "cannot change to or from always when a run is resumed"
         raise SettingError(("data", "repartition"), problem, "leave it as it was")
-    had, has = (len(c.cluster.tasks(*worker_jobs(c.cluster))) for c in (stored, config))
-    if had != has and config.data.repartition == "never":
-        problem = f"is never, and {has} workers cannot keep the shares of {had}"
-        raise SettingError(("data", "repartition"), problem, "add --set data.repartition=on-resize")

@@ -165,6 +165,8 @@ class Run:
             gate = self._start_gate(cleanup)
             fleet.emptied = set(fleet.hosts)  # until a generation makes something new
             site = prepare(config, supplies, copying, gate, fleet, recorder, interrupts)
+            if past:
+                past.check_workers(config, len(site.placement().workers))
             if detach:
                 fleet.each(lambda host: dialer.check_unattended(host.name, host.settings))
             if not past:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dlctl.agent.folders import CODE, EXPORTED, OUTPUTS
 from dlctl.agent.frames import Message
+from dlctl.agent.torch_builds import base_version
 from dlctl.errors import DlctlError
 from dlctl.hosts.host import Host
 from dlctl.hosts.installing import install
@@ -51,7 +52,7 @@ class Supplies:
         if not digest or host.connection.call(
             "check_out", tree=digest, destination=EXPORTED, read_only=True
         ):
-            tree = self._export.begin().result()
+            tree = self._export.begin(len(placement.workers)).result()
             sent, digest = tree.ship(host.connection, EXPORTED), tree.digest
         return {"type": "data", "host": host.name, "digest": digest, "shipped_bytes": sent}
 
@@ -66,7 +67,7 @@ class Supplies:
         fleet.connect(host)
         host.probe()
         self.ship_code(host)
-        install(host, torch and torch.partition("+")[0], lambda line: None)
+        install(host, torch and base_version(torch), lambda line: None)
         host.begin_warming()
 
     def equip_again(

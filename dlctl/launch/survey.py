@@ -12,13 +12,14 @@ from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError, HostError, together
 from dlctl.hosts.addresses import find_addresses, link_speeds
 from dlctl.hosts.host import Host
-from dlctl.hosts.installing import check_one_torch, keeps_its_torch
 from dlctl.hosts.outfit import Outfit
+from dlctl.hosts.torch_choice import check_builds_match, check_torch_is_recent, choose_torch
 from dlctl.launch.fleet import Fleet
+from dlctl.launch.host_checks import check_gpus, host_warnings
 from dlctl.launch.interrupts import Interrupts
 from dlctl.records.result import error_summary
 from dlctl.spec.cluster import ClusterConfig
-from dlctl.spec.placement import check_listed_devices
+from dlctl.spec.resources import CPU_HINT
 from dlctl.spec.units import format_duration, format_size
 from dlctl.transport.background import in_background
 from dlctl.transport.dialer import Dialer
@@ -36,6 +37,8 @@ class Survey:
     """Bytes a second."""
     warnings: list[str] = field(default_factory=list)
     error: DlctlError | None = None
+    builds_match: bool = False
+    """Whether the torch builds of the fit hosts, and any that they would get, work together."""
 
     @property
     def strategy(self) -> dict[str, Any] | None:
@@ -53,6 +56,7 @@ class Survey:
         return {
             "hosts": self.hosts,
             "links": [{"from": a, "to": b, "bytes_per_second": round(n)} for (a, b), n in links],
+            "builds_match": self.builds_match,
             "strategy": self.strategy,
             "warnings": self.warnings,
             "error": self.error and error_summary(self.error),
@@ -74,11 +78,12 @@ def survey(cluster: ClusterConfig, dialer: Dialer) -> Survey:
                 except HostError as error:
                     errors.append(error)
 
+            on_gpus = _hosts_on_gpus(cluster)
             for host in hosts:
-                listed = host.settings.devices
-                check(check_listed_devices, cluster, host.name, listed, 0, host.resources)
-                found.warnings += _warnings(host.name, probed[host.name])
-            check(lambda: found.warnings.extend(check_one_torch([*filter(keeps_its_torch, hosts)])))
+                check(_check_host, host, on_gpus, probed[host.name])
+                found.warnings += [*_warnings(host.name, probed[host.name]), *host_warnings(host)]
+            fit = [host for host in hosts if not probed[host.name]["problem"]]
+            check(_check_together, fit, on_gpus, found)
             check(_measure_links, hosts, probed, found)
     found.error = together(errors) if errors else None
     return found
@@ -90,10 +95,22 @@ def _probe(fleet: Fleet, host: Host) -> Message:
     seconds = time.monotonic() - began
     host.probe()
     facts, resources = host.facts, host.resources
+    report, build = host.gpu_report, host.torch_build
+    devices = [
+        {"device": name, **gpu._asdict(), "usable": name in (resources.gpus or ())}
+        for name, gpu in report.gpus.items()
+    ]
     return {
         "ssh_seconds": round(seconds, 3),
         **{key: facts[key] for key in ("python", "python_version", "torch", "disk_bytes")},
         "lacks": host.outfit.lacking(facts),
+        "torch_backend": build and build.backend,
+        "torch_to_install": None,
+        "nccl": build and build.nccl,
+        "driver": report.driver,
+        "compat_driver": report.compat_driver,
+        "devices": devices,
+        "problem": None,
         "gpus": resources.gpus,
         "busy_gpus": resources.claimed,
         "cores": resources.cores,
@@ -101,6 +118,32 @@ def _probe(fleet: Fleet, host: Host) -> Message:
         "clock_offset_seconds": round(-host.clock_offset(wall=True), 4),
         "address": None,
     }
+
+
+def _hosts_on_gpus(cluster: ClusterConfig) -> list[str]:
+    """All but those that run only ps tasks, or whose `devices` setting asks for CPUs."""
+    settings = cluster.host_settings()
+    hosts = {address.host for name, address in cluster.tasks().items() if name.job != "ps"}
+    return [host for host in hosts if set(settings[host].devices or ()) != {"cpu"}]
+
+
+def _check_host(host: Host, on_gpus: list[str], facts: Message) -> None:
+    try:
+        check_torch_is_recent(host)
+        check_gpus([host], on_gpus, CPU_HINT)
+        choose_torch([host], on_gpus)
+    except HostError as error:
+        facts["problem"] = error.message.removeprefix(f"{host.name}: ")
+        raise
+
+
+def _check_together(hosts: list[Host], on_gpus: list[str], found: Survey) -> None:
+    version = choose_torch(hosts, on_gpus)
+    found.warnings += check_builds_match(hosts, {h.name: h.torch_build for h in hosts}, on_gpus)
+    found.builds_match = True
+    for host in hosts:
+        if not host.keeps_torch and (facts := found.hosts[host.name]):
+            facts["torch_to_install"] = version
 
 
 def _measure_links(hosts: list[Host], probed: dict[str, Message], found: Survey) -> None:
@@ -114,6 +157,8 @@ def _warnings(host: str, facts: Message) -> list[str]:
     said = []
     if facts["lacks"]:
         said.append(f"{host} lacks {', '.join(facts['lacks'])}; its first run installs that")
+    if facts["gpus"] and (idle := [gpu["device"] for gpu in facts["devices"] if not gpu["usable"]]):
+        said.append(f"torch {facts['torch']} has no kernels for {', '.join(idle)} on {host}")
     if facts["busy_gpus"]:
         said.append(f"another dlctl run is using {', '.join(facts['busy_gpus'])} on {host}")
     if facts["disk_bytes"] < _LEAST_DISK_BYTES:

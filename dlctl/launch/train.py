@@ -15,7 +15,7 @@ from dlctl.records.result import RunResult
 from dlctl.spec.cluster import ClusterConfig
 from dlctl.spec.kinds import AnyFile
 from dlctl.spec.run_file import load_run_file
-from dlctl.spec.script_file import as_overrides, load_script, refuse_script_flags
+from dlctl.spec.script_file import as_overrides, for_run_file, load_script
 from dlctl.spec.spec_file import PathLike
 from dlctl.transport.dialer import Dialer
 
@@ -98,5 +98,5 @@ def load(
         )
     if module or os.fspath(run_file).endswith(".py"):
         return load_script(os.fspath(run_file), module, **changes), None
-    refuse_script_flags(changes["flags"])
+    changes["flags"] = for_run_file(changes["flags"])
     return load_run_file(run_file, **changes), None

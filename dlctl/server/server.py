@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from dlctl import torch_compat
 from dlctl.agent import network
+from dlctl.agent.socket_interface import interface_defaults
 from dlctl.errors import DlctlError, HostError, LostPeerError, SpecError
 from dlctl.server.addresses import own_host, reachable_at
 from dlctl.server.groups import end_group, make_gloo, make_group
@@ -165,9 +166,8 @@ class Server:
         """Set up torch's own default group over these jobs, on any backend that it takes."""
         members = self._members(jobs)
         store = self._meet(members, "default", timeout)
-        if interface := network.interface_of(self._bound, list(network.interfaces())):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # = : no prefix match
+        for name, value in interface_defaults(self._bound).items():
+            os.environ.setdefault(name, value)
         rank = members.index(self.server_def.task)
         with threads_that_do_not_preempt():
             dist.init_process_group(

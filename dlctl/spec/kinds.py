@@ -8,11 +8,12 @@ from dataclasses import replace
 from dlctl.agent import probe
 from dlctl.spec.address import LOCALHOST
 from dlctl.spec.placement import Placement, Resources, place
-from dlctl.spec.roles import AnyConfig, fewest_workers, run_hosts
+from dlctl.spec.roles import AnyConfig, fewest_workers, hosts_on_gpus, nproc_of, run_hosts
 from dlctl.spec.run import RunConfig
 from dlctl.spec.script import ScriptConfig
-from dlctl.spec.script_placement import place_script, with_own_tasks
+from dlctl.spec.script_placement import place_script
 from dlctl.spec.spec_file import SpecFile
+from dlctl.spec.task_counts import with_own_tasks
 from dlctl.spec.yaml_text import load_yaml
 
 AnyFile = SpecFile[AnyConfig]
@@ -28,21 +29,27 @@ def place_any(config: AnyConfig, probed: Mapping[str, Resources]) -> Placement:
 
 
 def fewest_of(config: AnyConfig, probed: Mapping[str, Resources]) -> int:
-    if isinstance(config, ScriptConfig):
-        config = with_own_tasks(config, probed)
-    return fewest_workers(config)
+    return fewest_workers(with_own_tasks(config, probed))
 
 
 def place_unconnected(config: AnyConfig) -> Placement:
     """Judged by what the spec declares, and by this machine for localhost."""
-    counts_gpus = isinstance(config, ScriptConfig) and config.script.nproc_per_node == "gpu"
+    counts_gpus = nproc_of(config) == "gpu"
     needs_gpus = isinstance(config, RunConfig) and config.training.device == "cuda"
-    found = {host: Resources(machine=host) for host in run_hosts(config)}
+    settings, warnings = run_hosts(config), []
+    found = {host: Resources(machine=host) for host in settings}
     if LOCALHOST in found:
-        here = Resources(**probe.resources(config.environment.variables))
+        variables = config.environment.values_here() | settings[LOCALHOST].variables
+        here = Resources(**probe.resources(variables))
+        # Tasks may get another torch than this process has, so the host's own probe decides.
+        if here.gpu_error and LOCALHOST in hosts_on_gpus(config):
+            warnings.append(f"{LOCALHOST}: {here.gpu_error[0]}")
         # Planning for a GPU on a machine without one is allowed; starting there is not.
-        is_planned = (counts_gpus or needs_gpus) and not here.gpus
+        may_get_gpus = here.gpu_error and settings[LOCALHOST].devices
+        is_planned = (counts_gpus or needs_gpus or may_get_gpus) and not here.gpus
+        here = replace(here, gpu_error=(), unusable=here.unusable if here.gpus else {})
         found[LOCALHOST] = replace(here, gpus=None) if is_planned else here
     if not counts_gpus:
         fewest_of(config, found)
-    return place_any(config, found)
+    placement = place_any(config, found)
+    return replace(placement, warnings=[*warnings, *placement.warnings])

@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dlctl.errors import DlctlError, HostError, SettingError, together
 from dlctl.spec.address import Address, TaskName
 from dlctl.spec.cluster import ClusterConfig, HostSettings
+from dlctl.spec.gpu_warnings import gpu_warnings
+from dlctl.spec.resources import CPU_HINT, TRAIN_ON_CPU_HINT
+from dlctl.spec.resources import Resources as Resources
 from dlctl.spec.roles import Role, roles_of_jobs, run_hosts, run_tasks, unused_by
 from dlctl.spec.run import RunConfig
+from dlctl.spec.task_counts import with_own_tasks
 from dlctl.spec.units import counted
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a host has to offer. None is unknown, as for a host that was not contacted."""
-
-    machine: str
-    """The same for hosts that are one machine under two names, and so share all of this."""
-    cores: int | None = None
-    memory_bytes: int | None = None
-    gpus: Mapping[str, int | None] | None = None
-    """The free bytes of each usable GPU, by device name (`cuda:0`)."""
-    claimed: Sequence[str] = ()
-    """Those of them that another run holds."""
-
-    def declared(self, settings: HostSettings) -> Resources:
-        """With what the spec says in place of what was probed."""
-        gpus = self.gpus
-        if gpus is not None and settings.device_memory:
-            gpus = dict.fromkeys(gpus, settings.device_memory)
-        return replace(self, memory_bytes=settings.memory or self.memory_bytes, gpus=gpus)
 
 
 @dataclass(frozen=True)
@@ -48,6 +31,15 @@ class PlacedTask:
     device_bytes: int | None
     """The budget on its GPU; None on a CPU, or where unknown."""
     threads: int | None
+    visible_gpus: tuple[str, ...] = ()
+    """The host's GPUs in the order that the task sees, if that is not the host's own order."""
+
+    @property
+    def own_device(self) -> str:
+        """Its device, by the name that it has inside the task."""
+        if self.device in self.visible_gpus:
+            return f"cuda:{self.visible_gpus.index(self.device)}"
+        return self.device
 
 
 @dataclass(frozen=True)
@@ -82,6 +74,7 @@ class Placement:
 
 
 def place(config: RunConfig, probed: Mapping[str, Resources]) -> Placement:
+    config = with_own_tasks(config, probed)
     tasks, settings, roles = run_tasks(config), run_hosts(config), roles_of_jobs(config)
     hosts = {host: probed[host].declared(settings[host]) for host in settings}
     warnings = list(unused_by(config))
@@ -89,11 +82,16 @@ def place(config: RunConfig, probed: Mapping[str, Resources]) -> Placement:
     workers = [name for name in tasks if roles[name.job] == "worker"]
     devices = _devices(config, computing, workers, settings, hosts, warnings)
     sharing = Counter(hosts[address.host].machine for address in tasks.values())
-    local_ranks: Counter[str] = Counter()
+    # Hosts that are one machine count their local ranks together, unless their GPUs differ.
+    nodes = {name: (host.machine, *host.uuids.values()) for name, host in hosts.items()}
+    local_ranks: Counter[tuple[str, ...]] = Counter()
+    node_gpus = defaultdict(list)
+    for name in (name for name in tasks if devices.get(name, "cpu") != "cpu"):
+        node_gpus[nodes[tasks[name].host]].append(devices[name])
     placed = []
     for rank, (name, address) in enumerate(tasks.items()):
         host, device = hosts[address.host], devices.get(name, "cpu")
-        threads = config.training.threads
+        node, threads = nodes[address.host], config.training.threads
         share = host.cores and max(1, host.cores // sharing[host.machine])
         budget = settings[address.host].device_memory or (host.gpus or {}).get(device)
         placed.append(
@@ -103,14 +101,35 @@ def place(config: RunConfig, probed: Mapping[str, Resources]) -> Placement:
                 port=address.port,
                 role=roles[name.job],
                 rank=rank if rank < len(workers) else None,
-                local_rank=local_ranks[host.machine],
+                local_rank=local_ranks[node],
                 device=device,
                 device_bytes=None if device == "cpu" else budget,
                 threads=share if threads == "auto" else threads,
+                visible_gpus=() if device == "cpu" else visible_order(node_gpus[node], host),
             )
         )
-        local_ranks[host.machine] += 1
+        local_ranks[node] += 1
+    if config.training.device != "cpu":
+        warnings += gpu_warnings(gpus_by_host(placed), settings, {h: probed[h] for h in hosts})
     return Placement(placed, hosts, warnings)
+
+
+def visible_order(first: Sequence[str], resources: Resources) -> tuple[str, ...]:
+    """Puts the tasks' GPUs first, so that LOCAL_RANK is the index of each task's own.
+
+    Empty if they come first already.
+    """
+    if list(first) == [f"cuda:{index}" for index in range(len(first))]:
+        return ()
+    return tuple(dict.fromkeys([*first, *(resources.gpus or ())]))
+
+
+def gpus_by_host(tasks: Sequence[PlacedTask]) -> dict[str, list[str]]:
+    """The GPUs that tasks get, for each host that has a worker."""
+    gpus: dict[str, list[str]] = {task.host: [] for task in tasks if task.role == "worker"}
+    for task in (task for task in tasks if task.host in gpus and task.device != "cpu"):
+        gpus[task.host].append(task.device)
+    return gpus
 
 
 def _devices(
@@ -130,21 +149,24 @@ def _devices(
         return dict.fromkeys(tasks, "cpu")
     counts = Counter(tasks[name].host for name in workers)
     for host, count in counts.items():
-        check_listed_devices(config.cluster, host, settings[host].devices, count, hosts[host])
+        listed = settings[host].devices
+        check_listed_devices(config.cluster, host, listed, count, hosts[host], TRAIN_ON_CPU_HINT)
 
     devices: dict[TaskName, str] = {}
     taken: set[tuple[str, str]] = set()
     for name, address in tasks.items():
         resources, own = hosts[address.host], settings[address.host]
-        offered = own.devices or sorted(resources.gpus or [], key=resources.claimed.__contains__)
+        offered = own.devices or resources.free_first()
         if not offered and resources.gpus is None and (wanted == "cuda" or own.device_memory):
             offered = [f"cuda:{index}" for index in range(counts[address.host])]
-        free = (gpu for gpu in offered if (resources.machine, gpu) not in taken)
+        free = (gpu for gpu in offered if resources.identity_of(gpu) not in taken)
         devices[name] = next(free, "cpu")
         if name not in workers and devices[name] in resources.claimed:
             devices[name] = "cpu"
+        if name not in workers and resources.gpu_error and not own.devices:
+            warnings.append(f"{name} runs on the CPU of {address.host}: {resources.gpu_error[0]}")
         if devices[name] != "cpu":
-            taken.add((resources.machine, devices[name]))
+            taken.add(resources.identity_of(devices[name]))
 
     short = list(dict.fromkeys(tasks[name].host for name in workers if devices[name] == "cpu"))
     if not short:
@@ -157,8 +179,14 @@ def _devices(
 
 
 def check_listed_devices(
-    cluster: ClusterConfig, host: str, listed: list[str] | None, tasks: int, resources: Resources
+    cluster: ClusterConfig,
+    host: str,
+    listed: list[str] | None,
+    tasks: int,
+    resources: Resources,
+    cpu_hint: str = CPU_HINT,
 ) -> None:
+    """Raises unless the host can use its GPUs. It is called only where CPUs were not asked for."""
     gpus = [device for device in listed or [] if device != "cpu"]
     if gpus and len(listed or []) < tasks:
         own = host in cluster.hosts and cluster.hosts[host].devices
@@ -167,12 +195,7 @@ def check_listed_devices(
             f"{counted(len(gpus), 'GPU')} for the {tasks} tasks on {host}",
             "list one for each task",
         )
-    if resources.gpus is not None and (absent := [g for g in gpus if g not in resources.gpus]):
-        raise HostError(
-            f"{host} has no {absent[0]} that its torch can use",
-            f"it has {', '.join(resources.gpus) or 'no usable GPU'}; correct its devices setting",
-            host=host,
-        )
+    resources.check_gpus(host, listed, cpu_hint)
 
 
 def _too_few_gpus(host: str, tasks: int, resources: Resources) -> DlctlError:
@@ -180,6 +203,6 @@ def _too_few_gpus(host: str, tasks: int, resources: Resources) -> DlctlError:
         f"{host} has {counted(len(resources.gpus or []), 'usable GPU')} "
         f"for {counted(tasks, 'task')}, and training.device is cuda",
         "check nvidia-smi, the devices setting, and that its torch is a CUDA build",
-        "or train on CPUs with --set training.device=cpu",
+        TRAIN_ON_CPU_HINT,
         host=host,
     )

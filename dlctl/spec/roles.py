@@ -26,7 +26,7 @@ def roles_of_jobs(config: AnyConfig) -> dict[str, Role]:
         others = [job for job in cluster.jobs if job not in roles and config.script.all_jobs]
         return roles | {job: "ps" if job == "ps" else "evaluator" for job in others}
     if config.strategy.kind == PARAMETER_SERVER:
-        check_parameter_server(cluster, config.strategy)
+        check_parameter_server(cluster, config.strategy, lists_all_workers=not nproc_of(config))
         roles["ps"] = "ps"
     if "evaluator" in cluster.jobs and config.data.eval:
         roles.setdefault("evaluator", "evaluator")
@@ -51,11 +51,29 @@ def worker_jobs(cluster: ClusterConfig) -> list[str]:
     raise SettingError(("cluster", "jobs"), "there is no worker or chief job", hint)
 
 
+def nproc_of(config: AnyConfig) -> int | Literal["gpu"] | None:
+    """The value of --nproc-per-node."""
+    return (config.script if isinstance(config, ScriptConfig) else config.training).nproc_per_node
+
+
+def hosts_on_gpus(config: AnyConfig) -> list[str]:
+    """The workers' hosts, but for those where the user asked for CPUs."""
+    if isinstance(config, RunConfig) and config.training.device == "cpu":
+        return []
+    cluster, settings = config.cluster, run_hosts(config)
+    hosts = dict.fromkeys(each.host for each in cluster.tasks(*worker_jobs(cluster)).values())
+    return [host for host in hosts if set(settings[host].devices or ()) != {"cpu"}]
+
+
 def has_several_workers(config: RunConfig) -> bool:
+    if nproc_of(config) not in (None, 1):
+        return True
     return sum(len(config.cluster.jobs[job]) for job in config.cluster.training_jobs()) > 1
 
 
-def check_parameter_server(cluster: ClusterConfig, strategy: StrategySettings) -> None:
+def check_parameter_server(
+    cluster: ClusterConfig, strategy: StrategySettings, *, lists_all_workers: bool = True
+) -> None:
     jobs = worker_jobs(cluster)
     if "ps" not in cluster.jobs or "ps" in jobs:
         raise SettingError(
@@ -64,7 +82,7 @@ def check_parameter_server(cluster: ClusterConfig, strategy: StrategySettings) -
             "write the cluster like jobs: {worker: [gpu1, gpu2], ps: [cpu1]}",
         )
     workers = len(cluster.tasks(*jobs))
-    if strategy.backup_workers >= workers:
+    if lists_all_workers and strategy.backup_workers >= workers:
         raise SettingError(
             ("strategy", "backup_workers"),
             f"{strategy.backup_workers} of {counted(workers, 'worker')} leaves none to wait for",

@@ -21,6 +21,7 @@ from dlctl.spec.data import DataSettings
 from dlctl.spec.example import Example
 from dlctl.spec.factory import Factory, Function, OptimizerFactory, SchedulerFactory
 from dlctl.spec.launch import LaunchConfig
+from dlctl.spec.nproc import ProcessCount
 from dlctl.spec.recovery import CheckpointSettings
 from dlctl.spec.strategy import StrategySettings
 
@@ -45,6 +46,7 @@ class TrainingSettings(Settings):
     clip_norm: Positive | None = None
     compile: bool = False
     device: Annotated[Literal["auto", "cpu", "cuda"], one_of("auto", "cpu", "cuda")] = "auto"
+    nproc_per_node: ProcessCount | None = None
     threads: Annotated[int | Literal["auto"], PlainValidator(_threads, int | Literal["auto"])] = (
         "auto"
     )
@@ -91,6 +93,9 @@ class RunConfig(LaunchConfig):
         for key, value in needs_eval_data.items():
             if value and not self.data.eval:
                 raise Problem("has no effect without data.eval", "set data.eval too", at=key)
+        if self.training.nproc_per_node == "gpu" and self.training.device == "cpu":
+            problem = "is gpu, and training.device is cpu"
+            raise Problem(problem, "give a number of workers", at=["training", "nproc_per_node"])
         if "loss" in self.metrics:
             raise Problem("eval_loss is taken", "choose another name", at=["metrics", "loss"])
         return self

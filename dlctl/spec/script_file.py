@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,18 @@ def as_overrides(
     return [flag for flag in flags if flag.value not in (None, [])]
 
 
-def refuse_script_flags(flags: Sequence[Override]) -> None:
+def for_run_file(flags: Sequence[Override]) -> list[Override]:
+    """The same flags as a run file's settings. Those that only a script takes are refused."""
     remedies = {
-        "nproc_per_node": "write the host like gpu1*8, for eight tasks there",
         "outputs": "a hook writes into context.output_dir",
         "args": "change its settings with --set",
     }
-    for flag in (flag for flag in flags if flag.key[0] == "script"):
+    for flag in (flag for flag in flags if flag.key[1] in remedies):
         raise SpecError(f"{flag.flag} is for a script, not a run file", remedies[flag.key[1]])
+    return [
+        replace(flag, key=("training", *flag.key[1:])) if flag.key[0] == "script" else flag
+        for flag in flags
+    ]
 
 
 def load_script(name: str, is_module: bool, **changes: Any) -> ScriptFile:

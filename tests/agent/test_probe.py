@@ -3,22 +3,6 @@ import torch
 
 from dlctl.agent import network, probe
 
-LISTING = "0, GPU-aaa, 100\n1, GPU-bbb, 200\n2, GPU-ccc, [N/A]\n"
-
-
-def test_gpus_are_numbered_as_cuda_would():
-    assert probe.visible_gpus(LISTING, None) == {
-        "cuda:0": ("GPU-aaa", 100 << 20),
-        "cuda:1": ("GPU-bbb", 200 << 20),
-        "cuda:2": ("GPU-ccc", None),
-    }
-    chosen = probe.visible_gpus(LISTING, "1,GPU-a,-1,2")
-    assert {name: gpu.uuid for name, gpu in chosen.items()} == {
-        "cuda:0": "GPU-bbb",
-        "cuda:1": "GPU-aaa",
-    }
-    assert probe.visible_gpus(LISTING, "") == {}
-
 
 def test_the_torch_build_is_read_without_importing_it():
     build = probe.torch_build()

@@ -212,7 +212,7 @@ def test_what_a_script_saved_outlasts_a_killed_launcher(lab, folder):
         ("a.py", {"require_fit": True}, "no memory check"),
         ("a.py", {"require": "loss<1"}, "metrics cannot be seen"),
         ("a.py", {"overrides": ["environment.max_project_size=1KB"]}, r"files:\s+2.0 KiB  big"),
-        ("run.yaml", {"nproc_per_node": 2}, "is for a script, not a run file"),
+        ("run.yaml", {"outputs": "saved"}, "is for a script, not a run file"),
     ],
 )
 def test_bad_usage(folder, name, options, words):

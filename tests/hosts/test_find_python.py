@@ -59,3 +59,13 @@ def test_a_link_is_only_as_safe_as_where_it_leads(home):
 def test_a_path_of_another_user_is_not_run(home):
     os.chown(home / "venv/bin", 12345, -1)
     assert chosen(home) == "login/python3"
+
+
+def test_a_python_that_only_an_interactive_login_has_and_can_start(home):
+    """As after `conda activate` or `module load` in ~/.bashrc."""
+    (python := home / "module/python3.98").parent.mkdir()
+    python.write_text('#!/bin/sh\n[ "$LD_LIBRARY_PATH" = "/a b" ] && echo started\n')
+    python.chmod(0o755)
+    settings = "PATH=$HOME/module:$PATH; export LD_LIBRARY_PATH='/a b'"
+    (home / ".profile").write_text(f"case $- in *i*) {settings} ;; esac")
+    assert chosen(home, "python3.98") == chosen(home, "~/module/python3.98") == "started"

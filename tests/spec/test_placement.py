@@ -8,9 +8,10 @@ from dlctl.spec.run import RunConfig
 TWO_GPUS = {"cuda:0": 100, "cuda:1": 200}
 
 
-def config(workers, device="auto", **cluster):
+def config(workers, device="auto", nproc=None, **cluster):
     jobs = workers if isinstance(workers, dict) else {"worker": workers}
-    return RunConfig(model="m:f", cluster={"jobs": jobs, **cluster}, training={"device": device})
+    training = {"device": device, "nproc_per_node": nproc}
+    return RunConfig(model="m:f", cluster={"jobs": jobs, **cluster}, training=training)
 
 
 def devices(placement):
@@ -62,3 +63,74 @@ def test_jobs_that_do_not_train():
     )
     with pytest.raises(SettingError, match="rename workers to worker"):
         place_unconnected(config({"workers": ["a"], "ps": ["b"]}))
+
+
+def gpu_host(machine, count, container="", **fields):
+    names = [f"cuda:{index}" for index in range(count)]
+    uuids = {name: f"GPU-{machine}{container}-{name}" for name in names}
+    return Resources(machine, 8, 1, **{"gpus": dict.fromkeys(names, 80), "uuids": uuids, **fields})
+
+
+def test_nproc_per_node_gives_each_host_its_workers():
+    probed = {"a": gpu_host("a", 3), "b": gpu_host("b", 2)}
+    each_gpu = place(config(["a", "b"], nproc="gpu"), probed)
+    assert [(t.host, t.rank, t.local_rank, t.device) for t in each_gpu.tasks] == [
+        ("a", 0, 0, "cuda:0"),
+        ("a", 1, 1, "cuda:1"),
+        ("a", 2, 2, "cuda:2"),
+        ("b", 3, 0, "cuda:0"),
+        ("b", 4, 1, "cuda:1"),
+    ]
+    assert each_gpu.warnings == []
+    assert [t.host for t in place(config(["a", "b"], nproc=2), probed).tasks] == [*"aabb"]
+    with pytest.raises(HostError, match="b has no usable GPU, and --nproc-per-node is gpu"):
+        place(config(["a", "b"], nproc="gpu"), probed | {"b": gpu_host("b", 0)})
+
+
+def test_idle_gpus_are_counted():
+    probed = {"a": gpu_host("a", 8), "b": gpu_host("b", 8)}
+    assert place(config(["a", "b"]), probed).warnings == [
+        "this run uses 2 GPUs, and 14 more are idle: add --nproc-per-node gpu to use them"
+    ]
+    assert place(config(["a", "b"], "cpu"), probed).warnings == []
+    assert place(config(["a"], defaults={"devices": ["cuda:3"]}), probed).warnings == []
+    probed["b"] = gpu_host("b", 8, claimed=["cuda:0"], busy=["cuda:5"])
+    [warning] = place(config(["a", "b"]), probed).warnings
+    assert "12 more are idle: add --nproc-per-node 6" in warning
+
+
+def test_free_gpus_come_first_and_local_rank_is_their_index():
+    gpus = {"cuda:0": 1, "cuda:1": 80, "cuda:2": 30, "cuda:3": 80}
+    host = gpu_host("a", 4, gpus=gpus, busy=["cuda:0", "cuda:2"], claimed=["cuda:1"])
+    placement = place(config(["a*2"]), {"a": host})
+    assert devices(placement) == ["cuda:3", "cuda:2"]
+    for task in placement.tasks:
+        assert task.visible_gpus[task.local_rank] == task.device
+        assert task.own_device == f"cuda:{task.local_rank}"
+    assert placement.warnings == ["another program is using cuda:2 on a, which has 30 B free"]
+
+
+def test_containers_on_one_machine_use_their_own_gpus_and_share_its_cores():
+    probed = {name: gpu_host("machine", 1, container=name) for name in "ab"}
+    tasks = place(config(["a", "b"]), probed).tasks
+    assert [(t.device, t.local_rank, t.threads) for t in tasks] == [("cuda:0", 0, 4)] * 2
+
+
+def test_gpus_that_cannot_be_used_are_an_error_unless_cpus_are_asked_for():
+    probed = {"a": gpu_host("a", 0, gpu_error=["nvidia-smi failed", "reboot"])}
+    with pytest.raises(HostError, match=r"(?s)a: nvidia-smi failed.*reboot.*training.device=cpu"):
+        place(config(["a"]), probed)
+    assert devices(place(config(["a"], "cpu"), probed)) == ["cpu"]
+    assert devices(place(config(["a"], defaults={"devices": ["cpu"]}), probed)) == ["cpu"]
+
+
+def test_backup_workers_are_counted_with_nproc_per_node():
+    def placed(nproc):
+        strategy = {"kind": "parameter-server", "mode": "sync", "backup_workers": 2}
+        cluster, training = {"jobs": {"worker": ["a"], "ps": ["b"]}}, {"nproc_per_node": nproc}
+        settings = RunConfig(model="m:f", cluster=cluster, strategy=strategy, training=training)
+        return place_unconnected(settings)
+
+    assert (len(placed(3).workers), len(placed("gpu").workers)) == (3, 1)
+    with pytest.raises(SettingError, match="2 of 2 workers leaves none"):
+        placed(2)

@@ -20,8 +20,10 @@ from dlctl.launch.supervision.commands import StartGeneration
 from dlctl.records.recorder import Recorder
 from dlctl.spec.address import Address
 from dlctl.spec.placement import PlacedTask
+from dlctl.spec.resources import gpu_indexes
 from dlctl.spec.roles import run_hosts
 from dlctl.spec.run import RunConfig
+from dlctl.spec.task_counts import with_own_tasks
 from dlctl.spec.yaml_text import dump_yaml
 from dlctl.transport.background import in_background
 
@@ -32,6 +34,7 @@ class ManagedProgram(Program):
     def __init__(self, config: RunConfig, site: Site, fleet: Fleet, recorder: Recorder) -> None:
         super().__init__(site, fleet, recorder)
         self._config, self._clocks_read = config, 0.0
+        self._task_config = with_own_tasks(config, site.resources).to_yaml()
         self._archive = Archive(
             fleet, recorder.folder, recorder.state, config.checkpoint, fleet.inbox.put
         )
@@ -63,7 +66,7 @@ class ManagedProgram(Program):
             )
         self._begin(number, members, origin["name"] if origin else None)
         common = {
-            "config": self._config.to_yaml(),
+            "config": self._task_config,
             "generation": number,
             "members": members,
             "origin": origin,
@@ -79,7 +82,8 @@ class ManagedProgram(Program):
                 variables |= own_variables(task, number)
                 order = common | self._own_order(task, jobs)
                 entry = "dlctl.training.task:train"
-                host.start_task(str(task.name), number, entry, order, variables)
+                gpus = gpu_indexes(task.visible_gpus) or None
+                host.start_task(str(task.name), number, entry, order, variables, gpus)
 
         fleet.each(start_tasks, hosts)
 
@@ -122,7 +126,7 @@ class ManagedProgram(Program):
         return {
             "task": str(task.name),
             "server_def": {"cluster": {"jobs": jobs}, **place},
-            "device": task.device,
+            "device": task.own_device,
             "threads": task.threads,
             "memory": self._site.memory.get(str(task.name)),
         }

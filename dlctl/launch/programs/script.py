@@ -17,8 +17,9 @@ from dlctl.launch.supervision.commands import StartGeneration
 from dlctl.records.recorder import Recorder
 from dlctl.spec.address import Address
 from dlctl.spec.placement import PlacedTask, Placement
+from dlctl.spec.resources import gpu_indexes
 from dlctl.spec.script import ScriptConfig
-from dlctl.spec.script_placement import gpus_for
+from dlctl.spec.script_placement import gpus_to_show
 
 _STORE = "the store"
 
@@ -88,13 +89,13 @@ class ScriptProgram(Program):
         return reserve_ports(host, self._site.addresses[host.name], ports)
 
     def _order_for(self, task: PlacedTask, host: Host) -> Message:
-        gpus = gpus_for(host.settings, self._site.resources[host.name])
+        gpus = gpus_to_show(host.settings, self._site.resources[host.name])
         return {
             "command": self._config.script.command,
             "name": self._config.script.title,
             "role": task.role,
             "address": self._site.addresses[host.name],
-            "gpus": [int(gpu.partition(":")[2]) for gpu in gpus] if host.settings.devices else None,
+            "gpus": None if gpus is None else gpu_indexes(gpus),
         }
 
 

@@ -1,0 +1,125 @@
+"""Stand-ins for nvidia-smi and for builds of torch, with which any GPU host can be described."""
+
+import contextlib
+import json
+import secrets
+import shlex
+import sys
+import venv
+from typing import NamedTuple
+
+from dlctl.hosts.outfit import LIBRARIES, Outfit
+from dlctl.launch.fleet import Fleet
+from dlctl.launch.interrupts import Interrupts
+from dlctl.spec.cluster import HostSettings
+from dlctl.transport.dialer import Dialer
+
+
+class Card(NamedTuple):
+    name: str
+    capability: str
+    total_mib: int
+    used_mib: int = 500
+
+
+P100 = Card("Tesla P100", "6.0", 16384)
+V100 = Card("Tesla V100", "7.0", 32768)
+A100 = Card("NVIDIA A100", "8.0", 81920)
+B200 = Card("NVIDIA B200", "10.0", 183359)
+NGC = "2.8.0a0+5228986c39.nv25.05"
+MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
+
+_NVIDIA_SMI = """
+import json, sys
+rows = json.loads(sys.argv[1])
+assert sys.argv[3] == "--format=csv,noheader,nounits"
+fields = sys.argv[2].removeprefix("--query-gpu=").split(",")
+for field in (field for field in fields if field not in rows[0]):
+    print(f'Field "{field}" is not a valid field to query.')
+    sys.exit(2)
+for row in rows:
+    print(*(row[field] for field in fields), sep=", ")
+"""
+
+
+def write_command(folder, name, body):
+    """A shell script that also counts its calls, a line each, in `folder/calls`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\necho >> {shlex.quote(str(folder))}/calls\n{body}\n")
+    (folder / name).chmod(0o755)
+
+
+def write_nvidia_smi(folder, cards, driver="580.65.06"):
+    """It answers the fields that it is asked for. Returns the GPUs' UUIDs."""
+    rows = [
+        {
+            "index": index,
+            "uuid": f"GPU-test-{secrets.token_hex(6)}",
+            "name": card.name,
+            "memory.total": card.total_mib,
+            "memory.free": card.total_mib - card.used_mib,
+            "driver_version": driver,
+            **({"compute_cap": card.capability} if driver >= "500" else {}),
+        }
+        for index, card in enumerate(cards)
+    ]
+    command = shlex.join([sys.executable, "-IS", "-c", _NVIDIA_SMI, json.dumps(rows)])
+    write_command(folder, "nvidia-smi", f'exec {command} "$@"')
+    return [row["uuid"] for row in rows]
+
+
+def torch_files(version, cuda=None, hip=None, architectures=""):
+    """The files of a torch that dlctl can probe, by their paths in site-packages."""
+    return {
+        "torch/__init__.py": "from .version import __version__",
+        "torch/version.py": f"__version__ = {version!r}\ncuda: str = {cuda!r}\nhip = {hip!r}\n",
+        "torch/lib/libtorch_python.so": f"\0ipc_h{architectures}\0",
+    }
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def write_package(folder, name, version, files=None, needs=()):
+    """An installed package."""
+    files = files or {f"{name}/__init__.py": f"__version__ = {version!r}"}
+    lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {n}" for n in needs)]
+    record = f"{name.replace('-', '_').replace('.', '_')}-{version}.dist-info"
+    metadata = "\n".join(["Metadata-Version: 2.1", *lines, ""])
+    listing = "".join(f"{path},,\n" for path in files)
+    write_files(folder, files | {f"{record}/METADATA": metadata, f"{record}/RECORD": listing})
+
+
+class GpuHost:
+    """A Python of its own, with these GPUs and this torch, and stand-ins for dlctl's libraries."""
+
+    def __init__(self, folder, cards=(), driver="580.65.06", torch=None, nccl=None, **build):
+        self.bin, self.python = folder / "bin", folder / "bin/python"
+        venv.create(folder, symlinks=True)
+        self.libraries = next(folder.glob("lib/*/site-packages"))
+        self.uuids = write_nvidia_smi(self.bin, cards, driver) if cards else []
+        for name in LIBRARIES.keys() - {"torch"}:
+            write_package(self.libraries, name, "99", {f"{name.replace('.', '/')}.py": ""})
+        if torch:
+            write_package(self.libraries, "torch", torch, torch_files(torch, **build))
+        if nccl:
+            write_package(self.libraries, f"nvidia-nccl-cu{build['cuda'][:2]}", nccl)
+
+    def settings(self, variables=None, **settings):
+        variables = {"PATH": str(self.bin), **(variables or {})}
+        return HostSettings(python=str(self.python), variables=variables, **settings)
+
+
+@contextlib.contextmanager
+def probed(settings, outfit=None, name="localhost"):
+    """A host that a real agent on this machine has probed."""
+    fleet = Fleet({"localhost": settings}, outfit or Outfit(), Dialer(), Interrupts())
+    with contextlib.closing(fleet):
+        host = fleet.hosts["localhost"]
+        fleet.connect(host)
+        host.probe()
+        host.name = name
+        yield host
