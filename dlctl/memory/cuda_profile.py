@@ -11,10 +11,10 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
+from dlctl.memory.cuda_autocast import HALVES, cast_tensors, cuda_autocast
 from dlctl.memory.kernel import Kernel
+from dlctl.model import learner
 
 aten = torch.ops.aten
 
@@ -22,18 +22,6 @@ ASSUMPTIONS = (
     "CUDA's memory comes from a profile of its kernels and allocator, not from a GPU",
     "the GPU is Ampere or newer, with flash and memory-efficient attention",
 )
-_HALVES = (torch.float16, torch.bfloat16)
-_AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-# What CUDA's autocast runs in float32 and the CPU's leaves alone.
-_CAST_TO_FLOAT = (
-    *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p"),
-    *("reciprocal", "rsqrt", "sinh", "tan", "softplus", "layer_norm", "group_norm", "rms_norm"),
-    *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar", "cosine_similarity", "logsumexp"),
-    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
-    *("upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
-)
-_GIVE_FLOAT = ("sum", "sum.dim_IntList", "cumsum", "cumprod", "linalg_vector_norm")
-_CAST_TO_HALF = ("einsum", "mv", "addmv", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
@@ -43,16 +31,17 @@ def cuda_kernels(computing: bool) -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
-        _register_autocast(library)
         library.impl("dropout", _dropout, "AutogradCPU")
         if not computing:
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             for name in _GATES:
                 library.impl(f"{name}.input", functools.partial(_recurrent, name), "AutogradCPU")
+    fuses_on_cuda = functools.partial(learner.can_fuse, device_type="cuda")
     try:
         with (
             patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]),
-            patch("dlctl.model.learner.can_fuse", lambda *_: False),
+            patch.object(learner, "can_fuse", fuses_on_cuda),
+            cuda_autocast(computing),
             patch.multiple(Tensor, cuda=_stay, to=_to_cpu(Tensor.to)),
             patch.multiple(nn.Module, cuda=_stay, to=_to_cpu(nn.Module.to)),
         ):
@@ -87,53 +76,6 @@ def _to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
     return to
 
 
-def _register_autocast(library: torch.library.Library) -> None:
-    rules = dict.fromkeys(_CAST_TO_FLOAT, _in_float) | dict.fromkeys(_GIVE_FLOAT, _giving_float)
-    rules |= dict.fromkeys(_CAST_TO_HALF, _in_half)
-    rules |= {"softmax.int": _softmax, "log_softmax.int": _softmax}
-    rules["cross_entropy_loss"] = _cross_entropy
-    for name, rule in rules.items():
-        packet, _, overload = name.partition(".")
-        op = getattr(getattr(aten, packet), overload or "default")
-        library.impl(name, functools.partial(_below_autocast, rule, op), "AutocastCPU")
-
-
-def _below_autocast(rule: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    half = torch.get_autocast_dtype("cpu")
-    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
-        return rule(op, half, *args, **kwargs)
-
-
-def _cast(values: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.dtype in sources else x, values)
-
-
-def _in_float(op: Any, half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
-    return op(*_cast(args, _HALVES, torch.float32), **kwargs)
-
-
-def _in_half(op: Any, half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
-    return op(*_cast(args, (torch.float32,), half), **kwargs)
-
-
-def _giving_float(op: Any, half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
-    if args[0].dtype in _HALVES and kwargs.get("dtype") is None:
-        kwargs["dtype"] = torch.float32
-    return op(*args, **kwargs)
-
-
-def _softmax(op: Any, half: torch.dtype, scores: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return op(scores, dim, dtype or (torch.float32 if scores.dtype in _HALVES else None))
-
-
-def _cross_entropy(op: Any, half: torch.dtype, scores: Tensor, target: Tensor, *rest: Any) -> Any:
-    """CUDA has no rule for it as a whole, so its log_softmax and nll_loss are cast apart."""
-    if target.is_floating_point() or len(rest) > 3 or scores.dtype not in _HALVES:
-        return _in_float(op, half, scores, target, *rest)
-    logs = functional.log_softmax(scores, int(scores.ndim > 1), dtype=scores.dtype)
-    return aten.nll_loss_nd(logs.float(), target, *rest)
-
-
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
     """The fused kernel keeps one byte for each element."""
     return aten.native_dropout(input, p, True)[0] if train and p > 0 else input
@@ -153,7 +95,7 @@ def _attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, float("-inf"))
     fused = query.ndim == 4 and query.dtype != torch.float64 and query.shape[-1] % 4 == 0
-    flash = query.dtype in _HALVES and mask is None and query.shape[-1] == value.shape[-1] <= 256
+    flash = query.dtype in HALVES and mask is None and query.shape[-1] == value.shape[-1] <= 256
     if fused and flash and torch.backends.cuda.flash_sdp_enabled():
         return aten._scaled_dot_product_flash_attention(query, key, value, dropout, causal)[0]
     if fused and query.shape[1] == key.shape[1] and torch.backends.cuda.mem_efficient_sdp_enabled():
@@ -170,7 +112,9 @@ def _recurrent(name: str, sequence: Tensor, state: Any, weights: Any, *options: 
     _, layers, _, _, bidirectional, _ = options
     states = list(state) if name == "lstm" else [state]
     if torch.is_autocast_enabled("cpu"):
-        sequence, states, weights = _cast([sequence, states, weights], (torch.float32,), torch.half)
+        sequence, states, weights = cast_tensors(
+            [sequence, states, weights], (torch.float32,), torch.half
+        )
     shape = (_GATES[name], layers, 1 + bidirectional, len(states))
     return _CudnnRecurrent.apply(shape, sequence, *states, *weights)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import traceback
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from torch import nn
 
 from dlctl.errors import DlctlError, SettingError
 from dlctl.memory.blame import failing_line, is_in_project
+from dlctl.memory.cuda_autocast import allowing_cuda_autocast
 from dlctl.memory.estimate import Purpose
 from dlctl.memory.hollow import Untraceable
 from dlctl.memory.interpreter import Interpreter
@@ -32,12 +34,16 @@ class TraceSource:
         """Builds the model and the batch, and makes the first trace, under `cache`."""
         self._config, self._mode, self._device = config, mode, device
         self._obstacle: str | None = None
+        with allowing_cuda_autocast() if device == "cuda" else contextlib.nullcontext():
+            self._start(cache)
+
+    def _start(self, cache: CacheSettings) -> None:
         tracer, obstacle = self._build_hollow()
         interpreter = Interpreter()
         if tracer:
             choose_modes(tracer.model, cache)  # a wrong pattern need not wait for the data
         self.samples = explained("the data cannot be built", self._build_samples)
-        size = config.training.batch_size
+        size = self._config.training.batch_size
         if tracer:
             try:
                 self.first = tracer.trace(self.samples, size, cache)

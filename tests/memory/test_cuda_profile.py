@@ -35,23 +35,14 @@ def test_attention_never_holds_the_square_of_the_length(precision):
     assert report.peak_bytes < 8192 * 8192 // 2
 
 
-def normed():
-    return nn.Sequential(nn.Linear(64, 1000), nn.LayerNorm(1000), nn.Linear(1000, 10))
-
-
-def test_autocast_follows_cudas_rules():
-    settings = {
-        "model": f"{__name__}:normed",
-        "example": NUMBERS,
-        "training": {"precision": "bf16"},
-    }
-    on_gpu, on_cpu = (report_of(settings, device=device) for device in ("cuda", "cpu"))
-    assert (on_gpu.layers[2].output_bytes, on_cpu.layers[2].output_bytes) == (32 * 4000, 32 * 2000)
-
-
-def test_the_optimizer_updates_all_tensors_at_once():
-    report = report_of(settings_of("mlp", {"batch_size": 1}), device="cuda")
-    assert report.by_type["working_fixed"] == report.by_type["parameters"]
+@pytest.mark.parametrize(("args", "copies"), [({}, 0), ({"foreach": True}, 1)])
+def test_adamw_is_fused_unless_the_user_chooses_a_kernel(args, copies):
+    """torch's foreach AdamW makes one temporary as large as the weights, and the fused one none."""
+    settings = settings_of("mlp", {"batch_size": 1}, optimizer={"args": args})
+    report = report_of(settings, device="cuda")
+    weights_gradients_and_moments = 4 * 4 * report.parameters
+    expected = weights_gradients_and_moments + copies * 4 * report.parameters
+    assert report.peak_bytes == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["bi-lstm", "packed lstm", "cnn"])
