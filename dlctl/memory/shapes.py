@@ -23,7 +23,7 @@ class NeedsValues(Exception):
 
 def result_layouts(kernel: Kernel) -> Any:
     if kernel.results is None:
-        known = _ctc_layouts(kernel) or _fused_transformer_layouts(kernel)
+        known = _ctc_layouts(kernel) or _transformer_layouts(kernel) or _weight_norm_layouts(kernel)
         kernel.results = known or _mend(kernel, _ask_in_any_dtype(kernel))
     return kernel.results
 
@@ -73,7 +73,7 @@ def _ctc_layouts(kernel: Kernel) -> Any:
     return Layout.dense((rows,), scores.dtype), Layout.dense((rows, steps, states), scores.dtype)
 
 
-def _fused_transformer_layouts(kernel: Kernel) -> Any:
+def _transformer_layouts(kernel: Kernel) -> Any:
     """nn.Transformer's layers run these in inference. Older releases have no fake kernels."""
     if kernel.name not in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention"):
         return None
@@ -89,6 +89,13 @@ def _fused_transformer_layouts(kernel: Kernel) -> Any:
     rows, length, _ = query.shape
     heads = () if given.get("average_attn_weights", True) else (given["num_head"],)
     return output, Layout.dense((rows, *heads, length, length), query.dtype)
+
+
+def _weight_norm_layouts(kernel: Kernel) -> Any:
+    """Older releases have no fake kernel for the gradients of its direction and its length."""
+    if kernel.name != "_weight_norm_interface_backward":
+        return None
+    return tuple(Layout.dense(each.shape, each.dtype) for each in kernel.inputs[1:3])
 
 
 @functools.cache

@@ -162,6 +162,7 @@ MODELS = {
     "spectral norm": lambda: with_part(
         nn.utils.parametrizations.spectral_norm(nn.Linear(256, 256))
     ),
+    "weight norm": lambda: with_part(nn.utils.parametrizations.weight_norm(nn.Linear(256, 256))),
     "own checkpoint": lambda: Odd(
         lambda m, x: checkpoint(lambda y: y.sin().cos(), x, use_reentrant=False)
     ),
