@@ -87,23 +87,34 @@ BERT = {
     "optimizer": {"args": {"foreach": False}},
 }
 ACCUMULATING = {**BERT, "training": {"batch_size": 1, "accumulate": 4}}
+
+
+def allocated(report):
+    return report.peak_bytes
+
+
+def in_nvidia_smi(report):
+    """The GPU was not full, so the allocator kept all of its cache."""
+    return report.required_bytes + report.reclaimable_bytes
+
+
 PUBLISHED = [
-    ("GPT-2, 12 × 1,024, bf16", GPT2, "peak_bytes", 21.898 * 1024),
-    ("BERT-large, 4 × 512", {**BERT, "training": {"batch_size": 4}}, "required_bytes", 14949),
-    ("  batch 1, accumulating", ACCUMULATING, "required_bytes", 8681),
-    ("  and recomputing", {**ACCUMULATING, "cache": {"default": "none"}}, "required_bytes", 6775),
+    ("GPT-2, 12 × 1,024, bf16", GPT2, allocated, 21.898 * 1024),
+    ("BERT-large, 4 × 512", {**BERT, "training": {"batch_size": 4}}, in_nvidia_smi, 14949),
+    ("  batch 1, accumulating", ACCUMULATING, in_nvidia_smi, 8681),
+    ("  and recomputing", {**ACCUMULATING, "cache": {"default": "none"}}, in_nvidia_smi, 6775),
 ]
 
 
 def main():
     print(f"{'compared with publications':28}{'published':>10}{'predicted':>10}{'error':>8}")
     errors = []
-    for name, settings, key, published in PUBLISHED:
-        predicted = getattr(report_of(settings, device="cuda"), key) / MIB
+    for name, settings, measure, published in PUBLISHED:
+        predicted = measure(report_of(settings, device="cuda")) / MIB
         errors.append(predicted / published - 1)
         print(f"{name:28}{published:10,.0f}{predicted:10,.0f}{errors[-1]:+8.1%}", flush=True)
     freeing = {"factory": BERT["model"], "args": {"keeps_gradients": False}}
-    today = report_of({**PUBLISHED[1][1], "model": freeing}, device="cuda").required_bytes / MIB
+    today = in_nvidia_smi(report_of({**PUBLISHED[1][1], "model": freeing}, device="cuda")) / MIB
     print(f"BERT-large, 4 × 512, if gradients are freed as dlctl frees them: {today:,.0f}")
     held = max(map(abs, errors)) <= 0.15
     print("Sizes in MiB. Within 15%:", "yes" if held else "NO")

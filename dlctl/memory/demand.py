@@ -29,7 +29,9 @@ class Needs:
     training: bool
     peak_bytes: int
     allocator_bytes: int
-    """Held beyond the peak by the device's allocator, or in the first step."""
+    """What the device's allocator cannot avoid holding beyond the peak, or the first step adds."""
+    reclaimable_bytes: int
+    """What CUDA's allocator caches on top of that, and frees when the GPU is full."""
     untouched_bytes: int
     """The part of the peak that is never written, and so takes no RAM."""
     parameter_bytes: int
@@ -118,6 +120,7 @@ def claims(needs: Needs, seat: Seat) -> list[Claim]:
         return [_claim("RAM", parts, CPU_HEADROOM, seat.ram_bytes)]
     context = CUDA_CONTEXT_BYTES + CUBLAS_WORKSPACE_BYTES
     on_gpu = tensors | {"allocator": needs.allocator_bytes, "context": context}
+    on_gpu["nccl"] = duties.nccl_bytes(needs, seat.duty)
     in_ram = process | {
         "cuda_libraries": CUDA_LIBRARIES_RAM_BYTES,
         "offloaded": needs.offloaded_bytes,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from dlctl.memory.nccl import nccl_buffer_bytes
 from dlctl.spec.placement import PlacedTask, Placement
 from dlctl.spec.roles import Role, spread
 from dlctl.spec.strategy import ALL_REDUCE, AVERAGING, StrategySettings
@@ -24,12 +25,15 @@ class Duty:
     shards: int = 0
     shard: int = 0
     sends_snapshots: bool = False
+    shares_machine: bool = False
+    """Some machine has several workers, which makes NCCL open more channels for them all."""
 
     @classmethod
     def of_each(cls, placement: Placement, strategy: StrategySettings) -> dict[PlacedTask, Duty]:
         holders = [task for task in placement.tasks if task.role == "ps"]
         has_evaluator = any(task.role == "evaluator" for task in placement.tasks)
         workers = len(placement.workers)
+        machines = {placement.hosts[task.host].machine for task in placement.workers}
         return {
             task: cls(
                 task.role,
@@ -41,6 +45,7 @@ class Duty:
                 len(holders),
                 holders.index(task) if task.role == "ps" else 0,
                 has_evaluator and task.rank == 0,
+                len(machines) < workers,
             )
             for task in placement.tasks
         }
@@ -69,6 +74,12 @@ def on_device(needs: Needs, duty: Duty) -> dict[str, int]:
         "averaging_copies": gradients + max(0, averaging - step["tensors"]),
         "outer_momentum": gradients * duty.has_outer,
     }
+
+
+def nccl_bytes(needs: Needs, duty: Duty) -> int:
+    """Return the size of NCCL's buffers, for the strategies whose workers run collectives."""
+    uses_nccl = needs.training and duty.role == "worker" and duty.kind in (ALL_REDUCE, AVERAGING)
+    return nccl_buffer_bytes(duty.workers, duty.shares_machine) if uses_nccl else 0
 
 
 def in_ram(needs: Needs, duty: Duty) -> dict[str, int]:

@@ -78,6 +78,7 @@ class Estimate(_Message):
     mode: Purpose
     batch_size: int
     method: Literal["trace", "real steps"]
+    torch_version: str
     parameters: int
     needs: Needs
     by_type: dict[str, int]

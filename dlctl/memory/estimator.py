@@ -73,6 +73,7 @@ class Estimator:
             mode=question.mode,
             batch_size=self._size,
             method="real steps" if source.tracer.real else "trace",
+            torch_version=str(torch.__version__),
             parameters=sum(layer.parameters for layer in layers),
             needs=self._needs(trace),
             by_type=breakdown.by_type(),
@@ -236,6 +237,7 @@ class Estimator:
             *self._source.assumptions(),
             *(cuda_profile.ASSUMPTIONS if on_gpu else ()),
             *(text for text, holds in optional.items() if holds),
+            f"the tasks run torch {torch.__version__}, with which this was traced",
             f"Python and its libraries take {interpreter}, as they do where this was traced",
             "the data set's own memory is left out",
         ]

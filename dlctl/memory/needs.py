@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from dlctl.memory.cuda_allocator import reserved_bytes
+from dlctl.memory.cuda_allocator import requests_of, reserved_bytes
 from dlctl.memory.demand import Needs
 from dlctl.memory.trace import Trace
 
@@ -25,12 +25,13 @@ def needs_of(
     """
     shaped = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
     on_gpu = device == "cuda"
-    beyond_peak = max(0, reserved_bytes(trace) - trace.peak_bytes) if on_gpu else 0
+    least, with_room = reserved_bytes(requests_of(trace), trace.peak_bytes) if on_gpu else (0, 0)
     return Needs(
         device=device,
         training=batches is not None,
         peak_bytes=trace.peak_bytes,
-        allocator_bytes=beyond_peak + trace.first_step_extra,
+        allocator_bytes=max(0, least - trace.peak_bytes) + trace.first_step_extra,
+        reclaimable_bytes=with_room - least,
         untouched_bytes=0 if on_gpu else _untouched_bytes(trace),
         parameter_bytes=trace.bytes_of("parameters"),
         gradient_bytes=sum(parameter.nbytes for parameter in shaped if parameter.requires_grad),

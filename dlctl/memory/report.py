@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlctl.errors import DoesNotFitError
+from dlctl.memory import nccl
 from dlctl.memory.demand import POOLED_TENSOR_BYTES, Claim, Seat, claims
 from dlctl.memory.estimate import Estimate
 from dlctl.spec.units import format_size
@@ -85,20 +86,24 @@ class MemoryReport:
         self.batch_size = estimate.batch_size
         self.parameters = estimate.parameters
         self.method = estimate.method
+        self.torch_version = estimate.torch_version
         self.peak_bytes = needs.peak_bytes
         self.by_type = estimate.by_type
         self.per_example_bytes = estimate.per_example_bytes
         self.fixed_bytes = self.peak_bytes - self.batch_size * self.per_example_bytes
         self.layers = estimate.layers
         self.timeline = estimate.timeline
-        self.assumptions = estimate.assumptions
+        self.assumptions = [*estimate.assumptions]
         self.plan = estimate.plan
         self.measured_peak_bytes = estimate.measured_peak_bytes
 
         self.tasks = [TaskMemory(seat, claims(needs, seat)) for seat in seats]
+        if any("nccl" in task.claims[0].parts for task in self.tasks):
+            self.assumptions.append(nccl.ASSUMPTION)
         self.tightest = max(self.tasks, key=_how_pressing)
         on_device = self.tightest.claims[0]
         self.required_bytes = on_device.required_bytes
+        self.reclaimable_bytes = needs.reclaimable_bytes
         self.headroom_bytes = on_device.headroom_bytes
         self.budget_bytes = on_device.budget_bytes
         self.fits = self.tightest.fits
@@ -130,7 +135,7 @@ class MemoryReport:
             *("mode", "device", "batch_size", "parameters", "peak_bytes", "by_type"),
             *("fixed_bytes", "per_example_bytes", "required_bytes", "headroom_bytes"),
             *("budget_bytes", "fits", "max_batch_size", "method", "measured_peak_bytes"),
-            *("remedies", "warnings", "assumptions"),
+            *("remedies", "warnings", "assumptions", "reclaimable_bytes", "torch_version"),
         )
         return {name: getattr(self, name) for name in plain} | {
             "plan": self.plan and self.plan.model_dump(),

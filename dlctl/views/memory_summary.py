@@ -15,6 +15,7 @@ from dlctl.spec.units import counted, format_size
 _NOTABLE_SHARE = 0.02
 _PART_NAMES = {
     "context": "CUDA context",
+    "nccl": "NCCL buffers",
     "interpreter": "Python and libraries",
     "batches": "waiting batches",
 }
@@ -56,6 +57,9 @@ def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
     parts = report.tightest.claims[0].parts
     listed = " + ".join(f"{label(name)} {format_size(size)}" for name, size in parts.items())
     yield "Required", f"{format_size(report.required_bytes)} = {listed}"
+    if report.reclaimable_bytes:
+        cached = format_size(report.reclaimable_bytes)
+        yield "Reclaimable", f"{cached} more that the allocator caches, and frees on a full GPU"
     yield "Headroom", f"{format_size(report.headroom_bytes)} for the estimate's uncertainty"
     if report.max_batch_size is not None:
         largest = f"{report.max_batch_size:,}" if report.max_batch_size else "none fits"

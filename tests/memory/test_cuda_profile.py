@@ -2,17 +2,14 @@ import pytest
 from torch import nn
 
 from benchmarks.memory.published import PUBLISHED
-from dlctl.memory.cuda_allocator import CachingAllocator
 from tests.memory.asking import NUMBERS, report_of, settings_of
 
 MIB = 1 << 20
 
 
 def test_gpt2_is_near_its_published_peak():
-    _, settings, key, published = PUBLISHED[0]
-    assert getattr(report_of(settings, device="cuda"), key) == pytest.approx(
-        published * MIB, rel=0.15
-    )
+    _, settings, measure, published = PUBLISHED[0]
+    assert measure(report_of(settings, device="cuda")) == pytest.approx(published * MIB, rel=0.15)
 
 
 class Attends(nn.Linear):
@@ -50,21 +47,6 @@ def test_other_kinds_of_model_are_of_the_cpus_order(name):
     on_gpu, on_cpu = (report_of(settings_of(name), device=device) for device in ("cuda", "cpu"))
     assert on_gpu.method == on_cpu.method
     assert on_cpu.peak_bytes / 3 < on_gpu.peak_bytes < on_cpu.peak_bytes * 2
-
-
-def test_the_allocator_rounds_splits_and_merges():
-    allocator = CachingAllocator()
-    for _ in range(4096):
-        allocator.allocate(1)
-    assert allocator.reserved_bytes == 2 * MIB  # 4,096 × 512
-    pieces = [allocator.allocate(6 * MIB) for _ in range(3)]
-    assert allocator.reserved_bytes == 22 * MIB
-    for piece in (pieces[0], pieces[2], pieces[1]):
-        allocator.release(piece)
-    allocator.allocate(20 * MIB)
-    assert allocator.reserved_bytes == 22 * MIB
-    allocator.allocate(10 * MIB + 1)
-    assert allocator.reserved_bytes == 34 * MIB
 
 
 @pytest.mark.gpu

@@ -50,3 +50,27 @@ def test_a_ps_task_that_does_not_fit_is_named():
 def test_batches_that_are_loaded_ahead_count():
     few, many = (parts_of(report_of({}, prefetch=2, loaders=n))["worker:0"] for n in (0, 4))
     assert many["batches"] * (1 + 2) == few["batches"] * (1 + 4 * 2)
+
+
+@pytest.mark.parametrize(
+    ("workers", "kind", "mode", "mib"),
+    [
+        (["a"], "all-reduce", "training", 0),
+        (["a", "b"], "all-reduce", "training", 2 * 1 * 12),  # channels × peers × MiB
+        (["a*2"], "parameter-averaging", "training", 24 * 1 * 12),
+        (["a*8", "b"], "all-reduce", "training", 24 * 3 * 12),
+        (["a*2"], "parameter-server", "training", 0),
+        (["a*2"], "all-reduce", "inference", 0),
+    ],
+)
+def test_workers_that_run_collectives_on_gpus_hold_nccls_buffers(workers, kind, mode, mib):
+    jobs = {"worker": workers} | ({"ps": ["c"]} if kind == "parameter-server" else {})
+    settings = split.run_file([10, 20, 27], 2) | {"strategy": {"kind": kind}}
+    settings |= {"cluster": {"jobs": jobs}, "training": {"device": "cuda"}}
+    config = RunConfig.model_validate(settings)
+    seats = seats_of(place_unconnected(config), config)
+    question = Question(config=config.to_yaml(), mode=mode, device="cuda", threads=1, seats=seats)
+    report = MemoryReport(Estimator(question).estimate(), seats)
+    held = {parts.get("nccl", 0) for task, parts in parts_of(report).items() if "worker" in task}
+    assert held == {mib << 20}
+    assert any("NCCL" in text for text in report.assumptions) == bool(mib)
