@@ -8,6 +8,12 @@ from typing import Any
 
 from dlctl.errors import DlctlError, DoesNotFitError, SettingError
 from dlctl.launch.memory_process import LocalEstimator
+from dlctl.launch.memory_release import (
+    depends_on_release,
+    other_release_warning,
+    pin_warnings,
+    same_release,
+)
 from dlctl.memory.demand import seats_of
 from dlctl.memory.estimate import Estimate, Purpose, Question
 from dlctl.memory.report import NO_BUDGET_HINT, MemoryReport
@@ -32,12 +38,19 @@ class MemoryGate:
     """Made early, so that torch is imported while hosts connect."""
 
     def __init__(self, run: RunFile, *, require_fit: bool, mode: Purpose = "training") -> None:
-        self._config, self._mode = run.config, mode
+        self._run, self._config, self._mode = run, run.config, mode
         self._require_fit = require_fit
         self._local = LocalEstimator(run, mode)
+        self._release_warnings: list[str] = []
 
-    def judge(self, placement: Placement, on_host: OnHost | None = None) -> Verdict:
-        """Blocks. `on_host` calls a function of dlctl's on the first host, inside the project."""
+    def judge(
+        self, placement: Placement, on_host: OnHost | None = None, host_torch: str | None = None
+    ) -> Verdict:
+        """Trace the run and judge it, which blocks until the trace ends.
+
+        `on_host` calls a function of dlctl's on the first host, inside the project. `host_torch`
+        is the version of that host's torch.
+        """
         question = Question(
             config=self._config.to_yaml(),
             mode=self._mode,
@@ -46,7 +59,7 @@ class MemoryGate:
             seats=seats_of(placement, self._config),
         )
         try:
-            estimate = self._estimate(question, on_host)
+            estimate = self._estimate(question, on_host, host_torch)
         except SettingError:
             raise
         except DlctlError as error:
@@ -55,31 +68,49 @@ class MemoryGate:
             self.close()
         report = MemoryReport(estimate, question.seats)
         if report.fits is False:
-            raise report.refusal()
+            refusal = report.refusal()
+            refusal.hints += self._release_warnings
+            raise refusal
         if self._require_fit and report.unjudged_hosts:
             hosts = ", ".join(report.unjudged_hosts)
             raise DoesNotFitError(f"--require-fit: no memory budget for {hosts}", NO_BUDGET_HINT)
         cache = estimate.plan.cache if estimate.plan else self._config.cache
         config = self._config.model_copy(update={"example": estimate.example, "cache": cache})
-        return Verdict(report, report.warnings, config)
+        return Verdict(report, [*report.warnings, *self._release_warnings], config)
 
     def close(self) -> None:
         self._local.close()
 
-    def _estimate(self, question: Question, on_host: OnHost | None) -> Estimate:
+    def _estimate(
+        self, question: Question, on_host: OnHost | None, host_torch: str | None
+    ) -> Estimate:
+        """Trace here, and on the host if that fails or its torch could change the verdict."""
         try:
-            return self._local.estimate(question)
+            estimate = self._local.estimate(question)
         except DlctlError as error:
             if on_host is None or self._local.closed or isinstance(error, SettingError):
                 raise
-            reason = error.message
-        estimate = Estimate.model_validate(on_host(_ENTRY, question.model_dump(mode="json")))
-        estimate.assumptions.append(f"traced on {question.seats[0].host}, because here {reason}")
-        return estimate
+            return _traced_on_host(question, on_host, f"here {error.message}")
+        report = MemoryReport(estimate, question.seats)
+        if on_host is None or host_torch is None:
+            self._release_warnings = pin_warnings(report, self._run)
+            return estimate
+        if same_release(estimate.torch_version, host_torch) or not depends_on_release(report):
+            return estimate
+        self.close()  # the tracing process may hold memory that the host's trace needs
+        try:
+            reason = f"this machine has torch {estimate.torch_version}"
+            return _traced_on_host(question, on_host, reason)
+        except DlctlError as error:
+            if _ends_the_run(error):
+                raise
+            warning = other_release_warning(report, f"torch {host_torch}")
+            self._release_warnings = [f"{warning}; on {question.seats[0].host}, {error.message}"]
+            return estimate
 
     def _without_estimate(self, error: DlctlError) -> Verdict:
-        if error.exit_code not in (DlctlError.exit_code, DoesNotFitError.exit_code):
-            raise error  # a lost host, or a signal
+        if _ends_the_run(error):
+            raise error
         if self._require_fit:
             raise DoesNotFitError(
                 f"--require-fit: memory could not be checked: {error.message}",
@@ -87,3 +118,14 @@ class MemoryGate:
                 traceback=error.traceback,
             )
         return Verdict(None, [f"memory was not checked: {error.message}"], self._config)
+
+
+def _traced_on_host(question: Question, on_host: OnHost, reason: str) -> Estimate:
+    estimate = Estimate.model_validate(on_host(_ENTRY, question.model_dump(mode="json")))
+    estimate.assumptions.append(f"traced on {question.seats[0].host}, because {reason}")
+    return estimate
+
+
+def _ends_the_run(error: DlctlError) -> bool:
+    """Say whether this is more than a failed trace, such as a lost host or a signal."""
+    return error.exit_code not in (DlctlError.exit_code, DoesNotFitError.exit_code)

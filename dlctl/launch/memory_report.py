@@ -8,6 +8,7 @@ from typing import Any
 
 from dlctl.errors import DlctlError, SpecError, did_you_mean
 from dlctl.launch.memory_process import LocalEstimator
+from dlctl.launch.memory_release import pin_warnings
 from dlctl.memory.demand import seats_of
 from dlctl.memory.estimate import Purpose, Question
 from dlctl.memory.report import MemoryReport
@@ -69,6 +70,7 @@ def memory_report(
     except DlctlError as error:
         raise run.locate(error) from None
     report.warnings[:0] = [*run.cluster_document.notes, *placement.warnings]
+    report.warnings += pin_warnings(report, run)
     return report
 
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dlctl.agent import probe
 from dlctl.agent.folders import cache_folder
 from dlctl.memory.demand import Seat, excess
 from dlctl.memory.dependencies import changed_since, state_of
@@ -44,6 +45,7 @@ class EstimateStore:
             repr(config.model_dump(exclude=_IRRELEVANT)),  # type: ignore[arg-type]
             [environment.get(name) for name in named],
             [str(run.project), mode, sys.executable, platform.node(), has_several_workers(config)],
+            probe.torch_build().get("version"),
         ]
         name = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:32]
         self._path = cache_folder() / "memory" / f"{name}.json"
