@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Mapping
 
 from dlctl.serving.inside.recipes import recipe_in_project
 from dlctl.serving.replicas.in_place import ThreadStation
@@ -12,9 +10,6 @@ from dlctl.serving.settings import InferenceSettings
 from dlctl.spec.run_file import RunFile
 
 
-def station_for(
-    file: RunFile, variables: Mapping[str, str], settings: InferenceSettings
-) -> ThreadStation:
+def station_for(file: RunFile, settings: InferenceSettings) -> ThreadStation:
     sys.dont_write_bytecode = True  # the project is the run folder's own
-    os.environ.update(variables)
     return ThreadStation(recipe_in_project(file.config, file.project), settings)

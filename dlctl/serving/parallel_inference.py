@@ -181,7 +181,7 @@ class ParallelInference:
 
         fleet.each(equip)
         order = {"folder": os.getcwd(), "path": list(map(os.path.abspath, sys.path))}
-        return lambda: HostStation(fleet, equip, order, self._settings, _print)
+        return lambda: HostStation(fleet, equip, order, self._settings, _print, claims={})
 
     async def _start(self, make_station: Callable[[], Station], weights: Weights) -> None:
         here = Resources(**probe.resources({}))

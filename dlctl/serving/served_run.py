@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from dlctl.agent import probe
-from dlctl.errors import DoesNotFitError, SpecError
+from dlctl.errors import DoesNotFitError, HostError, SpecError
 from dlctl.hosts.errand import run_errand
 from dlctl.hosts.host import Host
+from dlctl.hosts.torch_choice import choose_torch
 from dlctl.hosts.tree import files_in
+from dlctl.launch.host_checks import check_gpus
 from dlctl.launch.interrupts import Interrupts
 from dlctl.launch.memory_gate import MemoryGate, OnHost
 from dlctl.launch.outfitting import outfit_for
@@ -22,14 +24,15 @@ from dlctl.launch.preflight import furnish, greet
 from dlctl.launch.supplies import Supplies
 from dlctl.memory.report import MemoryReport
 from dlctl.records.folder import RunFolder
+from dlctl.serving.claims import LocalGpus, gpus_to_claim
 from dlctl.serving.replicas.base import Station
 from dlctl.serving.replicas.on_hosts import WARM_MODULES, HostStation, fleet_of
-from dlctl.serving.seats import local_cluster, seat_replicas
+from dlctl.serving.seats import CPU_HINT, hosts_on_gpus, local_cluster, seat_replicas
 from dlctl.serving.settings import InferenceSettings
 from dlctl.spec.address import LOCALHOST
 from dlctl.spec.cluster import ClusterConfig
 from dlctl.spec.document import read_document
-from dlctl.spec.placement import PlacedTask, Placement, Resources
+from dlctl.spec.placement import PlacedTask, Placement
 from dlctl.spec.references import check_factories
 from dlctl.spec.roles import worker_jobs
 from dlctl.spec.run import RunConfig
@@ -71,8 +74,13 @@ def load_served(folder: RunFolder, changes: Changes, settings: InferenceSettings
         document.data.pop(key, None)
     document.data["training"]["batch_size"] = settings.batch_limit
     if changes.cluster is None and changes.hosts is None:
-        here = Resources(**probe.resources({}))
-        changes = dataclasses.replace(changes, cluster=local_cluster(settings, here))
+        # The settings may hide GPUs, so they are read once before the replicas are counted.
+        unsized = assemble(
+            RunConfig, copy.deepcopy(document), folder.path, folder.code, changes, None
+        )
+        own = unsized.config.cluster.host_settings().get(LOCALHOST)
+        here = LocalGpus(_variables_here(unsized.config)).resources
+        changes = dataclasses.replace(changes, cluster=local_cluster(settings, here, own))
     elif settings.workers or settings.inference_mode == "inplace":
         flag = "--workers" if settings.workers else "--inference-mode inplace"
         hint = "a cluster gets one replica on each worker task; gpu1*2 gives a host two"
@@ -97,27 +105,31 @@ def prepare(
     config = file.config
     for name in (name for name in config.environment.forward if name not in os.environ):
         audience.warn(f"{name} was forwarded in training, and is not set here")
-    variables = config.environment.values_here()
     gate = MemoryGate(file, require_fit=False, mode="inference") if memory_check else None
     if gate:
         ending.callback(gate.close)
     if settings.inference_mode == "inplace":
-        here = {LOCALHOST: Resources(**probe.resources(variables))}
-        placement = seat_replicas(config.cluster, here, settings)
-        _check_memory(gate, placement, None, audience)
-        from dlctl.serving.own_process import station_for
+        return _prepare_in_place(file, settings, gate, audience)
 
-        return Prepared(placement.tasks, lambda: station_for(file, variables, settings))
-
+    variables = config.environment.values_here()
     outfit = outfit_for(config, variables, file.project, files_in(file.project))
     outfit = dataclasses.replace(outfit, warm_modules=WARM_MODULES)
     fleet = fleet_of(config.cluster.host_settings(), outfit, dialer, Interrupts())
     ending.callback(fleet.close)
+    fleet.each(functools.partial(greet, fleet))
+    hosts, on_gpus = list(fleet.hosts.values()), hosts_on_gpus(config.cluster, settings)
+    check_gpus(hosts, on_gpus, CPU_HINT)
+    choose_torch(hosts, on_gpus)  # it refuses before the project is shipped
     supplies = Supplies(file.project, file.project, None, None)
-    fleet.each(lambda host: supplies.ship_code(greet(fleet, host)))
-    furnish(fleet, audience.say)
+    fleet.each(supplies.ship_code)
+    warnings = furnish(fleet, audience.say, on_gpus)
     probed = {name: host.resources for name, host in fleet.hosts.items()}
     placement = seat_replicas(config.cluster, probed, settings)
+    claims = gpus_to_claim(placement)
+    with _suggesting_the_cpu():
+        fleet.each(lambda host: host.claim_gpus(claims[host.name]))
+    for warning in [*warnings, *placement.warnings]:
+        audience.warn(warning)
     first = fleet.hosts[placement.tasks[0].host]
     _check_memory(gate, placement, functools.partial(run_errand, first), audience)
     fleet.each(Host.wait_until_warm)
@@ -125,10 +137,45 @@ def prepare(
     def equip(host: Host) -> None:
         supplies.equip(host, host.facts["torch"], fleet)
 
-    recipe = {"config": config.to_yaml()}
-    return Prepared(
-        placement.tasks, lambda: HostStation(fleet, equip, recipe, settings, audience.print_output)
-    )
+    def make_station() -> Station:
+        recipe = {"config": config.to_yaml()}
+        return HostStation(fleet, equip, recipe, settings, audience.print_output, claims)
+
+    return Prepared(placement.tasks, make_station)
+
+
+def _prepare_in_place(
+    file: RunFile, settings: InferenceSettings, gate: MemoryGate | None, audience: Audience
+) -> Prepared:
+    variables = _variables_here(file.config)
+    gpus = LocalGpus(variables)
+    placement = seat_replicas(file.config.cluster, {LOCALHOST: gpus.resources}, settings)
+    with _suggesting_the_cpu():
+        gpus.claim(gpus_to_claim(placement)[LOCALHOST])
+    for warning in placement.warnings:
+        audience.warn(warning)
+    _check_memory(gate, placement, None, audience)
+    os.environ.update(variables)  # before torch is imported, which may start CUDA
+    from dlctl.serving.own_process import station_for
+
+    return Prepared(placement.tasks, lambda: station_for(file, settings))
+
+
+def _variables_here(config: RunConfig) -> dict[str, str]:
+    """Return the variables that a replica on this machine gets."""
+    own = config.cluster.host_settings().get(LOCALHOST)
+    # In CUDA's own order, cuda:0 may be another GPU than the one that was claimed.
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return order | dict(config.environment.values_here()) | (own.variables if own else {})
+
+
+@contextlib.contextmanager
+def _suggesting_the_cpu() -> Iterator[None]:
+    try:
+        yield
+    except HostError as error:
+        error.hints.append(CPU_HINT)
+        raise
 
 
 def _workers_of(cluster: ClusterConfig) -> ClusterConfig:

@@ -1,6 +1,5 @@
 """Requests that would break a CUDA context. Each test runs on a stand-in, and on a real GPU."""
 
-import secrets
 import subprocess
 import sys
 import time
@@ -9,6 +8,7 @@ import pytest
 from torch.testing import assert_close
 
 from tests.support import fake_cuda
+from tests.support.gpu_hosts import A100
 from tests.support.project.served import SLOW, Lookups, lookup
 from tests.support.serving import QUICK, model_in, reply_on, request_of, run_folder, serve
 
@@ -26,13 +26,12 @@ def folder(warm, tmp_path_factory):
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, tmp_path):
     """The variables under which a process has a GPU."""
-    gpus = {f"GPU-{secrets.token_hex(8)}": 81000}
-    yield fake_cuda.variables_for(tmp_path, gpus) if request.param == "stand-in" else {}
-    fake_cuda.remove_locks(gpus)
+    with fake_cuda.machine_with([A100], tmp_path) as (variables, _):
+        yield variables if request.param == "stand-in" else {}
 
 
 def send_together(server, requests):
-    """Queue the requests behind a slow one, so that they go into one batch."""
+    """Queue the requests behind a slow one, so that they all wait at once."""
     busy = server.send(f"{server.model}/infer", request_of(lookup(SLOW)))
     time.sleep(0.1)
     sent = [server.send(f"{server.model}/infer", request_of(each)) for each in requests]
@@ -68,13 +67,10 @@ def test_in_place_the_server_answers_everyone_and_exits_with_the_reason(folder, 
         assert (server.infer(lookup(token=-1)).status, server.infer(lookup()).status) == (400, 200)
         # A request that is still being sent keeps the server up while it drains.
         unfinished = server.send(f"{server.model}/infer", b"", Content_Length="2")
-        bad = server.send(f"{server.model}/infer", request_of(lookup(SLOW, position=9)))
         health = server.send("/v2/health/ready")
         assert health.getresponse().read() == b'{"ready":true}'
-        time.sleep(0.1)
-        waiting = server.send(f"{server.model}/infer", request_of(lookup()))
-        assert "device-side assert" in reply_on(bad).json["error"]
-        refused = reply_on(waiting)
+        failed, refused = send_together(server, [lookup(position=9), lookup()])
+        assert (failed.status, "device-side assert" in failed.json["error"]) == (500, True)
         assert (refused.status, "CUDA context" in refused.json["error"]) == (503, True)
         health.request("GET", "/v2/health/ready")
         assert reply_on(health).status == 503

@@ -66,7 +66,7 @@ class Runner:
         finally:
             if self._device.type == "cuda":
                 try:
-                    torch.cuda.synchronize(self._device)
+                    torch.cuda.current_stream(self._device).synchronize()
                 except RuntimeError as error:
                     cause = str(error).strip().partition("\n")[0]
                     raise CudaContextError(

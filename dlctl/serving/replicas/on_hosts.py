@@ -9,7 +9,7 @@ import queue
 import socket
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 
 from dlctl.agent.folders import SERVED
@@ -44,7 +44,11 @@ def fleet_of(
 
 
 class HostStation(Station):
-    """The hosts are ready. `equip` makes one so again, once it has lost its agent."""
+    """Starts replicas on hosts that are ready.
+
+    `equip` makes a host ready again once it has lost its agent. The GPUs that `claims` lists for
+    it are then claimed again, as a claim ends with its agent.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,9 @@ class HostStation(Station):
         recipe: Message,
         settings: InferenceSettings,
         on_output: Callable[[str, str], None],
+        claims: Mapping[str, Collection[str]],
     ) -> None:
+        self._claims = claims
         self._fleet, self._equip, self._recipe = fleet, equip, recipe
         self._settings, self._on_output = settings, on_output
         self._loop, self._numbers = asyncio.get_running_loop(), itertools.count()
@@ -102,6 +108,8 @@ class HostStation(Station):
         host = self._fleet.hosts[seat.host]
         with self._turns[host.name]:
             folder = self._supply(host, version)
+        if seat.device in self._claims.get(host.name, ()):
+            host.claim_gpus([seat.device])
         order = {
             "recipe": self._recipe,
             "files": {name: f"{folder}/{name}" for name in version.weights.files},
