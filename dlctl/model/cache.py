@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -157,7 +158,10 @@ class _CachedForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The module's own forward, under the name by which inspect finds its signature."""
-        return self._replaced or type(self._module).forward.__get__(self._module)
+        forward = type(self._module).forward
+        if isinstance(forward, FunctionType):  # older torch.compile cannot trace its __get__
+            return self._replaced or MethodType(forward, self._module)
+        return self._replaced or forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._in_segments if self.segments else self.__wrapped__

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import bz2
+import contextlib
+import gc
+import gzip
+import lzma
+import tarfile
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from dlctl.agent.quick_exit import flush_files
 from dlctl.errors import SettingError, TrainingError, did_you_mean
 from dlctl.model.factories import build
 from dlctl.model.plain import KINDS, NotPlain, take_apart
-from dlctl.spec.run import RunConfig
 from dlctl.training.exchange import anyone
+
+if TYPE_CHECKING:
+    from dlctl.training.post import Post
 
 POINTS = ("pre_update", "post_update", "on_round", "on_eval", "on_epoch", "on_end")
 
@@ -83,8 +93,11 @@ class Hook:
 
 
 class Hooks:
-    def __init__(self, config: RunConfig, context: HookContext) -> None:
-        self._context = context
+    """This makes a worker's hooks, and calls them."""
+
+    def __init__(self, post: Post, context: HookContext) -> None:
+        config, self._context = post.config, context
+        self._rescue, self._reporter = post.rescue, post.reporter
         self._hooks = [build(factory, ("hooks", n)) for n, factory in enumerate(config.hooks)]
         for position, hook in enumerate(self._hooks):
             if not any(hasattr(hook, point) for point in POINTS):
@@ -103,13 +116,16 @@ class Hooks:
         factories = [each.factory for each in config.hooks]
         self._names = [f"{name} {factories[:n].count(name)}" for n, name in enumerate(factories)]
         self._methods = {point: list(_methods_at(point, self._hooks)) for point in POINTS}
+        self._rescue.close_hooks = self._close
 
-    def call(self, point: str) -> bool:
-        """Returns whether any hook had something to do."""
-        methods = self._methods[point]
-        for method in methods:
+    def has(self, *points: str) -> bool:
+        return any(self._methods[point] for point in points)
+
+    def call(self, point: str) -> None:
+        self._reporter.hook = point
+        for method in self._methods[point]:
             method(self._context)
-        return bool(methods)
+        self._reporter.hook = None
 
     def states(self) -> dict[str, Any]:
         states = {}
@@ -129,8 +145,27 @@ class Hooks:
                 hook.load_state_dict(states[name])
 
     def stop_wanted(self) -> bool:
-        """A collective, as a hook on one worker stops them all."""
-        return bool(self._hooks) and anyone(self._context.stop_wanted)[0]
+        """Say whether any worker's hook wants to stop. This collective also confirms the hooks."""
+        wanted = bool(self._hooks) and anyone(self._context.stop_wanted)[0]
+        self._rescue.confirm()
+        return wanted
+
+    def _close(self) -> None:
+        """Close what hooks left open, for a task that is about to exit without finalising."""
+        if not self._hooks:
+            return
+        flush_files()
+        everything = gc.get_objects()
+        # These are whole only once closed. An archive may write into a compressed file.
+        for kind in (tarfile.TarFile, zipfile.ZipFile, gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile):
+            for file in [each for each in everything if issubclass(type(each), kind)]:
+                with contextlib.suppress(Exception):
+                    if not hasattr(file, "writable") or file.writable():
+                        file.close()
+        del everything
+        self._hooks[:] = [None] * len(self._hooks)  # so that other writers are finalised
+        self._methods = {point: [] for point in POINTS}
+        gc.collect()
 
 
 def _methods_at(point: str, hooks: list[Any]) -> Iterator[Callable[[HookContext], None]]:

@@ -55,6 +55,7 @@ class Loop:
             stop, due = anyone(
                 trainee.context.stop_wanted, trainee.checkpoint_is_due(progress.step)
             )
+            self._rescue.confirm()
             self._note_stop(stop)
             self._checkpointer.after_pause(save=due or self._is_done())
         self._finish()
@@ -127,6 +128,7 @@ class Loop:
 
     def _record(self, source: str, scores: dict[str, float], means: dict[str, float]) -> None:
         progress = self._progress
+        self._rescue.require_confirmation()
         progress.evaluated_at, progress.pauses = progress.step, progress.pauses + 1
         progress.metrics |= means | scores
         told_already = self._scorer and self._scorer.tells_its_own
@@ -148,4 +150,5 @@ class Loop:
         self._timeline.enter(None)
         if self._scorer:
             self._record("eval", self._scorer.finish(self._progress), {})
-        self._hooks.call("on_end")
+        with self._rescue.reading():  # or a halt would close the hooks' files under them
+            self._hooks.call("on_end")

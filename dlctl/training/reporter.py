@@ -22,6 +22,8 @@ class Reporter:
         self, link: TaskLink, device: torch.device, *, speaks_for_all: bool, stats: bool
     ) -> None:
         self.step = 0
+        self.hook: str | None = None
+        """The method of the hooks that is running."""
         self.timeline = Timeline(stats)
         self._link, self._speaks, self._device = link, speaks_for_all, device
         self._own_examples = 0
@@ -35,6 +37,8 @@ class Reporter:
     @property
     def place(self) -> str:
         """Where the task is, for a failure's message."""
+        if self.hook and self.hook.startswith("on_"):
+            return f"in {self.hook} after step {self.step}"
         return (
             f"at step {self.step + 1}"
             if self._activity == "training"
@@ -53,12 +57,12 @@ class Reporter:
         if self._speaks:
             self._link.emit(type, **fields)
 
-    def metrics(self, source: str, values: dict[str, float]) -> None:
+    def metrics(self, source: str, values: dict[str, float], step: int | None = None) -> None:
         if source != "hook":
             self.flush()
         if self._speaks or source in ("hook", "evaluator"):
-            epoch = self._progress.epoch
-            self._link.emit("metrics", source=source, step=self.step, epoch=epoch, values=values)
+            step, epoch = self.step if step is None else step, self._progress.epoch
+            self._link.emit("metrics", source=source, step=step, epoch=epoch, values=values)
 
     def stepped(self, step: int, own_examples: float, learning_rate: float | None = None) -> None:
         self.step, self._learning_rate = step, learning_rate

@@ -22,6 +22,7 @@ from dlctl.training.reporter import Reporter
 from dlctl.training.streams import Streams
 
 _LOCK_SECONDS = 2
+_CLOSE_SECONDS = 10
 
 
 class Rescue:
@@ -34,8 +35,11 @@ class Rescue:
         self._state = threading.Lock()
         self._leaving = threading.Lock()
         self._is_whole = False
+        self._is_confirmed = True
+        self._verdict = threading.Event()
         self._note_commit: Callable[[], Name] | None = None
         self._save: Callable[[], None] | None = None
+        self.close_hooks: Callable[[], None] | None = None
         self._committed_on_gpu: torch.cuda.Event | None = None
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -49,7 +53,7 @@ class Rescue:
     def let_go(self) -> None:
         """Its thread never ends, and would keep the hooks, and so their files, from closing."""
         with self._state:
-            self._note_commit = self._save = None
+            self._note_commit = self._save = self.close_hooks = None
 
     @contextlib.contextmanager
     def changing(self, *, commits: bool = True) -> Iterator[None]:
@@ -62,17 +66,37 @@ class Rescue:
             self._committed_on_gpu = self._streams.record_event()
             self._is_whole = True
 
+    def require_confirmation(self) -> None:
+        """Save nothing until `confirm`. Call this inside `changing`, where hooks run.
+
+        Otherwise a run could go on from after a step whose hooks a dead worker never finished.
+        """
+        self._is_confirmed = False
+        self._verdict.clear()
+
+    def confirm(self) -> None:
+        """Allow saving again, as a collective has shown that all workers finished their hooks."""
+        self._is_confirmed = True
+        self._verdict.set()
+
     def reading(self) -> threading.Lock:
         return self._state
 
     def leave(self, code: int) -> NoReturn:
+        if threading.current_thread() is threading.main_thread():
+            self._verdict.set()  # it will confirm nothing now
         self._leaving.acquire()  # whichever thread comes second waits here for the exit
         try:
             self._link.emit("saving")
-            if self._save and self._take_state():
+            has_state = self._take_state()
+            if has_state:
                 self._save_state()
             self._vault.wait()
             self._reporter.sign_off()
+            if has_state and self.close_hooks:  # no hook is running, and none will
+                closing = threading.Thread(target=self.close_hooks, daemon=True)
+                closing.start()
+                closing.join(_CLOSE_SECONDS)
         except Exception:
             traceback.print_exc()
         finally:
@@ -105,6 +129,8 @@ class Rescue:
     def _save_state(self) -> None:
         if not (self._is_whole and self._save):
             return
-        if self._streams.has_reached(self._committed_on_gpu, self._patience):
+        if not self._is_confirmed:
+            self._verdict.wait(self._patience)
+        if self._is_confirmed and self._streams.has_reached(self._committed_on_gpu, self._patience):
             with self._streams.beside_training():
                 self._save()

@@ -55,7 +55,7 @@ class Timeline:
     def begin(self, phase: str) -> None:
         """A step, an evaluation, the end of an epoch or of the run: each has a pace of its own."""
         self.move(self.kind in ("communication", "waiting"))
-        if self.phase in ("evaluation", "epoch"):
+        if self.phase in ("evaluation", "epoch", "round"):
             self.went_through()
         self.phase, self._longest_now = phase, 0
 

@@ -38,6 +38,8 @@ class Trainee:
         self.checkpoint_is_due: Callable[[int], bool] = lambda step: False
         length = [config.training.epochs, config.training.steps, config.data.drop_last]
         self.shape_of_run = repr([feed.layout, feed.length, *length])
+        self.hooked_step = 0
+        """Under the parameter server, the last step for which this worker has run its hooks."""
         self.means = Means()
         """Of what the step function returns beside its loss, over this epoch."""
         self.steps, self.epochs = self._length_of_run()
@@ -53,9 +55,9 @@ class Trainee:
             step=self.progress.step,
             epoch=self.progress.epoch,
             metrics=self.progress.metrics,
-            _record=lambda values: post.reporter.metrics("hook", values),
+            _record=lambda values: post.reporter.metrics("hook", values, self.context.step),
         )
-        self.hooks = Hooks(config, self.context)
+        self.hooks = Hooks(post, self.context)
         self._is_first_batch = post.rank == 0
         self._work: Generator[Work, None, None] | None = None
 
@@ -128,13 +130,18 @@ class Trainee:
         else:
             learner.model.zero_grad()
 
-    def stepped(self, step: int, own: Tally) -> None:
-        """The run has come to this step, with this worker's batches in it."""
+    def stepped(self, step: int, own: Tally, *, call_hooks: bool = True) -> None:
+        """End a step that had this worker's batches in it: its schedule, hooks and report."""
         for name, weighted_mean in own.weighted_means.items():
             self.means.add(name, weighted_mean, own.weight)
         rate = self.learner.optimizer.param_groups[0].get("lr")
-        self.post.reporter.stepped(step, own.examples, None if rate is None else float(rate))
-        self.come_to(step)
+        rate = None if rate is None else float(rate)
+        self.schedule.come_to(step, self.context.loss)
+        self.context.step = step
+        if call_hooks:  # before the report, as their time and their errors are this step's
+            self.post.reporter.step = step - 1
+            self.hooks.call("post_update")
+        self.post.reporter.stepped(step, own.examples, rate)
 
     def come_to(self, step: int) -> None:
         self.schedule.come_to(step, self.context.loss)

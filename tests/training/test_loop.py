@@ -80,7 +80,7 @@ def test_one_task_of_a_host_builds_the_data_first(warm):
 @pytest.mark.parametrize(
     ("changes", "task", "words"),
     [
-        (at("fail"), "worker:1", "at step 3: ValueError: the kettle is empty"),
+        (at("fail"), "worker:1", "at step 2: ValueError: the kettle is empty"),
         (at("fail", rank=0), "worker:0", "the kettle is empty"),
         (at("die", rank=2), "worker:2", "killed by SIGKILL"),
         (at("leave"), "worker:1", "exited with code 0 before it had finished"),

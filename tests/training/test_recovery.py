@@ -98,7 +98,7 @@ def test_stopped_and_resumed(warm, calm):
 def test_three_workers_agree_to_rounding_and_fp16_keeps_its_scale(warm, tmp_path):
     changes = RECOVERS | {"training.precision": "fp16"}
     run, calm = (
-        warm.train(3, changes | at("die", tmp_path / "mark", step=5)),
+        warm.train(3, changes | in_step("SIGKILL", 0, 6, tmp_path)),
         warm.train(3, changes),
     )
     torch.testing.assert_close(run.weights, calm.weights, rtol=0, atol=1e-4)

@@ -245,6 +245,7 @@ def _still(pulse: Event) -> float:
 
 def _place(pulse: Event) -> str:
     places = {"setup": "setting up", "evaluation": "evaluating", "epoch": "ending an epoch"}
+    places["round"] = f"ending the round of step {pulse['step']}"
     return (
         f"at step {pulse['step'] + 1}"
         if pulse["phase"] == "step"

@@ -43,6 +43,7 @@ class Best:
                 metric=settings.metric,
                 value=value,
             )
+            self._post.vault.wait()  # a restart would not score these weights again
 
     def _complain(self, metric: str, metrics: Mapping[str, float]) -> None:
         hint = did_you_mean(metric, metrics) or f"the run has {', '.join(metrics)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import threading
@@ -67,16 +68,19 @@ class Vault:
         then: Callable[[str, str], None] = lambda checkpoint, part: None,
         **label: Any,
     ) -> None:
-        """A part that another task of this host has begun is left to it."""
+        """Write these parts, except for any that another task of this host has written."""
         self.wait()
-        written = [part for part, write in parts.items() if self._fill(checkpoint, part, write)]
+        with contextlib.ExitStack() as stack:
+            written = [p for p, write in parts.items() if self._fill(checkpoint, p, write, stack)]
+            locks = stack.pop_all()
 
         def seal() -> None:
             began = time.thread_time()
-            for part in written:
-                with self._failures_told(checkpoint, part):
-                    self._seal(checkpoint, part, label)
-                    then(checkpoint, part)
+            with locks:
+                for part in written:
+                    with self._failures_told(checkpoint, part):
+                        self._seal(checkpoint, part, label)
+                        then(checkpoint, part)
             self.sealing_seconds = time.thread_time() - began
 
         self._sealing = threading.Thread(target=seal, daemon=True)
@@ -84,8 +88,8 @@ class Vault:
 
     def take_copy(self, checkpoint: str, part: str, write: Writer, label: dict[str, Any]) -> bool:
         """Keep a part that another host sealed. Returns whether it is here now."""
-        if self._fill(checkpoint, part, write):
-            with self._failures_told(checkpoint, part):
+        with contextlib.ExitStack() as locks, self._failures_told(checkpoint, part):
+            if self._fill(checkpoint, part, write, locks):
                 self._seal(checkpoint, part, label)
         return checkpoints.label_file(self.folder, checkpoint, part).exists()
 
@@ -93,17 +97,26 @@ class Vault:
         return read_part(checkpoints.data_file(self.folder, checkpoint, part))
 
     def _partial(self, checkpoint: str, part: str) -> Path:
-        return self.folder / checkpoint / f".{part}.partial"
+        return self.folder / checkpoint / f".{part}.{os.getpid()}.partial"
 
-    def _fill(self, checkpoint: str, part: str, write: Writer) -> bool:
+    def _fill(self, checkpoint: str, part: str, write: Writer, locks: contextlib.ExitStack) -> bool:
+        """Write a part's bytes, and say whether they are to be sealed before `locks` is closed.
+
+        One task of a host writes a part at a time. If it dies, the next one writes it again.
+        """
         partial = self._partial(checkpoint, part)
-        with self._failures_told(checkpoint, part), contextlib.suppress(FileExistsError):
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("xb") as file:
-                if not checkpoints.data_file(self.folder, checkpoint, part).exists():
+        with self._failures_told(checkpoint, part):
+            lock = locks.enter_context((self._link.folder / f"writing-{part}").open("w"))
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                locks.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked loader holds it too
+                for stale in partial.parent.glob(f".{part}.*.partial"):
+                    stale.unlink()
+            if not checkpoints.label_file(self.folder, checkpoint, part).exists():
+                partial.parent.mkdir(parents=True, exist_ok=True)
+                with partial.open("wb") as file:
                     write(file)
-                    return True
-            partial.unlink()
+                return True
         return False
 
     def _seal(self, checkpoint: str, part: str, label: Mapping[str, Any]) -> None:

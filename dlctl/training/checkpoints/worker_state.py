@@ -47,6 +47,7 @@ class WorkerState:
         return {
             "hooks": hooks,
             "hooks_on_device": contents.device_flags(hooks, self._device),
+            "hooked_step": trainee.hooked_step if trainee.hooks.has("post_update") else 0,
             "scaler": trainee.learner.scaler.state_dict(),
             "means": trainee.means.sums,
         }
@@ -78,6 +79,7 @@ class WorkerState:
                 learner.scaler.load_state_dict(own["scaler"])
             if is_mine:
                 trainee.means.sums.update(own["means"])
+                trainee.hooked_step = own.get("hooked_step", 0)
         trainee.context.stop_wanted = course["stop_wanted"] and not origin.is_resumed
         return shards[0]["strategy"] if shards else {}
 

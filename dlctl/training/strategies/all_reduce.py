@@ -48,7 +48,8 @@ class AllReduce(Strategy):
                 progress.advance(total)
                 progress.position = work.end if work else self._position_after_idle_step()
                 trainee.stepped(progress.step, own)
-                trainee.hooks.call("post_update")
+                if trainee.hooks.has("pre_update", "post_update"):
+                    self._post.rescue.require_confirmation()
             if trainee.hooks.stop_wanted() or self._pause_wanted:
                 return trainee.epoch_is_through
         return True

@@ -2,6 +2,7 @@
 
 import atexit
 import gzip
+import itertools
 import json
 import os
 import resource
@@ -12,12 +13,16 @@ import tempfile
 import threading
 import time
 import warnings
+import zipfile
 from pathlib import Path
 
 import psutil
 import torch
 
 import dlctl
+from dlctl.agent import checkpoints
+from dlctl.training.checkpoints import vault
+from dlctl.training.checkpoints.vault import Vault
 
 
 class Diary(dlctl.Hook):
@@ -91,6 +96,9 @@ class At:
     def wait(self, context):
         """The mark is the run's request to stop, and this gives the launcher time to see it."""
         time.sleep(0.4)
+
+    def dawdle(self, context):
+        time.sleep(1.5)
 
     def sleep(self, context):
         time.sleep(600)
@@ -261,3 +269,80 @@ class MovingAverage:
 
     def load_state_dict(self, state):
         self.average = state["average"]
+
+
+class Receipts:
+    """This leaves a file for every call, except that rank 0 dies once in the `fatal` one."""
+
+    def __init__(self, fatal=None, mark=None):
+        self.fatal, self.mark = fatal, mark
+
+    def write(self, name, context):
+        if context.rank == 0 and name == self.fatal and not os.path.exists(self.mark):
+            Path(self.mark).touch()
+            time.sleep(0.3)  # the other worker finishes its own call
+            os.kill(os.getpid(), signal.SIGKILL)
+        (context.output_dir / f"{name} on {context.rank}").touch()
+
+    def post_update(self, context):
+        self.write(f"step {context.step}", context)
+
+    def on_round(self, context):
+        self.write(f"round {context.step}", context)
+
+    def on_eval(self, context):
+        self.write(f"eval {context.step}", context)
+
+    def on_epoch(self, context):
+        self.write(f"epoch {context.epoch}", context)
+
+    def on_end(self, context):
+        self.write("end", context)
+
+
+class Archivist:
+    """This keeps files open that are whole only once they are closed."""
+
+    files = None
+
+    def post_update(self, context):
+        if not self.files:
+            self.files = (
+                gzip.open(context.output_dir / "steps.gz", "wt"),  # noqa: SIM115
+                zipfile.ZipFile(context.output_dir / "steps.zip", "w"),
+                Farewell(context.output_dir / "farewell"),
+            )
+        self.files[0].write(f"{context.step} ")
+        self.files[1].writestr(str(context.step), "")
+
+
+class DiesAtAHandover:
+    """This kills its worker once, at the `call`th time that it gets to a point in saving."""
+
+    def __init__(self, point, mark, rank=0, call=1):
+        owner, _, name = point.partition(".")
+        owner = {"Vault": Vault, "checkpoints": checkpoints, "vault": vault}[owner]
+        real, calls = getattr(owner, name), itertools.count(1)
+
+        def fatal(*args, **kwargs):
+            if os.environ["RANK"] == str(rank) and next(calls) == call and not os.path.exists(mark):
+                Path(mark).touch()
+                if name == "write_tensors":
+                    args[0].write(b"half of a part")
+                    args[0].flush()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*args, **kwargs)
+
+        setattr(owner, name, fatal)
+
+    def on_end(self, context):
+        pass
+
+
+class FailsIn:
+    def __init__(self, point, step):
+        def fail(context):
+            if context.step == step:
+                raise ValueError("the kettle is empty")
+
+        setattr(self, point, fail)

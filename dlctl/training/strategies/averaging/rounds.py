@@ -88,7 +88,6 @@ class Averaging(Strategy):
                 self._anchor.hold_trainable()
                 trainee.update(tally, tally)
                 trainee.stepped(progress.step + own.steps, tally)
-                trainee.hooks.call("post_update")
         self._anchor.check_finite()
         own.updated = progress.updated
         own.pause = trainee.context.stop_wanted or trainee.wants_pause(progress.step + own.steps)
@@ -115,7 +114,11 @@ class Averaging(Strategy):
                 self._anchor.move(changes)
             del changes
             self._commit(whole)
-            has_hooks = trainee.hooks.call("on_round")
+            if has_hooks := trainee.hooks.has("on_round"):
+                post.rescue.require_confirmation()
+                trainee.timeline.begin("round")
+                trainee.hooks.call("on_round")
+                trainee.timeline.begin("step")
         whole.pause = (has_hooks and trainee.hooks.stop_wanted()) or whole.pause
         return whole
 

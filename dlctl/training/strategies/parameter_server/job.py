@@ -38,6 +38,9 @@ class _RunHolder(Holder):
     def __init__(self, post: Post) -> None:
         self._post, self._model = post, build_model(post.config)
         self._course: dict[str, Any] | None = None
+        self._workers = [str(worker.name) for worker in post.with_role("worker")]
+        self._unconfirmed: dict[str, int] = {}
+        """Each worker's last step since the last pause, for which its hooks may not have run."""
         super().__init__(
             Shard(self._model, build_optimizer(post.config, self._model)),
             post.name,
@@ -71,8 +74,10 @@ class _RunHolder(Holder):
             self.shard.let_go_of_the_rest()
         elif order.action == "apply":
             self._post.reporter.stepped(self.progress.step, 0)
+            self._unconfirmed |= {self._workers[n]: self.progress.step for n in order.workers}
         elif order.action == "note":
             self._course = request["course"]
+            self._unconfirmed = {}
             self._post.rescue.waits_for_orders = self._post.rank > 0
             self.progress = Progress(**request["course"]["progress"])
             if request["save"]:
@@ -102,6 +107,7 @@ class _RunHolder(Holder):
         parts: dict[str, Any] = {f"shard-{post.rank}": shard}
         if post.rank == 0:
             parts[COURSE] = self._course | {"progress": vars(self.progress)}
+            parts[COURSE]["unconfirmed"] = self._unconfirmed
         post.vault.write(
             str(self._checkpoint()),
             {part: as_part(value) for part, value in parts.items()},

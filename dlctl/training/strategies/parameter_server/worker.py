@@ -33,6 +33,8 @@ class ParameterServerWorker(Strategy):
             gives_weights=post.rank == 0 and not post.origin,
             compressed=post.config.strategy.compression == "bf16",
         )
+        if post.origin and trainee.hooks.has("post_update"):
+            self._redo_hooks()
 
     def train(self, until: float) -> bool:
         trainee, client = self._trainee, self._client
@@ -58,6 +60,27 @@ class ParameterServerWorker(Strategy):
 
     def finish(self) -> None:
         self._client.ask("leave")
+
+    def _redo_hooks(self) -> None:
+        """Call `post_update` for a step that the ps tasks counted just before this worker died."""
+        trainee, step = self._trainee, self._last_unconfirmed_step()
+        if step is not None:
+            trainee.context.step = step
+            with trainee.post.rescue.reading():
+                trainee.hooks.call("post_update")
+            trainee.context.step, trainee.hooked_step = trainee.progress.step, step
+        anyone(True)  # nothing is saved before all have done so
+
+    def _last_unconfirmed_step(self) -> int | None:
+        """Return this worker's last counted step, unless its hooks are known to have run."""
+        trainee, post = self._trainee, self._trainee.post
+        steps = post.origin.course.get("unconfirmed", {}) if post.origin else {}
+        step = steps.get(str(post.name))
+        is_missing = step is not None and trainee.hooked_step < step
+        if not self._is_async:  # hooks may use collectives, so all run them or none
+            [is_missing] = anyone(is_missing)
+            step = max(steps.values(), default=None)
+        return step if is_missing else None
 
     def _next_work(self) -> Work | None:
         trainee = self._trainee
@@ -96,10 +119,11 @@ class ParameterServerWorker(Strategy):
         trainee.timeline.waited(client.reply["held"])
         with trainee.post.rescue.changing():
             self._catch_up()
-            trainee.stepped(trainee.progress.step, own if order.applied else Tally())
             if order.applied:
                 trainee.context.loss = own.loss if self._is_async else client.reply["loss"]
-                trainee.hooks.call("post_update")
+            counted = own if order.applied else Tally()
+            trainee.stepped(trainee.progress.step, counted, call_hooks=order.applied)
+            trainee.hooked_step = trainee.progress.step
         return order
 
     def _rates(self) -> list[Message]:
