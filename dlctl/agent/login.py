@@ -26,6 +26,7 @@ class Login(NamedTuple):
     path: list[str]
     """Without the folders of PYTHONPATH, which a run may set to something else."""
     error: str | None = None
+    """Why some or all of the login's settings may be missing."""
 
 
 def current() -> Login:
@@ -36,7 +37,7 @@ def current() -> Login:
 def read() -> Login:
     """Asks a login shell. If none answers, this process's environment comes with the reason."""
     shell = os.environ.get("SHELL") or "sh"
-    problem = f"`{shell} -l` ended before it could run {sys.executable}"
+    problem = None
     with tempfile.NamedTemporaryFile("r") as dump:
         command = shlex.join([sys.executable, "-c", _DUMP, dump.name])
         # Interactive first, as most ~/.bashrc files return early otherwise. csh refuses that.
@@ -44,13 +45,16 @@ def read() -> Login:
             try:
                 _run([shell, *options], command)
             except subprocess.TimeoutExpired:
-                problem = f"`{shell} -l` did not finish within {_TIMEOUT_SECONDS:g} s"
+                started = shlex.join([shell, *options[:2]])
+                problem = f"`{started}` did not finish within {_TIMEOUT_SECONDS:g} s"
             except OSError as error:
                 problem = f"{shell} cannot be started: {error.strerror}"
             with contextlib.suppress(ValueError):
                 dump.seek(0)
-                return _login(*json.load(dump))
-    return current()._replace(error=problem)
+                return _login(*json.load(dump))._replace(error=problem)
+    return current()._replace(
+        error=problem or f"`{shell} -l` ended before it could run {sys.executable}"
+    )
 
 
 def _run(shell: list[str], command: str) -> None:

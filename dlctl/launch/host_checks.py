@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from dlctl.errors import HostError, together
 from dlctl.hosts.host import Host
@@ -13,9 +14,11 @@ def check_gpus(hosts: Sequence[Host], on_gpus: Collection[str], cpu_hint: str) -
     errors = []
     for host in (host for host in hosts if host.name in on_gpus):
         try:
-            # A torch that is about to be replaced says nothing about the GPUs.
-            if host.keeps_torch or host.gpu_report.error:
-                host.resources.check_gpus(host.name, host.settings.devices, cpu_hint)
+            resources, report = host.resources, host.gpu_report
+            if not host.keeps_torch:  # choose_torch judges the torch that it will get
+                gpus = dict.fromkeys(report.gpus)
+                resources = replace(resources, gpus=gpus, gpu_error=report.error)
+            resources.check_gpus(host.name, host.settings.devices, cpu_hint)
         except HostError as error:
             errors.append(error)
     if errors:
@@ -24,7 +27,7 @@ def check_gpus(hosts: Sequence[Host], on_gpus: Collection[str], cpu_hint: str) -
 
 def host_warnings(host: Host) -> Iterator[str]:
     if error := host.facts["login_error"]:
-        yield f"{host.name}: tasks do not get the variables of its login, because {error}"
+        yield f"{host.name}: tasks may lack variables of its login, because {error}"
     if hidden := host.facts["hidden_packages"]:
         yield (
             f"{host.name}: tasks cannot import its {', '.join(hidden)}, built for another torch; "

@@ -21,6 +21,7 @@ from tests.support.gpu_hosts import (
     write_nvidia_smi,
 )
 from tests.support.lab import Lab
+from tests.support.wheels import write_wheel
 
 CUDA_13 = torch_files("2.13.0+cu130", "13.0")
 FULL = A100._replace(used_mib=80_000)
@@ -129,6 +130,24 @@ def test_an_unfit_host_is_refused_and_gets_nothing(
     assert (outcome.code, words in outcome.stderr) == (4, True), outcome
     assert "--set 'environment.requirements=[torch==" in outcome.stderr
     assert [path for path in (home / ".cache").rglob("*") if path.is_file()] == []
+
+
+def test_a_pin_replaces_a_modules_torch_that_cannot_use_the_gpus(own_lab, set_up, tmp_path):
+    write_wheel(index := tmp_path / "index", "torch", "2.10.0", torch_files("2.10.0+cu128", "12.8"))
+    set_up("h1", CUDA_13, [V100], "535.104.05", f"PIP_FIND_LINKS={index} UV_FIND_LINKS={index}")
+    (folder := tmp_path / "project").mkdir()
+    (folder / "a.py").write_text("import torch; print('uses', torch.__version__)")
+    train = [
+        "train",
+        "a.py",
+        "--hosts=h1",
+        "--set=environment.requirements=[torch>=2.6,torch<2.13]",
+    ]
+    absent = own_lab.dlctl(*train, "--set=cluster.defaults.devices=[cuda:1]", cwd=folder)
+    assert ("h1 has no cuda:1" in absent.stderr, "installing" in absent.stdout) == (True, False)
+    outcome = own_lab.dlctl(*train, cwd=folder)
+    assert (outcome.code, "uses 2.10.0+cu128" in outcome.stdout) == (0, True), outcome
+    assert "worker:0 on h1, cuda:0" in outcome.stdout
 
 
 def test_a_failing_nvidia_smi_is_an_error_unless_cpus_are_asked_for(own_lab, set_up, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -139,3 +140,11 @@ def test_from_env_with_a_bad_variable(monkeypatch, value):
     monkeypatch.setenv("TF_CONFIG", value)
     with pytest.raises(dlctl.SpecError, match="TF_CONFIG"):
         dlctl.Server.from_env()
+
+
+def test_an_interface_in_nccls_own_file_is_not_overridden(tmp_path, monkeypatch):
+    (tmp_path / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=ib0\n")
+    monkeypatch.setattr(os, "environ", {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf")})
+    with dlctl.Server.local() as server:
+        server.init_process_group()
+    assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ.get("NCCL_SOCKET_IFNAME")) == ("lo", None)
