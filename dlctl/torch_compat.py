@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -143,3 +144,9 @@ def tracing_dispatch_key() -> str:
     """
     fake: Any = torch._C._parse_dispatch_key("Fake")
     return "Negative" if torch._C._dispatch_has_backend_fallback(fake) else "Fake"
+
+
+def generated_source_files() -> list[str]:
+    """List the modules that importing torch wrote to a temporary folder, as older releases do."""
+    file = getattr(sys.modules.get("_remote_module_non_scriptable"), "__file__", None)
+    return [file] if file else []

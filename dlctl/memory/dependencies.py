@@ -31,7 +31,7 @@ class Watcher:
 
         type(os.environ).__getitem__ = watched  # type: ignore[method-assign]
 
-    def record(self, also: Iterable[str]) -> dict[str, Any]:
+    def record(self, also: Iterable[str], without: Iterable[str] = ()) -> dict[str, Any]:
         self._watching = False
         modules = [vars(module) for module in list(sys.modules.values()) if module is not None]
         imported = {
@@ -40,7 +40,7 @@ class Watcher:
         # A package that is installed later may change the path that a library takes.
         installed = [folder for folder in sys.path if folder.endswith("-packages")]
         found = (*self._read, *imported, *installed, *also)
-        paths = {os.path.abspath(path) for path in found if path}
+        paths = {os.path.abspath(path) for path in found if path}.difference(without)
         kept = sorted(p for p in paths if not p.startswith(_PASSING) and "__pycache__" not in p)
         return {"paths": kept, "variables": sorted(self._variables)}
 

@@ -34,6 +34,7 @@ def _reply(project: Path, requests: queue.SimpleQueue[str]) -> dict[str, Any]:
     gc.disable()  # a fifth of torch's import is spent collecting nothing
     import torch._dynamo  # noqa: F401  # optimizers import it, and tasks are forked with it
 
+    from dlctl import torch_compat
     from dlctl.memory.estimator import answer
     from dlctl.model.factories import enter_project
     from dlctl.spec.references import named_paths
@@ -49,7 +50,8 @@ def _reply(project: Path, requests: queue.SimpleQueue[str]) -> dict[str, Any]:
     except DlctlError as error:
         return {"error": error.to_record()}
     named = named_paths(RunConfig.from_yaml(request["config"]), project)
-    return {"estimate": estimate, "dependencies": watcher.record(named)}
+    dependencies = watcher.record(named, without=torch_compat.generated_source_files())
+    return {"estimate": estimate, "dependencies": dependencies}
 
 
 def _read_until_closed(incoming: TextIO, requests: queue.SimpleQueue[str]) -> None:
