@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from dlctl.errors import HostError
 from dlctl.spec.address import LOCALHOST
 from dlctl.spec.cluster import HostSettings
+from dlctl.transport.handover import NeedsOpenSshError
 from dlctl.transport.openssh import open_with_ssh
 from dlctl.transport.process import ProcessStream
+from dlctl.transport.ssh_options import has_openssh
 from dlctl.transport.stream import Stream
 from dlctl.transport.terminal import Terminal
 
@@ -35,6 +37,8 @@ class Dialer:
         """Of the key files that have been unlocked."""
         self.terminal, self._accept_new_keys = terminal, accept_new_keys
         self._client: SshClient | None = None
+        self._handed_over: set[str] = set()
+        """Hosts that the system's ssh has logged in to, because paramiko could not."""
         self._making = threading.Lock()
 
     def answers(self) -> dict[str, Any]:
@@ -43,7 +47,7 @@ class Dialer:
 
     def check_unattended(self, host: str, settings: HostSettings) -> None:
         """The system's ssh may have been given a password, which no other process has."""
-        if self.terminal and settings.transport == "openssh":
+        if self.terminal and (settings.transport == "openssh" or host in self._handed_over):
             try:
                 Dialer(**self.answers()).open(host, settings, "exit").close()
             except HostError as error:
@@ -58,7 +62,18 @@ class Dialer:
             return ProcessStream(["/bin/sh", "-c", command])
         if settings.transport == "openssh":
             return open_with_ssh(host, settings, command, self.terminal, self._accept_new_keys)
-        return self._paramiko().open(host, settings, command)
+        try:
+            return self._paramiko().open(host, settings, command)
+        except NeedsOpenSshError as error:
+            if not has_openssh():
+                raise
+            reason = error.reason
+        self._handed_over.add(host)
+        try:
+            return open_with_ssh(host, settings, command, self.terminal, self._accept_new_keys)
+        except HostError as error:
+            error.hints.append(f"the system's ssh was used, as {reason} needs it")
+            raise
 
     def _paramiko(self) -> SshClient:
         with self._making:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import paramiko
 
-from dlctl.transport.ssh_config import CONNECT_SECONDS, Destination
+from dlctl.transport.ssh_config import Destination
 
 WINDOW_BYTES = 8 << 20
 LogIn = Callable[[Destination, contextlib.ExitStack], paramiko.Transport]
@@ -34,16 +34,16 @@ class Jumps:
         self._changing = threading.Lock()
 
     @contextlib.contextmanager
-    def tunnel(self, jump: Destination, hostname: str, port: int) -> Iterator[paramiko.Channel]:
+    def tunnel(self, jump: Destination, target: Destination) -> Iterator[paramiko.Channel]:
         with self._using(jump) as shared:
             transport = shared.transport.result()
             try:
                 channel = transport.open_channel(
                     "direct-tcpip",
-                    (hostname, port),
+                    (target.hostname, target.port),
                     ("127.0.0.1", 0),
                     window_size=WINDOW_BYTES,
-                    timeout=CONNECT_SECONDS,
+                    timeout=target.connect_seconds,
                 )
             except (paramiko.SSHException, OSError, EOFError) as error:
                 reason = getattr(error, "text", "no answer").lower()

@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dlctl.errors import HostError
-from dlctl.transport.ssh_config import OPENSSH_HINT, Destination
+from dlctl.transport.handover import NeedsOpenSshError
+from dlctl.transport.ssh_config import Destination
 from dlctl.transport.terminal import Terminal
 
 
@@ -31,12 +32,12 @@ class _Entry:
 
 
 class UnknownKeyError(HostError):
-    def __init__(self, destination: Destination, key_type: str, key: bytes, hint: str) -> None:
+    def __init__(self, destination: Destination, key_type: str, key: bytes) -> None:
         name = destination.name
         super().__init__(
             f"{name}: its host key is unknown: {destination.known_as} is not in known_hosts",
             f"it offered {_fingerprint(key_type, key)}",
-            hint or f"if that is right, {destination.how_to_trust}",
+            f"if that is right, {destination.how_to_trust}",
             host=name,
         )
         self.destination, self.key_type, self.key = destination, key_type, key
@@ -58,7 +59,7 @@ class KnownHosts:
         host, known_as = destination.name, destination.known_as
         entries = list(_entries_for(destination))
         offered = f"it offered {_fingerprint(key_type, key)}"
-        if revoked := next((e for e in entries if (e.marker, e.key) == ("@revoked", key)), None):
+        if revoked := next((e for e in _revocations(destination) if e.key == key), None):
             raise HostError(
                 f"{host}: its host key is revoked in {revoked.file}:{revoked.line}",
                 f"{offered}; ask its administrator for a new key",
@@ -67,6 +68,8 @@ class KnownHosts:
         trusted = [entry for entry in entries if not entry.marker]
         if any(entry.key == key for entry in trusted) or self._answers.get((known_as, key)):
             return
+        if any(entry.marker == "@cert-authority" for entry in entries):
+            raise NeedsOpenSshError(host, "its @cert-authority line in known_hosts")
         if other := next(iter(trusted), None):
             remove = shlex.join(["ssh-keygen", "-f", other.file, "-R", known_as])
             raise HostError(
@@ -75,13 +78,10 @@ class KnownHosts:
                 f"if the host was reinstalled, forget the old key with: {remove}",
                 host=host,
             )
-        markers = {entry.marker for entry in _portless_entries(destination) if entry.key == key}
-        if "" in markers and "@revoked" not in markers:
+        if any((entry.marker, entry.key) == ("", key) for entry in _portless_entries(destination)):
             return
         if not (self._accept_new or destination.new_keys == "accept"):
-            has_authority = any(entry.marker == "@cert-authority" for entry in entries)
-            hint = f"to check its certificate, {OPENSSH_HINT}" if has_authority else ""
-            raise UnknownKeyError(destination, key_type, key, hint)
+            raise UnknownKeyError(destination, key_type, key)
         self._add(destination, key_type, key)
 
     def ask(self, unknown: UnknownKeyError, terminal: Terminal) -> bool:
@@ -113,6 +113,15 @@ class KnownHosts:
             with path.open("ab") as file:
                 unended = file.tell() and not path.read_bytes().endswith(b"\n")
                 file.write(b"\n" * unended + f"{name} {key_type} {_text(key)}\n".encode())
+
+
+def has_revoked_keys(destination: Destination) -> bool:
+    return bool(_revocations(destination))
+
+
+def _revocations(destination: Destination) -> list[_Entry]:
+    entries = [*_entries_for(destination), *_portless_entries(destination)]
+    return [entry for entry in entries if entry.marker == "@revoked"]
 
 
 def _text(data: bytes) -> str:

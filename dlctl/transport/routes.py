@@ -9,6 +9,7 @@ import time
 
 from dlctl.transport.background import in_background
 from dlctl.transport.process import ProcessStream
+from dlctl.transport.ssh_config import Destination
 
 
 def seconds_until(deadline: float) -> float:
@@ -19,9 +20,20 @@ def start_proxy(command: str) -> ProcessStream:
     return ProcessStream(["/bin/sh", "-c", f"exec {command}"])
 
 
-def dial(hostname: str, port: int, deadline: float) -> socket.socket:
+def dial(destination: Destination) -> socket.socket:
+    """Connect by TCP, in as many tries as ConnectionAttempts allows, a second apart."""
+    for _ in range(destination.number("ConnectionAttempts", 1) - 1):
+        with contextlib.suppress(OSError):
+            return _dial_once(destination)
+        time.sleep(1)
+    return _dial_once(destination)
+
+
+def _dial_once(destination: Destination) -> socket.socket:
+    deadline = time.monotonic() + destination.connect_seconds
+    wanted = destination.hostname, destination.port, destination.address_family
     # getaddrinfo has no timeout of its own.
-    lookup = in_background(socket.getaddrinfo, hostname, port, type=socket.SOCK_STREAM)
+    lookup = in_background(socket.getaddrinfo, *wanted, type=socket.SOCK_STREAM)
     try:
         found = lookup.result(seconds_until(deadline))
     except (concurrent.futures.TimeoutError, UnicodeError):

@@ -9,14 +9,17 @@ import threading
 import time
 
 import paramiko
+from paramiko.ssh_exception import IncompatiblePeer
 
 from dlctl.errors import HostError
 from dlctl.spec.cluster import HostSettings
+from dlctl.transport.algorithms import is_too_short, restrict
+from dlctl.transport.handover import NeedsOpenSshError, check_paramiko_suffices
 from dlctl.transport.jumps import WINDOW_BYTES, Jumps, NotForwarded
 from dlctl.transport.known_hosts import KnownHosts, UnknownKeyError
 from dlctl.transport.orderly import OrderlyTransport
 from dlctl.transport.process import ProcessStream
-from dlctl.transport.routes import dial, seconds_until, start_proxy
+from dlctl.transport.routes import dial, start_proxy
 from dlctl.transport.ssh_config import CONNECT_SECONDS, Destination, resolve
 from dlctl.transport.ssh_keys import Keyring, KeysRefusedError
 from dlctl.transport.stream import Stream
@@ -62,14 +65,18 @@ class SshClient:
         with contextlib.ExitStack() as ending:
             try:
                 destination = resolve(name, settings)
+                check_paramiko_suffices(destination)
                 transport = self._log_in(destination, ending)
-                channel = transport.open_session(WINDOW_BYTES, timeout=CONNECT_SECONDS)
+                channel = transport.open_session(WINDOW_BYTES, timeout=transport.auth_timeout)
                 channel.exec_command(command)
             except _FAILURES as error:
                 raise _explain(error, destination) from None
             except HostError as error:
                 if error.host == name:
                     raise
+                if isinstance(error, NeedsOpenSshError):
+                    reason = f"{error.reason}, for its jump host {error.host},"
+                    raise NeedsOpenSshError(name, reason) from None
                 problem = f"{name}: its jump host {error.message}"
                 raise HostError(problem, *error.hints, host=name) from None
             stream = SshStream(channel, ending.pop_all())
@@ -78,6 +85,8 @@ class SshClient:
 
     def _log_in(self, destination: Destination, ending: contextlib.ExitStack) -> paramiko.Transport:
         """A question is asked between two connections, as sshd would not wait for the answer."""
+        is_batch = destination.option("BatchMode").lower() == "yes"
+        terminal = None if is_batch else self._terminal
         while True:
             try:
                 with contextlib.ExitStack() as attempt:
@@ -86,13 +95,13 @@ class SshClient:
                     return transport
             except UnknownKeyError as error:
                 is_own = error.destination == destination
-                if not (is_own and self._terminal and self._known.ask(error, self._terminal)):
+                if not (is_own and terminal and self._known.ask(error, terminal)):
                     raise
             except KeysRefusedError as error:
                 is_own = error.host == destination.name
-                if not (
-                    is_own and self._terminal and self._keys.unlock(error.locked, self._terminal)
-                ):
+                if is_own and destination.has_control_master:
+                    raise NeedsOpenSshError(destination.name, "its ControlMaster") from None
+                if not (is_own and terminal and self._keys.unlock(error.locked, terminal)):
                     raise
             except _FAILURES as error:
                 raise _explain(error, destination) from None
@@ -103,40 +112,45 @@ class SshClient:
                 try:
                     transport = self._shake_hands(destination, ending)
                     break
+                except IncompatiblePeer:
+                    reason = "a server that shares no algorithm with paramiko and ssh_config"
+                    raise NeedsOpenSshError(destination.name, reason) from None
                 except (paramiko.SSHException, EOFError, ConnectionResetError):
                     if attempt == ATTEMPTS:
                         raise
                     time.sleep(0.2 * attempt)
             key = transport.get_remote_server_key()
+            if is_too_short(key, destination):
+                raise HostError(
+                    f"{destination.name}: its RSA host key has only {key.get_bits()} bits",
+                    "ask its administrator for a longer key, or lower RequiredRSASize",
+                    host=destination.name,
+                )
             self._known.check(destination, key.get_name(), key.asbytes())
-            transport.auth_timeout = CONNECT_SECONDS
+            transport.auth_timeout = max(CONNECT_SECONDS, destination.connect_seconds)
             self._keys.authenticate(transport, destination)
         return transport
 
     def _shake_hands(
         self, destination: Destination, ending: contextlib.ExitStack
     ) -> paramiko.Transport:
-        where, proxy = (destination.hostname, destination.port), None
+        proxy = None
         route: socket.socket | paramiko.Channel
         if destination.jump:
-            route = ending.enter_context(self._jumps.tunnel(destination.jump, *where))
-        deadline = time.monotonic() + CONNECT_SECONDS
+            route = ending.enter_context(self._jumps.tunnel(destination.jump, destination))
         if destination.proxy_command:
             proxy = ending.enter_context(contextlib.closing(start_proxy(destination.proxy_command)))
             route = proxy.socket
         elif not destination.jump:
-            route = dial(*where, deadline)
+            route = ending.enter_context(dial(destination))
         transport = OrderlyTransport(route)
         ending.callback(_close, transport)
-        # A host has several keys: ask first for a kind that known_hosts can vouch for.
-        known, options = self._known.key_types(destination), transport.get_security_options()
-        options.key_types = sorted(
-            options.key_types,
-            key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in known,
-        )
+        restrict(transport, destination, self._known.key_types(destination))
+        # paramiko's own limits must not end the wait first.
+        transport.banner_timeout = transport.handshake_timeout = destination.connect_seconds + 5
         settled = threading.Event()
         transport.start_client(settled)
-        if not settled.wait(seconds_until(deadline)):
+        if not settled.wait(destination.connect_seconds):
             raise TimeoutError
         if not transport.is_active():
             raise _why_closed(transport, proxy)
@@ -163,8 +177,11 @@ def _explain(error: Exception, destination: Destination) -> HostError:
     elif isinstance(error, socket.gaierror):
         problem = f"the name {destination.hostname} does not resolve"
         check = "check its spelling, or give it a HostName in ~/.ssh/config"
+        if destination.address_family:
+            problem += f" with AddressFamily {destination.option('AddressFamily')}"
     elif isinstance(error, TimeoutError):
-        problem = f"no SSH answer from {where} in {CONNECT_SECONDS} s"
+        problem = f"no SSH answer from {where} in {destination.connect_seconds} s"
+        check += ", or raise ConnectTimeout in ~/.ssh/config"
     elif isinstance(error, ConnectionRefusedError):
         problem = f"{where} refused the connection"
         check = "start its sshd, or set ssh_port: a port in a task's address is not SSH's"

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import getpass
+import hashlib
+import math
 import os
-import pwd
 import re
 import shlex
-import shutil
 import socket
-import subprocess
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,10 +18,18 @@ from dlctl.errors import HostError
 from dlctl.spec.address import Address
 from dlctl.spec.base import Problem
 from dlctl.spec.cluster import HostSettings
+from dlctl.spec.units import parse_duration
+from dlctl.transport.ssh_options import (
+    Options,
+    ask_openssh,
+    has_openssh,
+    read_options,
+    ssh_arguments,
+)
 
 CONNECT_SECONDS = 10
 OPENSSH_HINT = "`transport: openssh` in the cluster spec has the system's ssh log in"
-_RESOLVE_SECONDS = 5
+_FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 _MOST_JUMPS = 16
 _DEFAULT_KEYS = ["~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa"]
 _NewKeys = Literal["accept", "ask", "refuse"]
@@ -32,6 +38,8 @@ _NEW_KEYS: dict[str, _NewKeys] = {"ask": "ask", "yes": "refuse", "true": "refuse
 
 @dataclass(frozen=True)
 class Destination:
+    """A host with all that is needed to log in to it."""
+
     name: str
     """As the spec has it, which may be an alias."""
     hostname: str
@@ -48,8 +56,34 @@ class Destination:
     new_keys: _NewKeys
     hashes_names: bool
     proxy_command: str | None
+    arguments: tuple[str, ...]
+    """What the system's ssh must be told to see the same options."""
+    options: Options = field(compare=False, repr=False)
     jump: Destination | None = None
     """The host through which it is reached."""
+
+    def option(self, keyword: str, default: str = "") -> str:
+        return self.options.get(keyword.lower(), [default])[0]
+
+    def number(self, keyword: str, default: int) -> int:
+        return int(text) if (text := self.option(keyword)).isdecimal() else default
+
+    @property
+    def connect_seconds(self) -> int:
+        try:
+            return math.ceil(parse_duration(self.option("ConnectTimeout")))
+        except Problem:  # none or 0, with which ssh would wait for ever
+            return CONNECT_SECONDS
+
+    @property
+    def address_family(self) -> socket.AddressFamily:
+        return _FAMILIES.get(self.option("AddressFamily").lower(), socket.AF_UNSPEC)
+
+    @property
+    def has_control_master(self) -> bool:
+        """Whether ssh holds an open connection to it, which needs no new login."""
+        path = self.option("ControlPath")
+        return bool(path) and os.path.exists(path)
 
     @property
     def is_tunnelled(self) -> bool:
@@ -82,22 +116,11 @@ def resolve(name: str, settings: HostSettings) -> Destination:
     return _routed(name, settings, None, 0)
 
 
-def ssh_arguments(settings: HostSettings) -> list[str]:
-    """What ssh has to be told so that it sees what dlctl does."""
-    arguments = []
-    if Path.home() != _account_home():  # ssh takes no notice of $HOME, as all else does
-        config = _path("~/.ssh/config")
-        arguments += ["-F", str(config) if config.is_file() else os.devnull]
-    arguments += ["-l", settings.user] if settings.user else []
-    arguments += ["-p", str(settings.ssh_port)] if settings.ssh_port else []
-    return arguments + (["-i", str(_path(key))] if (key := settings.identity_file) else [])
-
-
 def _routed(name: str, settings: HostSettings, via: list[str] | None, depth: int) -> Destination:
     """As in OpenSSH, only the first hop of a chain is reached by its own ProxyJump."""
-    options = _ask_openssh(name, settings) if shutil.which("ssh") else _read_config(name)
-    destination = _destination(name, settings, options)
-    own = options.get("proxyjump", ["none"])[0]
+    arguments = ssh_arguments(name, settings)
+    destination = _destination(name, settings, arguments, read_options(name, arguments))
+    own = _with_tokens(destination.option("ProxyJump", "none"), destination)
     if not (hops := via or ([] if own == "none" else own.split(","))):
         return destination
     if depth == _MOST_JUMPS:
@@ -114,91 +137,77 @@ def _routed(name: str, settings: HostSettings, via: list[str] | None, depth: int
 
 
 def _destination(
-    name: str, settings: HostSettings, options: Mapping[str, list[str]]
+    name: str, settings: HostSettings, arguments: list[str], options: Options
 ) -> Destination:
     def first(option: str, default: str = "") -> str:
         return options[option][0] if options.get(option) else default
 
     hostname, port = first("hostname", name), settings.ssh_port or int(first("port", "22"))
-    user, alias = settings.user or first("user") or getpass.getuser(), first("hostkeyalias")
-    tokens = {"h": hostname, "p": str(port), "r": user, "n": name, "k": alias or name}
-    tokens |= {"d": str(Path.home()), "u": getpass.getuser(), "i": str(os.getuid())}
-    tokens |= {"l": socket.gethostname(), "L": socket.gethostname().partition(".")[0], "%": "%"}
-
-    def expanded(text: str, quote: Callable[[str], str] = str) -> str:
-        return re.sub("%(.)", lambda m: quote(tokens[m[1]]) if m[1] in tokens else m[0], text)
-
-    def paths(texts: list[str]) -> tuple[Path, ...]:
-        return tuple(_path(os.path.expandvars(expanded(text))) for text in texts if text != "none")
-
-    # `ssh -G` joins these with spaces, which a path may hold too.
-    known_hosts = re.split(" (?=[/~])", first("userknownhostsfile", "~/.ssh/known_hosts"))
-    known_hosts += re.split(" (?=[/~])", first("globalknownhostsfile", "/etc/ssh/ssh_known_hosts"))
-    agent = first("identityagent", "SSH_AUTH_SOCK").replace("SSH_AUTH_SOCK", "$SSH_AUTH_SOCK", 1)
-    own_key = [_path(settings.identity_file)] if settings.identity_file else []
-    command = first("proxycommand", "none")
-    return Destination(
+    # Tokens are made from these fields, so the fields that hold tokens are filled in afterwards.
+    host = Destination(
         name=name,
         hostname=hostname,
         port=port,
-        user=user,
+        user=settings.user or first("user") or getpass.getuser(),
+        identity_files=(),
+        certificate_files=(),
+        identities_only=first("identitiesonly").lower() == "yes",
+        agent_socket=None,
+        known_hosts_files=(),
+        known_as=first("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}"),
+        new_keys=_NEW_KEYS.get(first("stricthostkeychecking", "ask").lower(), "accept"),
+        hashes_names=first("hashknownhosts").lower() == "yes",
+        proxy_command=None,
+        arguments=tuple(arguments),
+        options=options,
+    )
+
+    def paths(texts: list[str]) -> tuple[Path, ...]:
+        named = (text for text in texts if text != "none")
+        return tuple(_path(os.path.expandvars(_with_tokens(text, host))) for text in named)
+
+    known_hosts = [
+        *_file_names(first("userknownhostsfile", "~/.ssh/known_hosts")),
+        *_file_names(first("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")),
+    ]
+    agent = first("identityagent", "SSH_AUTH_SOCK").replace("SSH_AUTH_SOCK", "$SSH_AUTH_SOCK", 1)
+    own_key = [_path(settings.identity_file)] if settings.identity_file else []
+    command = first("proxycommand", "none")
+    return replace(
+        host,
         identity_files=(*own_key, *paths(options.get("identityfile", _DEFAULT_KEYS))),
         certificate_files=paths(options.get("certificatefile", [])),
-        identities_only=first("identitiesonly") == "yes",
         agent_socket=next(map(str, paths([agent.replace("$$", "$")])), None),
         known_hosts_files=paths(known_hosts),
-        known_as=alias or (hostname if port == 22 else f"[{hostname}]:{port}"),
-        new_keys=_NEW_KEYS.get(first("stricthostkeychecking", "ask").lower(), "accept"),
-        hashes_names=first("hashknownhosts") == "yes",
-        proxy_command=None if command == "none" else expanded(command, shlex.quote),
+        proxy_command=None if command == "none" else _with_tokens(command, host, shlex.quote),
     )
 
 
-def _ask_openssh(name: str, settings: HostSettings) -> dict[str, list[str]]:
-    """`ssh -G` prints the options that it would use, Include and Match resolved."""
-    arguments = ssh_arguments(settings.model_copy(update={"identity_file": None}))
-    try:
-        done = subprocess.run(
-            ["ssh", "-G", "-T", *arguments, "--", name],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="surrogateescape",
-            timeout=_RESOLVE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        problem = f"`ssh -G {name}` gave no answer in {_RESOLVE_SECONDS} s"
-        raise HostError(f"{name}: {problem}", "check ~/.ssh/config", host=name) from None
-    if done.returncode:
-        problem = done.stderr.strip().partition("\n")[0]
-        raise HostError(f"{name}: {problem}", "correct ~/.ssh/config", host=name)
-    options = defaultdict(list)
-    for line in done.stdout.splitlines():
-        option, _, value = line.partition(" ")
-        options[option].append(value.replace(f"{_account_home()}/.ssh/known_", "~/.ssh/known_"))
-    return dict(options)
+def _file_names(joined: str) -> Iterator[str]:
+    """Split a list that `ssh -G` has joined with spaces, which a path may also hold."""
+    for text in re.split(" (?=[/~])", joined):
+        words = text.split()
+        is_list = not os.path.exists(_path(text)) and any(os.path.isfile(_path(w)) for w in words)
+        yield from words if is_list else [text]
 
 
-def _read_config(name: str) -> dict[str, list[str]]:
-    import paramiko
+def _with_tokens(text: str, host: Destination, quote: Callable[[str], str] = str) -> str:
+    """Expand ssh_config's tokens, such as %h and %C."""
+    here = socket.gethostname()
+    tokens = {"h": host.hostname, "p": str(host.port), "r": host.user, "n": host.name, "%": "%"}
+    tokens |= {"d": str(Path.home()), "u": getpass.getuser(), "i": str(os.getuid())}
+    tokens |= {"k": host.option("HostKeyAlias", host.name), "l": here, "L": here.partition(".")[0]}
+    tokens["C"] = hashlib.sha1("".join(tokens[each] for each in "lhpr").encode()).hexdigest()
 
-    path, hint = _path("~/.ssh/config"), "install OpenSSH's client, which dlctl then asks"
-    try:
-        text = path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
-        # paramiko would pass over the one, and misjudge the other.
-        if word := re.search(r"(?im)^\s*(include|match)\b", text):
-            raise paramiko.SSHException(f"{word[1]} needs ssh")
-        found = paramiko.SSHConfig.from_text(re.sub(r"\s#.*", "", text)).lookup(name)
-    except (paramiko.SSHException, OSError) as error:
-        raise HostError(f"{name}: cannot read {path}: {error}", hint, host=name) from None
-    return {k: v if isinstance(v, list) else [v] for k, v in found.items() if v is not None}
+    def value(token: re.Match[str]) -> str:
+        # These two differ between OpenSSH's releases. Recent ones expand them in a ControlPath.
+        if token[1] in "Cj" and has_openssh():
+            asked = ask_openssh(host.name, [*host.arguments, f"-oControlPath=/{token[0]}"])
+            if (answer := asked["controlpath"][0][1:]) != token[0]:
+                return quote(answer)
+        return quote(tokens[token[1]]) if token[1] in tokens else token[0]
 
-
-def _account_home() -> Path:
-    try:
-        return Path(pwd.getpwuid(os.getuid()).pw_dir)
-    except KeyError:  # a container's user may have no account
-        return Path.home()
+    return re.sub("%(.)", value, text)
 
 
 def _path(text: str) -> Path:

@@ -13,6 +13,7 @@ from paramiko.agent import AgentKey, AgentSSH
 from paramiko.pkey import PublicBlob
 
 from dlctl.errors import HostError
+from dlctl.transport.algorithms import keyword_against
 from dlctl.transport.ssh_config import CONNECT_SECONDS, OPENSSH_HINT, Destination
 from dlctl.transport.terminal import Terminal
 
@@ -38,6 +39,9 @@ class Keyring:
         refusal = f"refused the keys for {destination.user}"
         with _agent_keys(destination.agent_socket) as held:
             for label, key in self._in_order(destination, held, locked, remarks):
+                if keyword := keyword_against(key, destination):
+                    remarks.append(f"{keyword} in ssh_config rules out {label}")
+                    continue
                 tried.append(label)
                 try:
                     more = transport.auth_publickey(destination.user, key)

@@ -17,38 +17,10 @@ from dlctl.hosts.bootstrap import open_channel
 from dlctl.spec.cluster import ClusterConfig, HostSettings
 from dlctl.transport.dialer import Dialer
 from tests.support import wait_until
-from tests.support.lab import Lab
-from tests.support.sshd import JUMP, OPENSSH, free_port, make_key
+from tests.support.sshd import OPENSSH, free_port, make_key
+from tests.transport.logins import configure, greet
 
 needs_openssh = pytest.mark.skipif(not OPENSSH, reason="needs OpenSSH")
-
-
-@pytest.fixture(scope="module")
-def own_lab(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("ssh"), hosts=["h1"]) as lab:
-        if OPENSSH:
-            lab.add_host("outer", settings=JUMP)
-            lab.add_host("inner", settings=JUMP)
-        yield lab
-
-
-@pytest.fixture
-def server(own_lab):
-    return own_lab.servers["h1"]
-
-
-@pytest.fixture(autouse=True)
-def ssh(own_lab, tmp_path, monkeypatch):
-    """A copy of the launcher's ~/.ssh, to change at will."""
-    monkeypatch.setenv("HOME", str(tmp_path))
-    return shutil.copytree(own_lab.home / ".ssh", tmp_path / ".ssh")
-
-
-@pytest.fixture(params=["paramiko", "openssh"])
-def transport(request):
-    if not shutil.which("ssh"):
-        pytest.skip("needs OpenSSH's client")
-    return request.param
 
 
 @pytest.fixture
@@ -61,20 +33,6 @@ def agent(tmp_path_factory, monkeypatch):
         wait_until(socket.exists)
         yield socket
         process.kill()
-
-
-def greet(name="h1", command="echo hello", dialer=None, **settings):
-    stream = (dialer or Dialer()).open(name, HostSettings(**settings), command)
-    try:
-        return (stream.receive(100).lstrip() or stream.receive(100)).lstrip()
-    finally:
-        stream.close()
-
-
-def configure(ssh, text):
-    """ssh takes known_hosts and keys from the account's home, whatever HOME says."""
-    own = f"Host *\n  UserKnownHostsFile {ssh}/known_hosts\n  IdentityFile {ssh}/id_ed25519\n"
-    (ssh / "config").write_text(f"{text}\n{(ssh / 'config').read_text()}{own}")
 
 
 def test_an_alias_with_and_without_openssh_to_resolve_it(monkeypatch):
@@ -200,7 +158,7 @@ def test_a_user_certificate_in_a_file_and_in_the_agent(server, ssh, agent, kind)
     assert greet(identity_file=str(ssh / "aside-id_ed25519")) == b"hello\n"
 
 
-def test_a_host_certificate_needs_the_systems_ssh(own_lab, ssh):
+def test_a_host_certificate_is_checked_by_the_systems_ssh(own_lab, ssh, monkeypatch):
     authority, host_key = make_key(ssh / "authority"), ssh / "host"
     make_key(host_key)
     subprocess.run(["ssh-keygen", "-qhs", ssh / "authority", "-I", "h", host_key], check=True)
@@ -208,9 +166,11 @@ def test_a_host_certificate_needs_the_systems_ssh(own_lab, ssh):
     port = own_lab.add_host("certified", known=False, settings=settings).port
     (ssh / "known_hosts").write_text(f"@cert-authority * {authority}\n")
     configure(ssh, "")
-    with pytest.raises(HostError, match="transport: openssh"):
-        greet("127.0.0.1", ssh_port=port)
+    assert greet("127.0.0.1", ssh_port=port) == b"hello\n"
     assert greet("127.0.0.1", ssh_port=port, transport="openssh") == b"hello\n"
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(HostError, match=r"@cert-authority .* needs the system's ssh"):
+        greet("127.0.0.1", ssh_port=port)
 
 
 def test_many_connections_at_once_to_one_server():
