@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from dlctl.launch.memory_report import memory_report
 from dlctl.spec.yaml_text import load_yaml
 from tests.support.command import dlctl, events_of
 
@@ -45,13 +46,17 @@ def train(*settings, run_dir="run"):
 
 def test_a_run_trains_within_its_budget_by_the_auto_plan(folder):
     large = ["training.batch_size=16384", "data.train.args.count=16384", "training.steps=2"]
-    done = dlctl(*train(*large, "cluster.defaults.memory=480MiB", "cache.default=auto"), cwd=folder)
+    # Importing a CUDA build of torch takes far more RAM than importing a CPU build.
+    interpreter = memory_report(folder / "run.yaml").tightest.claims[0].parts["interpreter"]
+    budget = interpreter + (192 << 20)
+    settings = [*large, f"cluster.defaults.memory={budget >> 20}MiB", "cache.default=auto"]
+    done = dlctl(*train(*settings), cwd=folder)
     assert done.code == 0, done
     cache = load_yaml((folder / "run/run.yaml").read_text())["cache"]
     assert cache["default"] == "device" and set(cache["layers"].values()) == {"none"}
     [report] = [event["report"] for event in events_of(folder / "run", "memory")]
     measured = max(event.get("peak_bytes") or 0 for event in events_of(folder / "run"))
-    assert measured <= report["required_bytes"] + report["headroom_bytes"] <= 480 << 20
+    assert measured <= report["required_bytes"] + report["headroom_bytes"] <= budget
 
 
 def test_cache_modes_change_no_weight_under_ddp(warm):
