@@ -53,12 +53,16 @@ def summarise(result: RunResult) -> None:
     rows = rows if result.steps else {}  # a script's are not known
     rows |= {"restarts": str(result.restarts)}
     rows |= {name: "not finite" if v is None else f"{v:.4g}" for name, v in result.metrics.items()}
+    if best := result.best:
+        rows["best step"] = f"{best['step']:,}"
+        rows |= {f"best.{name}": f"{value:.4g}" for name, value in best["metrics"].items()}
     cells = "".join(
         f"<tr><td>{_text(name)}</td><td>{value}</td></tr>" for name, value in rows.items()
     )
     said = [str(result.error["message"])] if result.error else []
     said += [*result.warnings, *result.advice]
-    blocks = [f"<h3>dlctl: {result.status}</h3>"]
+    missed_requirement = result.status == "succeeded" and result.error
+    blocks = [f"<h3>dlctl: {'failed' if missed_requirement else result.status}</h3>"]
     blocks += [f"<table>{cells}</table>"] if result.run_dir else []
     blocks += [f"<pre>{_text(chr(10).join(said))}</pre>"] if said else []
     with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:

@@ -30,11 +30,14 @@ def runs(json: JsonOption = False) -> None:
         chief = next(
             (n for n in ("eval_accuracy", "eval_loss", "loss") if n in state.metrics), None
         )
+        shown: dict[str, float] = {chief: state.metrics[chief]} if chief else {}
+        if best := state.best:
+            shown[f"best.{best['metric']}"] = best["value"]
         table.add_row(
             plain(state.folder.name),
             plain(state.status, STATUS_STYLES[state.status]),
             "" if state.script else f"{state.step:,}",
             time.strftime("%m-%d %H:%M", time.localtime(state.latest)),
-            plain(figures({chief: state.metrics[chief]}) if chief else ""),
+            plain(figures(shown)),
         )
     return console.print(table)

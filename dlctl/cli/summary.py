@@ -90,9 +90,8 @@ def print_ending(console: Console, state: RunState, run_file: Path | None = None
     rows = {"metrics": figures(state.metrics), "memory": _memory(state)}
     rows["restarts"] = str(state.restarts or "")
     rows["model"] = shortest(folder.model)
-    if best := state.best:
-        score = figures({best["metric"]: best["value"]})
-        rows["best"] = f"{shortest(folder.best)} ({score}, step {best['step']:,})"
+    if state.best:
+        rows["best"] = f"{shortest(folder.best)} ({_best(state)})"
     rows["outputs"] = shortest(folder.outputs) if folder.outputs.exists() else ""
     rows["report"] = shortest(folder.report)
     heading = Text.assemble(("succeeded", "bold green"), f" in {took}: {work}")
@@ -105,6 +104,10 @@ def print_ending(console: Console, state: RunState, run_file: Path | None = None
     unit = "steps" if training["steps"] else "epochs"
     longer = f"dlctl train --resume {typed(folder.path)} --set training.{unit}={2 * training[unit]}"
     commands = [(f"dlctl serve {typed(folder.path)}", "answer requests"), (longer, "train on")]
+    if state.best and state.best["step"] != state.step:
+        score = figures({state.best["metric"]: state.best["value"]})
+        commands.insert(0, (f"{commands[0][0]} --weights best", f"answer requests, at {score}"))
+        commands[1] = commands[1][0], "the same, with the last weights"
     if run_file and all(task.host == LOCALHOST for task in state.tasks.values()):
         commands.append((f"dlctl train {typed(run_file)} --hosts HOST1,HOST2", "on your machines"))
     if run_file:
@@ -128,6 +131,7 @@ def print_standing(console: Console, state: RunState) -> None:
     rows = {"progress": progress_line(state) if state.status == "running" else position(state)}
     rows = {"script": state.script} if state.script else rows
     rows |= {"metrics": figures(state.metrics), "restarts": str(state.restarts or "")}
+    rows["best"] = _best(state)
     rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""
     rows["error"] = state.failure["message"] if state.failure and state.status == "failed" else ""
     console.print(Text("\n").join([heading, *_rows(rows)]), soft_wrap=True)
@@ -139,6 +143,11 @@ def print_standing(console: Console, state: RunState) -> None:
         print_next(console, [(f"dlctl attach {run}", "watch it"), (f"dlctl stop {run}", "")])
     elif state.status != "succeeded":
         print_next(console, [(f"dlctl train --resume {run}", "go on"), (f"dlctl logs {run}", "")])
+
+
+def _best(state: RunState) -> str:
+    best = state.best_result
+    return f"{figures(best['metrics'])}, step {best['step']:,}" if best else ""
 
 
 def _rows(rows: dict[str, str]) -> list[Text]:

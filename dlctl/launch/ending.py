@@ -23,7 +23,8 @@ def views_of(config: AnyConfig, folder: RunFolder) -> list[Watcher]:
 
 
 def record_success(recorder: Recorder) -> None:
-    _record_end(recorder, "succeeded", missed(recorder.state.require, recorder.state.metrics))
+    state = recorder.state
+    _record_end(recorder, "succeeded", missed(state.require, state.requirable_metrics))
 
 
 @contextlib.contextmanager

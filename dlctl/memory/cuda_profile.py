@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dlctl.memory.cuda_autocast import HALVES, cast_tensors, cuda_autocast
 from dlctl.memory.kernel import Kernel
-from dlctl.model import learner
+from dlctl.model import optimizers
 
 aten = torch.ops.aten
 
@@ -36,11 +36,11 @@ def cuda_kernels(computing: bool) -> Iterator[None]:
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             for name in _GATES:
                 library.impl(f"{name}.input", functools.partial(_recurrent, name), "AutogradCPU")
-    fuses_on_cuda = functools.partial(learner.can_fuse, device_type="cuda")
+    fuses_on_cuda = functools.partial(optimizers.can_fuse, device_type="cuda")
     try:
         with (
             patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]),
-            patch.object(learner, "can_fuse", fuses_on_cuda),
+            patch.object(optimizers, "can_fuse", fuses_on_cuda),
             cuda_autocast(computing),
             patch.multiple(Tensor, cuda=_stay, to=_to_cpu(Tensor.to)),
             patch.multiple(nn.Module, cuda=_stay, to=_to_cpu(nn.Module.to)),

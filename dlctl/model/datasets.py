@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -33,6 +34,16 @@ class Examples:
         self.own_share = own_share
         """The factory took `rank`, so the data set holds this worker's examples only."""
         self._collate = collate
+        self.source = dataset.items if isinstance(dataset, RowStream) else dataset
+        """What the factory returned, while it is still being read. `data.storage` clears it."""
+        self.declared_length: int | None = None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            self.declared_length = len(dataset) or None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the epoch to a data set that asks for it, as Hugging Face's streams do."""
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
 
     @property
     def indexed(self) -> bool:
@@ -121,6 +132,7 @@ def _build_dataset(factory: Factory, key: KeyPath, rank: int, world_size: int) -
             key,
             f"{factory.factory} returned a DataLoader",
             "return its Dataset; training.batch_size and data.collate make the batches",
+            "for a sampler, return a data set that draws its own examples in set_epoch(epoch)",
         )
     if isinstance(dataset, str | Mapping) or not (
         is_indexed(dataset) or isinstance(dataset, Iterable)

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from dlctl import torch_compat
 from dlctl.errors import SettingError
 from dlctl.model.batches import to_device
-from dlctl.model.factories import build, parameter_names, resolve
+from dlctl.model.factories import build
+from dlctl.model.optimizers import build_optimizer, lay_out_alike, set_training
 from dlctl.model.randomness import seed_everything
 from dlctl.model.step import Step, StepResult
 from dlctl.model.tally import BatchLoss, Tally, numbers_in, read_floats, tally_of
 from dlctl.model.tensors import ModelTensors
-from dlctl.spec.roles import has_several_workers
 from dlctl.spec.run import RunConfig
 
 
@@ -40,62 +40,6 @@ def build_model(config: RunConfig) -> nn.Module:
         problem = f"{config.model.factory} returned {type(model).__name__}"
         raise SettingError(("model",), problem, "return a torch.nn.Module")
     return model
-
-
-def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimizer:
-    key = ("optimizer",)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not trainable:
-        hint = "at least one needs requires_grad=True"
-        raise SettingError(("model",), "the model has no parameters to train", hint)
-    factory = resolve(config.optimizer, key)
-    wants_model = parameter_names(factory)[:1] == ["model"]
-    faster = {"fused": True} if can_fuse(factory, config, trainable) else {}
-    optimizer = build(config.optimizer, key, model if wants_model else trainable, **faster)
-    if not hasattr(optimizer, "param_groups"):
-        problem = f"{config.optimizer.factory} returned {type(optimizer).__name__}"
-        raise SettingError(key, problem, "return one torch.optim.Optimizer")
-    return optimizer
-
-
-def can_fuse(
-    factory: Any, config: RunConfig, parameters: list[nn.Parameter], device_type: str | None = None
-) -> bool:
-    """Say whether to use torch's fused Adam, which is faster and makes no temporary copies.
-
-    Fusing changes the rounding, so one worker on a CPU does not fuse: it then gives exactly plain
-    PyTorch's result. `device_type` stands in for that of the parameters.
-    """
-    chosen = config.optimizer.args.keys() & {"fused", "foreach", "differentiable", "capturable"}
-    if chosen or factory not in (torch.optim.Adam, torch.optim.AdamW):
-        return False
-    device_types = {device_type or each.device.type for each in parameters}
-    if device_types == {"cuda"}:
-        return all(each.is_floating_point() for each in parameters)
-    return (
-        device_types == {"cpu"}
-        and has_several_workers(config)
-        and all(each.dtype == torch.float32 for each in parameters)
-        and all(nn.parameter.is_lazy(each) or each.is_contiguous() for each in parameters)
-    )
-
-
-def _lay_out_alike(parameter: Tensor, state: dict[str, Any]) -> None:
-    """A fused kernel takes its tensors to have one layout, with no gaps; a hook may set any."""
-    is_plain = parameter.is_contiguous()
-    if not is_plain and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
-        parameter.data = parameter.data.clone()
-
-    def differs(value: Any) -> bool:
-        if not isinstance(value, Tensor) or value.is_sparse or (is_plain and value.is_contiguous()):
-            return False
-        return value.shape == parameter.shape and value.stride() != parameter.stride()
-
-    if (gradient := parameter.grad) is not None and differs(gradient):
-        parameter.grad = torch.empty_like(parameter).copy_(gradient)
-    for name, value in state.items():
-        if differs(value):
-            state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _zero_if(condition: Tensor, gradient: Tensor) -> Tensor:
@@ -123,6 +67,7 @@ class Learner:
         self.device = device
         self.step = Step(config, device)
         self.optimizer = build_optimizer(config, model)
+        set_training(self.optimizer, True)
         self.scaler = torch.amp.GradScaler(device.type, enabled=config.training.precision == "fp16")
         self._read = read
         self._after_batch = contextlib.ExitStack()
@@ -169,6 +114,9 @@ class Learner:
         if batch.seed is not None:
             seed_everything(batch.seed)
         result = self.step(self.model, to_device(batch.data, self.device))
+        if result is None:
+            losses += [BatchLoss.skipped(batch.examples, self.device)] if batch.examples else []
+            return None
         weight = batch.examples if result.weight is None else result.weight
         if batch.examples:
             loss = result.loss.detach()
@@ -227,9 +175,11 @@ class Learner:
     def update(self) -> None:
         for group in (each for each in self.optimizer.param_groups if each.get("fused")):
             for each in group["params"]:
-                _lay_out_alike(each, self.optimizer.state.get(each, {}))
+                lay_out_alike(each, self.optimizer.state.get(each, {}))
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        if hasattr(self.optimizer, "zero_grad"):  # some keep gradients of their own
+            self.optimizer.zero_grad()
         self.model.zero_grad()
 
     def _gradients(self) -> list[Tensor]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dlctl.errors import TrainingError
 from dlctl.model.denominator import IGNORE_INDEX, LossWatcher
 from dlctl.model.factories import build_function
+from dlctl.model.keywords import keyword_arguments
 from dlctl.spec.run import RunConfig
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -65,12 +66,21 @@ class Step:
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._dtype)
 
-    def __call__(self, model: nn.Module, batch: Any, *, evaluating: bool = False) -> StepResult:
+    def __call__(
+        self, model: nn.Module, batch: Any, *, evaluating: bool = False
+    ) -> StepResult | None:
+        """Run the forward pass and the loss. None means that the batch is to be skipped."""
+        if batch is None and not self._custom:
+            return None
         watcher = LossWatcher(keep_scores=evaluating)
         with self.autocast():
             if self._custom:
                 with watcher:
-                    result = _read_step_result(self._custom(model, batch))
+                    returned = self._custom(model, batch)
+                if returned is None:
+                    return None
+                result = _read_step_result(returned)
+                del returned
             elif isinstance(batch, Mapping):
                 with watcher:
                     result = _read_model_result(*forward(model, batch))
@@ -106,7 +116,8 @@ class Step:
 def forward(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     """The model's outputs for a tuple or mapping batch, and the batch's targets."""
     if isinstance(batch, Mapping):
-        return model(**batch), batch.get("labels")
+        arguments = keyword_arguments(model, batch)
+        return model(**arguments), arguments.get("labels", batch.get("labels"))
     if isinstance(batch, tuple | list) and len(batch) >= 2:
         return model(*batch[:-1]), batch[-1]
     raise TrainingError(
@@ -118,6 +129,8 @@ def forward(model: nn.Module, batch: Any) -> tuple[Any, Any]:
 def scores_of(outputs: Any) -> Any:
     """What metrics are given of a mapping model's result: its logits, else all but its loss."""
     logits = _part(outputs, "logits")
+    if type(outputs) in (tuple, list) and outputs[1:] and getattr(outputs[0], "ndim", None) == 0:
+        return outputs[1]
     if logits is None and isinstance(outputs, Mapping):
         return {name: value for name, value in outputs.items() if name != "loss"}
     return outputs if logits is None else logits
@@ -129,6 +142,9 @@ def _part(outputs: Any, name: str) -> Any:
 
 def _read_model_result(outputs: Any, targets: Any) -> StepResult:
     loss = _part(outputs, "loss")
+    first = outputs[0] if type(outputs) in (tuple, list) and outputs else outputs
+    if loss is None and isinstance(first, Tensor) and not first.ndim:
+        loss = first  # as Hugging Face's models return it with return_dict=False
     if loss is None:
         raise TrainingError(
             f"the model was called as model(**batch), and its {type(outputs).__name__} has no loss",

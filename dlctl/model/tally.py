@@ -25,6 +25,11 @@ class BatchLoss(NamedTuple):
     loss: Tensor
     summed: bool
     means: dict[str, Any]
+    is_skipped: bool = False
+
+    @classmethod
+    def skipped(cls, examples: int, device: torch.device) -> BatchLoss:
+        return cls(examples, 0, torch.zeros((), device=device), False, {}, is_skipped=True)
 
     def weighted_loss(self) -> Tensor:
         """Return the batch's term in the step's loss. A mean over no targets is NaN: it adds 0."""
@@ -43,6 +48,8 @@ class Tally:
     weighted_loss: float = 0
     summed: bool = False
     weighted_means: dict[str, float] = field(default_factory=dict)
+    skipped: int = 0
+    """The batches that were None, or for which the step function returned None."""
 
     @property
     def loss(self) -> float | None:
@@ -68,6 +75,7 @@ def tally_of(losses: Sequence[BatchLoss], numbers: Sequence[float]) -> Tally:
         if not 0 <= weight < math.inf:
             raise TrainingError(f"step returned the weight {weight}", "return a count, 0 or more")
         tally.examples += batch.examples
+        tally.skipped += batch.is_skipped
         if weight == 0:
             continue
         tally.weight += weight

@@ -28,6 +28,8 @@ class RunResult:
     """The resolved run file, for a dry run."""
     memory: dict[str, Any] | None = None
     """The memory report, for a dry run."""
+    best: dict[str, Any] | None = None
+    """The `metric`, `value`, `step` and `metrics` of the best weights, if they are kept."""
 
     @classmethod
     def never_started(cls, error: DlctlError) -> RunResult:
@@ -42,6 +44,7 @@ class RunResult:
             "examples": self.examples,
             "restarts": self.restarts,
             "metrics": self.metrics,
+            "best": self.best,
             "error": self.error,
             "warnings": self.warnings,
             "advice": self.advice,

@@ -230,6 +230,20 @@ class RunState:
     def best_of(self, metric: str) -> float | None:
         return self.best["value"] if self.best and self.best["metric"] == metric else None
 
+    @property
+    def best_result(self) -> dict[str, Any] | None:
+        """This describes best.safetensors. Older runs recorded only the metric that chose it."""
+        if not (best := self.best):
+            return None
+        metrics = {**best.get("metrics", {}), best["metric"]: best["value"]}
+        return {key: best[key] for key in ("metric", "value", "step")} | {"metrics": metrics}
+
+    @property
+    def requirable_metrics(self) -> dict[str, float]:
+        """These are the figures that `--require` can name."""
+        of_best = self.best_result["metrics"] if self.best_result else {}
+        return self.metrics | {f"best.{name}": value for name, value in of_best.items()}
+
     def speaks_for_run(self, name: str) -> bool:
         """Whether this task's metrics are the run's."""
         task = self.tasks.get(name)
@@ -274,4 +288,5 @@ class RunState:
             error=self.error,
             warnings=list(self.warnings),
             advice=self.advice,
+            best=self.best_result,
         )

@@ -80,6 +80,15 @@ class OptimizerFactory(Factory):
 
 
 class SchedulerFactory(Factory):
-    interval: Annotated[Literal["step", "epoch"], one_of("step", "epoch")] = Field(
+    interval: Annotated[Literal["step", "epoch", "eval"], one_of("step", "epoch", "eval")] = Field(
         examples=["step (or epoch)"]
     )
+    metric: str | None = None
+    """What a scheduler such as ReduceLROnPlateau watches."""
+
+    @model_validator(mode="after")
+    def _metric_has_effect(self) -> SchedulerFactory:
+        if self.metric and self.interval == "step":
+            hint = "set interval to eval or epoch"
+            raise Problem("is not known at every step", hint, at=["metric"])
+        return self

@@ -45,6 +45,8 @@ def missed(
         metric, sign, bound = Requirement.parse(text)
         if metric not in metrics:
             hint = did_you_mean(metric, metrics) or f"it has {', '.join(metrics)}"
+            if metric.startswith("best.") and not any(m.startswith("best.") for m in metrics):
+                hint = "set checkpoint.best or early_stopping, so that the best weights are kept"
             errors.append(RequirementError(f"--require {text}: the run has no {metric}", hint))
         elif (value := metrics[metric]) is None or not _TESTS[sign](value, bound):
             shown = "not finite" if value is None else f"{value:.9g}"

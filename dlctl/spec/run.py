@@ -19,10 +19,11 @@ from dlctl.spec.base import (
 from dlctl.spec.cache import CacheSettings
 from dlctl.spec.data import DataSettings
 from dlctl.spec.example import Example
-from dlctl.spec.factory import Factory, Function, OptimizerFactory, SchedulerFactory
+from dlctl.spec.factory import Factory, Function, OptimizerFactory
 from dlctl.spec.launch import LaunchConfig
 from dlctl.spec.nproc import ProcessCount
-from dlctl.spec.recovery import CheckpointSettings
+from dlctl.spec.recovery import BestSettings, CheckpointSettings
+from dlctl.spec.schedule import EarlyStopping, Scheduler
 from dlctl.spec.strategy import StrategySettings
 
 DEFAULT_LOSS = "torch.nn:CrossEntropyLoss"
@@ -63,7 +64,8 @@ class RunConfig(LaunchConfig):
     metrics: dict[str, Function] = {}
     predict: Function | None = None
     optimizer: OptimizerFactory = Field(default_factory=lambda: OptimizerFactory(args={"lr": 1e-3}))
-    scheduler: SchedulerFactory | None = None
+    scheduler: Scheduler | None = None
+    early_stopping: EarlyStopping | None = None
     training: TrainingSettings = Field(default_factory=TrainingSettings)
     cache: CacheSettings = Field(default_factory=CacheSettings)
     strategy: StrategySettings = Field(default_factory=StrategySettings)
@@ -83,12 +85,14 @@ class RunConfig(LaunchConfig):
     def _every_setting_has_effect(self) -> RunConfig:
         if self.step and self.loss and self.loss != Function.model_validate(DEFAULT_LOSS):
             raise Problem("has no effect, as step replaces it", "remove one of them", at=["loss"])
-        best = self.checkpoint.best
+        best, stopping = self.checkpoint.best, self.early_stopping
         needs_eval_data = {
             ("metrics",): self.metrics,
             ("training", "eval_every"): self.training.eval_every,
             ("training", "eval_steps"): self.training.eval_steps,
             ("checkpoint", "best"): best and best.metric.startswith("eval_") and not self.hooks,
+            ("early_stopping",): stopping and stopping.metric.startswith("eval_"),
+            ("scheduler", "interval"): getattr(self.scheduler, "interval", None) == "eval",
         }
         for key, value in needs_eval_data.items():
             if value and not self.data.eval:
@@ -99,6 +103,11 @@ class RunConfig(LaunchConfig):
         if "loss" in self.metrics:
             raise Problem("eval_loss is taken", "choose another name", at=["metrics", "loss"])
         return self
+
+    @property
+    def best(self) -> BestSettings | None:
+        """This says which weights are kept as the best. Early stopping keeps them too."""
+        return self.checkpoint.best or self.early_stopping
 
     def factories(self) -> Iterator[tuple[KeyPath, Factory]]:
         """Every reference to user code, with its key."""

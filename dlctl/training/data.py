@@ -7,15 +7,18 @@ import fcntl
 import hashlib
 from collections.abc import Iterator
 
+import torch
+
 from dlctl.agent.folders import EXPORTED, data_folder
 from dlctl.errors import TrainingError
 from dlctl.model.datasets import Examples, Which, build_examples
 from dlctl.model.parcel import pack
 from dlctl.model.plain import NotPlain
-from dlctl.model.randomness import derive_seed
+from dlctl.model.randomness import derive_seed, watching_draws
 from dlctl.model.sources import scratch
 from dlctl.model.sources.prebatched import Rows, RowStream, load_item, rows_in
 from dlctl.model.sources.stored import StoredExamples, StoredStream
+from dlctl.training import loading
 from dlctl.training.exchange import share
 from dlctl.training.feed import Feed
 from dlctl.training.order import Layout
@@ -32,7 +35,7 @@ def open_feeds(post: Post, *wanted: Which) -> list[Feed]:
         built = [build_examples(config, each, post.rank, post.size, exported) for each in wanted]
     feeds = []
     for which, examples in zip(wanted, built, strict=True):
-        _add_storage(examples, post)
+        _add_storage(examples, post, which)
         _count_rows(examples, post, which)
         feeds.append((_training_feed if which == "train" else _evaluation_feed)(examples, post))
         _check_length(feeds[-1].length, post, which)
@@ -86,10 +89,17 @@ def _without_effect(examples: Examples, post: Post) -> Iterator[str]:
         yield "data.partition has no effect, as the factory of data.train makes the shares itself"
 
 
-def _add_storage(examples: Examples, post: Post) -> None:
+def _add_storage(examples: Examples, post: Post, which: Which) -> None:
     storage, dataset = post.config.data.storage, examples.dataset
     if storage == "none":
         return
+    if which == "train" and _changes_between_epochs(examples, post):
+        text = (
+            "data.train is random or has set_epoch, and data.storage repeats its first epoch's "
+            "examples in every epoch; set data.storage: none, or augment in data.collate"
+        )
+        post.reporter.once("warning", text=text)
+    examples.source = None
     file = scratch.in_memory() if storage == "memory" else scratch.on_disk()
     if isinstance(dataset, RowStream) and dataset.can_be_counted:
         dataset.items = StoredExamples(dataset.items, file, post.config.training.seed)
@@ -97,6 +107,25 @@ def _add_storage(examples: Examples, post: Post) -> None:
         examples.dataset = StoredExamples(dataset, file, post.config.training.seed)
     else:
         examples.dataset = StoredStream(dataset, file)
+
+
+def _changes_between_epochs(examples: Examples, post: Post) -> bool:
+    """Say whether the first example draws random numbers, or differs when it is loaded again."""
+
+    def is_random(_: object = None) -> bool:
+        with watching_draws() as draws, contextlib.suppress(NotPlain):
+            if not torch.equal(pack(examples.first(1)), pack(examples.first(1))):
+                return True
+        return draws.seen
+
+    if hasattr(examples.source, "set_epoch"):
+        return True
+    if post.rank:
+        return False
+    # A file that the data set opens at its first use must not be open when loaders are forked.
+    if post.config.data.loaders and examples.indexed:
+        return all(loading.in_processes(iter([0]), is_random, 1, 1, pin=False))
+    return is_random()
 
 
 def _count_rows(examples: Examples, post: Post, which: Which) -> None:

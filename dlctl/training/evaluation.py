@@ -72,6 +72,9 @@ class Evaluation:
 
     def _score(self, data: Any, examples: int, means: Means, predictions: Predictions) -> None:
         result = self._step(self._model, data, evaluating=True)
+        if result is None:
+            means.skip(1)
+            return
         if weight := examples if result.weight is None else float(result.weight):
             means.add("loss", float(result.loss) * (1 if result.summed else weight), weight)
             for name, mean in result.means.items():

@@ -18,7 +18,7 @@ _NOT_THERE = re.compile(r"no such file|not found|does not exist|can.?t (find|ope
 _REMEDIES = {
     "same thread": "batches are loaded ahead in a thread; --set data.prefetch=0 turns that off",
     "mark a variable ready only once": (
-        "give torch.utils.checkpoint use_reentrant=False, or recompute with the `cache` setting"
+        "reentrant checkpointing must be on from the first step; or give it use_reentrant=False"
     ),
     "each tensor to be equal size": "examples differ in shape; pad them in data.collate",
 }

@@ -84,6 +84,13 @@ class Feed:
         known = self.examples.indexed and not self.examples.own_share
         return len(self.examples.dataset) if known else None
 
+    @property
+    def expected_length(self) -> int | None:
+        """This is `length`, or else a stream's own `__len__`, which only schedules rely on."""
+        if self.examples.indexed or self.examples.own_share:
+            return self.length
+        return self.examples.declared_length
+
     def end_of_epoch(self, position: int = 0) -> float:
         """Where the last step ends, if steps go on from this position; infinite if unknown."""
         if (length := self.length) is None:
@@ -104,6 +111,7 @@ class Feed:
         `numbers` picks among the steps, counted from 0, where the data set lets any be skipped.
         `dealt_by` is the layout that the epoch began with, if that was another.
         """
+        self.examples.set_epoch(epoch)
         if self.examples.indexed:
             order = self._order(epoch, dealt_by or self.layout)
             groups = self._index_groups(order, position, numbers or itertools.count())

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 from dlctl.errors import TrainingError
+from dlctl.model.optimizers import has_modes, set_training
 from dlctl.model.randomness import derive_seed, seed_everything
+from dlctl.spec.units import counted
 from dlctl.training.checkpoints.best import Best
 from dlctl.training.checkpoints.checkpointer import Checkpointer
+from dlctl.training.early_stopping import is_out_of_patience
 from dlctl.training.exchange import anyone
+from dlctl.training.means import SKIPPED
 from dlctl.training.scoring import Scorer
 from dlctl.training.strategies.base import Strategy
 from dlctl.training.trainee import Trainee
@@ -48,9 +54,11 @@ class Loop:
                 self._checkpointer.after_pause(save=True)
                 self._rescue.leave(0)
             if through or self._is_over():
-                self._sum_up(through)
+                with self._optimizer_in_eval_mode():
+                    self._sum_up(through)
             elif self._evaluation_is_due():
-                self._evaluate()
+                with self._optimizer_in_eval_mode():
+                    self._evaluate()
             self._timeline.enter("waiting")
             stop, due = anyone(
                 trainee.context.stop_wanted, trainee.checkpoint_is_due(progress.step)
@@ -88,11 +96,26 @@ class Loop:
             pauses.append(self._checkpointer.cadence.due_step)
         return min(*pauses, self._training.steps or math.inf)
 
+    @contextlib.contextmanager
+    def _optimizer_in_eval_mode(self) -> Iterator[None]:
+        """Let a schedule-free optimizer swap in its averaged weights, which no checkpoint gets."""
+        optimizer = self._trainee.learner.optimizer
+        if not has_modes(optimizer):
+            yield
+            return
+        with self._rescue.changing(commits=False):
+            self._rescue.require_confirmation()
+            set_training(optimizer, False)
+        yield
+        with self._rescue.changing():
+            set_training(optimizer, True)
+
     def _evaluate(self) -> None:
         self._timeline.begin("evaluation")
         scores = self._scores()
         with self._rescue.changing():
             self._record("eval", scores, {})
+            self._mind_early_stopping(scores)
         self._best.consider(self._progress.metrics, self._progress, complete=False)
 
     def _sum_up(self, whole: bool) -> None:
@@ -105,6 +128,9 @@ class Loop:
         self._timeline.begin("epoch")
         loss = {} if progress.epoch_loss is None else {"loss": progress.epoch_loss}
         means = loss | trainee.means.over_all_workers()
+        if SKIPPED in means and not progress.updated:
+            hint = "return the loss from `step`; None skips the batch"
+            raise TrainingError(f"epoch {progress.epoch + 1} skipped every batch", hint)
         scores = self._scores()
         with self._rescue.changing():
             self._record("epoch", scores, means)
@@ -112,9 +138,10 @@ class Loop:
             if whole:
                 # An evaluator's score counts once, or its delay would look like a plateau.
                 known = scores if self._scorer and self._scorer.tells_its_own else progress.metrics
-                trainee.schedule.after_epoch(known.get("eval_loss" if self._scorer else "loss"))
+                trainee.schedule.after("epoch", known, "eval_loss" if self._scorer else "loss")
                 self._hooks.call("on_epoch")
                 trainee.begin_epoch(progress.epoch + 1)
+            self._mind_early_stopping(scores | means)
         self._best.consider(progress.metrics, progress, complete=True)
 
     def _scores(self) -> dict[str, float]:
@@ -130,12 +157,30 @@ class Loop:
         progress = self._progress
         self._rescue.require_confirmation()
         progress.evaluated_at, progress.pauses = progress.step, progress.pauses + 1
+        if SKIPPED in means:  # over the whole run, where the other figures are the last epoch's
+            self._trainee.means.sums.pop(SKIPPED, None)
+            means[SKIPPED] += progress.metrics.get(SKIPPED, 0)
         progress.metrics |= means | scores
         told_already = self._scorer and self._scorer.tells_its_own
         if figures := means if told_already else means | scores:
             self._reporter.metrics(source, figures)
         if scores:
             self._hooks.call("on_eval")
+            self._trainee.schedule.after("eval", progress.metrics, "eval_loss")
+
+    def _mind_early_stopping(self, figures: dict[str, float]) -> None:
+        """Count these new figures, with any that hooks have logged beside them."""
+        settings, progress = self._trainee.post.config.early_stopping, self._progress
+        if not settings or self._is_over():
+            return
+        value = figures.get(settings.metric)
+        if figures and settings.metric in self._trainee.logged_names:
+            value = progress.metrics[settings.metric]
+        if value is not None and is_out_of_patience(settings, value, progress):
+            self._trainee.context.stop()
+            count = counted(progress.evaluations_since_best, "evaluation")
+            text = f"stopped early at step {progress.step:,}: {settings.metric} has not improved"
+            self._reporter.once("warning", text=f"{text} for {count}")
 
     def _finish(self) -> None:
         self._rescue.disarm()  # the last checkpoint is written, and on_end may change the model
@@ -148,6 +193,7 @@ class Loop:
                 "check that some targets are not ignored, and that the loss is not detached",
             )
         self._timeline.enter(None)
+        set_training(self._trainee.learner.optimizer, False)
         if self._scorer:
             self._record("eval", self._scorer.finish(self._progress), {})
         with self._rescue.reading():  # or a halt would close the hooks' files under them

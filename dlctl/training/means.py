@@ -6,6 +6,8 @@ from collections import defaultdict
 
 from dlctl.training.exchange import share
 
+SKIPPED = "skipped_batches"
+
 
 class Means:
     def __init__(self) -> None:
@@ -16,10 +18,19 @@ class Means:
         sums[0] += weighted_value
         sums[1] += weight
 
+    def skip(self, batches: int) -> None:
+        """Count batches that were passed over. They are reported as a sum, and not as a mean."""
+        if batches:
+            self.add(SKIPPED, batches, 0)
+
     def over_all_workers(self) -> dict[str, float]:
         """A collective. A name that had no weight anywhere is left out."""
         combined = Means()
         for sums in share(self.sums):
             for name, (weighted_value, weight) in sums.items():
                 combined.add(name, weighted_value, weight)
-        return {name: value / weight for name, (value, weight) in combined.sums.items() if weight}
+        return {
+            name: value / (weight or 1)
+            for name, (value, weight) in combined.sums.items()
+            if weight or name == SKIPPED
+        }

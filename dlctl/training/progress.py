@@ -35,6 +35,9 @@ class Progress:
     summed_up_at: int = -1
     stopping: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
+    best_score: Sequence[Any] | None = None
+    """Early stopping's metric, and its best value so far."""
+    evaluations_since_best: int = 0
 
     def advance(self, total: Tally, steps: int = 1) -> None:
         self.step += steps

@@ -38,6 +38,8 @@ class Trainee:
         self.checkpoint_is_due: Callable[[int], bool] = lambda step: False
         length = [config.training.epochs, config.training.steps, config.data.drop_last]
         self.shape_of_run = repr([feed.layout, feed.length, *length])
+        self.logged_names: set[str] = set()
+        """The metrics that hooks have logged."""
         self.hooked_step = 0
         """Under the parameter server, the last step for which this worker has run its hooks."""
         self.means = Means()
@@ -55,7 +57,7 @@ class Trainee:
             step=self.progress.step,
             epoch=self.progress.epoch,
             metrics=self.progress.metrics,
-            _record=lambda values: post.reporter.metrics("hook", values, self.context.step),
+            _record=self._record,
         )
         self.hooks = Hooks(post, self.context)
         self._is_first_batch = post.rank == 0
@@ -80,9 +82,13 @@ class Trainee:
             last = work.batches[-1]
             self.context.batch = to_device(last.data, self.post.device)
             work.batches[-1] = last._replace(data=self.context.batch)
-            if self._is_first_batch:
+            if self._is_first_batch and self.context.batch is not None:
                 self._look_at_first_batch()
         return work
+
+    def _record(self, values: dict[str, float]) -> None:
+        self.logged_names |= values.keys()
+        self.post.reporter.metrics("hook", values, self.context.step)
 
     def _look_at_first_batch(self) -> None:
         self._is_first_batch, config, batch = False, self.post.config, self.context.batch
@@ -134,6 +140,7 @@ class Trainee:
         """End a step that had this worker's batches in it: its schedule, hooks and report."""
         for name, weighted_mean in own.weighted_means.items():
             self.means.add(name, weighted_mean, own.weight)
+        self.means.skip(own.skipped)
         rate = self.learner.optimizer.param_groups[0].get("lr")
         rate = None if rate is None else float(rate)
         self.schedule.come_to(step, self.context.loss)
@@ -158,7 +165,7 @@ class Trainee:
 
     def _length_of_run(self) -> tuple[int | None, int | None]:
         """Steps and epochs; a stream leaves one of them unknown."""
-        config, progress, length = self.post.config, self.progress, self.feed.length
+        config, progress, length = self.post.config, self.progress, self.feed.expected_length
         steps, epochs = config.training.steps, config.training.epochs
         if length is None:
             return steps, None if steps else epochs

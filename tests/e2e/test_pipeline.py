@@ -21,7 +21,24 @@ def test_a_missed_requirement_is_exit_5_and_the_model_is_kept(project):
     assert missed == f"--require loss <= 1e-3: loss is {outcome.json['metrics']['loss']:.9g}"
     assert absent.endswith("the run has no los%0Adid you mean loss?")
     assert "loss &lt;= 1e-3" in (project.parent / "summary.md").read_text()
+    assert "<h3>dlctl: failed</h3>" in (project.parent / "summary.md").read_text()
     assert dlctl("attach", "out", cwd=project).code == 5
+
+
+def test_the_best_weights_figures_can_be_required_and_are_shown(project):
+    """The worst epoch is kept as the best here, so that its figures differ from the last."""
+    flags = ["--set=data.eval=sets.py:points", "--set=checkpoint.best={metric: loss, mode: max}"]
+    flags += ["--require=best.eval_loss>0", "--require=best.loss<0", "--no-memory-check"]
+    outcome = dlctl("train", "run.yaml", "--json", *flags, cwd=project)
+    best, run = outcome.json["best"], outcome.json["run_dir"]
+    assert (outcome.code, best["metric"], best["step"]) == (5, "loss", 10)
+    assert best["value"] == best["metrics"]["loss"] > outcome.json["metrics"]["loss"]
+    assert best["metrics"]["eval_loss"] > outcome.json["metrics"]["eval_loss"]
+    assert outcome.json["error"]["message"].endswith(f"best.loss is {best['value']:.9g}")
+    assert "--weights best" in outcome.stderr
+    assert dlctl("status", run, "--json", cwd=project).json["best"] == best
+    assert re.search(r"best .*eval_loss.*step 10", dlctl("status", run, cwd=project).stdout)
+    assert "best.loss" in dlctl("runs", cwd=project).stdout
 
 
 def test_a_wrong_spec_is_annotated_on_its_line(project):

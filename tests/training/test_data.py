@@ -44,7 +44,8 @@ def test_stored_examples_are_loaded_once(warm, tmp_path, storage, loaders):
     changes = {"data.storage": storage, "data.loaders": loaders, "training.epochs": 3}
     run = warm.train(1, loaded(log=str(tmp_path / "log")) | changes)
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.numbered(), 4, epochs=3), 0)
-    assert sorted(int(index) for index, _, _ in loads_in(tmp_path / "log")) == list(range(37))
+    loads = sorted(int(index) for index, _, _ in loads_in(tmp_path / "log"))
+    assert loads == [0, 0, *range(37)], "the first is loaded twice more, to see if it is random"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, AdamW, lr_scheduler
 
-from dlctl.model.learner import build_optimizer
+from dlctl.model.optimizers import build_optimizer
 from dlctl.spec.run_file import load_run_file
 from tests.support import PROJECT
 from tests.support.project import nets, sets

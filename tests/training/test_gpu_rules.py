@@ -19,7 +19,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from dlctl.model import randomness
 from dlctl.model.batches import tensors_in, to_device
 from dlctl.model.datasets import Examples
-from dlctl.model.learner import Batch, Learner, can_fuse
+from dlctl.model.learner import Batch, Learner
+from dlctl.model.optimizers import can_fuse
 from dlctl.model.tensors import FlatCopy, to_host
 from dlctl.spec.data import DataSettings
 from dlctl.spec.run_file import load_run_file

@@ -53,7 +53,7 @@ def test_an_asynchronous_workers_hook_runs_for_a_step_that_the_server_counted(wa
 @pytest.mark.parametrize("point", ["vault.write_tensors", "Vault._seal", "checkpoints.write_label"])
 def test_a_death_while_saving_costs_one_restart(warm, tmp_path, point, call):
     args = {"point": point, "call": call, "mark": str(tmp_path / "mark")}
-    hooks = [{"factory": "watchers.py:DiesAtAHandover", "args": args}]
+    hooks = [{"factory": "fatal_hooks.py:DiesWhileSaving", "args": args}]
     best = {"checkpoint.best": {"metric": "eval_loss", "mode": "max"}}
     run = warm.train(2, SCORED | best | {"hooks": hooks})
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 8))
@@ -86,5 +86,5 @@ def test_a_slow_hook_at_the_first_step_is_no_hang(warm):
     ],
 )
 def test_a_hooks_error_names_its_step(warm, point, step, place):
-    hook = {"factory": "watchers.py:FailsIn", "args": {"point": point, "step": step}}
+    hook = {"factory": "fatal_hooks.py:FailsIn", "args": {"point": point, "step": step}}
     assert f"failed {place}: ValueError" in warm.train(1, {"hooks": [hook]}).error.message

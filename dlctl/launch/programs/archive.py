@@ -159,8 +159,8 @@ class Archive:
                 copy, self._folder.best, cancelled
             ):
                 self.best, name = value, checkpoints.Name.parse(copy.checkpoint.partition("-")[2])
-                step = name and name.step
-                self._tell({"type": "best", "metric": wanted.metric, "value": value, "step": step})
+                best = {"metric": wanted.metric, "value": value, "step": name and name.step}
+                self._tell({"type": "best", **best, "metrics": copy.label.get("metrics", {})})
             connection = self._fleet.hosts[copy.place].connection
             connection.ask("remove_checkpoints", names=[copy.checkpoint])
 

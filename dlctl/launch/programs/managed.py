@@ -35,9 +35,8 @@ class ManagedProgram(Program):
         super().__init__(site, fleet, recorder)
         self._config, self._clocks_read = config, 0.0
         self._task_config = with_own_tasks(config, site.resources).to_yaml()
-        self._archive = Archive(
-            fleet, recorder.folder, recorder.state, config.checkpoint, fleet.inbox.put
-        )
+        settings = config.checkpoint.model_copy(update={"best": config.best})
+        self._archive = Archive(fleet, recorder.folder, recorder.state, settings, fleet.inbox.put)
 
     def start(self, command: StartGeneration) -> None:
         site, fleet, number = self._site, self._fleet, command.number

@@ -20,7 +20,7 @@ class Best:
 
     def __init__(self, post: Post, model: nn.Module) -> None:
         self._post, self._model, self._value = post, model, post.best_so_far
-        settings = post.config.checkpoint.best
+        settings = post.config.best
         by_evaluator = (
             settings and settings.metric.startswith("eval_") and post.with_role("evaluator")
         )
@@ -42,12 +42,14 @@ class Best:
                 needs=[BEST],
                 metric=settings.metric,
                 value=value,
+                metrics={name: each for name, each in metrics.items() if math.isfinite(each)},
             )
             self._post.vault.wait()  # a restart would not score these weights again
 
     def _complain(self, metric: str, metrics: Mapping[str, float]) -> None:
         hint = did_you_mean(metric, metrics) or f"the run has {', '.join(metrics)}"
-        error = SettingError(("checkpoint", "best", "metric"), f"there is no {metric}", hint)
+        key = ("checkpoint", "best") if self._post.config.checkpoint.best else ("early_stopping",)
+        error = SettingError((*key, "metric"), f"there is no {metric}", hint)
         if not self._post.config.hooks:
             raise error
         self._post.reporter.once("warning", text=f"{error.message} so far; {hint}")

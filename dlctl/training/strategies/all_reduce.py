@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ class AllReduce(Strategy):
         self._tensors = ModelTensors(trainee.learner.model)
         self._layouts: list[tuple[int, ...] | None] = []
         self._ddp: DistributedDataParallel | None = None
+        self._is_reentrant: bool | None = None
         self._last_exchange = 0.0
         self._computed: torch.cuda.Event | None = None
         self._pause_wanted = False
@@ -72,10 +74,11 @@ class AllReduce(Strategy):
         ddp, timeline, streams = self._wrapped(), self._trainee.timeline, self._post.streams
         losses: list[BatchLoss] = []
         ddp.module.begin_step()
-        for batch in batches[:-1]:
+        # DDP can exchange during the last backward pass, if it can see which parameters that uses.
+        last = batches[-1] if batches and self._is_reentrant is False else None
+        for batch in batches[:-1] if last else batches:
             with ddp.no_sync(), self._learner.training_on(batch):
-                ddp(batch, losses, None).backward()
-        last = batches[-1] if batches else None
+                self._backward(ddp(batch, losses, None))
         with self._learner.training_on(last):
             objective = ddp(last, losses, self._own_sums)
             objective.register_hook(self._note_when_computed)
@@ -101,6 +104,17 @@ class AllReduce(Strategy):
         total = Tally(round(examples), weight, weighted_loss, bool(summed))
         self._learner.normalise(total, averaged_over=self._post.size)
         return total, own
+
+    def _backward(self, objective: Tensor) -> None:
+        """Run a backward pass. The first one shows whether the model uses reentrant checkpointing.
+
+        Parameters that get a gradient that way are not in the loss's graph, where DDP looks.
+        """
+        in_graph = _leaves_of(objective) if self._is_reentrant is None else None
+        objective.backward()
+        if in_graph is not None:
+            reached = {p for p in self._tensors.parameters.values() if p.grad is not None}
+            self._is_reentrant = not reached <= in_graph if reached else None
 
     def _own_sums(self, losses: Sequence[BatchLoss]) -> Tensor:
         """Return what this worker adds to the step's sums, without reading from the device."""
@@ -133,7 +147,7 @@ class AllReduce(Strategy):
             if self._ddp is not None:
                 self._ddp = None
                 gc.collect()  # its autograd hooks go only when it does
-            self._layouts = layouts
+            self._layouts, self._is_reentrant = layouts, None
             objective = _Objective(self._learner, self._post.size)
             self._ddp = torch_compat.ddp_without_broadcasts(
                 objective,
@@ -192,6 +206,17 @@ class _Objective(nn.Module):
         means, self.sums.grad, self.never_used.grad = self.sums.grad, None, None
         assert means is not None
         return means
+
+
+def _leaves_of(tensor: Tensor) -> set[Tensor]:
+    """Return the tensors that get a gradient from this one, as its autograd graph shows them."""
+    seen: set[Any] = {None, tensor.grad_fn}
+    waiting: list[Any] = [tensor.grad_fn]
+    while waiting:
+        found = {node for node, _ in waiting.pop().next_functions} - seen
+        seen |= found
+        waiting += found
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def _reduce(_state: None, bucket):  # type: ignore[no-untyped-def]

@@ -2,7 +2,6 @@
 
 import atexit
 import gzip
-import itertools
 import json
 import os
 import resource
@@ -20,9 +19,6 @@ import psutil
 import torch
 
 import dlctl
-from dlctl.agent import checkpoints
-from dlctl.training.checkpoints import vault
-from dlctl.training.checkpoints.vault import Vault
 
 
 class Diary(dlctl.Hook):
@@ -314,35 +310,3 @@ class Archivist:
             )
         self.files[0].write(f"{context.step} ")
         self.files[1].writestr(str(context.step), "")
-
-
-class DiesAtAHandover:
-    """This kills its worker once, at the `call`th time that it gets to a point in saving."""
-
-    def __init__(self, point, mark, rank=0, call=1):
-        owner, _, name = point.partition(".")
-        owner = {"Vault": Vault, "checkpoints": checkpoints, "vault": vault}[owner]
-        real, calls = getattr(owner, name), itertools.count(1)
-
-        def fatal(*args, **kwargs):
-            if os.environ["RANK"] == str(rank) and next(calls) == call and not os.path.exists(mark):
-                Path(mark).touch()
-                if name == "write_tensors":
-                    args[0].write(b"half of a part")
-                    args[0].flush()
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*args, **kwargs)
-
-        setattr(owner, name, fatal)
-
-    def on_end(self, context):
-        pass
-
-
-class FailsIn:
-    def __init__(self, point, step):
-        def fail(context):
-            if context.step == step:
-                raise ValueError("the kettle is empty")
-
-        setattr(self, point, fail)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from dlctl.agent.checkpoints import COURSE, Name
-from dlctl.model.learner import build_model, build_optimizer
+from dlctl.model.learner import build_model
+from dlctl.model.optimizers import build_optimizer
 from dlctl.training.checkpoints import contents
 from dlctl.training.checkpoints.origin import Origin
 from dlctl.training.checkpoints.vault import as_part

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -91,12 +92,17 @@ class ParameterServerTrainer:
         return self._model
 
     def feed(self, batch: Any) -> float:
-        """Train on one batch, a tuple `(*inputs, target)` or a mapping. Returns its loss."""
+        """Train on one batch, a tuple `(*inputs, target)` or a mapping. Return its loss.
+
+        That is NaN if `step` returns None, which skips the batch.
+        """
         client = self._as_worker("feed")
         if not self._has_begun:
             self._has_begun = client.ask("begin").go
         self._model.zero_grad()
         result = self._step(self._model, to_device(batch, self._device))
+        if result is None:
+            return math.nan
         examples = next((len(each) for each in tensors_in(batch) if each.ndim), 1)
         weight = examples if result.weight is None else float(result.weight)
         loss, tally = float(result.loss.detach()), Tally(examples, weight, 0, result.summed)

@@ -1,0 +1,106 @@
+"""Builds the run file's optimizer, and keeps to what unusual optimizers expect."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dlctl.errors import SettingError
+from dlctl.model.factories import build, parameter_names, resolve
+from dlctl.spec.roles import has_several_workers
+from dlctl.spec.run import RunConfig
+from dlctl.spec.strategy import AVERAGING, PARAMETER_SERVER
+
+_KEY = ("optimizer",)
+
+
+def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        hint = "at least one needs requires_grad=True"
+        raise SettingError(("model",), "the model has no parameters to train", hint)
+    factory = resolve(config.optimizer, _KEY)
+    wants_model = parameter_names(factory)[:1] == ["model"]
+    faster = {"fused": True} if can_fuse(factory, config, trainable) else {}
+    optimizer = build(config.optimizer, _KEY, model if wants_model else trainable, **faster)
+    if not hasattr(optimizer, "param_groups"):
+        problem = f"{config.optimizer.factory} returned {type(optimizer).__name__}"
+        raise SettingError(
+            _KEY, problem, "return one torch.optim.Optimizer; it may have several parameter groups"
+        )
+    _refuse_unsupported(optimizer, config)
+    return optimizer
+
+
+def has_modes(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether it has `train()` and `eval()`, as schedule-free optimizers do."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def set_training(optimizer: Any, training: bool) -> None:
+    if has_modes(optimizer):
+        optimizer.train() if training else optimizer.eval()
+
+
+def _refuse_unsupported(optimizer: torch.optim.Optimizer, config: RunConfig) -> None:
+    name, strategy = type(optimizer).__name__, config.strategy
+    own_loop = "choose another optimizer, or run your own loop with `dlctl train script.py`"
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise SettingError(
+            _KEY, f"{name}.step needs a closure, which dlctl does not give", own_loop
+        )
+    if hasattr(optimizer, "fused_backward"):
+        problem = f"{name} updates in its own fused_backward, before gradients can be combined"
+        raise SettingError(_KEY, problem, own_loop)
+    if not has_modes(optimizer):
+        return
+    problem = f"{name} has train() and eval(), which need the same optimizer state on all workers"
+    if strategy.kind == PARAMETER_SERVER:
+        raise SettingError(_KEY, problem, "use all-reduce or parameter averaging")
+    is_shared = strategy.optimizer_state == "average" or not has_several_workers(config)
+    if strategy.kind == AVERAGING and not is_shared:
+        raise SettingError(_KEY, problem, "set strategy.optimizer_state: average")
+
+
+def can_fuse(
+    factory: Any, config: RunConfig, parameters: list[nn.Parameter], device_type: str | None = None
+) -> bool:
+    """Say whether to use torch's fused Adam, which is faster and makes no temporary copies.
+
+    Fusing changes the rounding, so one worker on a CPU does not fuse: it then gives exactly plain
+    PyTorch's result. `device_type` stands in for that of the parameters.
+    """
+    chosen = config.optimizer.args.keys() & {"fused", "foreach", "differentiable", "capturable"}
+    if chosen or factory not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    device_types = {device_type or each.device.type for each in parameters}
+    if device_types == {"cuda"}:
+        return all(each.is_floating_point() for each in parameters)
+    return (
+        device_types == {"cpu"}
+        and has_several_workers(config)
+        and all(each.dtype == torch.float32 for each in parameters)
+        and all(nn.parameter.is_lazy(each) or each.is_contiguous() for each in parameters)
+    )
+
+
+def lay_out_alike(parameter: Tensor, state: dict[str, Any]) -> None:
+    """A fused kernel takes its tensors to have one layout, with no gaps; a hook may set any."""
+    is_plain = parameter.is_contiguous()
+    if not is_plain and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+        parameter.data = parameter.data.clone()
+
+    def differs(value: Any) -> bool:
+        if not isinstance(value, Tensor) or value.is_sparse or (is_plain and value.is_contiguous()):
+            return False
+        return value.shape == parameter.shape and value.stride() != parameter.stride()
+
+    if (gradient := parameter.grad) is not None and differs(gradient):
+        parameter.grad = torch.empty_like(parameter).copy_(gradient)
+    for name, value in state.items():
+        if differs(value):
+            state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
