@@ -99,6 +99,8 @@ def main() -> int:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # the machine's plugins may not suit our pytest
             "XDG_CACHE_HOME": f"{work}/cache",
         }
+        if given.device == "cpu":  # small models gain nothing, and threads spin on a busy machine
+            env["OMP_NUM_THREADS"] = "1"
         parts = {name: part_for(name, given.device, figures) for name in given.only or SHARES}
         for name in parts:  # a part that crashes must not leave an earlier run's figures
             (figures / f"{name}.{'xml' if name == 'tests' else 'json'}").unlink(missing_ok=True)

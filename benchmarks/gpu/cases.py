@@ -107,9 +107,10 @@ def run_file(name: str, device: str, steps: int) -> dict:
     """Return the settings with which dlctl trains a case."""
     case, args = cases(device)[name], {"name": name, "device": device}
     train = {"factory": f"{__name__}:Examples", "args": args | {"steps": steps}}
+    training = {"batch_size": case.batch_size, "precision": case.precision, "device": device}
     return {
         "model": {"factory": f"{__name__}:model", "args": args},
         "data": {"train": train, "shuffle": False},
-        "training": {"batch_size": case.batch_size, "precision": case.precision, "device": device},
+        "training": training | {"threads": torch.get_num_threads()},  # as in plain PyTorch
         "cache": {"default": "none" if case.recomputes else "device"},
     }

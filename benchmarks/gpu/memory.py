@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.figures import Targets
 from benchmarks.gpu.cases import cases, run_file
+from benchmarks.gpu.parts import exit_with
 from dlctl.memory.demand import CUDA_HEADROOM
 from tests.memory.asking import report_of
 
@@ -24,8 +25,9 @@ _MEASURE = "import sys; from benchmarks.gpu.memory import measure; measure(*sys.
 
 
 def predicted_reserved_bytes(report) -> int:
+    """Return what the allocator should reserve on a GPU with room, where it keeps its cache."""
     parts = report.tasks[0].claims[0].parts
-    return parts["tensors"] + parts.get("allocator", 0)
+    return parts["tensors"] + parts.get("allocator", 0) + report.reclaimable_bytes
 
 
 def measure(name: str, device: str) -> None:
@@ -92,4 +94,4 @@ def main(device: str, output: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    exit_with(main)

@@ -4,7 +4,9 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 _GRACE_SECONDS = 5
@@ -25,8 +27,18 @@ def run_parts(parts: dict[str, Part], deadline: float, env: dict[str, str]) -> d
         limit = (deadline - began) * part.share / shares - _GRACE_SECONDS
         shares -= part.share
         outcome = _run(part.command, max(limit, 1), env)
+        if outcome == "out of time":
+            print(f"{name} ran out of time; run it alone with ONLY={name}, or raise MINUTES")
         outcomes[name] = {"outcome": outcome, "seconds": round(time.monotonic() - began, 1)}
     return outcomes
+
+
+def exit_with(main: Callable[..., int]) -> None:
+    """Run a part's `main` on the command line's words. Running out of time prints no traceback."""
+    try:
+        sys.exit(main(*sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def _run(command: list[str], seconds: float, env: dict[str, str]) -> str:

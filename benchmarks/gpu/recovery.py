@@ -8,7 +8,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from time import sleep, time
@@ -16,6 +15,7 @@ from time import sleep, time
 from benchmarks.figures import print_table, ratio
 from benchmarks.gpu.clock import Tick, ticks
 from benchmarks.gpu.contenders import OURS, PLAIN, commands, log_of
+from benchmarks.gpu.parts import exit_with
 from benchmarks.gpu.plain import CHECKPOINT_STEPS
 from tests.support import wait_until
 
@@ -27,7 +27,7 @@ class Ended(Exception):
     """The contender exited by itself."""
 
 
-def recoveries(command: list[str], log: Path, restarts_itself: bool, kills: int) -> list[float]:
+def recoveries(command: list[str], log: Path, restarts_itself: bool) -> list[float]:
     """Kill the training process a few times, and return the seconds that each kill cost."""
     said, seconds, killed = log.with_suffix(".output"), [], set()
 
@@ -46,7 +46,7 @@ def recoveries(command: list[str], log: Path, restarts_itself: bool, kills: int)
 
     process = start()
     try:
-        for _ in range(kills):
+        for _ in range(KILLS):
             pid = wait_for_steps(2 * CHECKPOINT_STEPS)[-1].pid
             sleep(1)  # a GPU may take all those steps while the first checkpoint is written
             killed.add(pid)
@@ -64,31 +64,28 @@ def recoveries(command: list[str], log: Path, restarts_itself: bool, kills: int)
     return seconds
 
 
-def compare(device: str, kills: int) -> dict:
-    """Return each contender's seconds for each recovery."""
-    settings = {"checkpoint": {"every": CHECKPOINT_STEPS}, "recovery": {"max_restarts": kills}}
-    row = {"seconds": {}, "failures": {}}
-    with tempfile.TemporaryDirectory() as place:
-        folder = Path(place)
-        contenders = commands(folder, "small mlp", device, _STEPS, 1, **settings)
-        contenders[PLAIN].append(f"--checkpoint={folder / 'plain.pt'}")
-        for who, command in contenders.items():
-            try:
-                row["seconds"][who] = recoveries(command, log_of(folder, who), who == OURS, kills)
-            except (Ended, AssertionError) as error:
-                row["failures"][who] = str(error)
-    return row if row["failures"] else row | {"ratio": ratio(row["seconds"], OURS, PLAIN)}
-
-
 def main(device: str, output: str) -> int:
-    row = compare(device, KILLS)
-    Path(output).write_text(json.dumps(row, indent=2) + "\n")
-    if seconds := row["seconds"]:
-        print_table("seconds from a kill to the next step", seconds, list(seconds)[-1])
-    for who, failure in row["failures"].items():
-        print(f"{who} FAILED: {failure}")
-    return int(bool(row["failures"]))
+    settings = {"checkpoint": {"every": CHECKPOINT_STEPS}, "recovery": {"max_restarts": KILLS}}
+    seconds, failures = {}, {}
+    try:
+        with tempfile.TemporaryDirectory() as place:
+            folder = Path(place)
+            contenders = commands(folder, "small mlp", device, _STEPS, 1, **settings)
+            contenders[PLAIN].append(f"--checkpoint={folder / 'plain.pt'}")
+            for who, command in contenders.items():
+                try:
+                    seconds[who] = recoveries(command, log_of(folder, who), who == OURS)
+                except (Ended, AssertionError) as error:
+                    failures[who] = str(error)
+                    print(f"{who} FAILED: {error}")
+    finally:  # even if time has run out
+        row = {"seconds": seconds, "failures": failures}
+        row["ratio"] = ratio(seconds, OURS, PLAIN) if len(seconds) == 2 else None
+        Path(output).write_text(json.dumps(row, indent=2) + "\n")
+        if seconds:
+            print_table("seconds from a kill to the next step", seconds, list(seconds)[-1])
+    return int(bool(failures))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    exit_with(main)

@@ -3,13 +3,13 @@
 import itertools
 import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.figures import Targets, print_table, ratio
 from benchmarks.gpu.clock import ticks
 from benchmarks.gpu.contenders import OURS, PLAIN, commands, log_of
+from benchmarks.gpu.parts import exit_with
 
 WINDOWS = 5
 """So many stretches of steps are timed, after one more that warms up."""
@@ -51,4 +51,4 @@ def main(device: str, output: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    exit_with(main)

@@ -54,6 +54,9 @@ from benchmarks.gpu import __main__ as command, cases, memory, recovery
 assert pytest.main(["--collect-only", "-qq", "-m", "gpu", *command.gpu_test_files()]) == 0
 for name in cases.cases("cpu"):
     assert cases.Examples(name, "cpu", 1)[0] and cases.model(name, "cpu")
+on_gpu = memory.report_of(cases.run_file("small mlp", "cuda", 1), device="cuda")
+reserved = memory.predicted_reserved_bytes(on_gpu)
+assert reserved > on_gpu.peak_bytes and reserved % (2 << 20) == 0, "it reserves 2 MiB blocks"
 memory.measure("vit-base", "cpu")
 """
 
