@@ -75,8 +75,9 @@ def prepare(
     verdict = Verdict(report=None, warnings=[], config=config)
     if gate:
         recorder.record("phase", phase="checking memory")
-        on_host = functools.partial(run_errand, fleet.hosts[placement.tasks[0].host])
-        verdict = interrupts.result_of(in_background(gate.judge, placement, on_host))
+        first = fleet.hosts[placement.tasks[0].host]
+        on_host, host_torch = functools.partial(run_errand, first), first.facts["torch"]
+        verdict = interrupts.result_of(in_background(gate.judge, placement, on_host, host_torch))
     for warning in [*warnings, *placement.warnings, *verdict.warnings]:
         recorder.record("warning", text=warning)
     if verdict.report:

@@ -18,7 +18,7 @@ from dlctl.hosts.torch_choice import choose_torch
 from dlctl.hosts.tree import files_in
 from dlctl.launch.host_checks import check_gpus
 from dlctl.launch.interrupts import Interrupts
-from dlctl.launch.memory_gate import MemoryGate, OnHost
+from dlctl.launch.memory_gate import MemoryGate
 from dlctl.launch.outfitting import outfit_for
 from dlctl.launch.preflight import furnish, greet
 from dlctl.launch.supplies import Supplies
@@ -131,7 +131,7 @@ def prepare(
     for warning in [*warnings, *placement.warnings]:
         audience.warn(warning)
     first = fleet.hosts[placement.tasks[0].host]
-    _check_memory(gate, placement, functools.partial(run_errand, first), audience)
+    _check_memory(gate, placement, first, audience)
     fleet.each(Host.wait_until_warm)
 
     def equip(host: Host) -> None:
@@ -186,12 +186,13 @@ def _workers_of(cluster: ClusterConfig) -> ClusterConfig:
 
 
 def _check_memory(
-    gate: MemoryGate | None, placement: Placement, on_host: OnHost | None, audience: Audience
+    gate: MemoryGate | None, placement: Placement, host: Host | None, audience: Audience
 ) -> None:
     if gate is None:
         return
+    on_host = functools.partial(run_errand, host) if host else None
     try:
-        verdict = gate.judge(placement, on_host)
+        verdict = gate.judge(placement, on_host, host.facts["torch"] if host else None)
     except DoesNotFitError as error:
         said = (re.sub(r"--set training\.batch_size=", "--batch-limit ", h) for h in error.hints)
         fewer = ["or with fewer replicas on each device"] if placement.tasks[1:] else []
