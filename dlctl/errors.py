@@ -78,6 +78,10 @@ class SpecError(DlctlError):
 
     exit_code = 2
 
+    def __init__(self, message: str, *hints: str, **details: Any) -> None:
+        # These messages quote the input, which may be megabytes long.
+        super().__init__(_shortened(message), *map(_shortened, hints), **details)
+
 
 class SettingError(SpecError):
     """A wrong setting, found by code that has no file at hand. `RunFile.locate` adds the line."""
@@ -158,12 +162,18 @@ def together(errors: Sequence[Error]) -> Error:
     return first
 
 
+def _shortened(text: str) -> str:
+    return f"{text[:1000]} ... {text[-1000:]}" if text and len(text) > 4000 else text
+
+
 def format_key(key: Sequence[str | int]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
     """A hint naming the closest known word, or an empty string."""
+    if len(str(word)) > 500:  # difflib's work grows with the square of the length
+        return ""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
     return f"did you mean {by_lower_case[close[0]]}?" if close else ""

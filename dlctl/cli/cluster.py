@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from dlctl.spec.cluster import ClusterConfig
 
 _FORMATS = ("table", "yaml", "json", "pbtxt", "tf-config")
+_COLUMNS = ("task", "rank", "address", "settings")
+_MOST_FOLDED_ROWS = 500
+_MOST_FOLDED_CHARACTERS = 100_000
 
 cluster = typer.Typer(help="Look at a cluster spec, or check its hosts.")
 
@@ -96,24 +100,51 @@ def _task_in(config: ClusterConfig, text: str) -> TaskName:
 def _print_table(config: ClusterConfig, only: TaskName | None) -> None:
     from rich.table import Table
 
-    jobs = config.training_jobs()
-    ranks = {name: rank for rank, name in enumerate(config.tasks(*jobs) if jobs else ())}
-    settings = {
-        host: each.model_dump(exclude_defaults=True)
-        for host, each in config.host_settings().items()
-    }
-    table = Table(
-        "task", "rank", "address", "settings", box=None, pad_edge=False, header_style="dim"
-    )
+    rows = _rows(config, only)
+    size = sum(len(cell) for row in rows for cell in row)
+    if len(rows) > _MOST_FOLDED_ROWS or size > _MOST_FOLDED_CHARACTERS:
+        _print_long_table(rows)
+        return
+    table = Table(*_COLUMNS, box=None, pad_edge=False, header_style="dim")
     for column in table.columns:
         column.overflow = "fold"
-    for name, address in config.tasks().items():
-        if only in (None, name):
-            given = ", ".join(
-                f"{key} {_shown(key, value)}" for key, value in settings[address.host].items()
-            )
-            table.add_row(plain(name), str(ranks.get(name, "")), plain(address), plain(given))
+    for row in rows:
+        table.add_row(*map(plain, row))
     make_console(stderr=False).print(table)
+
+
+def _print_long_table(rows: list[tuple[str, ...]]) -> None:
+    """Print in plain columns, as rich is slow. An address's settings are shown once."""
+    widths = [max(len(row[column]) for row in [_COLUMNS, *rows]) for column in range(3)]
+    form = "  ".join(f"{{:{width}}}" for width in widths) + "  {}"
+    seen, lines = set(), []
+    for task, rank, address, settings in [_COLUMNS, *rows]:
+        shown = "" if not settings else "as above" if address in seen else plain(settings).plain
+        lines.append(form.format(task, rank, address, shown).rstrip())
+        seen.add(address)
+        if len(lines) == 1000:  # few writes, and no second copy of the whole table
+            print("\n".join(lines))
+            lines.clear()
+    if lines:
+        print("\n".join(lines))
+
+
+def _rows(config: ClusterConfig, only: TaskName | None) -> list[tuple[str, ...]]:
+    from dlctl.spec.address import LOCALHOST
+
+    training, ranks = set(config.training_jobs()), itertools.count()
+    described: dict[tuple[str | None, str | None], str] = {}
+    rows: list[tuple[str, ...]] = []
+    for name, address in config.tasks().items():
+        rank = str(next(ranks)) if name.job in training else ""
+        # All hosts without settings of their own have the same ones.
+        is_own = address.host in config.hosts or address.host == LOCALHOST
+        if (kind := (address.host if is_own else None, address.user)) not in described:
+            given = config.settings_for(address).model_dump(exclude_defaults=True)
+            described[kind] = ", ".join(f"{key} {_shown(key, v)}" for key, v in given.items())
+        if only is None or only == name:
+            rows.append((str(name), rank, str(address), described[kind]))
+    return rows
 
 
 def _shown(key: str, value: object) -> str:

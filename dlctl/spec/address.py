@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import re
 from dataclasses import dataclass
 
 from dlctl.spec.base import Problem
+from dlctl.spec.limits import MAX_NAME_LENGTH, MAX_TASKS
 
 LOCALHOST = "localhost"
 JOB_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
@@ -15,7 +17,9 @@ USER_NAME = re.compile(r"\w[\w.@\\-]*\$?")
 _ADDRESS = re.compile(
     r"(?:(?P<user>.+)@)?(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>\w[\w.+-]*))(?::(?P<port>[0-9]{1,9}))?"
 )
-_TASK = re.compile(rf"({JOB_NAME.pattern}):(\d+)|/job:({JOB_NAME.pattern})/task:(\d+)")
+_TASK = re.compile(
+    rf"({JOB_NAME.pattern}):(\d{{1,18}})|/job:({JOB_NAME.pattern})/task:(\d{{1,18}})"
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -45,8 +49,12 @@ class Address:
     user: str | None = None
 
     @classmethod
+    @functools.lru_cache(MAX_TASKS)  # every walk over a cluster's tasks parses them again
     def parse(cls, text: str) -> Address:
         text = text.strip()
+        if len(text) > MAX_NAME_LENGTH:
+            problem = f"an address may have {MAX_NAME_LENGTH} characters, not {len(text):,}"
+            raise Problem(problem, "check for a missing comma or line break")
         if _is_ipv6(text):
             return cls(text)
         match = _ADDRESS.fullmatch(text)

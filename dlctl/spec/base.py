@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from dlctl.errors import did_you_mean
+
+on_problem: ContextVar[Callable[[Problem], None] | None] = ContextVar("on_problem", default=None)
+"""Called with each new Problem. It may raise, to end a validation that pydantic would continue."""
 
 
 class Problem(ValueError):
@@ -19,6 +23,8 @@ class Problem(ValueError):
         self.text = text
         self.hints = hints
         self.at = tuple(at)
+        if watch := on_problem.get():
+            watch(self)
 
 
 class Settings(BaseModel):

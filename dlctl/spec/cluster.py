@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -18,11 +17,12 @@ from dlctl.spec.address import JOB_NAME, LOCALHOST, USER_NAME, Address, TaskName
 from dlctl.spec.base import Count, Index, Positive, Problem, Settings, Variables, one_of
 from dlctl.spec.cluster_formats import from_tensorflow, read_cluster
 from dlctl.spec.cluster_text import as_definition, as_text_proto, as_tf_config
-from dlctl.spec.document import Document
+from dlctl.spec.document import Document, parse_document
+from dlctl.spec.limits import MAX_CHARACTERS, MAX_NAME_LENGTH
+from dlctl.spec.limits import MAX_TASKS as MAX_TASKS
 from dlctl.spec.units import Size
 from dlctl.spec.validation import validate
 
-MAX_TASKS = 100_000
 _SINGLE_TASK_JOBS = ("chief", "evaluator")
 
 
@@ -34,8 +34,9 @@ def _device(value: Any) -> str:
 
 
 def _distinct_gpus(devices: list[str]) -> list[str]:
+    first: dict[str, int] = {}
     for position, device in enumerate(devices):
-        if device != "cpu" and device in devices[:position]:
+        if device != "cpu" and first.setdefault(device, position) != position:
             raise Problem(f"{device} is listed twice", "a GPU serves one task", at=[position])
     return devices
 
@@ -110,23 +111,29 @@ class ClusterConfig(Settings):
             raise Problem("expected jobs with their hosts", "like jobs: {worker: [gpu1, gpu2]}")
         owners: dict[tuple[str, int], TaskName] = {}
         numbered: dict[str, dict[int, str]] = {}
+        total = 0
         for job, entries in jobs.items():
-            if not isinstance(job, str) or not JOB_NAME.fullmatch(job):
-                raise Problem("not a job's name", "use letters, digits, _ and -", at=[str(job)])
+            _check_job_name(job)
             tasks = numbered[job] = {}
-            for place, index, address in _tasks_of(job, entries):
-                name = TaskName(job, index)
-                if index in tasks:
-                    raise Problem(f"{name} is given twice", "keep one of them", at=[job, place])
-                if address.port:
-                    owner = owners.setdefault((address.host.lower(), address.port), name)
-                    if owner != name:
-                        raise Problem(
-                            f"{owner} and {name} both have the address {address}",
-                            "give each its own port, or leave the port out to get a free one",
-                            at=[job, place],
-                        )
-                tasks[index] = str(address)
+            for place, numbers, address in _tasks_of(job, entries):
+                if (total := total + len(numbers)) > MAX_TASKS:
+                    problem = f"a cluster may have {MAX_TASKS:,} tasks at most"
+                    raise Problem(problem, "check the counts after *", at=[job, place])
+                text = str(address)
+                for index in numbers:
+                    if index in tasks:
+                        problem = f"{job}:{index} is given twice"
+                        raise Problem(problem, "keep one of them", at=[job, place])
+                    if address.port:
+                        name = TaskName(job, index)
+                        owner = owners.setdefault((address.host.lower(), address.port), name)
+                        if owner is not name:
+                            raise Problem(
+                                f"{owner} and {name} both have the address {address}",
+                                "give each its own port, or leave the port out to get a free one",
+                                at=[job, place],
+                            )
+                    tasks[index] = text
             if job in _SINGLE_TASK_JOBS and len(tasks) > 1:
                 hint = "move the others to the worker job"
                 raise Problem(f"a cluster has one {job} at most, not {len(tasks)}", hint, at=[job])
@@ -135,17 +142,29 @@ class ClusterConfig(Settings):
     @model_validator(mode="after")
     def _hosts_are_consistent(self) -> ClusterConfig:
         users: dict[str, str | None] = {}
-        for name, address in self.tasks().items():
+        written = (
+            (job, text)
+            for job, tasks in self.jobs.items()
+            for text in dict.fromkeys(tasks.values())
+        )
+        for job, text in written:
+            address = Address.parse(text)
             if users.setdefault(address.host, address.user) != address.user:
                 raise Problem(
                     f"{address.host} is given with different users",
                     f"name the user once, under hosts.{address.host}.user",
-                    at=["jobs", name.job],
+                    at=["jobs", job],
                 )
         for host in self.hosts:
             if host not in users:
-                hint = did_you_mean(host, users) or "add it to a job, or remove its settings"
+                is_quick = len(users) * len(host) ** 2 < 2_000_000  # difflib is slow
+                hint = did_you_mean(host, users if is_quick else ())
+                hint = hint or "add it to a job, or remove its settings"
                 raise Problem(f"no task runs on {host}", hint, at=["hosts", host])
+        defaults = str(self.defaults.model_dump(exclude_defaults=True))
+        if len(users) * len(defaults) > MAX_CHARACTERS:
+            problem = f"{len(defaults):,} characters are too many to give to {len(users):,} hosts"
+            raise Problem(problem, "move long values into a file of the project", at=["defaults"])
         return self
 
     def tasks(self, *jobs: str) -> dict[TaskName, Address]:
@@ -171,6 +190,8 @@ class ClusterConfig(Settings):
 
     def settings_for(self, address: Address) -> HostSettings:
         """The host's own settings over the defaults."""
+        if address.host not in self.hosts and address.host != LOCALHOST and not address.user:
+            return self.defaults
         own = self.hosts.get(address.host) or HostSettings()
         given = own.model_dump(exclude_unset=True, exclude_none=True)
         if address.host == LOCALHOST:  # it is reached by SSH only if its own settings say how
@@ -200,8 +221,25 @@ class ClusterConfig(Settings):
         return validate(ServerDef, Document("server_def", data))
 
 
-def _tasks_of(job: str, entries: Any) -> Iterator[tuple[str | int, int, Address]]:
-    """Each task's place in the file, its number and its address."""
+def _check_job_name(job: Any) -> None:
+    name = str(job)
+    if len(name) > MAX_NAME_LENGTH:
+        problem = f"a job's name may have {MAX_NAME_LENGTH} characters, not {len(name):,}"
+        raise Problem(problem, "check for a missing quote or line break")
+    if isinstance(job, bool | None):
+        problem = f"YAML reads this job's name as {json.dumps(job)}, and not as text"
+        raise Problem(problem, "choose another name, like worker", at=[name])
+    if name[:1].isdigit():
+        problem = "a job's name must start with a letter, not a digit"
+        numbers = f"task numbers go under a job, like worker: {{{name}: gpu1}}"
+        raise Problem(problem, f"call it job{name}", numbers if name.isdigit() else "", at=[name])
+    if not isinstance(job, str) or not JOB_NAME.fullmatch(job):
+        hint = "start with a letter from a to z, and go on with letters, digits, _ and -"
+        raise Problem("not a job's name", hint, at=[name])
+
+
+def _tasks_of(job: str, entries: Any) -> Iterator[tuple[str | int, range, Address]]:
+    """Each entry's place in the file, the numbers of its tasks, and their address."""
     entries = [entries] if isinstance(entries, str) else entries
     if not isinstance(entries, list | tuple | dict) or not entries:
         raise Problem("expected a list of hosts", f"like {job}: [gpu1, gpu2]", at=[job])
@@ -211,11 +249,9 @@ def _tasks_of(job: str, entries: Any) -> Iterator[tuple[str | int, int, Address]
             first = _task_number(place) if isinstance(entries, dict) else following
             address, count = _repeated_address(entry)
             following = first + count
-            if count > MAX_TASKS or (following > MAX_TASKS and not isinstance(entries, dict)):
-                raise Problem(f"a job may have {MAX_TASKS:,} tasks at most")
         except Problem as problem:
             raise Problem(problem.text, *problem.hints, at=[job, place]) from None
-        yield from ((place, index, address) for index in range(first, following))
+        yield place, range(first, following), address
 
 
 def _task_number(key: Any) -> int:
@@ -250,9 +286,9 @@ class ServerDef(Settings):
 
     @classmethod
     def from_tf_config(cls, text: str) -> ServerDef:
-        with contextlib.suppress(ValueError):
-            config = json.loads(text)
-            if isinstance(config, dict) and isinstance(config.get("cluster"), dict):
+        if text.lstrip().startswith("{"):
+            config = parse_document(text, Path("TF_CONFIG"), ".json").data
+            if isinstance(config.get("cluster"), dict):
                 return cls._from_cluster(from_tensorflow(config, "TF_CONFIG", ""), Path())
         raise SpecError(
             "TF_CONFIG is not a JSON object with a cluster",

@@ -8,6 +8,7 @@ from typing import Any
 
 from dlctl.errors import SpecError, did_you_mean
 from dlctl.spec.document import Document, parse_document, read_text
+from dlctl.spec.fences import fence_error
 from dlctl.spec.hostfile import is_hostfile, parse_hostfile
 
 _NATIVE_KEYS = {"jobs", "defaults", "hosts"}
@@ -27,10 +28,17 @@ def read_cluster(path: Path) -> Document:
     if _TEXT_PROTO.search(text) or path.suffix.lower() in (".pbtxt", ".textproto", ".txtpb"):
         from dlctl.spec.text_proto import parse_text_proto  # protobuf is slow to import
 
+        _refuse_fence(text, name)
         return from_tensorflow(parse_text_proto(text, name), name, text)
     if is_hostfile(text) and path.suffix.lower() not in (".json", ".toml"):
+        _refuse_fence(text, name)
         return Document(name, parse_hostfile(text, name), text, is_translated=True)
     return in_own_form(parse_document(text, path))
+
+
+def _refuse_fence(text: str, name: str) -> None:
+    if error := fence_error(text, name):
+        raise error
 
 
 def in_own_form(document: Document) -> Document:
@@ -46,11 +54,10 @@ def in_own_form(document: Document) -> Document:
 
 def from_tensorflow(data: dict[str, Any], name: str, text: str) -> Document:
     """From a TF_CONFIG, or a ClusterDef or ServerDef in JSON's form."""
-    data = {re.sub("(?<=.)([A-Z])", r"_\1", str(key)).lower(): value for key, value in data.items()}
-    for key in data.keys() - {*_READ, *_WITHOUT_EFFECT}:
-        hint = did_you_mean(key, [*_READ, *_WITHOUT_EFFECT]) or "remove it"
-        raise SpecError(f"{name}: {key} is no part of a TF_CONFIG or a ServerDef", hint)
+    data = {_known_key(key, name): value for key, value in data.items()}
     cluster = data.get("cluster", {"job": data.get("job", [])})
+    if not isinstance(cluster, dict):
+        raise SpecError(f"{name}: cluster is not a mapping of jobs", "like {worker: [gpu1, gpu2]}")
     if _NATIVE_KEYS & cluster.keys():
         hint = "put its jobs at the top of the file, or give a run file a model"
         raise SpecError(f"{name}: a cluster spec has no `cluster` heading", hint)
@@ -75,6 +82,14 @@ def from_tensorflow(data: dict[str, Any], name: str, text: str) -> Document:
         notes=[f"{name}: no effect here: {', '.join(unused)}"] if unused else [],
         own_task={key: value for key, value in own.items() if value is not None},
     )
+
+
+def _known_key(given: object, name: str) -> str:
+    key = re.sub("(?<=.)([A-Z])", r"_\1", str(given)[:100]).lower()
+    if key not in (*_READ, *_WITHOUT_EFFECT):
+        hint = did_you_mean(key, [*_READ, *_WITHOUT_EFFECT]) or "remove it"
+        raise SpecError(f"{name}: {key} is no part of a TF_CONFIG or a ServerDef", hint)
+    return key
 
 
 def _is_job_list(value: Any) -> bool:

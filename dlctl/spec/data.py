@@ -47,7 +47,9 @@ def _source(value: Any) -> Factory | ShardFiles:
     if isinstance(value, str) and value.lower().endswith(SHARD_SUFFIXES):
         raise Problem(f"{value} names files, not a function", f'write {{paths: "{value}"}}')
     named = list(value) if isinstance(value, dict) else []
-    if not isinstance(value, ShardFiles) and not any(did_you_mean(n, ["paths"]) for n in named):
+    if not isinstance(value, ShardFiles) and not any(
+        did_you_mean(n, ["paths"]) for n in named[:20]
+    ):
         return Factory.model_validate(value)
     for name in named:
         if name not in ShardFiles.model_fields:

@@ -5,27 +5,24 @@ from __future__ import annotations
 import codecs
 import contextlib
 import json
-import re
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml.constructor import DuplicateKeyError
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
 from dlctl.errors import KeyPath, SettingError, SpecError, did_you_mean, format_key
+from dlctl.spec.fences import fence_error
+from dlctl.spec.limits import (
+    MAX_BYTES,
+    MAX_VALUES,
+    Expansion,
+    too_deep,
+    too_large,
+    too_long_a_number,
+)
+from dlctl.spec.toml_text import line_in_toml, parse_toml
 from dlctl.spec.units import format_size
-from dlctl.spec.yaml_text import line_of_key, load_yaml
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-MAX_BYTES = 4 << 20
-MAX_VALUES = 1_000_000  # counted with aliases expanded
-MAX_DEPTH = 64
+from dlctl.spec.yaml_reader import line_of_key, parse_yaml
 
 
 @dataclass
@@ -49,10 +46,12 @@ class Document:
         for flagged, flag in reversed(self.flags.items()):
             if key and key[: len(flagged)] == flagged:
                 return flag
-        find = _line_in_toml if self.name.lower().endswith(".toml") else line_of_key
-        line = (
-            self._line_of_value(key) if self.is_translated else find(self.text, self.prefix + key)
-        )
+        if self.is_translated:
+            line = self._line_of_value(key)
+        elif self.name.lower().endswith(".toml"):
+            line = line_in_toml(self.text, self.prefix + key)
+        else:
+            line = line_of_key(self.text, self.name, self.prefix + key)
         return f"{self.name}:{line}" if line else self.name
 
     def _line_of_value(self, key: KeyPath) -> int | None:
@@ -61,7 +60,7 @@ class Document:
             with contextlib.suppress(LookupError, TypeError):
                 value = value[part]
         word = value.partition("*")[0] if isinstance(value, str) else str(key[-1] if key else "")
-        place = self.text.rfind(word) if word else -1
+        place = self.text.rfind(word[:100]) if word else -1
         return self.text.count("\n", 0, place) + 1 if place >= 0 else None
 
     def error(self, key: KeyPath, sentence: str, *hints: str) -> SpecError:
@@ -81,43 +80,21 @@ def read_document(path: Path) -> Document:
     return parse_document(read_text(path), path)
 
 
-def parse_document(text: str, path: Path) -> Document:
-    parse = {".json": _parse_json, ".toml": _parse_toml}.get(path.suffix.lower(), parse_yaml)
+def parse_document(text: str, path: Path, suffix: str | None = None) -> Document:
+    """Parse by the file's suffix, or by `suffix` for a text that came from no file."""
+    if len(text) > MAX_BYTES:
+        raise _too_many_bytes(path)
+    parsers: dict[str, Callable[[str, str], Any]] = {".json": _parse_json, ".toml": parse_toml}
+    parse = parsers.get(suffix or path.suffix.lower(), parse_yaml)
     try:
         data = parse(text, str(path)) if text.strip() else None
     except RecursionError:
-        raise SpecError(f"{path} nests deeper than {MAX_DEPTH} levels") from None
+        raise too_deep(str(path)) from None
+    except SpecError as error:
+        raise fence_error(text, str(path)) or error from None
     if data is None or data == {}:
         raise SpecError(f"{path} is empty", "`dlctl init` writes an example to start from")
-    return Document(str(path), plain_copy(data, str(path)), text)
-
-
-def parse_yaml(text: str, name: str) -> Any:
-    try:
-        return plain_copy(load_yaml(text), name)
-    except MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        where = f"{name}:{mark.line + 1}" if mark else name
-        problem = str(error.problem or error.context)
-        if isinstance(error, DuplicateKeyError):
-            key = problem.partition('"')[2].partition('" with value')[0]
-            raise SpecError(f"{where}: {key} is given twice", "keep one of them") from None
-        pasted = text.partition("\xa0")[0].count("\n") + 1 if "\xa0" in text else None
-        odd = f"line {pasted} has a no-break space; type a plain one" if pasted else ""
-        raise SpecError(f"{where}: not valid YAML: {problem}", odd, _yaml_hint(error)) from None
-    except (YAMLError, ValueError, TypeError, AssertionError) as error:
-        raise SpecError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
-
-
-def _yaml_hint(error: MarkedYAMLError) -> str:
-    said = f"{error.context} {error.problem}"
-    if "\\t" in said:
-        return "indent with spaces, not tabs"
-    if "alias" in said:
-        return 'put a value that starts with * in quotes, like "*.attention"'
-    if error.context_mark and error.context:
-        return f"check the indentation, quotes and brackets from line {error.context_mark.line + 1}"
-    return "check the indentation, and that each key is followed by a colon and a space"
+    return Document(str(path), Expansion().copy(data, str(path)), text)
 
 
 def _parse_json(text: str, name: str) -> Any:
@@ -125,11 +102,16 @@ def _parse_json(text: str, name: str) -> Any:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
             if key in mapping:
-                parse_yaml(text.expandtabs(), name)  # finds the same fault, and knows its line
+                parse_yaml(
+                    text.replace("\t", " "), name
+                )  # finds the same fault, and knows its line
                 raise SpecError(f"{name}: {key} is given twice", "keep one of them")
             mapping[key] = value
         return mapping
 
+    # An upper bound, which saves building a million lists that would then be refused.
+    if text.count("[") + text.count("{") > MAX_VALUES // 2:
+        raise too_large(name, f"it has more than {MAX_VALUES // 2:,} lists and mappings")
     try:
         return json.loads(text, object_pairs_hook=without_duplicates)
     except json.JSONDecodeError as error:
@@ -137,27 +119,8 @@ def _parse_json(text: str, name: str) -> Any:
             f"{name}:{error.lineno}: not valid JSON: {error.msg}",
             "JSON takes double quotes, and no comments or trailing commas",
         ) from None
-
-
-def _parse_toml(text: str, name: str) -> Any:
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        line = re.search(r"at line (\d+)", str(error))
-        where = f"{name}:{line[1]}" if line else name
-        raise SpecError(f"{where}: not valid TOML: {error}") from None
-
-
-def _line_in_toml(text: str, key: KeyPath) -> int | None:
-    # tomllib keeps no positions: look for each part of the key after the one before.
-    position, found = 0, False
-    for part in (part for part in key if isinstance(part, str)):
-        name = re.compile(
-            rf"""(?m)(?:^|[\[{{,.])[ \t]*["']?{re.escape(part)}["']?[ \t]*(?=[=.\]])"""
-        )
-        if match := name.search(text, position):
-            position, found = match.end(), True
-    return text.count("\n", 0, position) + 1 if found else None
+    except ValueError:
+        raise too_long_a_number(name) from None
 
 
 def read_text(path: Path) -> str:
@@ -170,8 +133,10 @@ def read_text(path: Path) -> str:
         raise SpecError(f"{path} does not exist", hint) from None
     except OSError as error:
         raise SpecError(f"cannot read {path}: {error.strerror}", "name a spec file") from None
+    except ValueError:
+        raise SpecError(f"{str(path)!r} is not a file's name", "name a spec file") from None
     if len(raw) > MAX_BYTES:
-        raise SpecError(f"{path} is too large: a spec may have {format_size(MAX_BYTES)}")
+        raise _too_many_bytes(path)
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
@@ -183,24 +148,5 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def plain_copy(data: Any, name: str) -> Any:
-    """A copy made of JSON's types, with aliases expanded so that an override changes one place."""
-    count = 0
-
-    def copy(value: Any, depth: int) -> Any:
-        nonlocal count
-        count += 1
-        if depth > MAX_DEPTH:
-            raise SpecError(f"{name} nests deeper than {MAX_DEPTH} levels")
-        if count > MAX_VALUES:
-            raise SpecError(f"{name} holds more than {MAX_VALUES:,} values, aliases expanded")
-        if isinstance(value, dict):
-            return {scalar(key): copy(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [copy(item, depth + 1) for item in value]
-        return scalar(value)
-
-    def scalar(value: Any) -> Any:
-        return value if isinstance(value, str | int | float | None) else str(value)
-
-    return copy(data, 0)
+def _too_many_bytes(path: Path) -> SpecError:
+    return too_large(str(path), f"a spec may have {format_size(MAX_BYTES)}")

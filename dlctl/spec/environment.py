@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +14,7 @@ from pydantic import PlainValidator
 from dlctl.errors import SettingError, SpecError
 from dlctl.spec.base import Problem, Settings, VariableName, Variables
 from dlctl.spec.document import read_text
+from dlctl.spec.limits import MAX_BYTES
 from dlctl.spec.units import Size
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ _KEY = ("environment", "requirements")
 _FILE_OPTION = re.compile(r"(-r|--requirement|-c|--constraint)[ =]?\s*(\S.*)")
 _LOCAL = re.compile(r"(?:(?:-e|--editable|-f|--find-links|-c)[ =]?\s*)?([^-\s][^\[;:]*)(\[.*\])?")
 _MOST_NESTING = 10
+# These count a file each time that it is included.
+_LIMITS = {"files": 1000, "lines": 100_000, "characters": MAX_BYTES, "requirements": 5000}
 
 
 def _file_or_list(value: Any) -> str | list[str]:
@@ -58,6 +62,7 @@ class Packages:
         self.local: set[str] = set()
         """The project's files and folders that the installer will read."""
         self._constraints: list[str] = []
+        self._counts: Counter[str] = Counter()
         given = settings.requirements or []
         first = [f"-r {given}"] if isinstance(given, str) else given
         self.lines = [line for each in first for line in self._flattened(each, Path(), "", 0)]
@@ -75,9 +80,13 @@ class Packages:
                 yield from self._lines_of(name, depth)
                 return
             line = f"-c {name}"
-            self._constraints += [each.strip() for each in self._text_of(name).splitlines()]
+            for each in map(str.strip, self._text_of(name).splitlines()):
+                if each and not each.startswith("#"):
+                    self._count_requirement(each)
+                    self._constraints.append(each)
         if not line:
             return
+        self._count_requirement(line)
         line = re.sub(r"^(-e\s*|--editable[ =]\s*)?file:(?!/)", r"\1./", line)
         bare = line.partition(";")[0].strip()
         local = _LOCAL.fullmatch(bare)
@@ -100,15 +109,29 @@ class Packages:
     def _text_of(self, name: str) -> str:
         self.files.add(self._inside(name))
         try:
-            return read_text(self._project / name).replace("\\\n", " ")
+            text = read_text(self._project / name).replace("\\\n", " ")
         except SpecError as error:
             raise SettingError(_KEY, error.message, *error.hints) from None
+        self._count(files=1, characters=len(text))
+        self._count(lines=len(text.splitlines()))
+        return text
+
+    def _count_requirement(self, line: str) -> None:
+        # A long one takes as much parsing as several. Its hashes are not parsed.
+        self._count(requirements=1 + len(line.partition(" --hash")[0]) // 100)
+
+    def _count(self, **amounts: int) -> None:
+        for what, amount in amounts.items():
+            self._counts[what] += amount
+            if self._counts[what] > _LIMITS[what]:
+                problem = f"they come to more than {_LIMITS[what]:,} {what}"
+                raise SettingError(_KEY, problem, "include each file once, and list fewer packages")
 
     def _inside(self, name: str) -> str:
         if os.path.isabs(name) or name.split(os.sep)[0] == "..":
             problem = f"{name} is not inside the project, so hosts would not get it"
             raise SettingError(_KEY, problem, "copy it there, and name it relative to there")
-        if not (self._project / name).exists():
+        if not os.path.exists(self._project / name):
             hint = f"to name a package, write a list: [{name}]" if "/" not in name else ""
             raise SettingError(_KEY, f"the project has no file {name}", hint)
         return name
@@ -119,7 +142,7 @@ def requirement_in(line: str) -> Requirement | None:
 
     try:
         return Requirement(line.partition(" --")[0])
-    except InvalidRequirement:
+    except (InvalidRequirement, RecursionError):
         return None
 
 

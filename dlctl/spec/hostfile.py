@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from dlctl.errors import SpecError, did_you_mean
+from dlctl.spec.limits import MAX_SETTING_LENGTH, MAX_TASKS, too_large
 
+_CONTENT = re.compile(r"(?m)^[^\S\n]*([^#\s][^#\n]*)")
 _LINE = re.compile(r"([^\s={}\"',]*[^\s={}\"',:])((?:\s+[\w-]+\s*=\s*\S+)*)")
 _OPTION = re.compile(r"([\w-]+)\s*=\s*(\S+)")
 _MPICH = re.compile(r"([^:]+):([0-9]{1,3})")  # its count of slots; a task's port is 1024 or more
@@ -15,18 +18,23 @@ _OPTIONS = ("slots", "max_slots", "port", "username")
 
 
 def is_hostfile(text: str) -> bool:
-    lines = [line for _, line in _lines(text)]
-    has_slots = bool(lines) and re.match(r"[^\s:]+\s+(max.)?slots\s*=", lines[0], re.IGNORECASE)
-    return bool(has_slots) or (bool(lines) and all(map(_LINE.fullmatch, lines)))
+    lines = (line for _, line in itertools.islice(_lines(text), MAX_TASKS))
+    if not (first := next(lines, "")):
+        return False
+    if re.match(r"[^\s:]+\s+(max.)?slots\s*=", first, re.IGNORECASE):
+        return True
+    return all(map(_parse_line, itertools.chain([first], lines)))
 
 
 def parse_hostfile(text: str, name: str) -> dict[str, Any]:
     """One worker for each slot."""
     workers: list[str] = []
     hosts: dict[str, dict[str, str]] = {}
-    for number, line in _lines(text):
+    for count, (number, line) in enumerate(_lines(text)):
+        if count == MAX_TASKS:
+            raise too_large(name, f"a hostfile may list {MAX_TASKS:,} hosts")
         where = f"{name}:{number}"
-        if not (found := _LINE.fullmatch(line)):
+        if not (found := _parse_line(line)):
             raise SpecError(f"{where}: not a hostfile's line", "write it like gpu1 slots=4")
         host, options = found[1], _options(found[2], where)
         if short := _MPICH.fullmatch(host):
@@ -41,9 +49,16 @@ def parse_hostfile(text: str, name: str) -> dict[str, Any]:
     return {"jobs": {"worker": workers}, "hosts": hosts}
 
 
+def _parse_line(line: str) -> re.Match[str] | None:
+    return _LINE.fullmatch(line) if len(line) <= MAX_SETTING_LENGTH else None
+
+
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    bare = (line.partition("#")[0].strip() for line in text.split("\n"))
-    return ((number, line) for number, line in enumerate(bare, 1) if line)
+    """The lines that hold more than a comment, with their numbers."""
+    number, counted_to = 1, 0
+    for found in _CONTENT.finditer(text):
+        number, counted_to = number + text.count("\n", counted_to, found.start()), found.start()
+        yield number, found[1].strip()
 
 
 def _options(text: str, where: str) -> dict[str, str]:

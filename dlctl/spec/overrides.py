@@ -8,7 +8,12 @@ from typing import Any
 
 from dlctl.errors import SpecError, format_key
 from dlctl.spec.cluster import HostSettings
-from dlctl.spec.document import Document, parse_yaml, plain_copy
+from dlctl.spec.document import Document
+from dlctl.spec.limits import MAX_DEPTH, MAX_SETTING_LENGTH, Expansion, too_deep
+from dlctl.spec.yaml_reader import LONG_TEXT, parse_yaml
+
+_MAX_OVERRIDES = 2000
+_MAX_CHARACTERS = 250_000
 
 
 @dataclass(frozen=True)
@@ -23,19 +28,23 @@ def parse_overrides(given: Iterable[str] | Mapping[str, Any]) -> list[Override]:
     """From `KEY=VALUE` texts, or from a mapping of dotted keys to values."""
     if isinstance(given, Mapping):
         return [Override(_split(key), value, f"--set {key}") for key, value in given.items()]
-    overrides = []
-    for text in given:
+    texts, overrides = list(given), []
+    if len(texts) > _MAX_OVERRIDES or sum(map(len, texts)) > _MAX_CHARACTERS:
+        limit = f"{_MAX_OVERRIDES:,} times, with {_MAX_CHARACTERS:,} characters in all"
+        raise SpecError(f"--set may be given {limit}", "move the settings into the run file")
+    is_long = sum(len(text.partition("=")[2]) for text in texts) > LONG_TEXT
+    for text in texts:
         key, equals, value = text.partition("=")
         flag = f"--set {text}"
         if not equals:
             raise SpecError(f"{flag} has no value", "write it like --set training.epochs=3")
-        overrides.append(Override(_split(key.strip()), _value(value, flag), flag))
+        overrides.append(Override(_split(key.strip()), _value(value, flag, is_long), flag))
     return overrides
 
 
-def _value(text: str, flag: str) -> Any:
+def _value(text: str, flag: str, is_long: bool) -> Any:
     try:
-        return parse_yaml(text, flag)
+        return parse_yaml(text, flag, is_long=is_long)
     except SpecError as error:
         problem = error.message.removeprefix(flag).lstrip(":0123456789 ")
         raise SpecError(
@@ -45,7 +54,9 @@ def _value(text: str, flag: str) -> Any:
 
 def _split(key: str) -> tuple[str, ...]:
     parts = key.split(".")
-    if not all(parts):
+    if len(parts) > MAX_DEPTH:
+        raise too_deep(f"--set {key}")
+    if not all(parts) or len(key) > MAX_SETTING_LENGTH:
         raise SpecError(f"--set {key}: not a key", "write it like --set training.epochs=3")
     # Layer patterns and host names have dots of their own.
     if parts[:2] == ["cache", "layers"] and parts[2:]:
@@ -57,7 +68,13 @@ def _split(key: str) -> tuple[str, ...]:
     return tuple(parts)
 
 
-def apply_override(document: Document, override: Override) -> None:
+def apply_overrides(document: Document, overrides: Iterable[Override]) -> None:
+    expansion = Expansion()
+    for override in overrides:
+        _apply(document, override, expansion)
+
+
+def _apply(document: Document, override: Override, expansion: Expansion) -> None:
     holder: Any = document.data
     path: list[str | int] = []
     for depth, part in enumerate(override.key):
@@ -65,7 +82,7 @@ def apply_override(document: Document, override: Override) -> None:
         path.append(slot)
         present = holder[slot] if isinstance(holder, list) else holder.get(slot)
         if depth == len(override.key) - 1:
-            holder[slot] = plain_copy(override.value, override.flag)
+            holder[slot] = expansion.copy(override.value, override.flag, depth + 1)
             document.flags[tuple(path)] = override.flag
         elif present is None:
             holder[slot] = {}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import functools
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -79,7 +80,7 @@ def place(config: RunConfig, probed: Mapping[str, Resources]) -> Placement:
     hosts = {host: probed[host].declared(settings[host]) for host in settings}
     warnings = list(unused_by(config))
     computing = {name: address for name, address in tasks.items() if roles[name.job] != "ps"}
-    workers = [name for name in tasks if roles[name.job] == "worker"]
+    workers = dict.fromkeys(name for name in tasks if roles[name.job] == "worker")
     devices = _devices(config, computing, workers, settings, hosts, warnings)
     sharing = Counter(hosts[address.host].machine for address in tasks.values())
     # Hosts that are one machine count their local ranks together, unless their GPUs differ.
@@ -88,6 +89,7 @@ def place(config: RunConfig, probed: Mapping[str, Resources]) -> Placement:
     node_gpus = defaultdict(list)
     for name in (name for name in tasks if devices.get(name, "cpu") != "cpu"):
         node_gpus[nodes[tasks[name].host]].append(devices[name])
+    visible = functools.cache(lambda host: visible_order(node_gpus[nodes[host]], hosts[host]))
     placed = []
     for rank, (name, address) in enumerate(tasks.items()):
         host, device = hosts[address.host], devices.get(name, "cpu")
@@ -105,7 +107,7 @@ def place(config: RunConfig, probed: Mapping[str, Resources]) -> Placement:
                 device=device,
                 device_bytes=None if device == "cpu" else budget,
                 threads=share if threads == "auto" else threads,
-                visible_gpus=() if device == "cpu" else visible_order(node_gpus[node], host),
+                visible_gpus=() if device == "cpu" else visible(address.host),
             )
         )
         local_ranks[node] += 1
@@ -135,7 +137,7 @@ def gpus_by_host(tasks: Sequence[PlacedTask]) -> dict[str, list[str]]:
 def _devices(
     config: RunConfig,
     tasks: Mapping[TaskName, Address],
-    workers: Sequence[TaskName],
+    workers: Collection[TaskName],
     settings: Mapping[str, HostSettings],
     hosts: Mapping[str, Resources],
     warnings: list[str],
@@ -154,13 +156,18 @@ def _devices(
 
     devices: dict[TaskName, str] = {}
     taken: set[tuple[str, str]] = set()
+    left: dict[str, deque[str]] = {}
     for name, address in tasks.items():
         resources, own = hosts[address.host], settings[address.host]
-        offered = own.devices or resources.free_first()
-        if not offered and resources.gpus is None and (wanted == "cuda" or own.device_memory):
-            offered = [f"cuda:{index}" for index in range(counts[address.host])]
-        free = (gpu for gpu in offered if resources.identity_of(gpu) not in taken)
-        devices[name] = next(free, "cpu")
+        if address.host not in left:
+            offered = own.devices or resources.free_first()
+            if not offered and resources.gpus is None and (wanted == "cuda" or own.device_memory):
+                offered = [f"cuda:{index}" for index in range(counts[address.host])]
+            left[address.host] = deque(offered)
+        gpus = left[address.host]
+        while gpus and resources.identity_of(gpus[0]) in taken:
+            gpus.popleft()
+        devices[name] = gpus[0] if gpus else "cpu"
         if name not in workers and devices[name] in resources.claimed:
             devices[name] = "cpu"
         if name not in workers and resources.gpu_error and not own.devices:

@@ -3,30 +3,55 @@
 from __future__ import annotations
 
 import ast
+import functools
+import glob
+import itertools
 import os
 import symtable
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from dlctl.errors import KeyPath, SettingError, did_you_mean
 from dlctl.spec.data import ShardFiles, matching_files
 from dlctl.spec.factory import Factory
+from dlctl.spec.limits import MAX_DEPTH
 from dlctl.spec.run import RunConfig
+
+_MAX_FILE_REFERENCES = 2000
+_MAX_WILDCARD_PATTERNS = 2000
+_MAX_PATHS = 50_000
 
 
 def check_factories(config: RunConfig, project: Path) -> Iterator[SettingError]:
+    names_in = functools.cache(_top_level_names)
+    sound: set[str] = set()
     for key, factory in config.factories():
-        if factory.is_file and (error := _check_file(key, factory, project)):
+        if not factory.is_file or factory.factory in sound:
+            continue
+        if len(sound) == _MAX_FILE_REFERENCES:
+            problem = f"a run may name {_MAX_FILE_REFERENCES:,} functions and classes in files"
+            yield SettingError(key, problem, "call the others from one of them")
+            return
+        if error := _check_file(key, factory, project, names_in):
             yield error
+        else:
+            sound.add(factory.factory)
 
 
 def check_references(config: RunConfig, project: Path) -> Iterator[SettingError]:
     yield from check_factories(config, project)
     for which, source in config.data.sources().items():
-        for pattern in source.project_patterns() if isinstance(source, ShardFiles) else ():
-            if error := _check_shards(("data", which, "paths"), pattern, config, project):
+        key = ("data", which, "paths")
+        patterns = source.project_patterns() if isinstance(source, ShardFiles) else []
+        wild = sum(map(glob.has_magic, patterns))
+        if wild > _MAX_WILDCARD_PATTERNS or len(patterns) > _MAX_PATHS:
+            problem = f"{len(patterns):,} paths are too many to look up"
+            yield SettingError(key, problem, 'match them with one pattern, like "shards/*.npz"')
+            continue
+        for pattern in dict.fromkeys(patterns):
+            if error := _check_shards(key, pattern, config, project):
                 yield error
 
 
@@ -73,6 +98,13 @@ def _check_shards(
             f"{pattern} is not inside the project, so hosts would not get it",
             "give the path that the hosts have it at, from /, or set data.delivery: export",
         )
+    # glob would visit the same folders again for each further ** or .., without end in practice.
+    from_wildcard = itertools.dropwhile(lambda part: not glob.has_magic(part), pattern.split("/"))
+    if pattern.count("**") > 3 or ".." in from_wildcard:
+        problem = f"{pattern} would search the same folders over and over"
+        return SettingError(key, problem, "use ** three times at most, and no .. after a wildcard")
+    if "\0" in pattern or pattern.count("/") > MAX_DEPTH:
+        return SettingError(key, f"{pattern!r} is not a usable path", 'write it like "data/*.npz"')
     is_saved_code = config.data.delivery == "export" and (project.parent / "events.jsonl").exists()
     if not is_saved_code and not matching_files(pattern, project):
         hint = "it is relative to the run file; a path on the hosts starts with /, ~ or $NAME"
@@ -80,19 +112,25 @@ def _check_shards(
     return None
 
 
-def _check_file(key: KeyPath, factory: Factory, project: Path) -> SettingError | None:
+def _check_file(
+    key: KeyPath, factory: Factory, project: Path, names_in: Callable[[Path], set[str] | None]
+) -> SettingError | None:
     path = project / factory.source
+    if "\0" in factory.source or factory.source.count("/") > MAX_DEPTH:
+        hint = "write it like model.py:build"
+        return SettingError(key, f"{factory.source!r} is not a usable path", hint)
     if not _is_inside(factory.source) or not path.resolve().is_relative_to(project.resolve()):
         return SettingError(
             key,
             f"{factory.source} is not inside the project, so hosts would not get it",
             "copy it into the run file's folder, and name it relative to there",
         )
-    if not path.is_file():
-        beside = [os.path.relpath(other, project) for other in path.parent.glob("*.py")]
+    if not os.path.isfile(path):
+        found = glob.glob("*.py", root_dir=path.parent)
+        beside = [os.path.relpath(path.parent / other, project) for other in found]
         hint = did_you_mean(factory.source, beside) or "paths are relative to the run file"
         return SettingError(key, f"{factory.source} does not exist", hint)
-    defined = _top_level_names(path)
+    defined = names_in(path.resolve())
     wanted = factory.attribute.split(".")[0]
     if defined is None or wanted in defined:
         return None

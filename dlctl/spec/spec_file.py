@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import unicodedata
@@ -18,8 +19,10 @@ from dlctl.spec.cluster_formats import in_own_form, read_cluster
 from dlctl.spec.document import Document
 from dlctl.spec.environment import Packages
 from dlctl.spec.launch import Config, LaunchConfig
-from dlctl.spec.overrides import Override, apply_override, parse_overrides
-from dlctl.spec.validation import validate
+from dlctl.spec.limits import MAX_RUN_TASKS
+from dlctl.spec.overrides import Override, apply_overrides, parse_overrides
+from dlctl.spec.run import RunConfig
+from dlctl.spec.validation import MAX_ERRORS, check_keys, validate
 
 PathLike = str | os.PathLike[str]
 Kind = TypeVar("Kind", bound=LaunchConfig, covariant=True)
@@ -89,19 +92,15 @@ def assemble(
 ) -> SpecFile[Config]:
     """`folder` is what a cluster's path is relative to. `check` looks at the project's files."""
     overrides = [*parse_overrides(changes.overrides), *changes.flags]
-    of_cluster = [change for change in overrides if change.key[:-1][:1] == ("cluster",)]
-    for change in overrides:
-        if change not in of_cluster:
-            apply_override(document, change)
-
+    apply_overrides(document, (change for change in overrides if not _is_in_cluster(change)))
     cluster, cluster_folder = _choose_cluster(document, folder, changes.cluster, changes.hosts)
-    for change in of_cluster:
-        apply_override(cluster, Override(change.key[1:], change.value, change.flag))
+    of_cluster = filter(_is_in_cluster, overrides)
+    apply_overrides(cluster, (Override(c.key[1:], c.value, c.flag) for c in of_cluster))
 
     errors: list[DlctlError] = []
     document.data.pop("cluster", None)
     try:
-        document.data["cluster"] = ClusterConfig.from_document(cluster, cluster_folder)
+        document.data["cluster"] = _cluster_of_a_run(cluster, cluster_folder)
     except SpecError as error:
         errors.append(error)
     if document.data.get("name") is None:
@@ -109,7 +108,7 @@ def assemble(
     try:
         config = _with_env_flags(validate(kind, document), changes.env, document)
         if check:
-            errors += map(document.locate, check(config, project))
+            errors += map(document.locate, itertools.islice(check(config, project), MAX_ERRORS))
             Packages(config.environment, project)
     except SpecError as error:
         errors.append(document.locate(error) if isinstance(error, SettingError) else error)
@@ -118,13 +117,28 @@ def assemble(
     return SpecFile(config, document, cluster, project)
 
 
+def _cluster_of_a_run(document: Document, folder: Path) -> ClusterConfig:
+    cluster = ClusterConfig.from_document(document, folder)
+    if (count := sum(map(len, cluster.jobs.values()))) > MAX_RUN_TASKS:
+        problem = f": a run may have {MAX_RUN_TASKS:,} tasks at most, not {count:,}"
+        raise document.error(("jobs",), problem, "check the counts after *")
+    return cluster
+
+
+def _is_in_cluster(change: Override) -> bool:
+    return change.key[0] == "cluster" and len(change.key) > 1
+
+
 def load_cluster(path: Path | None, hosts: str | None) -> tuple[ClusterConfig, list[str]]:
     """From a cluster spec, a run file or --hosts, with its warnings."""
     if (path is None) == (hosts is None):
         raise SpecError("give a SPEC or --hosts, and not both", "like cluster.yaml, or --hosts a,b")
     document, folder = _choose_cluster(Document("", {}), Path(), path, hosts)
     if isinstance(document.data, dict) and "model" in document.data:
-        document, folder = _choose_cluster(document, folder, None, None)
+        run = document
+        document, folder = _choose_cluster(run, folder, None, None)
+        # Otherwise a misspelt `cluster` would be shown as localhost.
+        check_keys(RunConfig, run)
     return ClusterConfig.from_document(document, folder), document.notes
 
 
@@ -149,6 +163,8 @@ def _choose_cluster(
         return Document(run.name, {"jobs": {"worker": [LOCALHOST]}}, prefix=("cluster",)), folder
     if not isinstance(named, str):
         return in_own_form(run.section("cluster")), folder
+    if "\0" in named:
+        raise run.error(("cluster",), f": {named!r} is not a file's name", "name a cluster spec")
     path = folder / os.path.expanduser(named)
     try:
         return read_cluster(path), path.parent
@@ -159,19 +175,21 @@ def _choose_cluster(
 
 
 def _with_env_flags(config: Config, flags: Iterable[str], document: Document) -> Config:
-    variables, forward = dict(config.environment.variables), list(config.environment.forward)
+    variables = dict(config.environment.variables)
+    forward = dict.fromkeys(config.environment.forward)
     for flag in flags:
         name, equals, value = flag.partition("=")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise SpecError(f"--env {name}: not a variable's name", "use letters, digits and _")
-        forward = [other for other in forward if other != name]
+        forward.pop(name, None)
         variables.pop(name, None)
         if equals:
             variables[name] = value
         else:
-            forward.append(name)
+            forward[name] = None
             document.flags["environment", "forward", name] = f"--env {name}"
-    environment = config.environment.model_copy(update={"variables": variables, "forward": forward})
+    changed = {"variables": variables, "forward": list(forward)}
+    environment = config.environment.model_copy(update=changed)
     return config.model_copy(update={"environment": environment})
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import (
@@ -15,6 +16,7 @@ from google.protobuf import (
 )
 
 from dlctl.errors import SpecError
+from dlctl.spec.limits import MAX_SETTING_LENGTH, MAX_TOKENS, too_large
 
 # Tasks are a list of entries and not a map, which would let a number that is given twice through.
 _MESSAGES = {
@@ -27,11 +29,15 @@ _MESSAGES = {
     ],
 }
 _UNREAD = ("default_session_config", "cluster_device_filters")
-_TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|[{}<>]""")
+# Closing quotes are optional, so that an unclosed string is not scanned again and again.
+_TOKEN = re.compile(
+    r"""#[^\n]*|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|[\w.+-]+|\S|\n"""
+)
+_MAX_TOKENS = 320_000  # a task takes 10 to 15, with its line ends
 
 
 def parse_text_proto(text: str, name: str) -> dict[str, Any]:
-    text, unread = _without_unread(text)
+    text, unread = _without_unread(text, name)
     try:
         message = text_format.Parse(text, _server_class()())
     except text_format.ParseError as error:
@@ -47,18 +53,35 @@ def format_text_proto(data: dict[str, Any]) -> str:
     return text_format.MessageToString(json_format.ParseDict(data, _server_class()()))
 
 
-def _without_unread(text: str) -> tuple[str, list[str]]:
-    """Blanks the blocks that mean nothing here, so that all else can be parsed strictly."""
-    unread, start, depth = [], None, 0
-    for token in _TOKEN.finditer(text):
-        if token[0] in _UNREAD and not depth:
-            unread.append(token[0])
-            start = token.start()
-        depth += (token[0] in ("{", "<")) - (token[0] in ("}", ">"))
-        if start is not None and not depth and token[0] in ("}", ">"):
-            end = token.end() + (text[token.end() : token.end() + 1] in (",", ";"))
-            text, start = text[:start] + re.sub(".", " ", text[start:end]) + text[end:], None
-    return text, unread
+def _without_unread(text: str, name: str) -> tuple[str, list[str]]:
+    """Drop comments and the blocks that mean nothing here, so that the rest is parsed strictly."""
+    kept: list[str] = []
+    unread, depth, is_skipping, has_skipped = [], 0, False, False
+    for token in _tokens(text, name):
+        if token in _UNREAD and not depth:
+            unread.append(token)
+            is_skipping = True
+        depth += (token in ("{", "<")) - (token in ("}", ">"))
+        if token == "\n" or not (is_skipping or (has_skipped and token in (",", ";"))):
+            kept.append(token)
+        has_skipped = is_skipping and not depth and token in ("}", ">")
+        is_skipping = is_skipping and not has_skipped
+    if is_skipping:
+        raise SpecError(f"{name}: {unread[-1]} is not a whole block", "close it with }")
+    return " ".join(kept), unread
+
+
+def _tokens(text: str, name: str) -> Iterator[str]:
+    refusal = too_large(name, "it has too many tokens for text protobuf; JSON takes more")
+    if text.count("\\") > MAX_TOKENS:
+        raise refusal
+    for count, found in enumerate(_TOKEN.finditer(text)):
+        if count > _MAX_TOKENS:
+            raise refusal
+        if not (token := found[0]).startswith("#"):
+            if len(token) > MAX_SETTING_LENGTH:
+                raise too_large(name, f"a value may have {MAX_SETTING_LENGTH:,} characters")
+            yield token
 
 
 @functools.cache

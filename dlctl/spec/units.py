@@ -20,7 +20,7 @@ _SECONDS_IN = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 def parse_size(value: Any) -> int:
     """Bytes in `24GiB` or `24G` (powers of 1024), `24 GB` (powers of 1000), or a plain count."""
     match = _SIZE.fullmatch(str(value).strip())
-    if not match or not float(match[1]):
+    if not match or not 0 < float(match[1]) < 1e100:
         raise Problem(f"{value} is not a size", "write it like 24GiB or 512MB")
     number, prefix, binary, byte = match.groups()
     base = 1000 if byte and not binary else 1024
@@ -41,7 +41,7 @@ def parse_duration(value: Any) -> float:
     seconds = sum(
         float(number) * _SECONDS_IN[unit[:1] if unit != "ms" else unit] for number, unit in parts
     )
-    if not seconds:
+    if not 0 < seconds < 1e100:
         raise Problem(f"{value} is not a duration", "write it like 30s, 10m or 2h")
     return seconds
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import typing
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -11,12 +13,15 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from dlctl.errors import KeyPath, SpecError, did_you_mean, format_key, together
-from dlctl.spec.base import Problem, Settings
+from dlctl.spec.base import Problem, Settings, on_problem
 from dlctl.spec.document import Document
+from dlctl.spec.limits import MAX_SETTING_LENGTH, MAX_SETTINGS, too_large
 
 Model = TypeVar("Model", bound=Settings)
 
 MAX_ERRORS = 10
+_MAX_PROBLEMS = 2000
+_MAX_FACTORIES = 20_000
 _EXPECTED = {
     "bool": "true or false",
     "dict": "a mapping of names to values",
@@ -30,21 +35,79 @@ _EXPECTED = {
 
 
 def validate(model: type[Model], document: Document) -> Model:
+    _check_size(document)
+    problems: list[Problem] = []
+
+    def stop_if_many(problem: Problem) -> None:
+        problems.append(problem)
+        if len(problems) > _MAX_PROBLEMS:
+            many = f"{document.name} has more than {_MAX_PROBLEMS:,} mistakes"
+            raise SpecError(f"{many}. The first: {problems[0].text}", *problems[0].hints)
+
+    watching = on_problem.set(stop_if_many)
     try:
         return model.model_validate(document.data)
     except ValidationError as invalid:
-        findings = _without_echoes(invalid.errors())[:MAX_ERRORS]
+        findings = itertools.islice(_without_echoes(invalid.errors(include_url=False)), MAX_ERRORS)
         raise together([_explain(finding, model, document) for finding in findings]) from None
+    finally:
+        on_problem.reset(watching)
 
 
-def _without_echoes(findings: list[ErrorDetails]) -> list[ErrorDetails]:
+def check_keys(model: type[Settings], document: Document) -> None:
+    """Refuse unknown keys at the top of a document, without looking at any value."""
+    unknown = (key for key in document.data if key not in model.model_fields)
+    if first := list(itertools.islice(unknown, MAX_ERRORS)):
+        raise together([_unknown_key((str(key),), model, document) for key in first])
+
+
+def _check_size(document: Document) -> None:
+    """Bound pydantic's work, as it goes on after an error and keeps every one."""
+    count = 0
+
+    def visit(value: Any, key: KeyPath) -> None:
+        nonlocal count
+        if isinstance(value, str) and len(value) > MAX_SETTING_LENGTH and not _may_be_long(key):
+            problem = f": a value may have {MAX_SETTING_LENGTH:,} characters, not {len(value):,}"
+            raise document.error(key, problem, "check for a missing quote or line break")
+        if not isinstance(value, dict | list) or key == ("jobs",) or _is_arguments(value, key):
+            return
+        if (count := count + len(value)) > MAX_SETTINGS:
+            raise too_large(document.name, f"it has more than {MAX_SETTINGS:,} settings")
+        if key in (("hooks",), ("metrics",)) and len(value) > _MAX_FACTORIES:
+            raise too_large(document.name, f"it has more than {_MAX_FACTORIES:,} {key[0]}")
+        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(part, str) and len(part) > MAX_SETTING_LENGTH:
+                problem = f": a key has {len(part):,} characters"
+                raise document.error(key, problem, "check for a missing quote or line break")
+            visit(item, (*key, part))
+
+    visit(document.data, ())
+
+
+def _may_be_long(key: KeyPath) -> bool:
+    return key[-2:-1] == ("variables",) or key[:2] == ("script", "args")
+
+
+def _is_arguments(value: Any, key: KeyPath) -> bool:
+    """Whether this is a factory's `args`, whose values pydantic does not look at."""
+    if len(key) < 2 or key[-1] != "args" or not isinstance(value, dict):
+        return False
+    is_chosen_name = key[-2] in ("hosts", "metrics", "example") and len(key) == 2
+    return not is_chosen_name and all(isinstance(name, str) for name in value)
+
+
+def _without_echoes(findings: list[ErrorDetails]) -> Iterator[ErrorDetails]:
     """A misspelt required key is one mistake, not an unknown key and a missing one."""
-    unknown = [finding["loc"] for finding in findings if finding["type"] == "extra_forbidden"]
+    unknown = defaultdict(list)
+    for finding in findings:
+        if finding["type"] == "extra_forbidden":
+            unknown[finding["loc"][:-1]].append(finding["loc"][-1])
 
     def misspelt(key: KeyPath) -> bool:
-        return any(o[:-1] == key[:-1] and did_you_mean(o[-1], [str(key[-1])]) for o in unknown)
+        return any(did_you_mean(name, [str(key[-1])]) for name in unknown[key[:-1]][:100])
 
-    return [f for f in findings if not (f["type"] == "missing" and misspelt(f["loc"]))]
+    return (f for f in findings if not (f["type"] == "missing" and misspelt(f["loc"])))
 
 
 def _explain(finding: ErrorDetails, root: type[Settings], document: Document) -> SpecError:

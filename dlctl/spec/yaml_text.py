@@ -1,4 +1,4 @@
-"""YAML text to plain values and back."""
+"""Writes YAML, and reads back what dlctl wrote. Users' files are read by yaml_reader."""
 
 from __future__ import annotations
 
@@ -8,10 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import YAMLError, YAMLWarning
-from ruamel.yaml.nodes import MappingNode, SequenceNode
-
-from dlctl.errors import KeyPath
+from ruamel.yaml.error import YAMLWarning
 
 
 class _Constructor(SafeConstructor):
@@ -37,24 +34,3 @@ def dump_yaml(value: Any) -> str:
     text = io.StringIO()
     yaml.dump(value, text)
     return text.getvalue()
-
-
-def line_of_key(text: str, key: KeyPath) -> int | None:
-    """The line of `key`, or of as much of it as the text holds."""
-    try:
-        node = YAML(typ="safe", pure=True).compose(text)
-    except YAMLError:
-        return None
-    line = node.start_mark.line + 1 if node else None
-    for part in key:
-        if isinstance(node, MappingNode):
-            entry = next((pair for pair in node.value if pair[0].value == str(part)), None)
-            if entry is None:
-                break
-            line, node = entry[0].start_mark.line + 1, entry[1]
-        elif isinstance(node, SequenceNode) and isinstance(part, int) and part < len(node.value):
-            node = node.value[part]
-            line = node.start_mark.line + 1
-        else:
-            break
-    return line

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlctl.errors import SpecError
-from dlctl.spec.document import parse_yaml
+from dlctl.spec.limits import Expansion
 from dlctl.spec.references import named_paths
 from dlctl.spec.run import RunConfig
 from dlctl.spec.run_file import load_run_file
+from dlctl.spec.yaml_reader import parse_yaml
 from tests.support import PROJECT
 
 BASE = "model: nets.py:mlp\ndata: {train: sets.py:points}\n"
@@ -60,7 +61,7 @@ def test_files_as_windows_saves_them(load, encoding):
         ("training: {clip_norm: .nan}", 3, "finite"),
         ("training: {precision: bf61}", 3, "did you mean bf16?"),
         ("training: 5", 3, "expected a mapping"),
-        ("hooks:\n- watchers.py:Diary\n- watchers.py:Dairy", 5, "did you mean Diary?"),
+        ("hooks:\n- nets.py:mlp\n- nets.py:mpl", 5, "did you mean mlp?"),
         ("step: net.py:plain_step", 3, "did you mean nets.py?"),
         ("step: ../outside.py:step", 3, "not inside the project"),
         ("loss: torch.nn.MSELoss", 3, "did you mean torch.nn:MSELoss?"),
@@ -271,6 +272,6 @@ def test_no_value_gives_anything_but_a_config_or_a_spec_error(key, value):
 @given(st.text("ab1 :-[]{},&*!?|>'\"#%\n\t.<=", max_size=25))
 def test_no_text_gives_anything_but_values_or_a_spec_error(text):
     try:
-        json.dumps(parse_yaml(text, "x"))
+        json.dumps(Expansion().copy(parse_yaml(text, "x"), "x"))
     except SpecError as error:
         assert error.message.startswith("x")

@@ -1,0 +1,74 @@
+"""The limits on a spec, which keep the time and memory of reading any input small."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dlctl.errors import SpecError
+
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 64
+MAX_TASKS = 100_000
+MAX_RUN_TASKS = 20_000
+"""A run plans each task, which takes longer than reading it."""
+MAX_VALUES = 1_000_000
+"""Counted with aliases expanded, as is MAX_CHARACTERS."""
+MAX_CHARACTERS = 16_000_000
+MAX_TOKENS = 210_000
+"""The keys and values that YAML may write out. A mapping of MAX_TASKS tasks has 200,000."""
+MAX_SETTINGS = 100_000
+"""The values outside `jobs` and a factory's `args`, each of which is validated."""
+MAX_SETTING_LENGTH = 4096
+MAX_NAME_LENGTH = 320
+"""Of a job or an address, which every task repeats. A DNS name has at most 253 characters."""
+_MAX_INTEGER_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
+
+
+def too_deep(name: str) -> SpecError:
+    hint = "flatten it, and check that no alias is inside its own anchor"
+    return SpecError(f"{name} nests deeper than {MAX_DEPTH} levels", hint)
+
+
+def too_large(name: str, problem: str) -> SpecError:
+    hint = "keep long data in a file that your code reads, and write a host's tasks like gpu1*8"
+    return SpecError(f"{name} is too large: {problem}", hint)
+
+
+def too_long_a_number(name: str) -> SpecError:
+    return SpecError(f"{name} holds a number with too many digits", "put it in quotes")
+
+
+@dataclass
+class Expansion:
+    """Counts the values and characters that one or more inputs have expanded to."""
+
+    values: int = 0
+    characters: int = 0
+
+    def copy(self, value: Any, name: str, depth: int = 0) -> Any:
+        """A copy in JSON's types, with aliases expanded so that an override changes one place."""
+        if depth > MAX_DEPTH:
+            raise too_deep(name)
+        if isinstance(value, dict | list | tuple):
+            self.values += len(value)
+            if self.values > MAX_VALUES:
+                raise too_large(name, f"it has more than {MAX_VALUES:,} values, aliases expanded")
+            if isinstance(value, dict):
+                pairs = value.items()
+                return {self._scalar(k, name): self.copy(v, name, depth + 1) for k, v in pairs}
+            return [self.copy(item, name, depth + 1) for item in value]
+        return self._scalar(value, name)
+
+    def _scalar(self, value: Any, name: str) -> Any:
+        if isinstance(value, int):
+            if value.bit_length() > _MAX_INTEGER_BITS:
+                raise too_long_a_number(name)
+            self.characters += value.bit_length() // 3
+        elif value is not None and not isinstance(value, float):
+            value = value if isinstance(value, str) else str(value)
+            self.characters += len(value)
+        if self.characters > MAX_CHARACTERS:
+            problem = f"it has more than {MAX_CHARACTERS:,} characters, aliases expanded"
+            raise too_large(name, problem)
+        return value
