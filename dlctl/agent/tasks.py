@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -55,8 +56,10 @@ class Tasks:
                 self._start_parent(python, library, modules, variables)
         self._settled.wait()
         if not self._ready and self._process:
+            if (code := self._process.wait()) in (-signal.SIGKILL, -signal.SIGTERM):
+                raise OSError(errno.EINTR, f"was killed by {signal.Signals(-code).name}")
             said = self._log.read_text(errors="replace").strip().splitlines()
-            raise RuntimeError(self.mask(said[-1]) if said else f"exit code {self._process.wait()}")
+            raise RuntimeError(self.mask(said[-1]) if said else f"exit code {code}")
 
     def start(self, label: Message, request: Message, listener: socket.socket | None) -> None:
         if label["generation"] < self._generation:

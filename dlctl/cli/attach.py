@@ -15,13 +15,14 @@ def attach(run: RunArgument, json: JsonOption = False) -> None:
     from dlctl.cli.terminal import make_dialer
     from dlctl.launch.follow import follow
     from dlctl.launch.standing import standing_of
-    from dlctl.records.folder import RunFolder
+    from dlctl.records.folder import NEVER_BEGAN_HINT, RunFolder
 
     folder, console = RunFolder.find(run), make_console(stderr=json)
     dialer = make_dialer()
     state = standing_of(folder, dialer)
     if state.status == "stopped" and not state.has_ended:
         hint = f"go on from its last checkpoint with: dlctl train --resume {typed(folder.path)}"
+        hint = NEVER_BEGAN_HINT if folder.never_began else hint
         stopped = StoppedError("the run stopped when its launcher ended", hint)
         stopped.result = state.result()
         raise stopped

@@ -12,6 +12,7 @@ from dlctl.cli.live_view import task_table
 from dlctl.cli.output import plain, print_next, print_warning, typed, warning_text
 from dlctl.cli.phrases import STATUS_STYLES, figures, memory_line, position, progress_line, speed
 from dlctl.launch.run import Plan
+from dlctl.launch.standing import NEVER_BEGAN
 from dlctl.records.folder import RunFolder
 from dlctl.records.paths import shortest
 from dlctl.records.state import RunState
@@ -100,8 +101,8 @@ def print_ending(console: Console, state: RunState, run_file: Path | None = None
         lines += [Text(), plain("\n  ".join(advice), "yellow")]
     console.print(Text("\n").join([Text(), heading, *lines]), soft_wrap=True)
 
-    training = state.settings["training"]
-    unit = "steps" if training["steps"] else "epochs"
+    training = state.settings.get("training", {"epochs": state.total_epochs or 1})
+    unit = "steps" if training.get("steps") else "epochs"
     longer = f"dlctl train --resume {typed(folder.path)} --set training.{unit}={2 * training[unit]}"
     commands = [(f"dlctl serve {typed(folder.path)}", "answer requests"), (longer, "train on")]
     if state.best and state.best["step"] != state.step:
@@ -141,6 +142,8 @@ def print_standing(console: Console, state: RunState) -> None:
     if state.status in ("running", "waiting"):
         console.print(task_table(state, _MOST_TASKS))
         print_next(console, [(f"dlctl attach {run}", "watch it"), (f"dlctl stop {run}", "")])
+    elif state.phase == NEVER_BEGAN:
+        console.print("There is nothing to resume. Run the same `dlctl train` command again.")
     elif state.status != "succeeded":
         print_next(console, [(f"dlctl train --resume {run}", "go on"), (f"dlctl logs {run}", "")])
 
@@ -156,9 +159,10 @@ def _rows(rows: dict[str, str]) -> list[Text]:
 
 def _memory(state: RunState) -> str:
     workers = (task for task in state.tasks.values() if task.role == "worker")
-    task = max(workers, key=lambda task: task.peak_bytes or 0)
+    if not (task := max(workers, key=lambda task: task.peak_bytes or 0, default=None)):
+        return ""
     measured = f"{format_size(task.peak_bytes or 0)} at a worker's peak"
     if not task.predicted_bytes:
         return measured
-    aside = ", data set aside" if task.device == "cpu" else ""
+    aside = ", data set aside" if task.device == "cpu" else ", with CUDA's context"
     return f"{measured}; {format_size(task.predicted_bytes)} predicted{aside}"

@@ -168,6 +168,10 @@ class Host:
         try:
             self.connection.result(self._warm_up(), "import torch")
         except CallFailed as error:
+            if error.errno == "EINTR":
+                problem = f"{self.name}: the process that imports torch {error.reason}"
+                hint = "check that the host has memory to spare, then run the same command again"
+                raise HostError(problem, hint, host=self.name) from None
             raise HostError(
                 f"{self.name}: {self.facts['python']} cannot import what a task needs: "
                 f"{error.reason}",

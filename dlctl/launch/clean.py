@@ -20,7 +20,8 @@ def clean(cluster: ClusterConfig, dialer: Dialer) -> tuple[dict[str, Message], l
     """What was removed on each host, and the errors of those that could not be reached."""
     states = [standing_of(folder, None) for folder in RunFolder.all()]
     ended = [launch for state in states for launch in state.ended_launches]
-    going = [each for s in states if s.status in ("running", "waiting") for each in s.launches]
+    needed = (s for s in states if s.status in ("running", "waiting") or s.has_unfetched_outputs)
+    going = [launch for state in needed for launch in state.launches]
 
     def clean_host(host: Host) -> Message:
         fleet.connect(host)

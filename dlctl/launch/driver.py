@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import queue
-import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -46,6 +45,7 @@ class Driver:
     ) -> None:
         self._site, self._supplies, self._fleet = site, supplies, fleet
         self._recorder, self._interrupts, self._on_event = recorder, interrupts, on_event
+        interrupts.stop_request = recorder.folder.stop_request
         self._supervisor = site.supervisor(recorder.state)
         self._tell = fleet.inbox.put
         self._program: Program = (
@@ -66,7 +66,7 @@ class Driver:
     def take_over(self) -> None:
         self._commands += self._supervisor.take_over(self._recorder.generation_so_far, self._now)
         self._program.settle(True)
-        if stop := self._stop_wanted():  # or tasks that have ended would count as a fault
+        if stop := self._interrupts.error:  # or tasks that have ended would count as a fault
             self._commands += self._supervisor.on_stop(stop, self._now)
 
     def run(self, until: Callable[[], bool] = lambda: False) -> bool:
@@ -86,8 +86,8 @@ class Driver:
         assert isinstance(finish, commands.Finish)
         if self._recorder.state.tasks:
             self._bring_home()
-        if finish.error:
-            raise finish.error
+        if error := finish.error or self._program.unfetched:
+            raise error
         return True
 
     def _carry_out(self, command: Command) -> None:
@@ -185,17 +185,10 @@ class Driver:
         if self._commands or self._now - self._ticked < _TICK_SECONDS:
             return
         self._ticked = self._now
-        if stop := self._stop_wanted():
+        if stop := self._interrupts.error:
             self._commands += self._supervisor.on_stop(stop, self._now)
         self._commands += self._supervisor.on_tick(self._now)
         self._program.tick(self._now)
-
-    def _stop_wanted(self) -> DlctlError | None:
-        if self._recorder.folder.stop_request.exists():
-            error = StoppedError("stopped by `dlctl stop`")
-            error.exit_code = 128 + signal.SIGTERM
-            return error
-        return self._interrupts.error
 
     def _take(self, news: Message | HostError) -> list[Command]:
         supervisor, now = self._supervisor, self._now

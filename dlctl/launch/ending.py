@@ -40,7 +40,8 @@ def failure_recorded(recorder: Recorder) -> Iterator[None]:
             raise DlctlError(f"cannot use {where}: {error.strerror or error}", hint) from error
     except DlctlError as error:
         if recorder.has_begun and not isinstance(error, ReplacedError):
-            if any(recorder.folder.checkpoints.glob("*/course.json")) and error.exit_code != 2:
+            says_how = error.exit_code == 2 or any("--resume" in hint for hint in error.hints)
+            if any(recorder.folder.checkpoints.glob("*/course.json")) and not says_how:
                 run = shlex.quote(shortest(recorder.folder.path))
                 error.hints.append(
                     f"go on from its last checkpoint with: dlctl train --resume {run}"

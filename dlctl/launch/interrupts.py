@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Collection
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 from dlctl.errors import StoppedError
@@ -19,8 +20,17 @@ class Interrupts:
     """While entered, a signal only sets `error`. A second one has its usual effect."""
 
     def __init__(self) -> None:
-        self.error: StoppedError | None = None
+        self.stop_request: Path | None = None
+        """`dlctl stop` makes this file, which counts as a first signal."""
+        self._error: StoppedError | None = None
         self._earlier: dict[int, Any] = {}
+
+    @property
+    def error(self) -> StoppedError | None:
+        if self._error is None and self.stop_request and self.stop_request.exists():
+            self._error = StoppedError("stopped by `dlctl stop`")
+            self._error.exit_code = 128 + signal.SIGTERM
+        return self._error
 
     def __enter__(self) -> Interrupts:
         if threading.current_thread() is threading.main_thread():
@@ -42,7 +52,7 @@ class Interrupts:
         return future.result()
 
     def _note(self, number: int, _frame: object) -> None:
-        self.error = StoppedError.by(number)
+        self._error = StoppedError.by(number)
         self._restore()
 
     def _restore(self) -> None:

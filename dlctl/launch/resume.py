@@ -83,18 +83,22 @@ class Past:
 def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyFile, Past]:
     folder = RunFolder.find(run)
     state = state_of(folder)
-    if not state.launches or not folder.run_file.stat().st_size:
-        raise SpecError(f"{folder.path.name} never began to train", "start it anew")
-    if folder.is_supervised or (state.detached and not state.has_ended):
+    if folder.is_supervised or (state.detached and state.launches and not state.has_ended):
         hint = "watch it with `dlctl attach`, or first end it with `dlctl stop`"
         raise SupervisedError(f"{folder.path.name} is running", hint)
-    project = Path(state.project)
+    folder.read_run_file()
+    project = Path(state.project or folder.code)
+    if update_code and not state.project:
+        hint = f"copy the new code into {folder.code}, and resume without --update-code"
+        raise SpecError(f"--update-code: {folder.events} no longer says where the project is", hint)
+    if not update_code and not folder.code.is_dir():
+        raise SpecError(f"{folder.code} is missing", "add --update-code to use the project's code")
     if update_code and not project.is_dir():
         hint = "resume without --update-code to run the saved code"
         raise SpecError(f"--update-code: the project is no longer at {project}", hint)
     code = (project if update_code else folder.code).resolve()
     document = read_document(folder.run_file)
-    if state.script:
+    if "script" in document.data:
         file = assemble(ScriptConfig, document, folder.path, code, Changes(**changes), check_script)
         return file, Past(folder, file.config, project, update_code)
     changes["flags"] = for_run_file(changes["flags"])

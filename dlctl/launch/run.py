@@ -142,6 +142,9 @@ class Run:
         project = past.project if past else self._file.project
         exported = state.exported if past and past.has_same_data(config) else None
         folder.stop_request.unlink(missing_ok=True)
+        interrupts.stop_request = folder.stop_request
+        # Damaged events may have forgotten generations whose checkpoints are here.
+        state.generation = max(state.generation, folder.last_generation)
         recorder.record(
             "run",
             name=config.name,

@@ -20,6 +20,7 @@ from dlctl.spec.roles import AnyConfig, run_hosts
 from dlctl.transport.background import in_background
 from dlctl.transport.dialer import Dialer
 
+NEVER_BEGAN = "its launcher was killed before any task started"
 _PEEK_SECONDS = 60
 
 
@@ -31,10 +32,12 @@ def standing_of(folder: RunFolder, dialer: Dialer | None) -> RunState:
     if is_supervised or state.has_ended:
         return state
     state.phase = "it has no supervisor"
-    if not state.tasks:
+    if folder.never_began:
+        state.status, state.phase = "stopped", NEVER_BEGAN
+    elif not (state.tasks and state.launches):
         state.status = "stopped"
     elif dialer:
-        _ask_hosts(state, stored_config(folder.run_file.read_text("utf-8")), dialer)
+        _ask_hosts(state, stored_config(folder.read_run_file()), dialer)
     else:
         state.status = "waiting" if state.detached else "stopped"
     return state

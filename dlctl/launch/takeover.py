@@ -23,7 +23,7 @@ from dlctl.launch.supplies import Supplies
 from dlctl.records.folder import RunFolder
 from dlctl.records.recorder import Recorder, SupervisedError
 from dlctl.spec.kinds import stored_config
-from dlctl.spec.roles import AnyConfig
+from dlctl.spec.roles import AnyConfig, run_hosts
 from dlctl.transport.background import in_background
 from dlctl.transport.dialer import Dialer
 
@@ -32,7 +32,7 @@ _CONNECT_SECONDS = 3
 
 def main(path: str, answers: str) -> None:
     folder = RunFolder(Path(path))
-    config = stored_config(folder.run_file.read_text("utf-8"))
+    config = stored_config(folder.read_run_file())
     try:
         recorder = Recorder(folder, *views_of(config, folder))
     except SupervisedError:
@@ -50,6 +50,10 @@ def _take_over(
     config: AnyConfig, dialer: Dialer, recorder: Recorder, interrupts: Interrupts
 ) -> None:
     state, folder, environment = recorder.state, recorder.folder, config.environment
+    if not (state.launches and recorder.generation_so_far and state.tasks) or (
+        run_hosts(config).keys() - state.hosts.keys()
+    ):
+        raise DlctlError(f"{folder.events} is damaged, so the run cannot be taken over")
     for name in (name for name in environment.forward if name not in os.environ):
         text = f"{name} is not set here, so a host that has to be set up again will lack it"
         recorder.record("warning", text=text)

@@ -30,7 +30,7 @@ def advise(tasks: Mapping[str, TaskState], settings: Mapping[str, Any]) -> list[
     """The finding, then its remedies; nothing if the time went into computing."""
     workers = {name: task for name, task in tasks.items() if task.role == "worker"}
     spent = _spent(workers.values())
-    if not workers or spent.total() < _LEAST_SECONDS * len(workers):
+    if not (workers and settings) or spent.total() < _LEAST_SECONDS * len(workers):
         return []
     share = {kind: spent[kind] / spent.total() for kind in _KINDS}
     if slow := _slow_one(workers, settings):

@@ -28,7 +28,7 @@ class EventReader:
                 try:
                     event = json.loads(line)
                     self.state.apply(event)
-                except (ValueError, KeyError, TypeError):
+                except (ValueError, LookupError, TypeError, AttributeError):
                     continue
                 yield event
 

@@ -11,6 +11,7 @@ import shutil
 import time
 from pathlib import Path
 
+from dlctl.agent.checkpoints import Name
 from dlctl.errors import SpecError, did_you_mean
 from dlctl.spec.address import TaskName
 from dlctl.spec.launch import FORMAT
@@ -18,24 +19,33 @@ from dlctl.spec.launch import FORMAT
 RUN_FILE = "run.yaml"
 EVENTS = "events.jsonl"
 MODEL = "model.safetensors"
+NEVER_BEGAN_HINT = "its launcher was killed first; run the same `dlctl train` command again"
 _VIEWS = ("report.html", "trace.json", "tensorboard")
 _RUNS = "runs"
 _BEST = "best.safetensors"
-_CONTENTS = (EVENTS, RUN_FILE, MODEL, _BEST, "checkpoints", "code", "logs", "outputs", *_VIEWS)
+_BACKUP = "run.backup.yaml"
+_FOLDERS = ("checkpoints", "code", "logs", "outputs")
+_CONTENTS = (EVENTS, RUN_FILE, _BACKUP, MODEL, _BEST, *_FOLDERS, *_VIEWS)
 
 
 def is_run_folder(path: Path) -> bool:
-    return os.path.isfile(path / EVENTS) and os.path.isfile(path / RUN_FILE)
+    """Say whether this is a run's folder, even one that has lost a file."""
+    signs = [os.path.isfile(path / name) for name in (EVENTS, RUN_FILE, _BACKUP)]
+    if sum(signs) == 1 and not signs[2]:
+        return os.path.isdir(path / "code") and any(path.glob("checkpoints/step-*-g*-p*"))
+    return sum(signs) > 1
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.run_file = path / RUN_FILE
+        self._backup = path / _BACKUP
         self.events = path / EVENTS
         self.model = path / MODEL
         self.code = path / "code"
         self.new_code = path / ".code.partial"
+        self._old_code = path / ".code.old"
         self.checkpoints = path / "checkpoints"
         self.best = path / _BEST
         self.stop_request = path / ".stop"
@@ -50,8 +60,10 @@ class RunFolder:
         """By its path, or its name under runs/."""
         for path in (Path(run), Path(_RUNS, run)):
             if is_run_folder(path):
-                _check_format(path)
-                return cls(Path(os.path.abspath(path)))
+                folder = cls(Path(os.path.abspath(path)))
+                folder.repair()
+                _check_format(folder)
+                return folder
         names = [folder.path.name for folder in cls.all()]
         newest = f"the newest under {_RUNS}/ is {names[-1]}" if names else ""
         hint = did_you_mean(Path(run).name, names) or newest or "`dlctl train` makes one"
@@ -60,14 +72,19 @@ class RunFolder:
     @classmethod
     def all(cls) -> list[RunFolder]:
         """Those under runs/, the one with the latest event last."""
-        paths = filter(is_run_folder, Path(_RUNS).absolute().glob("*"))
-        return sorted(map(cls, paths), key=lambda folder: folder.events.stat().st_mtime)
+        folders = list(map(cls, filter(is_run_folder, Path(_RUNS).absolute().glob("*"))))
+        for folder in folders:
+            folder.repair()
+        whole = (folder for folder in folders if folder.events.exists())
+        return sorted(whole, key=lambda folder: folder.events.stat().st_mtime)
 
     @classmethod
     def claim(cls, wanted: Path | None, name: str) -> RunFolder:
         """`wanted`, or a new runs/NAME-TIMESTAMP. Nothing that is there is ever overwritten."""
         if wanted is not None:
             check_unused(wanted)
+            if cls(wanted).never_began:
+                cls(wanted).discard()
         stem = Path(_RUNS, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
         numbered = (Path(f"{stem}-{number}") for number in itertools.count(2))
         for path in [wanted] if wanted else itertools.chain([stem], numbered):
@@ -95,39 +112,100 @@ class RunFolder:
             return isinstance(error, BlockingIOError)
         return False
 
+    @property
+    def never_began(self) -> bool:
+        """Say whether its launcher was killed before the run had settings, or had made anything."""
+        made = (self._backup, self.checkpoints, self.outputs, self.model, self.best, self.logs)
+        if (
+            not self.run_file.is_file()
+            or _bytes_of(self.run_file)
+            or any(map(os.path.lexists, made))
+        ):
+            return False
+        # A launcher takes the lock before it writes this event.
+        has_launch = re.match(rb'{"time": [0-9.]+, "type": "run"', _bytes_of(self.events))
+        return bool(has_launch) and not self.is_supervised
+
+    @property
+    def last_generation(self) -> int:
+        """This is the newest generation that left a checkpoint here, or -1."""
+        names = (Name.parse(path.name) for path in self.checkpoints.glob("step-*"))
+        return max((name.generation for name in names if name), default=-1)
+
+    def read_run_file(self) -> str:
+        """Return the run's settings as text, or raise an error that says how to replace them."""
+        if self.never_began:
+            raise SpecError(f"{self.path.name} never began to train", NEVER_BEGAN_HINT)
+        data = _bytes_of(self.run_file)
+        if not data.strip() or b"\0" in data:
+            hint = f"put the run file that you trained with there, or {_BACKUP} if you have a copy"
+            raise SpecError(f"{self.run_file} is missing or damaged", hint)
+        return data.decode(errors="replace")
+
+    def repair(self) -> None:
+        """Undo what a crash or a full disk can do to the files that every command needs."""
+        with contextlib.suppress(OSError):
+            if not self.events.exists():
+                self.events.touch()
+            backup, own = _bytes_of(self._backup), _bytes_of(self.run_file)
+            is_torn = own != backup and (b"\0" in own or backup.startswith(own))
+            if is_torn and backup.endswith(b"\n") and b"\0" not in backup:
+                _write_whole(self.run_file, backup)
+            if self._old_code.exists() and not self.code.exists() and not self.is_supervised:
+                (self.new_code if self.new_code.exists() else self._old_code).rename(self.code)
+
     def take_new_code(self) -> None:
         if self.new_code.exists():
-            old = self.code.rename(self.path / ".code.old")
+            shutil.rmtree(self._old_code, ignore_errors=True)
+            if self.code.exists():
+                self.code.rename(self._old_code)
             self.new_code.rename(self.code)
-            shutil.rmtree(old)
+            shutil.rmtree(self._old_code, ignore_errors=True)
 
     def log(self, task: str) -> Path:
         return self.logs / f"{TaskName.parse(task).file_stem}.log"
 
     def write_run_file(self, text: str) -> None:
-        partial = self.path / f".{RUN_FILE}.partial"
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(self.run_file)
+        for path in (self.run_file, self._backup):
+            _write_whole(path, text.encode())
 
     def discard(self) -> None:
         """Undo the claim of a run that never began, so that its command can be tried again."""
         for folder in (self.code, self.logs):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self.events, self.run_file, self.stop_request):
+        for file in (self.run_file, self._backup, self.stop_request, self.events):
             file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             for folder in self._made:
                 folder.rmdir()
 
 
-def _check_format(path: Path) -> None:
-    found = re.search(rb"(?m)^format: *([0-9]+)", (path / RUN_FILE).read_bytes())
+def _bytes_of(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _check_format(folder: RunFolder) -> None:
+    path = folder.path
+    if not folder.events.exists():
+        raise SpecError(f"{path} has lost its {EVENTS}", "make the folder writable, or copy it")
+    found = re.search(rb"(?m)^format: *([0-9]+)", _bytes_of(folder.run_file))
     if found and int(found[1]) > FORMAT:
         problem = f"{path} has format {int(found[1])}, and this dlctl reads up to format {FORMAT}"
         raise SpecError(problem, "upgrade dlctl")
 
 
 def check_unused(path: Path) -> None:
+    if RunFolder(path).never_began:
+        return
     if os.path.lexists(path / EVENTS):
         raise SpecError(f"{path} already holds a run", "choose another --run-dir")
     if taken := next((name for name in _CONTENTS if os.path.lexists(path / name)), None):

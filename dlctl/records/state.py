@@ -77,6 +77,8 @@ class RunState:
     """Those of the last generation, even an earlier launch's, in rank order."""
     fetched_outputs: set[str] = field(default_factory=set)
     """Of what a script wrote in it."""
+    has_unfetched_outputs: bool = False
+    """Some host holds the only copy of some outputs."""
     total_steps: int | None = None
     total_epochs: int | None = None
     step: int = 0
@@ -130,6 +132,7 @@ class RunState:
                     False,
                 )
                 self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
+                self.has_unfetched_outputs = False
             case "supervisor":
                 self.term, self.supervisor = event["term"], event["pid"]
                 self.is_offline = False
@@ -166,6 +169,8 @@ class RunState:
                 self.status, self.phase = "waiting", f"waiting for {', '.join(event['hosts'][:5])}"
             case "outage":
                 self.is_offline = not event["over"]
+            case "unfetched":
+                self.has_unfetched_outputs = True
             case "fetched":
                 self.fetched = event
             case "best":

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ruamel.yaml import YAMLError
+
 from dlctl.agent import probe
+from dlctl.errors import SpecError
 from dlctl.spec.address import LOCALHOST
 from dlctl.spec.placement import Placement, Resources, place
 from dlctl.spec.roles import AnyConfig, fewest_workers, hosts_on_gpus, nproc_of, run_hosts
@@ -20,8 +23,12 @@ AnyFile = SpecFile[AnyConfig]
 
 
 def stored_config(text: str) -> AnyConfig:
-    data = load_yaml(text)
-    return (ScriptConfig if "script" in data else RunConfig).model_validate(data)
+    try:
+        data = load_yaml(text)
+        return (ScriptConfig if "script" in data else RunConfig).model_validate(data)
+    except (ValueError, TypeError, YAMLError):
+        hint = "`dlctl train --resume RUN --dry-run` names the line"
+        raise SpecError("the run folder's run.yaml is damaged", hint) from None
 
 
 def place_any(config: AnyConfig, probed: Mapping[str, Resources]) -> Placement:

@@ -67,10 +67,10 @@ class History:
                     while curve and curve[-1][0] == event["step"]:
                         curve.pop()
                     curve += [] if value is None or abs(value) > 1e300 else [(event["step"], value)]
-            case "spans":
+            case "spans" if event["host"] in self._clocks:
                 offset = self._clocks[event["host"]]
                 self.spans[task] += [Span(k, start + offset, n) for k, start, n in event["spans"]]
-            case "status":
+            case "status" if event["host"] in self._clocks:
                 now = event["clock"] + self._clocks[event["host"]]
                 self.memory[task].append((now, event["peak_bytes"]))
                 since, before = self._reported.get(task, (now, {}))

@@ -85,7 +85,7 @@ def test_two_hosts_equal_one_process(lab, project):
 
 def test_an_exception_has_one_root_cause(lab, project):
     hook = "hooks=[{factory: watchers.py:At, args: {do: fail}}]"
-    outcome = lab.dlctl(*ON_BOTH, "--set", hook, cwd=project)
+    outcome = lab.dlctl(*ON_BOTH, "--set", hook, "--set=checkpoint.every=1", cwd=project)
     error = outcome.json["error"]
     assert "dlctl train --resume out" in outcome.stderr and "add --update-code" in outcome.stderr
     assert (outcome.code, outcome.json["status"]) == (1, "failed")
@@ -113,8 +113,8 @@ def test_a_file_that_was_left_out_is_said_to_be(lab, project):
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_process_outlives_the_launcher(lab, project, number, code):
-    hook = "hooks=[{factory: watchers.py:At, args: {do: linger}}]"
-    launcher = lab.start(*ON_BOTH, "--set", hook, cwd=project)
+    hook = "hooks=[{factory: watchers.py:At, args: {do: linger, step: 3}}]"
+    launcher = lab.start(*ON_BOTH, "--set", hook, "--set=checkpoint.every=2", cwd=project)
     log = project / "out/logs/worker-1.log"
     wait_until(lambda: log.exists() and "lingering" in log.read_text())
     assert len(lab.processes()) >= 10  # launcher, daemon; on each host relay, agent, parent, task

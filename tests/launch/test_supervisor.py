@@ -184,3 +184,16 @@ def test_a_survivor_that_blocks_on_its_gpu_is_not_blamed_for_a_lost_host():
     world.run(7)
     [blame] = world.all(Blame)
     assert blame.fault.error.message.startswith("h1 is lost")
+
+
+@pytest.mark.parametrize("seconds_apart", [0, 1, 4])
+@pytest.mark.parametrize("how", ["is cut", "reboots"])
+def test_two_hosts_that_are_lost_together_are_both_named(how, seconds_apart):
+    world = World(4, random.Random(0), fewest=2)
+    world.run(17)
+    disturb(world, "is cut", "h1", 0)
+    world.run(seconds_apart)
+    disturb(world, how, "h3", 0)
+    world.run(15)
+    assert sorted(blame.fault.error.host for blame in world.all(Blame)) == ["h1", "h3"]
+    assert "h1" not in world.members

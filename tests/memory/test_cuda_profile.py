@@ -52,6 +52,8 @@ def test_other_kinds_of_model_are_of_the_cpus_order(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["resnet-18", "bi-lstm", "gpt-2", "llama"])
 def test_the_profile_against_a_real_gpu(name):
+    if name in ("gpt-2", "llama"):
+        pytest.importorskip("transformers")
     run = settings_of(name, {"batch_size": 128, "precision": "bf16"})
     report = report_of(run, device="cuda", verify=True)
     print(f"{name}: predicted {report.peak_bytes:,} bytes, measured {report.measured_peak_bytes:,}")

@@ -52,8 +52,9 @@ def test_nccl_with_a_device_for_each_worker_through_a_fault(warm, precision, tmp
 def test_a_worker_reserves_what_was_predicted(project):
     settings = {"training.device": "cuda", "model.args.hidden": 1 << 22}
     result = dlctl.train(project / "run.yaml", overrides=settings, run_dir=project / "out")
-    parts = events_of(result.run_dir, "memory")[0]["report"]["tasks"][0]["parts"]
-    predicted = sum(parts.values()) - parts["context"]
+    report = events_of(result.run_dir, "memory")[0]["report"]
+    parts = report["tasks"][0]["parts"]
+    predicted = sum(parts.values()) - parts["context"] + report["reclaimable_bytes"]
     measured = events_of(result.run_dir, "status")[-1]["peak_bytes"]
     print(f"predicted {predicted:,} bytes, reserved {measured:,}")
     assert predicted == pytest.approx(measured, rel=0.15)

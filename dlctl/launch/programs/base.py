@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
 from dlctl.agent.frames import Message
+from dlctl.errors import HostError
 from dlctl.hosts.connection import LinkDownError
 from dlctl.hosts.host import Host
 from dlctl.launch.fleet import Fleet
 from dlctl.launch.site import Site
 from dlctl.launch.supervision.commands import StartGeneration
+from dlctl.records.paths import shortest
 from dlctl.records.recorder import Recorder
 from dlctl.spec.address import Address
 from dlctl.spec.placement import PlacedTask
@@ -23,6 +26,8 @@ Result = TypeVar("Result")
 class Program(ABC):
     def __init__(self, site: Site, fleet: Fleet, recorder: Recorder) -> None:
         self._site, self._fleet, self._recorder = site, fleet, recorder
+        self.unfetched: HostError | None = None
+        """This is set if a host of the last generation holds outputs that could not be fetched."""
 
     @abstractmethod
     def start(self, command: StartGeneration) -> None: ...
@@ -54,6 +59,17 @@ class Program(ABC):
                 self._fleet.hosts[name].forget(earlier)
         for member in members:
             recorder.log(member["task"], "")
+
+    def _keep_unfetched(self, host: str, reason: str) -> None:
+        """Say that a host's outputs stay there. That fails a run, unless it had lost the host."""
+        recorder = self._recorder
+        problem = f"the outputs on {host} were not fetched, and are kept there: {reason}"
+        run = shlex.quote(shortest(recorder.folder.path))
+        hint = f"once that is mended, this fetches them: dlctl train --resume {run}"
+        recorder.record("unfetched", host=host)
+        recorder.record("warning", text=f"{problem}; {hint}")
+        if host in recorder.state.last_hosts:
+            self.unfetched = self.unfetched or HostError(problem, hint, host=host)
 
     def _patiently(self, host: Host, work: Callable[[], Result]) -> Result:
         """A link that goes down gets some time to come back."""

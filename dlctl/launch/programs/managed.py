@@ -95,10 +95,12 @@ class ManagedProgram(Program):
     def bring_home(self) -> set[str]:
         self._recorder.record("phase", phase="fetching the last checkpoint")
         emptied = self._archive.fetch_last()
-        if self._config.hooks:
-            for text in fetch_outputs(self._site.placement(), self._fleet, self._recorder.folder):
-                self._recorder.record("warning", text=text)
-        return emptied
+        if not self._config.hooks:
+            return emptied
+        failures = fetch_outputs(self._site.placement(), self._fleet, self._recorder.folder)
+        for host, reason in failures.items():
+            self._keep_unfetched(host, reason)
+        return emptied - failures.keys()
 
     def note(self, news: Message) -> None:
         if news["type"] == "example":

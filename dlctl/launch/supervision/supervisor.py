@@ -76,6 +76,8 @@ class Supervisor:
         self._not_after: Name | None = None
         self._cause: DlctlError | None = None
         self._ends = False
+        self._lost: set[str] = set()
+        """The hosts that have been reported as lost since a generation last started."""
 
     def start(self, now: float) -> list[Command]:
         for host in self._roster.hosts:
@@ -121,6 +123,8 @@ class Supervisor:
         cut_off = now - (self._cut_off_since or math.inf) > self._settings.launcher_timeout
         if fault and cut_off:
             fault = Fault(error, fault.culprits, is_free=True)
+        if fault and self.phase is not Phase.RUNNING and not cut_off:
+            return [*self._report_loss(error), Equip(host)]
         return [*self._on_fault(fault, now), Equip(host)]
 
     def on_equipped(self, host: str, now: float) -> None:
@@ -145,6 +149,7 @@ class Supervisor:
 
     def on_started(self) -> None:
         self._has_run, self._waiting_since, self._not_after = True, None, None
+        self._lost.clear()
 
     def on_start_failed(self, error: DlctlError, now: float) -> list[Command]:
         self._cause, self._next_try = error, now + _RETRY_SECONDS
@@ -212,6 +217,8 @@ class Supervisor:
         self._cause, self._ends = fault.error, not self._allowance.allows(fault)
         self._patience *= _HANG_PATIENCE if fault.is_hang else 1
         self._vouched = ()
+        if isinstance(fault.error, HostError) and fault.error.host:
+            self._lost.add(fault.error.host)
         yield Blame(fault, goes_on=not self._ends)
         spends = not self._ends and not fault.is_free
         yield Record("regrouping", {"why": "saving", "restart": spends})
@@ -223,6 +230,12 @@ class Supervisor:
             yield Kill(self.generation, culprits)
         self._enter(Phase.SAVING, now)
         yield Tell("halt", self.generation)
+
+    def _report_loss(self, error: DlctlError) -> Iterator[Command]:
+        """Name a host that was lost while another fault was being handled. It costs no restart."""
+        if self._has_run and error.host and error.host not in self._lost:
+            self._lost.add(error.host)
+            yield Blame(Fault(error), goes_on=True)
 
     def _pause(self, why: str, now: float) -> Iterator[Command]:
         self._enter(Phase.PAUSING, now)
@@ -325,6 +338,9 @@ class Supervisor:
 
     def _start_when_enough(self, now: float) -> Iterator[Command]:
         roster = self._roster
+        for host in (h for h in roster.silent(self._hosts, now) if h not in roster.gone):
+            hint = "check that it is up, and its network"
+            yield from self._report_loss(HostError(f"{host} is lost too", hint, host=host))
         if self._ends:
             self._enter(Phase.OVER, now)
             yield Finish(self._cause)

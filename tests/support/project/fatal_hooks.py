@@ -40,3 +40,14 @@ class FailsIn:
                 raise ValueError("the kettle is empty")
 
         setattr(self, point, fail)
+
+
+class BlocksOutputs:
+    """This puts a broken link where the run folder's outputs/ is to go, in the first launch."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def on_end(self, context):
+        if os.environ["DLCTL_GENERATION"] == "0":
+            Path(self.path, "outputs").symlink_to("nowhere")

@@ -1,0 +1,73 @@
+"""What is kept, and what is said, when a run is cut short while it starts or ends."""
+
+import os
+import signal
+
+import psutil
+
+from tests.support import command, wait_until
+
+TRAIN = ["train", "run.yaml", "--json", "--no-memory-check", "--run-dir=out"]
+
+
+def slow_to_import(project):
+    """Returns flags that hold a launch up, and a function that waits for the process that does."""
+    folder, mark = project.parent / "site", project.parent / "importing"
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "if 'torch' in sys.argv:\n"
+        f"    open({str(mark)!r}, 'w').write(str(os.getpid()))\n"
+        "    time.sleep(600)\n"
+    )
+    return [f"--env=PYTHONPATH={folder}"], lambda: int(
+        wait_until(lambda: mark.exists() and mark.read_text())
+    )
+
+
+def test_a_launcher_that_is_killed_before_any_task_starts(project):
+    flags, importing = slow_to_import(project)
+    launcher = command.start(*TRAIN, *flags, cwd=project)
+    importer = psutil.Process(importing())
+    launcher.kill()
+    command.finish(launcher)
+    for words in (["status", "out"], ["attach", "out"], ["train", "--resume=out"]):
+        outcome = command.dlctl(*words, cwd=project)
+        said = outcome.stdout + outcome.stderr
+        assert "the same `dlctl train` command again" in said and "--resume" not in said
+    assert command.dlctl(*TRAIN, cwd=project).code == 0
+    importer.wait(30)
+
+
+def test_a_host_that_kills_the_import_of_torch_is_not_told_to_repair_it(project):
+    flags, importing = slow_to_import(project)
+    launcher = command.start(*TRAIN, *flags, cwd=project)
+    os.kill(importing(), signal.SIGKILL)
+    outcome = command.finish(launcher)
+    assert outcome.code == 4
+    assert "killed by SIGKILL" in outcome.stderr and "repair" not in outcome.stderr
+
+
+def test_stop_does_not_wait_for_the_launch(project):
+    flags, importing = slow_to_import(project)
+    launcher = command.start(*TRAIN, *flags, cwd=project)
+    importing()
+    stop = command.dlctl("stop", "out", "--json", cwd=project)
+    assert (stop.code, stop.json["status"]) == (0, "stopped")
+    assert command.finish(launcher).code == 143
+
+
+def test_outputs_that_cannot_be_fetched_stay_on_the_host(lab, project):
+    blocker = {"factory": "fatal_hooks.py:BlocksOutputs", "args": {"path": f"{project}/runs/out"}}
+    train = ["train", "--json", "--no-memory-check"]
+    hooks = f"--set=hooks=[watchers.py:Receipts, {blocker}]"
+    outcome = lab.dlctl(*train, "run.yaml", "--run-dir=runs/out", "--hosts=h1", hooks, cwd=project)
+    assert (outcome.code, outcome.json["status"]) == (4, "failed")
+    assert "this fetches them: dlctl train --resume runs/out" in outcome.json["error"]["message"]
+    assert lab.dlctl("clean", "--hosts=h1", cwd=project).code == 0
+
+    (project / "runs/out/outputs").unlink()
+    assert lab.dlctl(*train, "--resume=out", cwd=project).code == 0
+    steps = {each.name for each in (project / "runs/out/outputs").glob("step *")}
+    assert steps == {f"step {step} on 0" for step in range(1, 21)}
+    wait_until(lambda: not lab.agent_folders())
