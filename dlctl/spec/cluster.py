@@ -18,7 +18,7 @@ from dlctl.spec.base import Count, Index, Positive, Problem, Settings, Variables
 from dlctl.spec.cluster_formats import from_tensorflow, read_cluster
 from dlctl.spec.cluster_text import as_definition, as_text_proto, as_tf_config
 from dlctl.spec.document import Document, parse_document
-from dlctl.spec.limits import MAX_CHARACTERS, MAX_NAME_LENGTH
+from dlctl.spec.limits import MAX_CHARACTERS, MAX_JOBS, MAX_NAME_LENGTH
 from dlctl.spec.limits import MAX_TASKS as MAX_TASKS
 from dlctl.spec.units import Size
 from dlctl.spec.validation import validate
@@ -109,6 +109,8 @@ class ClusterConfig(Settings):
     def _number_tasks(cls, jobs: Any) -> dict[str, dict[int, str]]:
         if not isinstance(jobs, dict) or not jobs:
             raise Problem("expected jobs with their hosts", "like jobs: {worker: [gpu1, gpu2]}")
+        if len(jobs) > MAX_JOBS:
+            raise Problem(f"a cluster may have {MAX_JOBS:,} jobs at most", "list hosts under a job")
         owners: dict[tuple[str, int], TaskName] = {}
         numbered: dict[str, dict[int, str]] = {}
         total = 0

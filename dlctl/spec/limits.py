@@ -10,6 +10,7 @@ from dlctl.errors import SpecError
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 64
 MAX_TASKS = 100_000
+MAX_JOBS = 50_000
 MAX_RUN_TASKS = 20_000
 """A run plans each task, which takes longer than reading it."""
 MAX_VALUES = 1_000_000
@@ -22,6 +23,8 @@ MAX_SETTINGS = 100_000
 MAX_SETTING_LENGTH = 4096
 MAX_NAME_LENGTH = 320
 """Of a job or an address, which every task repeats. A DNS name has at most 253 characters."""
+_MAX_ADDED_VALUES = 30_000
+_CHARACTERS_PER_VALUE = 50  # in the time that they take to write as YAML and read back
 _MAX_INTEGER_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
 
 
@@ -37,6 +40,15 @@ def too_large(name: str, problem: str) -> SpecError:
 
 def too_long_a_number(name: str) -> SpecError:
     return SpecError(f"{name} holds a number with too many digits", "put it in quotes")
+
+
+def check_aliases(settings: Any, written_characters: int, name: str) -> None:
+    """Bound what aliases add to a run's settings, as every process gets them written out."""
+    (size := Expansion()).copy(settings, name)
+    added = size.values + size.characters // _CHARACTERS_PER_VALUE - written_characters
+    if added > _MAX_ADDED_VALUES:
+        problem = f"its aliases add more than {_MAX_ADDED_VALUES:,} values, or as much text"
+        raise too_large(name, problem)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 from dlctl.errors import SpecError, format_key
 from dlctl.spec.cluster import HostSettings
 from dlctl.spec.document import Document
-from dlctl.spec.limits import MAX_DEPTH, MAX_SETTING_LENGTH, Expansion, too_deep
+from dlctl.spec.limits import MAX_DEPTH, MAX_SETTING_LENGTH, Expansion, check_aliases, too_deep
 from dlctl.spec.yaml_reader import LONG_TEXT, parse_yaml
 
 _MAX_OVERRIDES = 2000
@@ -39,6 +39,7 @@ def parse_overrides(given: Iterable[str] | Mapping[str, Any]) -> list[Override]:
         if not equals:
             raise SpecError(f"{flag} has no value", "write it like --set training.epochs=3")
         overrides.append(Override(_split(key.strip()), _value(value, flag, is_long), flag))
+    check_aliases([each.value for each in overrides], sum(map(len, texts)), "--set")
     return overrides
 
 

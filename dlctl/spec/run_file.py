@@ -7,6 +7,7 @@ from typing import Any
 
 from dlctl.errors import SpecError
 from dlctl.spec.document import Document, read_document
+from dlctl.spec.limits import check_aliases
 from dlctl.spec.references import check_references
 from dlctl.spec.run import RunConfig
 from dlctl.spec.spec_file import Changes, PathLike, SpecFile, assemble
@@ -33,4 +34,7 @@ def _read(path: Path) -> Document:
         raise document.error((), "expected a mapping of settings", "like model: model.py:build")
     if "jobs" in document.data and "model" not in document.data:
         raise SpecError(f"{path} is a cluster spec, not a run file", "pass it with --cluster")
+    if "*" in document.text:
+        settings = {key: value for key, value in document.data.items() if key != "cluster"}
+        check_aliases(settings, len(document.text), str(path))
     return document

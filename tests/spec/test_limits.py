@@ -67,6 +67,10 @@ def test_commands_take_10000_tasks_within_that_limit(project):
 
 RUN_FILES = {
     "lists.yaml": (lambda: ARGS + multiplying("[1]", "[%s]", "  "), "1,000,000 values"),
+    "repeats.yaml": (
+        lambda: f"{ARGS}  x: &x {[1] * 300}\n  y: [{'*x,' * 300}]",
+        "aliases add more than 30,000 values",
+    ),
     "texts.yaml": (
         lambda: f"{ARGS}  x: &x {'x' * 100_000}\n  y: [{'*x,' * 200}]",
         "16,000,000 characters",
@@ -103,6 +107,7 @@ CLUSTER_SPECS = {
         ),
         "too many to give to 1,000 hosts",
     ),
+    "jobs.json": (lambda: json.dumps({f"j{n}": "a" for n in range(50_001)}), "50,000 jobs"),
     "slots": (lambda: "a slots=90000\nb slots=90000", "100,000 tasks at most"),
     "quotes.pbtxt": (lambda: '"\\' * 100_000, "a value may have"),
     "tokens.pbtxt": (lambda: "job {}" * 200_000, "too many tokens"),
@@ -127,6 +132,7 @@ def test_a_refusal_names_the_limit_and_stays_short(project, name):
             {"overrides": [f"model.args.x=[&x {'x' * 10_000}, {'*x,' * 1000}]"] * 2},
             "16,000,000 characters",
         ),
+        ({"overrides": [f"model.args.x=[&x {[1] * 300}, {'*x,' * 300}]"]}, "aliases add more"),
         ({"hosts": "a*90000,b*90000"}, "100,000 tasks at most"),
     ],
 )
