@@ -24,6 +24,13 @@ _c10d: Any = distributed_c10d  # its private names come and go, and so do their 
 
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
+# Older releases call these methods of a ProcessGroup by the names on the left.
+COLLECTIVE_ALIASES = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "alltoall_base": "all_to_all_single",
+}
+
 
 def store_on(listener: socket.socket) -> dist.TCPStore:
     """Start a TCPStore that takes over this socket. By itself, it would bind every address."""

@@ -72,7 +72,7 @@ def keys(name, document):
     for key, value in document.items():
         yield f"{name}.{key}"
         value = value[0] if isinstance(value, list) and value else value
-        varying = ("config", "memory", "parts", "jobs", "gpus", "devices")
+        varying = ("config", "memory", "parts", "phases", "jobs", "gpus", "devices")
         if isinstance(value, dict) and key not in varying:
             yield from keys(f"{name}.{key}", value)
 

@@ -37,7 +37,7 @@ def memory_report(
     as_json: JsonOption = False,
 ) -> None:
     """Say how much memory a run needs, and whether it fits. Connects to no host."""
-    from dlctl.cli.memory_table import print_report
+    from dlctl.cli.memory_table import print_report, print_verdict
     from dlctl.launch.memory_report import memory_report as make_report
 
     if html and (html.is_dir() or not html.parent.is_dir()):
@@ -66,6 +66,9 @@ def memory_report(
         console.print(plain(f"wrote {html}"), soft_wrap=True)
     for warning in report.warnings:
         print_warning(warning)
+    # On a terminal the error says the same, and a saved report must still end on its verdict.
+    if not as_json and not (report.fits is False and console.is_terminal):
+        print_verdict(console, report)
     if report.fits is False:
         refusal = report.refusal()
         refusal.result = report

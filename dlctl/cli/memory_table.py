@@ -1,4 +1,4 @@
-"""The memory report for a terminal: the verdict, then where the memory goes."""
+"""The memory report for a terminal: where the memory goes, then the verdict."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from rich.text import Text
 from dlctl.cli.output import plain
 from dlctl.memory.report import MemoryReport
 from dlctl.spec.units import format_size
-from dlctl.views.memory_summary import facts, label, layer_rows, task_groups, verdict
+from dlctl.views.memory_summary import CACHE_LEGEND, facts, label, layer_rows, task_groups, verdict
 
 _MOST_LAYERS = 24
 _MOST_TASKS = 12
@@ -18,16 +18,21 @@ _VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
 
 
 def print_report(console: Console, report: MemoryReport) -> None:
-    console.print(plain(verdict(report), _VERDICT_STYLES[report.fits]))
     tables = [_facts(report), _types(report, console), *_layers(report)]
     if len(report.tasks) > 1 or report.device != "cpu":
         tables.append(_tasks(report))
     for table in [*tables, _assumptions(report)]:
-        console.print()
         console.print(table)
+        console.print()
     if report.plan_yaml:
-        console.print(plain("\nThe plan, to paste into the run file:", "bold"))
-        console.print(plain(report.plan_yaml.rstrip()), soft_wrap=True)
+        console.print(plain("The plan, to paste into the run file:", "bold"))
+        console.print(plain(report.plan_yaml), soft_wrap=True)
+
+
+def print_verdict(console: Console, report: MemoryReport) -> None:
+    console.print(plain(verdict(report), _VERDICT_STYLES[report.fits]), soft_wrap=True)
+    for remedy in report.remedies:
+        console.print(plain(f"  {remedy}"), soft_wrap=True)
 
 
 def _table(*headings: str, right: tuple[int, ...] = ()) -> Table:
@@ -76,7 +81,7 @@ def _layers(report: MemoryReport) -> list[Table | Text]:
             format_size(row.kept_bytes) if row.kept_bytes else "",
             row.cache_mode + (f" ({notes.index(note) + 1})" if note else ""),
         )
-    legend = ["Kept is what the forward pass leaves for the backward pass."]
+    legend = ["Kept is what the forward pass leaves for the backward pass.", CACHE_LEGEND]
     legend += [f"({number}) {note}" for number, note in enumerate(notes, 1)]
     return [table, plain("\n".join(legend), "dim")]
 

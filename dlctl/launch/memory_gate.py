@@ -95,17 +95,23 @@ class MemoryGate:
         if on_host is None or host_torch is None:
             self._release_warnings = pin_warnings(report, self._run)
             return estimate
-        if same_release(estimate.torch_version, host_torch) or not depends_on_release(report):
+        may_differ = not same_release(estimate.torch_version, host_torch)
+        may_differ &= depends_on_release(report)
+        if not may_differ and not estimate.lacks_eval_data:
             return estimate
         self.close()  # the tracing process may hold memory that the host's trace needs
         try:
             reason = f"this machine has torch {estimate.torch_version}"
+            if estimate.lacks_eval_data:
+                reason = "data.eval cannot be built here"
             return _traced_on_host(question, on_host, reason)
         except DlctlError as error:
             if _ends_the_run(error):
                 raise
-            warning = other_release_warning(report, f"torch {host_torch}")
-            self._release_warnings = [f"{warning}; on {question.seats[0].host}, {error.message}"]
+            if may_differ:
+                warning = other_release_warning(report, f"torch {host_torch}")
+                host = question.seats[0].host
+                self._release_warnings = [f"{warning}; on {host}, {error.message}"]
             return estimate
 
     def _without_estimate(self, error: DlctlError) -> Verdict:

@@ -30,7 +30,7 @@ _IRRELEVANT = {
     "name": True,
     "cluster": True,
     **dict.fromkeys(["stats", "tensorboard", "checkpoint", "recovery"], True),
-    "training": {"epochs", "steps", "eval_every", "threads"},
+    "training": {"epochs", "steps", "threads"},
 }
 _NATIVE_VARIABLES = ("PYTHON", "TORCH", "PYTORCH", "ATEN", "ONEDNN", "DNNL", "MKL", "OMP")
 
@@ -69,6 +69,9 @@ class EstimateStore:
             return None
         if (asked.device, asked.threads) != (question.device, question.threads):
             return None
+        # The model sees the number of workers, and they share data.eval.
+        if _roles(asked.seats) != _roles(question.seats):
+            return None
         estimate.measured_peak_bytes = None
         if asked.seats == question.seats and asked.find_max_batch >= question.find_max_batch:
             return estimate
@@ -94,6 +97,10 @@ class EstimateStore:
             os.replace(file.name, self._path)
             for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_ENTRIES]:
                 old.unlink()
+
+
+def _roles(seats: Sequence[Seat]) -> list[str]:
+    return sorted(seat.duty.role for seat in seats)
 
 
 def _suits(estimate: Estimate, before: Sequence[Seat], now: Sequence[Seat]) -> bool:

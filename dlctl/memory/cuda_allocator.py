@@ -143,8 +143,9 @@ def requests_of(trace: Trace) -> list[Request]:
             deaths[max(block.died - 1, block.born)].append((block, None))
         else:
             (state if block.role == "updater_state" else requests).append((block, block.size))
+    has_update = any(operator.phase == UPDATE for operator in trace.operators)
     for index, operator in [*enumerate(trace.operators)] * 2:
-        if operator.phase == UPDATE:
+        if operator.phase == UPDATE or not has_update:
             requests += state
             state = []
         requests += births.get(index, ())

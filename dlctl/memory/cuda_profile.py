@@ -42,6 +42,8 @@ def cuda_kernels(computing: bool) -> Iterator[None]:
             patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]),
             patch.object(optimizers, "can_fuse", fuses_on_cuda),
             cuda_autocast(computing),
+            # It refuses CPU tensors, and keeps what BatchNorm keeps but for a few statistics.
+            patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm1d.forward),
             patch.multiple(Tensor, cuda=_stay, to=_to_cpu(Tensor.to)),
             patch.multiple(nn.Module, cuda=_stay, to=_to_cpu(nn.Module.to)),
         ):

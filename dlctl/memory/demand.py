@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from dlctl.memory import duties
 from dlctl.memory.duties import Duty
+from dlctl.memory.phases import phases_of
 from dlctl.spec.placement import Placement
 from dlctl.spec.run import RunConfig
 
@@ -19,6 +20,25 @@ CUDA_LIBRARIES_RAM_BYTES = 1024 * MIB
 CPU_HEADROOM = 0.12
 # Up to here a task keeps freed memory, which makes small steps much faster.
 POOLED_TENSOR_BYTES = 96 * MIB
+
+
+@dataclass(frozen=True)
+class EvaluationNeeds:
+    """This is what scoring data.eval holds on a worker."""
+
+    batch_size: int
+    peak_bytes: int
+    """With the weights and the optimizer's state."""
+    state_bytes: int
+    """The optimizer's part of that peak, which an evaluator does not hold."""
+    allocator_bytes: int
+    waiting_batch_bytes: int
+    output_bytes: int
+    """The outputs and targets of all examples, which are kept in RAM for metrics."""
+    joined_output_bytes: int
+    """What joining those takes: they are padded, and half precision is widened."""
+    during_epoch: bool
+    """Training's batches are then waiting too."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,12 @@ class Needs:
     waiting_batch_bytes: int
     offloaded_bytes: int
     interpreter_bytes: int
+    building_bytes: int = 0
+    """The most that the model's factory holds, as when it loads or converts weights."""
+    saving_bytes: int = 0
+    """The largest temporary on the device while weights are written, one tensor at a time."""
+    largest_tensor_bytes: int = 0
+    evaluation: EvaluationNeeds | None = None
 
 
 @dataclass(frozen=True)
@@ -62,12 +88,15 @@ class Seat:
 
 @dataclass(frozen=True)
 class Claim:
-    """What a task needs of one memory."""
+    """This is what a task needs of one memory, in the phase of the run that needs most."""
 
     memory: str
     parts: dict[str, int]
     headroom_bytes: int
     budget_bytes: int | None
+    phase: str
+    phases: dict[str, int]
+    """What each phase needs: training or inference, evaluation, saving and loading."""
 
     @property
     def required_bytes(self) -> int:
@@ -111,22 +140,24 @@ def seats_of(placement: Placement, config: RunConfig, budget: int | None = None)
 
 def claims(needs: Needs, seat: Seat) -> list[Claim]:
     """The task's claim on its device, then on host RAM if that is another memory."""
-    tensors, is_worker = duties.on_device(needs, seat.duty), seat.duty.role == "worker"
-    process = {"interpreter": needs.interpreter_bytes, **duties.in_ram(needs, seat.duty)}
-    process["batches"] = 0 if seat.duty.role == "ps" else needs.waiting_batch_bytes
+    phases = phases_of(needs, seat.duty)
+    interpreter = {"interpreter": needs.interpreter_bytes}
     if seat.device == "cpu":
-        allocator = needs.allocator_bytes * is_worker + _malloc_bytes(tensors["tensors"])
-        parts = tensors | {"allocator": allocator} | process
+        parts = {}
+        for name, phase in phases.items():
+            allocator = phase.allocator_bytes + _malloc_bytes(phase.on_device["tensors"])
+            parts[name] = phase.on_device | {"allocator": allocator} | interpreter | phase.in_ram
         return [_claim("RAM", parts, CPU_HEADROOM, seat.ram_bytes)]
-    context = CUDA_CONTEXT_BYTES + CUBLAS_WORKSPACE_BYTES
-    on_gpu = tensors | {"allocator": needs.allocator_bytes, "context": context}
-    on_gpu["nccl"] = duties.nccl_bytes(needs, seat.duty)
-    in_ram = process | {
-        "cuda_libraries": CUDA_LIBRARIES_RAM_BYTES,
-        "offloaded": needs.offloaded_bytes,
-        # The model is built in RAM and then moved, before anything is offloaded.
-        "model_being_built": max(0, needs.parameter_bytes - needs.offloaded_bytes),
+    context = {
+        "context": CUDA_CONTEXT_BYTES + CUBLAS_WORKSPACE_BYTES,
+        "nccl": duties.nccl_bytes(needs, seat.duty),
     }
+    on_gpu = {
+        name: phase.on_device | {"allocator": phase.allocator_bytes} | context
+        for name, phase in phases.items()
+    }
+    libraries = interpreter | {"cuda_libraries": CUDA_LIBRARIES_RAM_BYTES}
+    in_ram = {name: libraries | phase.in_ram | phase.beside_gpu for name, phase in phases.items()}
     return [
         _claim(seat.device, on_gpu, CUDA_HEADROOM, seat.device_bytes),
         _claim("RAM", in_ram, CUDA_HEADROOM, seat.ram_bytes),
@@ -151,6 +182,10 @@ def _malloc_bytes(peak: int) -> int:
     return int(0.3 * peak if peak <= POOLED_TENSOR_BYTES else 0.02 * peak + 16 * MIB)
 
 
-def _claim(memory: str, parts: dict[str, int], uncertainty: float, budget: int | None) -> Claim:
-    present = {name: size for name, size in parts.items() if size}
-    return Claim(memory, present, int(uncertainty * sum(parts.values())), budget)
+def _claim(
+    memory: str, by_phase: dict[str, dict[str, int]], uncertainty: float, budget: int | None
+) -> Claim:
+    totals = {phase: sum(parts.values()) for phase, parts in by_phase.items()}
+    phase = max(totals, key=totals.__getitem__)
+    present = {name: size for name, size in by_phase[phase].items() if size}
+    return Claim(memory, present, int(uncertainty * totals[phase]), budget, phase, totals)

@@ -27,6 +27,9 @@ class Duty:
     sends_snapshots: bool = False
     shares_machine: bool = False
     """Some machine has several workers, which makes NCCL open more channels for them all."""
+    has_evaluator: bool = False
+    is_first: bool = True
+    """It is rank 0 of its role."""
 
     @classmethod
     def of_each(cls, placement: Placement, strategy: StrategySettings) -> dict[PlacedTask, Duty]:
@@ -46,6 +49,8 @@ class Duty:
                 holders.index(task) if task.role == "ps" else 0,
                 has_evaluator and task.rank == 0,
                 len(machines) < workers,
+                has_evaluator,
+                task.rank == 0,
             )
             for task in placement.tasks
         }
@@ -59,9 +64,6 @@ def on_device(needs: Needs, duty: Duty) -> dict[str, int]:
         return step
     if duty.role == "ps":
         return _holding(needs, duty)
-    if duty.role == "evaluator":
-        state = 0 if duty.shards else needs.state_bytes
-        return {"tensors": max(weights, step["tensors"] - gradients - state)}
     if duty.kind == ALL_REDUCE:
         return step | {"gradient_buckets": gradients + halved if duty.workers > 1 else 0}
     if duty.kind != AVERAGING:
@@ -74,6 +76,14 @@ def on_device(needs: Needs, duty: Duty) -> dict[str, int]:
         "averaging_copies": gradients + max(0, averaging - step["tensors"]),
         "outer_momentum": gradients * duty.has_outer,
     }
+
+
+def between_steps(needs: Needs, duty: Duty) -> dict[str, int]:
+    """Return what a worker's strategy keeps on the device while no step runs."""
+    gradients = needs.gradient_bytes
+    if duty.kind == AVERAGING:
+        return {"averaging_copies": gradients, "outer_momentum": gradients * duty.has_outer}
+    return {"gradient_buckets": gradients * (duty.kind == ALL_REDUCE and duty.workers > 1)}
 
 
 def nccl_bytes(needs: Needs, duty: Duty) -> int:

@@ -80,6 +80,7 @@ class Estimate(_Message):
     method: Literal["trace", "real steps"]
     torch_version: str
     parameters: int
+    trainable_parameters: int
     needs: Needs
     by_type: dict[str, int]
     per_example_bytes: int
@@ -88,6 +89,8 @@ class Estimate(_Message):
     example: Example | None
     assumptions: list[str]
     warnings: list[str]
+    lacks_eval_data: bool = False
+    """data.eval could not be built where this was traced, so data.train stood in."""
     plan: Plan | None = None
     max_batch_size: int | None = None
     remedies: list[str] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import resource
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 _MIB = 1 << 20
 _GRAIN = 16 * _MIB
@@ -23,12 +24,27 @@ def _resident_bytes() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
+class Growth(NamedTuple):
+    """This is how much the process has grown, in resident bytes and in imported modules."""
+
+    resident: int = 0
+    modules: int = 0
+
+    @classmethod
+    def so_far(cls) -> Growth:
+        return cls(_resident_bytes(), len(sys.modules))
+
+    def plus(self, before: Growth, after: Growth) -> Growth:
+        return Growth(*(own + b - a for own, a, b in zip(self, before, after, strict=True)))
+
+
 class Interpreter:
     """Read off this process, which has imported what a task will, and built a hollow model."""
 
-    def __init__(self) -> None:
-        self._resident = _resident_bytes()
-        self._modules = len(sys.modules)
+    def __init__(self, without: Growth) -> None:
+        """`without` is what data sets have added to the process so far."""
+        self._resident = _resident_bytes() - without.resident
+        self._modules = len(sys.modules) - without.modules
 
     def size(self) -> int:
         """Later imports are counted, not weighed: the data set that they came with is not ours.

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor
 
 from dlctl.memory.cuda_allocator import requests_of, reserved_bytes
 from dlctl.memory.demand import Needs
 from dlctl.memory.trace import Trace
+from dlctl.memory.tracer import Tracer
 
 
 def needs_of(
     trace: Trace,
-    model: nn.Module,
-    device: str,
+    tracer: Tracer,
     batches: int | None,
     interpreter_bytes: int,
     served_state_bytes: int | None = None,
@@ -23,15 +23,14 @@ def needs_of(
 
     `served_state_bytes` is the optimizer's state, where ps tasks hold it.
     """
-    shaped = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
-    on_gpu = device == "cuda"
-    least, with_room = reserved_bytes(requests_of(trace), trace.peak_bytes) if on_gpu else (0, 0)
+    shaped, on_gpu = tracer.shaped_parameters(), tracer.device == "cuda"
+    unavoidable, reclaimable = allocator_bytes(trace, tracer.device)
     return Needs(
-        device=device,
+        device=tracer.device,
         training=batches is not None,
         peak_bytes=trace.peak_bytes,
-        allocator_bytes=max(0, least - trace.peak_bytes) + trace.first_step_extra,
-        reclaimable_bytes=with_room - least,
+        allocator_bytes=unavoidable + trace.first_step_extra,
+        reclaimable_bytes=reclaimable,
         untouched_bytes=0 if on_gpu else _untouched_bytes(trace),
         parameter_bytes=trace.bytes_of("parameters"),
         gradient_bytes=sum(parameter.nbytes for parameter in shaped if parameter.requires_grad),
@@ -41,7 +40,25 @@ def needs_of(
         waiting_batch_bytes=trace.bytes_of("batch") * ((batches or 1) + on_gpu),
         offloaded_bytes=_pinned_bytes(trace),
         interpreter_bytes=interpreter_bytes,
+        building_bytes=tracer.building_bytes,
+        saving_bytes=max(map(_saving_bytes, shaped), default=0),
+        largest_tensor_bytes=max((each.nbytes for each in shaped), default=0),
     )
+
+
+def allocator_bytes(trace: Trace, device: str) -> tuple[int, int]:
+    """Return what CUDA's allocator must hold beyond the peak, and what more it may cache."""
+    if device != "cuda":
+        return 0, 0
+    least, with_room = reserved_bytes(requests_of(trace), trace.peak_bytes)
+    return max(0, least - trace.peak_bytes), with_room - least
+
+
+def _saving_bytes(parameter: Tensor) -> int:
+    """A parameter with gaps is copied to be written, and a trained one is searched for NaN."""
+    if not parameter.is_contiguous():
+        return parameter.nbytes
+    return parameter.numel() if parameter.requires_grad else 0
 
 
 def _pinned_bytes(trace: Trace) -> int:

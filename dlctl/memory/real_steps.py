@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import gc
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -15,7 +17,7 @@ from dlctl.memory.allocations import listening
 from dlctl.memory.breakdown import same_operators, slopes
 from dlctl.memory.estimate import Purpose
 from dlctl.memory.samples import Samples
-from dlctl.memory.trace import Saved, Trace
+from dlctl.memory.trace import OutputBytes, Saved, Trace
 from dlctl.memory.tracer import Tracer
 from dlctl.memory.workload import Workload
 from dlctl.model.batches import to_device
@@ -57,33 +59,43 @@ class RealTracer(Tracer):
         super().__init__(config, mode, device, real=True)
         self.batches_run: dict[int, str] = {}
         """For each batch size that was asked for, the ones that ran."""
-        self._runs: dict[tuple[int, str, bool], tuple[Trace, float]] = {}
+        self._runs: dict[tuple[int, str], tuple[Trace, float]] = {}
 
     def trace(
         self, samples: Samples, batch_size: int, cache: CacheSettings, *, survey: bool = False
     ) -> Trace:
-        def run(size: int) -> tuple[Trace, float]:
-            key = size, cache.model_dump_json(), survey
-            if key not in self._runs:
-                started = time.monotonic()
-                trace = Tracer.trace(self, samples, size, cache, survey=survey)
-                self._runs[key] = trace, time.monotonic() - started
-            return self._runs[key]
+        def run(size: int) -> Trace:
+            return Tracer.trace(self, samples, size, cache, survey=survey)
 
-        smaller, (larger, seconds) = None, run(min(2, batch_size))
+        kind = f"{cache.model_dump_json()} {survey}"
+        trace, self.batches_run[batch_size] = self._grown(run, kind, batch_size)
+        return trace
+
+    def trace_evaluation(self, samples: Samples, batch_size: int) -> Trace:
+        run = functools.partial(Tracer.trace_evaluation, self, samples)
+        return self._grown(run, "evaluation", batch_size)[0]
+
+    def _grown(self, run: Callable[[int], Trace], kind: str, batch_size: int) -> tuple[Trace, str]:
+        """Return the trace at this batch size, and in words the batches that really ran."""
+
+        def timed(size: int) -> tuple[Trace, float]:
+            if (size, kind) not in self._runs:
+                started = time.monotonic()
+                self._runs[size, kind] = run(size), time.monotonic() - started
+            return self._runs[size, kind]
+
+        smaller, (larger, seconds) = None, timed(min(2, batch_size))
         while larger.batch_size < batch_size:
             size = min(larger.batch_size * (4 if smaller else 2), batch_size)
             if smaller:
                 growth = _extended(smaller, larger, size).peak_bytes - larger.peak_bytes
                 if seconds > _QUICK_SECONDS or growth > min(_QUICK_BYTES, available_memory() // 4):
                     ran = f"batches of {smaller.batch_size} and {larger.batch_size}"
-                    self.batches_run[batch_size] = ran
-                    return _extended(smaller, larger, batch_size)
+                    return _extended(smaller, larger, batch_size), ran
             else:
                 require_room(2 * (larger.peak_bytes - larger.bytes_of("parameters")))
-            smaller, (larger, seconds) = larger, run(size)
-        self.batches_run[batch_size] = f"a batch of {batch_size}"
-        return larger
+            smaller, (larger, seconds) = larger, timed(size)
+        return larger, f"a batch of {batch_size}"
 
 
 def _extended(smaller: Trace, larger: Trace, batch_size: int) -> Trace:
@@ -103,4 +115,5 @@ def _extended(smaller: Trace, larger: Trace, batch_size: int) -> Trace:
     for visit in visits:
         visit.output_bytes = round(visit.output_bytes * ratio)
     extra = round(larger.first_step_extra * ratio)
-    return Trace(batch_size, operators, list(blocks.values()), visits, saves, extra)
+    outputs = OutputBytes(*(round(size * ratio) for size in larger.outputs))
+    return Trace(batch_size, operators, list(blocks.values()), visits, saves, extra, outputs)

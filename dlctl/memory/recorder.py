@@ -131,6 +131,7 @@ class Recorder:
         for tensor in inputs:
             for block in self.blocks_of(tensor, layer):
                 block.last_read = self.now
+                block.is_foreign |= block.born == self.now
         kernel = kernel_of(op, args, kwargs) if all(map(is_ordinary, inputs)) else None
         if phase == BACKWARD and op is torch.ops.aten.add.Tensor and len(inputs) == 2:
             self._note_gradient_sum(inputs[0], inputs[1], number)

@@ -14,6 +14,7 @@ from dlctl.spec.units import format_size
 from dlctl.spec.yaml_text import dump_yaml
 
 NO_BUDGET_HINT = "declare the hosts' memory or device_memory in the cluster spec"
+_STEP_PHASES = ("training", "inference")
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,15 @@ class TaskMemory:
     def describe(self) -> str:
         claim = self.tightest
         needs = f"{self.task} on {self.host} needs {format_size(claim.required_bytes)}"
+        when = "" if claim.phase in _STEP_PHASES else f" for {claim.phase}"
         if claim.budget_bytes is None:
-            return needs
+            return needs + when
         budget = format_size(claim.budget_bytes)
         if claim.memory != "RAM":
-            return f"{needs}, and {claim.memory} has {budget} free"
+            return f"{needs}{when}, and {claim.memory} has {budget} free"
         if self.seat.sharing == 1:
-            return f"{needs} of RAM, and has {budget}"
-        return f"{needs} of RAM, and has {budget} as one of {self.seat.sharing} tasks there"
+            return f"{needs} of RAM{when}, and has {budget}"
+        return f"{needs} of RAM{when}, and has {budget} as one of {self.seat.sharing} tasks there"
 
     def to_json(self) -> dict[str, Any]:
         device, ram = self.claims[0], self.claims[-1]
@@ -64,6 +66,8 @@ class TaskMemory:
             "required_bytes": device.required_bytes,
             "budget_bytes": device.budget_bytes,
             "fits": self.fits,
+            "phase": device.phase,
+            "phases": device.phases,
             "parts": device.parts,
             "pools_memory": device.parts.get("tensors", 0) <= POOLED_TENSOR_BYTES,
             "host_required_bytes": ram.required_bytes,
@@ -85,6 +89,9 @@ class MemoryReport:
         self.device = needs.device
         self.batch_size = estimate.batch_size
         self.parameters = estimate.parameters
+        self.trainable_parameters = estimate.trainable_parameters
+        self.evaluation_peak_bytes = needs.evaluation.peak_bytes if needs.evaluation else None
+        self.evaluation_batch_size = needs.evaluation.batch_size if needs.evaluation else None
         self.method = estimate.method
         self.torch_version = estimate.torch_version
         self.peak_bytes = needs.peak_bytes
@@ -103,6 +110,7 @@ class MemoryReport:
         self.tightest = max(self.tasks, key=_how_pressing)
         on_device = self.tightest.claims[0]
         self.required_bytes = on_device.required_bytes
+        self.phase = self.tightest.tightest.phase
         self.reclaimable_bytes = needs.reclaimable_bytes
         self.headroom_bytes = on_device.headroom_bytes
         self.budget_bytes = on_device.budget_bytes
@@ -128,6 +136,8 @@ class MemoryReport:
         others = sum(each.fits is False for each in self.tasks) - 1
         also = f"{others} more of the {len(self.tasks)} tasks would not fit" if others else ""
         message = f"{task.describe()}: {short} short"
+        if self.phase not in _STEP_PHASES:
+            message = f"{self.phase} does not fit: {message}"
         return DoesNotFitError(message, also, *self.remedies, task=task.task, host=task.host)
 
     def to_json(self) -> dict[str, Any]:
@@ -136,6 +146,7 @@ class MemoryReport:
             *("fixed_bytes", "per_example_bytes", "required_bytes", "headroom_bytes"),
             *("budget_bytes", "fits", "max_batch_size", "method", "measured_peak_bytes"),
             *("remedies", "warnings", "assumptions", "reclaimable_bytes", "torch_version"),
+            *("trainable_parameters", "evaluation_peak_bytes", "evaluation_batch_size", "phase"),
         )
         return {name: getattr(self, name) for name in plain} | {
             "plan": self.plan and self.plan.model_dump(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from dlctl.errors import SettingError, TrainingError
 from dlctl.memory.hollow import Values, distrust
+from dlctl.memory.interpreter import Growth
 from dlctl.model.batches import example_of, map_tensors, tensors_in
-from dlctl.model.datasets import Examples, build_examples
+from dlctl.model.datasets import Examples, Which, build_examples
 from dlctl.model.inference import is_mask
 from dlctl.spec.example import Example, TensorSpec, VaryingAxis
 from dlctl.spec.run import RunConfig
@@ -24,12 +26,18 @@ _FIRST_LOOK, _FIRST_LOOK_SECONDS = 256, 0.3
 _SCAN_SECONDS = 5.0
 _KEPT_BYTES = 4 << 20
 _MOST_COLLATED = 1 << 14
+_MOST_SKIPPED_BATCHES = 32
+
+
+class SkippedBatchError(TrainingError):
+    """The collate function or the step returned None, so the batch shows nothing."""
 
 
 class MadeUpSamples:
     """From `example`: integers are zeros, which every table has a row for, and masks are ones."""
 
-    largest_batch = None
+    largest_batch = count = None
+    mean_fill = 1.0
 
     def __init__(self, example: Example) -> None:
         self.example: Example | None = example
@@ -40,26 +48,59 @@ class MadeUpSamples:
             return {name: _made_up(spec, size, name) for name, spec in self.example.items()}
         return [_made_up(spec, size, "") for spec in self.example or []]
 
+    def take_others(self) -> bool:
+        return False
+
 
 class DataSamples:
-    """From data.train. Where lengths vary, a batch is made of the longest examples."""
+    """These come from a data set. Where lengths vary, a batch is made of the longest examples."""
 
-    def __init__(self, config: RunConfig) -> None:
-        if config.data.train is None:
+    def __init__(self, config: RunConfig, which: Which = "train") -> None:
+        if getattr(config.data, which) is None:
             raise SettingError(
-                ("data", "train"),
+                ("data", which),
                 "is not set, and neither is example",
                 "set one of them, so that the shape of a batch is known",
             )
-        self._examples = build_examples(config, "train")
+        self._examples = build_examples(config, which)
+        self._which, training = which, config.training
+        self._batch_size = training.batch_size
+        self.count = self._examples.declared_length
+        # Evaluation goes in order, so it never reaches the examples beyond its last step.
+        limited = which == "eval" and training.eval_steps
+        self._most = limited * training.batch_size if limited else None
         self.assumptions: list[str] = []
+        self.mean_fill = 1.0
+        """The mean length of an example, as a share of the longest."""
         self._shortest: list[Any] = []
-        self._items = self._choose(config.training.batch_size)
-        rows = max(len(self._items), 2)
+        self._others: Iterator[Any] | None = None
+        if not self._take(self._choose()) and not self.take_others():
+            raise SkippedBatchError("data.collate returned None for every batch that was tried")
+
+    def take_others(self) -> bool:
+        """Go on to other examples, as these were skipped. Returns False once it gives up."""
+        if self._others is None:
+            readable = itertools.islice(self._readable(), _MOST_SKIPPED_BATCHES)
+            self._others, self._shortest = readable, []
+            self.assumptions.append("the first batch was skipped, so another stands for them all")
+        # One example is repeated, as any one of several could cause the skip.
+        return any(self._take([item]) for item in self._others)
+
+    def _take(self, items: list[Any]) -> bool:
+        """Make batches of these examples from now on, unless the collate function skips them."""
+        self._items, rows = items, max(len(items), 2)
         self._pattern = self._collated(rows)
+        if self._pattern is None:
+            return False
         self._repeatable = _grows_by_rows(self._pattern, self._collated(rows + 1), rows)
         self.largest_batch = None if self._repeatable else _MOST_COLLATED
         self.example = self._describe() if self._repeatable else None
+        return True
+
+    def _readable(self) -> Iterator[Any]:
+        """Yield the examples, but for the None that a data set gives for a damaged one."""
+        scattered = _in_scattered_order(self._examples, self._most)
+        return (item for item in scattered if item is not None)
 
     def batch(self, size: int) -> Any:
         if not self._repeatable:
@@ -72,16 +113,17 @@ class DataSamples:
             items[1] = self._shortest[0]  # transformers drops a mask that hides nothing
         return self._examples.collate(items)
 
-    def _choose(self, batch_size: int) -> list[Any]:
-        scan = _Scan(batch_size)
-        whole = all(map(scan.take, _in_scattered_order(self._examples)))
+    def _choose(self) -> list[Any]:
+        scan = _Scan(self._batch_size)
+        whole = all(map(scan.take, self._readable()))
         if not scan.first:
-            raise TrainingError("data.train has no examples")
+            raise TrainingError(f"data.{self._which} has no examples")
         if not scan.varies:
             if not whole:
                 self.assumptions.append(f"no example is larger than the {scan.seen} that were read")
             return scan.first
         self._shortest = [scan.shortest[1]]
+        self.mean_fill = scan.total_length / scan.seen / max(scan.most_length, 1)
         among = f"all {scan.seen:,}" if whole else f"{scan.seen:,} examples; `example` can set more"
         self.assumptions.append(f"lengths vary, and were traced at the longest of {among}")
         items = list({id(item): item for _, item in scan.longest.values()}.values())
@@ -92,6 +134,8 @@ class DataSamples:
         if largest is None or not self._shortest:
             return largest
         smallest: Any = example_of(self._examples.collate(self._shortest * 2))
+        if smallest is None:  # the collate function skips it
+            return largest
         if isinstance(largest, dict):
             return {name: _with_varying(spec, smallest[name]) for name, spec in largest.items()}
         return list(map(_with_varying, largest, smallest))
@@ -100,11 +144,30 @@ class DataSamples:
 Samples = MadeUpSamples | DataSamples
 
 
+class BuiltData:
+    """This keeps the data sets that have been built, so that each factory runs once."""
+
+    def __init__(self) -> None:
+        self._samples: dict[str, DataSamples] = {}
+        self.growth = Growth()
+        """What building them added to this process."""
+
+    def samples(self, config: RunConfig, which: Which) -> DataSamples:
+        key = f"{which} {config.data!r}"
+        if key not in self._samples:
+            before = Growth.so_far()
+            try:
+                self._samples[key] = DataSamples(config, which)
+            finally:
+                self.growth = self.growth.plus(before, Growth.so_far())
+        return self._samples[key]
+
+
 class _Scan:
     """Reads a few examples, and many more if their lengths turn out to vary."""
 
     def __init__(self, batch_size: int) -> None:
-        self.seen = 0
+        self.seen = self.total_length = self.most_length = 0
         self.varies = False
         self.first: list[Any] = []
         self.longest: dict[int, tuple[int, Any]] = {}
@@ -126,6 +189,8 @@ class _Scan:
             if axis not in self.longest or length > self.longest[axis][0]:
                 self.longest[axis] = length, item
         self.seen += 1
+        self.total_length += sum(lengths)
+        self.most_length = max(self.most_length, sum(lengths))
         spent = time.monotonic() - self._started
         if self.varies:
             return spent < _SCAN_SECONDS
@@ -160,12 +225,12 @@ def _with_varying(largest: TensorSpec, smallest: TensorSpec) -> TensorSpec:
     return TensorSpec(shape=shape, dtype=largest.dtype)
 
 
-def _in_scattered_order(examples: Examples) -> Iterator[Any]:
+def _in_scattered_order(examples: Examples, most: int | None) -> Iterator[Any]:
     """Data is often sorted by length, so its two ends come first, and then some at random."""
     if not examples.indexed:
-        yield from examples.dataset
+        yield from itertools.islice(examples.dataset, most)
         return
-    count = len(examples.dataset)
+    count = min(len(examples.dataset), most or sys.maxsize)
     spread = random.Random(0).sample(range(count), min(count, _FIRST_LOOK))
     early = dict.fromkeys([0, count - 1, *spread] if count else [])
     for index in itertools.chain(early, (each for each in range(count) if each not in early)):

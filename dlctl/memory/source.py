@@ -17,7 +17,7 @@ from dlctl.memory.estimate import Purpose
 from dlctl.memory.hollow import Untraceable
 from dlctl.memory.interpreter import Interpreter
 from dlctl.memory.real_steps import RealTracer, require_room
-from dlctl.memory.samples import DataSamples, MadeUpSamples, Samples
+from dlctl.memory.samples import BuiltData, MadeUpSamples, Samples, SkippedBatchError
 from dlctl.memory.trace import Trace
 from dlctl.memory.tracer import Tracer
 from dlctl.model.cache_units import choose_modes
@@ -30,23 +30,30 @@ USER_FAILURES = (Exception, SystemExit, Untraceable)
 
 
 class TraceSource:
-    def __init__(self, config: RunConfig, mode: Purpose, device: str, cache: CacheSettings) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        mode: Purpose,
+        device: str,
+        cache: CacheSettings,
+        data: BuiltData | None = None,
+    ) -> None:
         """Builds the model and the batch, and makes the first trace, under `cache`."""
         self._config, self._mode, self._device = config, mode, device
+        self.data = data or BuiltData()
         self._obstacle: str | None = None
         with allowing_cuda_autocast() if device == "cuda" else contextlib.nullcontext():
             self._start(cache)
 
     def _start(self, cache: CacheSettings) -> None:
         tracer, obstacle = self._build_hollow()
-        interpreter = Interpreter()
+        interpreter = Interpreter(without=self.data.growth)
         if tracer:
             choose_modes(tracer.model, cache)  # a wrong pattern need not wait for the data
         self.samples = explained("the data cannot be built", self._build_samples)
-        size = self._config.training.batch_size
         if tracer:
             try:
-                self.first = tracer.trace(self.samples, size, cache)
+                self.first = self._first_trace(tracer, cache)
             except SettingError:
                 raise
             except USER_FAILURES as error:
@@ -60,6 +67,12 @@ class TraceSource:
         return explained(
             f"a batch of {batch_size:,} cannot be traced",
             lambda: self.tracer.trace(self.samples, batch_size, cache, survey=survey),
+        )
+
+    def trace_evaluation(self, samples: Samples, batch_size: int) -> Trace:
+        return explained(
+            "it cannot be traced",
+            lambda: _unskipped(samples, lambda: self.tracer.trace_evaluation(samples, batch_size)),
         )
 
     def assumptions(self) -> list[str]:
@@ -76,6 +89,10 @@ class TraceSource:
             f"with {ran}; other data may need more"
         )
 
+    def _first_trace(self, tracer: Tracer, cache: CacheSettings) -> Trace:
+        size = self._config.training.batch_size
+        return _unskipped(self.samples, lambda: tracer.trace(self.samples, size, cache))
+
     def _build_hollow(self) -> tuple[Tracer | None, BaseException | None]:
         config = self._config
         # Imports are not part of the model, and must leave real tensors behind.
@@ -91,7 +108,7 @@ class TraceSource:
 
     def _build_samples(self) -> Samples:
         example = self._config.example
-        return MadeUpSamples(example) if example else DataSamples(self._config)
+        return MadeUpSamples(example) if example else self.data.samples(self._config, "train")
 
     def _fall_back(
         self, hollow: Tracer | None, obstacle: BaseException | None, cache: CacheSettings
@@ -107,17 +124,25 @@ class TraceSource:
             raise error from None
         if config.example and config.data.train:
             try:
-                self.samples = DataSamples(config)  # real steps do better with real values
+                self.samples = self.data.samples(config, "train")  # real values serve better
             except USER_FAILURES:
                 self.samples.assumptions.append("data.train could not be built here")
         gc.collect()
         tracer = explained(
             "the model cannot be built", lambda: RealTracer(config, self._mode, self._device)
         )
-        self.first = explained(
-            "a step fails", lambda: tracer.trace(self.samples, config.training.batch_size, cache)
-        )
+        self.first = explained("a step fails", lambda: self._first_trace(tracer, cache))
         return tracer
+
+
+def _unskipped(samples: Samples, trace: Callable[[], Trace]) -> Trace:
+    """Trace, and go on to other examples for as long as the step skips their batch."""
+    while True:
+        try:
+            return trace()
+        except SkippedBatchError:
+            if not samples.take_others():
+                raise
 
 
 def _least_bytes(model: nn.Module, mode: Purpose) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,16 @@ class Block:
     """A memory type where that is known outright, or "batch", "output" or "offloaded"."""
     serial: int = 0
     """The order of birth, which tells apart the blocks that are older than the step."""
+    is_foreign: bool = False
+    """No operator made it, so it may be a mapped file."""
+
+
+class OutputBytes(NamedTuple):
+    """This is the size of the outputs and targets that one batch leaves for metrics."""
+
+    as_made: int = 0
+    joined: int = 0
+    """What joining them to the other batches' takes."""
 
 
 @dataclass(slots=True)
@@ -75,6 +86,7 @@ class Trace:
     saves: list[Saved] = field(default_factory=list)
     first_step_extra: int = 0
     """How much more the first step holds, while recomputed layers copy their inputs."""
+    outputs: OutputBytes = field(default_factory=OutputBytes)
 
     @cached_property
     def device_blocks(self) -> list[Block]:

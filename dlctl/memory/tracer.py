@@ -21,7 +21,7 @@ from dlctl.memory.hollow_runner import HollowRunner
 from dlctl.memory.interception import paused
 from dlctl.memory.kernel import Layout, is_ordinary
 from dlctl.memory.recorder import Recorder
-from dlctl.memory.samples import Samples
+from dlctl.memory.samples import Samples, SkippedBatchError
 from dlctl.memory.trace import UPDATE, Block, Saved, Trace
 from dlctl.memory.workload import Workload
 from dlctl.model.cache import cached_units, trying_cache_settings
@@ -31,6 +31,7 @@ from dlctl.spec.run import RunConfig
 
 _COMPUTED_BYTES = 24 << 20
 """How much of building the model, and of each forward pass, may be computed for real."""
+_MOST_SKIPS = 8
 
 
 class Tracer:
@@ -44,8 +45,11 @@ class Tracer:
         self._runner = HollowRunner()
         self._recorder = Recorder(None if real else self._runner)
         self._warm = False
-        with self._surroundings(), _mapping_weight_files():
+        with self.surroundings(), _mapping_weight_files(self._recorder):
             self.workload = Workload(config, mode, torch.device("cpu"))
+        built = self._recorder.end(0)
+        resident = (block for block in built.blocks if block.role or not block.is_foreign)
+        self.building_bytes = int(built.curve(resident).max(initial=0))
         self.model = self.workload.model
         self._recorder.names = {module: name for name, module in self.model.named_modules()}
 
@@ -57,10 +61,8 @@ class Tracer:
         self, samples: Samples, batch_size: int, cache: CacheSettings, *, survey: bool = False
     ) -> Trace:
         """One steady step. In a survey autograd holds nothing, and what it saves is listed."""
-        with self._surroundings(), trying_cache_settings(self.model, cache):
-            with self._recorder.overlooking():  # the data set, from which the batch is taken
-                batch = self.workload.needed_part(samples.batch(batch_size))
-            self._recorder.label(batch, "batch", "")
+        with self.surroundings(), trying_cache_settings(self.model, cache):
+            batch = self._batch(samples, batch_size)
             self.workload.prepare(batch, read=lambda value: 1.0)
             modes = [mode for _, mode in cached_units(self.model)]
             first = None
@@ -73,18 +75,46 @@ class Tracer:
             del batch
         if first and not survey:
             trace.first_step_extra = _extra_of(first, trace)
+        return self._with_scratch(trace)
+
+    def trace_evaluation(self, samples: Samples, batch_size: int) -> Trace:
+        """Trace one batch of evaluation, beside all that the training steps have left."""
+        with self.surroundings():
+            batch = self._batch(samples, batch_size)
+            self._begin()
+            outputs = self.workload.evaluate(batch)
+            trace = self._recorder.end(batch_size)
+            del batch
+        trace.outputs = outputs
+        return self._with_scratch(trace)
+
+    def shaped_parameters(self) -> list[torch.nn.Parameter]:
+        return [parameter for _, parameter in self._owned("parameters")]
+
+    def _batch(self, samples: Samples, size: int) -> Any:
+        with self._recorder.overlooking():  # the data set, from which the batch is taken
+            batch = self.workload.needed_part(samples.batch(size))
+        self._recorder.label(batch, "batch", "")
+        return batch
+
+    def _with_scratch(self, trace: Trace) -> Trace:
         if self.device == "cuda" and not self.real:
             for operator in trace.operators:
                 operator.scratch = cuda_scratch_bytes(operator.kernel) if operator.kernel else 0
         return trace
 
     def _step(self, batch: Any, size: int) -> Trace:
+        for _ in range(_MOST_SKIPS):  # a step may skip by its own count, or at random
+            self._begin()
+            if self.workload.step(batch, size, self._before_update):
+                self._label_state()
+                return self._recorder.end(size)
+        raise SkippedBatchError("the step returned None for every batch that was tried")
+
+    def _begin(self) -> None:
         self._label_state()
         self._recorder.begin()
         self._runner.allow(_COMPUTED_BYTES)
-        self.workload.step(batch, size, self._before_update)
-        self._label_state()
-        return self._recorder.end(size)
 
     def _before_update(self) -> None:
         self._recorder.phase = UPDATE
@@ -109,7 +139,8 @@ class Tracer:
                 yield name.rpartition(".")[0], tensor
 
     @contextlib.contextmanager
-    def _surroundings(self) -> Iterator[None]:
+    def surroundings(self) -> Iterator[None]:
+        """Hold this around user code that touches the model, whose tensors may be hollow."""
         self._runner.allow(_COMPUTED_BYTES)
         random_state = torch.get_rng_state
 
@@ -199,14 +230,17 @@ def _extra_of(first: Trace, steady: Trace) -> int:
 
 
 @contextlib.contextmanager
-def _mapping_weight_files() -> Iterator[None]:
+def _mapping_weight_files(recorder: Recorder) -> Iterator[None]:
     """Pretrained weights are mapped and never read."""
     load: Any = torch.load
 
     def mapped(file: Any, *args: Any, **options: Any) -> Any:
         if isinstance(file, str | os.PathLike):
             with contextlib.suppress(RuntimeError):  # a file of the format before torch 1.6
-                return load(file, *args, **{**options, "mmap": True})
+                loaded = load(file, *args, **{**options, "mmap": True})
+                if not options.get("mmap"):  # a task will read all of it into RAM
+                    recorder.label(loaded, "working_fixed")
+                return loaded
         return load(file, *args, **options)
 
     # transformers would convert weights on other threads, where nothing is intercepted.

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from dlctl.memory.cuda_autocast import HALVES
 from dlctl.memory.estimate import Purpose
-from dlctl.model.batches import to_device
+from dlctl.memory.samples import SkippedBatchError
+from dlctl.memory.trace import OutputBytes
+from dlctl.model.batches import tensors_in, to_device
 from dlctl.model.inference import Predictor, inputs_of
 from dlctl.model.learner import Batch, Learner, build_model
-from dlctl.model.step import Step
+from dlctl.model.step import Step, forward, scores_of
 from dlctl.spec.run import RunConfig
 from dlctl.spec.strategy import PARAMETER_SERVER
+from dlctl.training.evaluation import evaluating
 
 
 class Workload:
@@ -36,20 +40,48 @@ class Workload:
             self.model.train()
         self.learner = Learner(self.config, self.model, self._device, read=read)
 
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        assert self.learner
+        return self.learner.optimizer
+
     def needed_part(self, batch: Any) -> Any:
         return batch if self.training else inputs_of(self.model, batch)
 
-    def step(self, batch: Any, size: int, before_update: Callable[[], None] = lambda: None) -> None:
+    def step(self, batch: Any, size: int, before_update: Callable[[], None] = lambda: None) -> bool:
+        """Run one step. Returns False if the step function skipped the batch."""
         if self.learner is None:
             assert self._predictor
             self._predictor(self.model, to_device(batch, self._device))
-            return
+            return True
         # From the second batch on, gradients are there already, and each batch is like the last.
         several = self.config.training.accumulate > 1 or self.config.data.partition == "weighted"
-        self.learner.accumulate([Batch(batch, size)] * (1 + several))
+        batches = [Batch(batch, size)] * (1 + several)
+        if self.learner.accumulate(batches).skipped == len(batches):
+            return False
         before_update()
         if self.config.strategy.kind == PARAMETER_SERVER:  # the ps tasks make the update
             self.model.zero_grad()
         elif self.learner.has_gradients():
             self.learner.clip()
             self.learner.update()
+        return True
+
+    def evaluate(self, batch: Any) -> OutputBytes:
+        """Score one batch as `Evaluation` does, and return what it would keep for metrics."""
+        assert self.learner
+        step = self.learner.step
+        with evaluating(self.model):
+            result = step(self.model, batch, evaluating=True)
+            if result is None:
+                raise SkippedBatchError("the step returned None for data.eval's largest batch")
+            if not self.config.metrics:
+                return OutputBytes()
+            if result.outputs is None:  # a custom step that keeps its outputs to itself
+                with step.autocast():
+                    outputs, result.targets = forward(self.model, batch)
+                result.outputs = scores_of(outputs) if isinstance(batch, Mapping) else outputs
+        kept = list(tensors_in((result.outputs, result.targets)))
+        # Half precision is widened to float32 first, and then joined.
+        joined = (each.nbytes * (4 if each.dtype in HALVES else 1) for each in kept)
+        return OutputBytes(sum(each.nbytes for each in kept), sum(joined))

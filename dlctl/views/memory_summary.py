@@ -13,11 +13,18 @@ from dlctl.memory.report import MemoryReport, TaskMemory
 from dlctl.spec.units import counted, format_size
 
 _NOTABLE_SHARE = 0.02
+CACHE_LEGEND = (
+    "Cache: device keeps activations, host offloads them, and none recomputes them "
+    "(activation checkpointing, also called gradient checkpointing)."
+)
 _PART_NAMES = {
     "context": "CUDA context",
     "nccl": "NCCL buffers",
     "interpreter": "Python and libraries",
     "batches": "waiting batches",
+    "gradient_buckets": "DDP's gradient buckets",
+    "metric_outputs": "outputs kept for metrics",
+    "updater_state": "optimizer (updater) state",
 }
 
 
@@ -48,14 +55,20 @@ def verdict(report: MemoryReport) -> str:
 
 def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
     subject = f"{report.mode} on {report.device}, batch {report.batch_size:,}"
-    yield "Step", f"{subject}, {counted(report.parameters, 'parameter')}"
+    yield "Step", subject
+    trainable = f"{report.trainable_parameters:,} trainable"
+    yield "Model", f"{counted(report.parameters, 'parameter')}, {trainable}"
     fixed, each = format_size(report.fixed_bytes), format_size(report.per_example_bytes)
     yield "Tensor peak", f"{format_size(report.peak_bytes)} = {fixed} + {each} per example"
     if (measured := report.measured_peak_bytes) is not None:
         error = (report.peak_bytes - measured) / max(measured, 1)
         yield "Measured", f"{format_size(measured)} in real steps; the prediction is {error:+.2%}"
-    parts = report.tightest.claims[0].parts
-    listed = " + ".join(f"{label(name)} {format_size(size)}" for name, size in parts.items())
+    if report.evaluation_peak_bytes is not None:
+        peak = format_size(report.evaluation_peak_bytes)
+        yield "Evaluation", f"a tensor peak of {peak}, at batch {report.evaluation_batch_size:,}"
+    claim = report.tightest.claims[0]
+    yield "Phases", ", ".join(f"{name} {format_size(size)}" for name, size in claim.phases.items())
+    listed = " + ".join(f"{label(name)} {format_size(size)}" for name, size in claim.parts.items())
     yield "Required", f"{format_size(report.required_bytes)} = {listed}"
     if report.reclaimable_bytes:
         cached = format_size(report.reclaimable_bytes)

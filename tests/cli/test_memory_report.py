@@ -36,10 +36,10 @@ def report(folder, *arguments):
     )
 
 
-def test_the_table_leads_with_the_verdict_and_folds_blocks(folder):
+def test_the_table_ends_on_the_verdict_and_folds_blocks(folder):
     done = report(folder, "--budget", "2GiB", "--verify", "--html", folder / "page.html")
     assert done.code == 0, done
-    assert done.stdout.startswith("Fits: worker:0 on localhost needs")
+    assert done.stdout.splitlines()[-1].startswith("Fits: worker:0 on localhost needs")
     assert "0-5 Sequential ×6" in done.stdout
     assert "in real steps; the prediction is" in done.stdout
     assert "[bold]<b>\\x1b[2J" in done.stdout

@@ -50,7 +50,10 @@ def host_that_needs(more_bytes):
     def on_host(entry, request):
         estimate = estimate_of(Question.model_validate(request))
         peak = estimate.needs.peak_bytes + more_bytes
-        estimate.needs = dataclasses.replace(estimate.needs, peak_bytes=peak)
+        weights = estimate.needs.parameter_bytes + more_bytes
+        estimate.needs = dataclasses.replace(
+            estimate.needs, peak_bytes=peak, parameter_bytes=weights
+        )
         return estimate.model_dump(mode="json") | {"torch_version": OTHER}
 
     return on_host

@@ -90,10 +90,11 @@ def test_on_a_gpu_what_is_dear_to_recompute_goes_to_the_host():
 
 def test_a_refusal_names_settings_that_do_fit():
     run, budget = shallow_settings(32768), 640 << 20
-    smaller, auto = report_of(run, budget=budget).remedies
+    smaller, *others = report_of(run, budget=budget).remedies
     size = int(smaller.removeprefix("it fits with --set training.batch_size="))
     assert report_of(shallow_settings(size), budget=budget).fits
-    assert auto.startswith("or with --set cache.default=auto (recomputes ")
+    auto = "or with --set cache.default=auto (activation checkpointing: recomputes "
+    assert any(each.startswith(auto) for each in others)
     assert report_of({**run, "cache": {"default": "auto"}}, budget=budget).fits
 
 
@@ -110,6 +111,7 @@ def test_a_model_that_cannot_be_recomputed_is_still_refused():
     run = {**odd_settings("tied", 65536), "model": "tests.memory.odd_models:never_twice"}
     report = report_of(run, budget=1 << 30)
     assert report.fits is False
-    assert report.remedies == [f"it fits with --set training.batch_size={report.max_batch_size}"]
+    assert report.remedies[0] == f"it fits with --set training.batch_size={report.max_batch_size}"
+    assert not any("cache.default" in each for each in report.remedies)
     assert report.warnings[0].startswith("a cache plan was given up")
     assert report.warnings[0].endswith("this layer cannot run again")
