@@ -1,5 +1,9 @@
-"""Fifty seeded faults over real SSH, which must change no bit of the model. It needs root."""
+"""A thousand seeded faults over real SSH, which must change no bit of the model. It needs root.
 
+The arguments are the seed and the number of faults.
+"""
+
+import functools
 import shutil
 import sys
 import tempfile
@@ -9,8 +13,16 @@ from tests.support import PROJECT
 from tests.support.chaos import run_with_faults
 from tests.support.namespaces import NetworkLab
 
-if __name__ == "__main__":
+BALLAST = 8 << 20  # floats, so a checkpoint has 32 MiB
+
+
+def main(seed: str = "0", count: str = "1000") -> None:
     with tempfile.TemporaryDirectory() as folder, NetworkLab(Path(folder, "lab")) as lab:
         project = shutil.copytree(PROJECT, Path(folder, "project"))
-        run_with_faults(lab, project, 50, seed=int(sys.argv[1]) if sys.argv[1:] else 0, tell=print)
-    print("The weights are those of an undisturbed run, and nothing is left on the hosts.")
+        tell = functools.partial(print, flush=True)
+        run_with_faults(lab, project, int(count), int(seed), BALLAST, tell)
+    print("The weights are those of an undisturbed run, with every output, and nothing is left.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,10 +1,10 @@
-"""Random faults over real SSH, which must not change a bit of the trained model."""
+"""Random faults over real SSH, which must change no bit of the model, and lose no output."""
 
+import contextlib
 import json
-import os
 import random
-import signal
 import time
+from collections import Counter
 
 import psutil
 import torch
@@ -14,56 +14,134 @@ from tests.support import command, wait_until
 from tests.support.running import Running
 
 SETTINGS = {
-    "model": "nets.py:noisy",
     "data": {"train": {"factory": "sets.py:points", "args": {"count": 400}}},
+    "data.eval": {"factory": "sets.py:points", "args": {"count": 8}},
     "optimizer": {"factory": "torch.optim:AdamW"},
-    "recovery": {"max_restarts": 1000, "host_timeout": "2s"},
+    "checkpoint": {"every": 4, "best": {"metric": "eval_loss", "mode": "min"}},
+    "recovery": {"max_restarts": 10**6, "host_timeout": "2s"},
 }
-FAULTS = [
-    *("kill a worker", "freeze a worker", "kill a warm parent", "kill an agent"),
-    *("cut a host off", "crash a host", "kill the supervisor", "stop and resume"),
-]
+# How often each comes, after one of every kind. The rare ones take several seconds each.
+FAULTS = {
+    "kill a worker": 160,
+    "freeze a worker": 10,
+    "kill a warm parent": 4,
+    "kill an agent": 4,
+    "cut a host off": 6,
+    "crash a host": 4,
+    "kill the supervisor": 8,
+    "stop and resume": 4,
+}
+PATIENCE = 180
 
 
-def run_with_faults(lab, project, count, seed, tell=lambda text: None):
-    chance, run = random.Random(seed), Running(lab, project, SETTINGS)
+class Watched:
+    """This follows a run's events without reading them all again."""
+
+    def __init__(self, path):
+        self._path, self._offset = path, 0
+        self.generation = self.stepping = -1
+        self.pids, self.counts, self.last = {}, Counter(), {}
+
+    def look(self):
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            lines = file.read().split(b"\n")[:-1]
+        self._offset += sum(len(line) + 1 for line in lines)
+        for event in map(json.loads, lines):
+            self.counts[event["type"]] += 1
+            self.last[event["type"]] = event
+            assert event["type"] != "end" or event["status"] != "failed", event
+            if event["type"] == "generation":
+                self.generation, self.pids = event["generation"], {}
+            elif event["type"] == "started" and event["generation"] == self.generation:
+                self.pids[event["task"]] = event["pid"]
+            elif event["type"] == "progress":
+                self.stepping = max(self.stepping, event["generation"])
+        return self
+
+    def workers(self, generation, stepping):
+        """Wait for a generation, this or later, to start or to step. Returns its processes."""
+
+        def found():
+            ready = len(self.look().pids) == 2 and self.generation >= generation
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if ready and (not stepping or self.stepping == self.generation):
+                    workers = [psutil.Process(self.pids[f"worker:{rank}"]) for rank in (0, 1)]
+                    return [[each, *each.parents()[:2]] for each in workers]
+            return None
+
+        return wait_until(found, PATIENCE, f"generation {generation}")
+
+
+def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None):
+    """`ballast` is the number of spare weights, which make the checkpoints large."""
+    model = {"model": {"factory": "nets.py:WithBallast", "args": {"count": ballast}}}
+    chance, run = random.Random(seed), Running(lab, project, {})
+    until = {"factory": "watchers.py:Until", "args": {"file": str(run.end_mark)}}
+    run = Running(lab, project, SETTINGS | model | {"hooks": [until, "watchers.py:Receipts"]})
     assert run.dlctl(*run.train, "--hosts=h1,h2", "--detach").code == 0
-    watcher, generation = run.start("attach", "out", "--json"), 0
-    faults = [fault for _ in range(count) for fault in chance.sample(FAULTS, len(FAULTS))]
-    for number, fault in enumerate(faults[:count], 1):
-        run.wait_for_steps(generation)
-        time.sleep(chance.uniform(0, 0.5))
-        generation, rank = run.generation + 1, chance.randrange(2)
-        worker, host = psutil.Process(run.pid_of(f"worker:{rank}")), f"h{rank + 1}"
-        tell(f"{number}: {fault}, {host}")
+    watcher, generation = watch(run), 0
+    watched, done = Watched(run.folder / "events.jsonl"), Counter()
+    faults = chance.sample(list(FAULTS), len(FAULTS))
+    faults += chance.choices(list(FAULTS), list(FAULTS.values()), k=count)
+    while done.total() < count:
+        fault, rank = faults.pop(0), chance.randrange(2)
+        # Half of the kills do not wait for a step, so they hit tasks that load or pass checkpoints.
+        is_early = fault.startswith("kill a") and chance.random() < 0.5
+        chains = watched.workers(generation, stepping=not is_early)
+        time.sleep(chance.uniform(0, 0.4))
+        generation, host = watched.generation + 1, f"h{rank + 1}"
+        worker, parent, agent = chains[rank]
+        is_double = chance.random() < 0.15 and fault != "stop and resume"
+        tell(f"{done.total() + 1}: {fault}, {host}{', and kill the other worker' * is_double}")
+        done.update([fault, *["kill the other worker too"] * is_double])
+        if is_double:
+            kill(chains[1 - rank][0])
         match fault:
-            case "kill a worker" | "freeze a worker":
-                worker.kill() if fault == "kill a worker" else worker.suspend()
-            case "kill a warm parent" | "kill an agent":
-                worker.parents()[fault == "kill an agent"].kill()
+            case "kill a worker" | "kill a warm parent" | "kill an agent":
+                kill({"worker": worker, "parent": parent, "agent": agent}[fault.split()[-1]])
+            case "freeze a worker":
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.suspend()
             case "cut a host off" | "crash a host":
+                waits = watched.look().counts["waiting"]
                 lab.cut(host) if fault == "cut a host off" else lab.crash(host)
-                waits = len(run.events("waiting"))
-                wait_until(lambda waits=waits: len(run.events("waiting")) > waits)
+                wait_until(lambda waits=waits: watched.look().counts["waiting"] > waits, PATIENCE)
                 lab.mend(host) if fault == "cut a host off" else lab.boot(host)
             case "kill the supervisor":
-                run.kill_supervisor()
-                os.kill(worker.pid, signal.SIGKILL)
+                kill(psutil.Process(watched.look().last["supervisor"]["pid"]))
+                kill(worker)
+                time.sleep(4)  # `attach` gives up on supervisors that end within seconds
             case "stop and resume":
                 assert run.dlctl("stop", "out", "--json").json["status"] == "stopped"
-                assert command.finish(watcher).code == 143
-                assert run.dlctl("train", "--resume=out", "--no-memory-check", "--detach").code == 0
-                watcher = run.start("attach", "out", "--json")
-    run.wait_for_steps(generation)
+                assert watcher.wait(PATIENCE) == 143
+                resumed = run.dlctl("train", "--resume=out", "--no-memory-check", "--detach")
+                assert resumed.code == 0, resumed
+                watcher = watch(run)
+    watched.workers(generation, stepping=True)
     run.end_mark.touch()
-    outcome = command.finish(watcher)
-    assert outcome.code == 0, outcome
+    assert watcher.wait(PATIENCE) == 0, (run.project.parent / "attach.log").read_text()[-2000:]
     run.assert_nothing_left()
+    result = run.dlctl("status", "out", "--json").json
+    tell(json.dumps({"faults": done, "steps": result["steps"], "restarts": result["restarts"]}))
 
-    calm = Running(
-        lab, project, SETTINGS | {"hooks": [], "training.steps": outcome.json["steps"]}, "calm"
-    )
-    assert calm.dlctl(*calm.train, "--hosts=h1,h2").code == 0
-    weights = (load_file(each.folder / "model.safetensors") for each in (run, calm))
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-    tell(json.dumps(outcome.json))
+    settings = {"hooks": ["watchers.py:Receipts"], "training.steps": result["steps"]}
+    settings |= {"checkpoint.every": 10**6}
+    calm = Running(lab, project, SETTINGS | model | settings, "calm")
+    assert command.finish(calm.start(*calm.train, "--hosts=h1,h2"), 3600).code == 0
+    for name in ("model.safetensors", "best.safetensors"):
+        weights = (load_file(each.folder / name) for each in (run, calm))
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+    outputs, expected = ({p.name for p in (r.folder / "outputs").iterdir()} for r in (run, calm))
+    assert expected - outputs == set()
+
+
+def watch(run):
+    """Start `attach`, which replaces a supervisor that dies. A pipe would fill up."""
+    with (run.project.parent / "attach.log").open("a") as log:
+        return run.lab.start("attach", "out", cwd=run.project, output=log)
+
+
+def kill(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()

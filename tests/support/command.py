@@ -20,14 +20,14 @@ class Outcome:
         return f"exit {self.code}\n{self.stdout}\n{self.stderr}"
 
 
-def start(*arguments, cwd, env=None, prefix=()):
+def start(*arguments, cwd, env=None, prefix=(), output=subprocess.PIPE):
     return subprocess.Popen(
         [*prefix, *DLCTL, *map(str, arguments)],
         cwd=cwd,
         env=os.environ | (env or {}),
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
         text=True,
     )
 

@@ -53,9 +53,9 @@ class Lab:
         with self.known_hosts.open("a") as known_hosts:
             known_hosts.write(f"{known_as} {key}\n")
 
-    def start(self, *arguments, cwd, env=None):
+    def start(self, *arguments, cwd, env=None, **options):
         env = {"HOME": str(self.home), MARK: self._mark, **(env or {})}
-        return command.start(*arguments, cwd=cwd, env=env, prefix=self._prefix)
+        return command.start(*arguments, cwd=cwd, env=env, prefix=self._prefix, **options)
 
     def in_terminal(self, *arguments, cwd):
         env = os.environ | {"HOME": str(self.home), MARK: self._mark}

@@ -292,3 +292,15 @@ class Remembering(nn.Linear):
 
     def set_extra_state(self, state):
         self.state = state
+
+
+class WithBallast(nn.Module):
+    """This is `noisy` with a frozen weight of any size, which makes its checkpoints large."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.inner = noisy()
+        self.ballast = nn.Parameter(torch.randn(count), requires_grad=False)
+
+    def forward(self, points):
+        return self.inner(points) + self.ballast[-1]
