@@ -183,11 +183,7 @@ class Host:
         if devices:  # a host that rejoins may have lost a GPU
             self.resources.check_gpus(self.name, devices)
         if devices and (taken := self.connection.call("claim_gpus", devices=devices)):
-            raise HostError(
-                f"{self.name}: another dlctl run is using {', '.join(taken)}",
-                "wait for it to end, or name other GPUs under the host's `devices`",
-                host=self.name,
-            )
+            raise gpus_in_use(self.name, taken)
 
     def reserve_port(self, task: str, address: str, port: int | None) -> int:
         try:
@@ -224,3 +220,12 @@ class Host:
             variables=variables or {},
             gpus=gpus,
         )
+
+
+def gpus_in_use(host: str, gpus: list[str]) -> HostError:
+    """Make the error for GPUs that another run has claimed."""
+    return HostError(
+        f"{host}: another dlctl run is using {', '.join(gpus)}",
+        "wait for it to end, or name other GPUs under the host's `devices`",
+        host=host,
+    )

@@ -44,7 +44,9 @@ def check_torch_is_recent(host: Host) -> None:
         )
 
 
-def choose_torch(hosts: Sequence[Host], on_gpus: Collection[str] | None) -> str | None:
+def choose_torch(
+    hosts: Sequence[Host], on_gpus: Collection[str] | None, *, distributed: bool = True
+) -> str | None:
     """The version for the hosts that need a torch. Raises if none suits, before any is installed.
 
     `on_gpus` names the hosts that are to use their GPUs. If that is not known yet, it is None: a
@@ -53,7 +55,9 @@ def choose_torch(hosts: Sequence[Host], on_gpus: Collection[str] | None) -> str 
     """
     needy = [host for host in hosts if not host.keeps_torch]
     peers = [host for host in hosts if host.keeps_torch and host.torch_build]
-    check_builds_match(hosts, {host.name: host.torch_build for host in peers}, on_gpus)
+    check_builds_match(
+        hosts, {host.name: host.torch_build for host in peers}, on_gpus, distributed=distributed
+    )
     if not needy:
         return None
     outfit = needy[0].outfit
@@ -76,15 +80,27 @@ def choose_torch(hosts: Sequence[Host], on_gpus: Collection[str] | None) -> str 
     version = next(iter(suited or versions), None)
     if version and is_from_pypi:
         builds = {h.name: _planned(version, h) if h in needy else h.torch_build for h in hosts}
-        check_builds_match(hosts, builds, on_gpus)
+        check_builds_match(hosts, builds, on_gpus, distributed=distributed)
     return version
 
 
 def check_builds_match(
-    hosts: Sequence[Host], builds: Mapping[str, TorchBuild | None], on_gpus: Collection[str] | None
+    hosts: Sequence[Host],
+    builds: Mapping[str, TorchBuild | None],
+    on_gpus: Collection[str] | None,
+    *,
+    distributed: bool = True,
 ) -> list[str]:
-    """Raises if these builds cannot work together. Returns a warning if they merely differ."""
+    """Raises if these builds cannot work together. Returns a warning if they merely differ.
+
+    Builds have to match only if the hosts use torch.distributed, which serving replicas do not.
+    """
     known = {name: build for name, build in builds.items() if build}
+    versions = {name: build.version for name, build in known.items()}
+    differ = len(set(versions.values())) > 1
+    warnings = [f"the hosts' torch builds differ: {_listing(versions)}"] if differ else []
+    if not distributed:
+        return warnings
     with_gpus = [h.name for h in hosts if h.name in (on_gpus or ()) and _gpus_to_use(h)]
 
     def refuse(problem: str, names: Iterable[str], describe: Callable[[TorchBuild], str]) -> None:
@@ -107,9 +123,7 @@ def check_builds_match(
     if len({known[name].nccl for name in with_nccl}) > 1:
         problem = "the hosts' torch builds have different versions of NCCL, which it refuses"
         refuse(problem, with_nccl, lambda build: f"{build.version} with NCCL {build.nccl}")
-    versions = {name: build.version for name, build in known.items()}
-    differ = len(set(versions.values())) > 1
-    return [f"the hosts' torch builds differ: {_listing(versions)}"] if differ else []
+    return warnings
 
 
 def _allowed_versions(host: Host, peers: Sequence[Host]) -> list[str]:

@@ -97,7 +97,11 @@ def prepare(
 
 
 def furnish(
-    fleet: Fleet, say: Callable[[str], None], on_gpus: Collection[str] | None = None
+    fleet: Fleet,
+    say: Callable[[str], None],
+    on_gpus: Collection[str] | None = None,
+    *,
+    distributed: bool = True,
 ) -> list[str]:
     """Installs what hosts lack, once they have the project. Returns warnings.
 
@@ -106,7 +110,7 @@ def furnish(
     """
     hosts, saying = list(fleet.hosts.values()), threading.Lock()
     lacking = [host for host in hosts if host.outfit.lacking(host.facts)]
-    torch = choose_torch(hosts, on_gpus)
+    torch = choose_torch(hosts, on_gpus, distributed=distributed)
 
     def say_in_turn(line: str) -> None:
         with saying:
@@ -118,7 +122,8 @@ def furnish(
         host.begin_warming()
 
     fleet.each(build, lacking)
-    warnings = check_builds_match(hosts, {host.name: host.torch_build for host in hosts}, on_gpus)
+    builds = {host.name: host.torch_build for host in hosts}
+    warnings = check_builds_match(hosts, builds, on_gpus, distributed=distributed)
     return [*warnings, *(warning for host in hosts for warning in host_warnings(host))]
 
 

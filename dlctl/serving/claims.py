@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from dlctl.agent import probe
 from dlctl.agent.gpu_claims import Claims
-from dlctl.errors import HostError
+from dlctl.hosts.host import gpus_in_use
 from dlctl.spec.address import LOCALHOST
 from dlctl.spec.placement import Placement
 from dlctl.spec.resources import Resources
@@ -34,8 +34,4 @@ class LocalGpus:
 
     def claim(self, gpus: Iterable[str]) -> None:
         if taken := [gpu for gpu in gpus if not self._claims.take(self.resources.uuids[gpu])]:
-            raise HostError(
-                f"{LOCALHOST}: another dlctl run is using {', '.join(taken)}",
-                "wait for it to end, or name other GPUs under the host's `devices`",
-                host=LOCALHOST,
-            )
+            raise gpus_in_use(LOCALHOST, taken)

@@ -119,10 +119,10 @@ def prepare(
     fleet.each(functools.partial(greet, fleet))
     hosts, on_gpus = list(fleet.hosts.values()), hosts_on_gpus(config.cluster, settings)
     check_gpus(hosts, on_gpus, CPU_HINT)
-    choose_torch(hosts, on_gpus)  # it refuses before the project is shipped
+    choose_torch(hosts, on_gpus, distributed=False)  # it refuses before the project is shipped
     supplies = Supplies(file.project, file.project, None, None)
     fleet.each(supplies.ship_code)
-    warnings = furnish(fleet, audience.say, on_gpus)
+    warnings = furnish(fleet, audience.say, on_gpus, distributed=False)
     probed = {name: host.resources for name, host in fleet.hosts.items()}
     placement = seat_replicas(config.cluster, probed, settings)
     claims = gpus_to_claim(placement)

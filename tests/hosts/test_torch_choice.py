@@ -102,6 +102,12 @@ def test_refusals(hosts_of, names, requirements, words):
         choose(hosts_of(names, requirements))
 
 
+@pytest.mark.parametrize("names", ["cu118 new", "ngc rocm", "ngc cu130"])
+def test_builds_need_not_match_for_serving(hosts_of, names):
+    version = torch_choice.choose_torch(hosts_of(names), names.split(), distributed=False)
+    assert version == ("2.7.1" if "new" in names else None)
+
+
 def test_gpus_do_not_bind_a_run_on_cpus(hosts_of):
     assert choose_torch(hosts_of("r470"), []) == "2.13.0"
     assert choose_torch(hosts_of("cu118 new"), []) == "2.7.1"
