@@ -6,7 +6,7 @@ import sys
 import time
 
 NAMES = [
-    *("launching.first_step", "launching.footprint", "launching.scaling"),
+    *("launching.first_step", "launching.footprint", "launching.scaling", "launching.output"),
     *("strategies.step_time", "strategies.slow_links", "strategies.four_workers"),
     *("faults.recovery", "faults.checkpoint_cost", "faults.chaos"),
     *("memory.accuracy", "memory.split", "memory.process", "memory.planner"),

@@ -61,6 +61,7 @@ class _Minder:
         for work in (self._obey, self._beat, self._knock):
             threading.Thread(target=work, daemon=True).start()
         code = self._wait()
+        link.emit("script_ended")  # the agent then takes its last output, however busy it is
         relay.join(0.5)  # a child of the script may hold the pipe open
         if code == 0 and not self._is_halted:
             link.emit("script", activity="finished")

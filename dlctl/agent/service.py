@@ -92,7 +92,7 @@ class Agent:
             if "dismiss" in hello:
                 self._ending.set()
             elif "peek" in hello:
-                self._send_spool(channel, offset, until_caught_up=True)
+                self._send_spool_so_far(channel, offset)
                 channel.read()  # closing first could lose what is still on its way
             elif self._is_outranked(hello):
                 channel.send({"replaced": True})
@@ -114,9 +114,12 @@ class Agent:
         self._terms, self._heard, self._closed = hello, time.monotonic(), False
         if earlier:
             earlier.close()
+        self._spool.acknowledge(offset)
         threading.Thread(target=self._send_spool, args=(channel, offset), daemon=True).start()
         while channel is self._channel:
             message, blob = channel.read(self._note_life)
+            if "handled" in message and channel is self._channel:
+                self._spool.acknowledge(message["handled"])
             if "goodbye" in message:
                 self._farewell = message
                 self._ending.set()
@@ -131,22 +134,30 @@ class Agent:
                 self._answering = [*filter(threading.Thread.is_alive, self._answering), call]
 
     def _note_life(self) -> None:
+        self._spool.note_launcher_alive()
         if self._heard > float("-inf"):
             self._heard = time.monotonic()
 
-    def _send_spool(self, channel: _Channel, offset: int, until_caught_up: bool = False) -> None:
+    def _send_spool(self, channel: _Channel, offset: int) -> None:
         """With nothing to tell, the frames are the heartbeat."""
         due = 0.0
         with contextlib.suppress(OSError):
             while True:
-                data = self._spool.read(offset, 0 if until_caught_up else BEAT_SECONDS)
-                frame: Message = {"birth": self._birth, "offset": offset}
+                data = self._spool.read_when_wanted(offset, BEAT_SECONDS)
+                frame: Message = {"birth": self._birth, "offset": offset, "end": self._spool.size}
                 if not data or time.monotonic() >= due:
                     frame["pulses"], due = self._tasks.pulses(), time.monotonic() + BEAT_SECONDS
                 channel.send(frame, data)
                 offset += len(data)
-                if until_caught_up and not data:
-                    return
+
+    def _send_spool_so_far(self, channel: _Channel, offset: int) -> None:
+        """Answers one who only looks. The last frame has the pulses, and no data."""
+        end = self._spool.size
+        while offset < end:
+            data = self._spool.read(offset)
+            channel.send({"birth": self._birth, "offset": offset}, data)
+            offset += len(data)
+        channel.send({"birth": self._birth, "offset": offset, "pulses": self._tasks.pulses()})
 
     def _answer(self, channel: _Channel, call: Message, blob: bytes) -> None:
         reply: Message = {"reply": call["id"]}

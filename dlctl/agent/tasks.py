@@ -69,7 +69,9 @@ class Tasks:
         key = json.dumps(label)
         output, their_output = os.pipe()
         link, their_link = socket.socketpair()
-        self._watched[key] = WatchedTask(label, output, link, self._record)
+        self._watched[key] = WatchedTask(
+            label, output, link, self._record, lambda: self._spool.has_room
+        )
         theirs = [their_output, their_link.detach(), *([listener.detach()] if listener else [])]
         try:
             self._ask(request | {"key": key}, theirs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
@@ -15,11 +16,22 @@ from . import probe
 from .frames import Message
 
 _LONGEST_LINE = 1 << 16
+_READ_BYTES = 1 << 14  # small, as the launcher does nothing else while it shows one piece
+_LAST_OUTPUT_BYTES = 1 << 20  # more than the pipes between a script and the agent hold
+_ROOM_POLL_SECONDS = 0.005
+_LONG_HOLD_SECONDS = 1
 
 
 class WatchedTask:
+    """Spools a task's output and events. Without `has_room`, its output waits in the pipe."""
+
     def __init__(
-        self, label: Message, output: int, link: socket.socket, spool: Callable[[Message], None]
+        self,
+        label: Message,
+        output: int,
+        link: socket.socket,
+        spool: Callable[[Message], None],
+        has_room: Callable[[], bool],
     ) -> None:
         self.label = label
         """Its task and generation, which go on all that is spooled for it."""
@@ -28,7 +40,11 @@ class WatchedTask:
         self.stopped_since: float | None = None
         self.over = threading.Event()
         self._output, self._link = output, link
-        self._spool = spool
+        self._spool, self._has_room = spool, has_room
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._last_output_bytes = 0
+        """How much is still read without room, because the task or its script has ended."""
+        self._last_long_hold = float("-inf")
         self._pulse: Message = {}
         self._pulsed = time.monotonic()
         self._memory_kills = probe.memory_kills()
@@ -43,7 +59,10 @@ class WatchedTask:
         """What it last said of itself, how long ago that was, and how long it has been frozen."""
         now = time.monotonic()
         frozen = now - self.stopped_since if self.stopped_since else self._pulse.get("frozen", 0)
-        return self._pulse | self.label | {"mute": now - self._pulsed, "frozen": frozen}
+        pulse = self._pulse | self.label | {"mute": now - self._pulsed, "frozen": frozen}
+        if "still" in pulse:  # waiting for the launcher to take its output is no hang
+            pulse["still"] = min(pulse["still"], now - self._last_long_hold)
+        return pulse
 
     def tell(self, word: str) -> None:
         with contextlib.suppress(OSError):
@@ -55,19 +74,12 @@ class WatchedTask:
 
     def _watch(self) -> None:
         sources = list(self._unfinished)
-        with selectors.DefaultSelector() as selector:
-            for descriptor in (*sources, self._ended):
-                selector.register(descriptor, selectors.EVENT_READ)
-            # Its last words come before its exit, but a child that prints on does not delay that.
-            reads_after_end = 64
-            while reads_after_end:
-                ready = {key.fd for key, _ in selector.select()}
-                if self._ended in ready:
-                    reads_after_end = reads_after_end - 1 if len(ready) > 1 else 0
-                for descriptor in sources:
-                    if descriptor in ready and not self._read(descriptor):
-                        selector.unregister(descriptor)
-        self._spool_output(self._unfinished[self._output])
+        self._read_until_end(sources)
+        # Its last words come before its exit, but a child that prints on does not delay that.
+        for _ in range(_LAST_OUTPUT_BYTES // _READ_BYTES):
+            if not self._read_ready(sources, _readable(sources, 0)):
+                break
+        self._spool_output(self._unfinished[self._output], is_last=True)
         ending = self._exit | self._outcome
         ending["out_of_memory"] = ending["code"] == -9 and probe.memory_kills() > self._memory_kills
         self._spool(ending | self.label)
@@ -76,13 +88,35 @@ class WatchedTask:
         for descriptor in (self._output, self._ended):
             os.close(descriptor)
 
+    def _read_until_end(self, sources: list[int]) -> None:
+        had_room = time.monotonic()
+        while True:
+            if self._last_output_bytes > 0 or self._has_room():
+                ready = _readable([*sources, self._ended], None)
+                had_room = time.monotonic()
+            else:
+                others = [each for each in sources if each != self._output]
+                ready = _readable([*others, self._ended], _ROOM_POLL_SECONDS)
+                is_long = time.monotonic() - had_room > _LONG_HOLD_SECONDS
+                if is_long and _readable([self._output], 0):
+                    self._last_long_hold = time.monotonic()
+            if self._ended in ready:
+                return
+            self._read_ready(sources, ready)
+
+    def _read_ready(self, sources: list[int], ready: set[int]) -> bool:
+        """Returns whether any was ready. Those that have closed are removed from `sources`."""
+        sources[:] = [each for each in sources if each not in ready or self._read(each)]
+        return bool(ready)
+
     def _read(self, descriptor: int) -> bool:
         try:
-            data = os.read(descriptor, 1 << 16)
+            data = os.read(descriptor, _READ_BYTES if descriptor == self._output else 1 << 16)
         except OSError:
             return False
         lines, newline, rest = (self._unfinished[descriptor] + data).rpartition(b"\n")
         if descriptor == self._output:
+            self._last_output_bytes -= len(data)
             self._spool_output(lines + newline)
             if len(rest) > _LONGEST_LINE:
                 self._spool_output(rest)
@@ -98,12 +132,22 @@ class WatchedTask:
         if event["type"] == "pulse":
             self._pulse, self._pulsed = event, time.monotonic()
             return
+        if event["type"] == "script_ended":
+            self._last_output_bytes = _LAST_OUTPUT_BYTES
+            return
         if event["type"] == "outcome":
             self._outcome = {"code": event["code"], "is_script": True}
             return
         self.is_saving |= event["type"] == "saving"
         self._spool(event | self.label)
 
-    def _spool_output(self, text: bytes) -> None:
-        if text:
-            self._spool({"type": "output", "text": text.decode(errors="replace"), **self.label})
+    def _spool_output(self, data: bytes, is_last: bool = False) -> None:
+        if text := self._decoder.decode(data, is_last):
+            self._spool({"type": "output", "text": text, **self.label})
+
+
+def _readable(descriptors: list[int], seconds: float | None) -> set[int]:
+    with selectors.DefaultSelector() as selector:
+        for descriptor in descriptors:
+            selector.register(descriptor, selectors.EVENT_READ)
+        return {key.fd for key, _ in selector.select(seconds)}

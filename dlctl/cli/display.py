@@ -8,11 +8,13 @@ from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.live import Live
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from dlctl.cli.github import output_kept_as_text
 from dlctl.cli.live_view import live_view
-from dlctl.cli.output import plain, warning_text
+from dlctl.cli.output import plain, warning_text, without_control_codes
 from dlctl.cli.phrases import memory_line, metrics_line, progress_line
 from dlctl.cli.terminal import showing
 from dlctl.records.state import Event, RunState
@@ -34,9 +36,12 @@ class Display:
 
     def __call__(self, event: Event, state: RunState) -> None:
         self.state = state
-        if lines := list(self._lines(event, state)):
-            # A reader that has left, as `head` does, is no reason to end the training.
-            with contextlib.suppress(OSError):
+        # A reader that has left, as `head` does, is no reason to end the training.
+        with contextlib.suppress(OSError):
+            if event["type"] == "output":
+                shown = [line for line in _shown_lines(event["text"]) if _HARMLESS not in line]
+                _print_lines(self._console, event["task"], shown)
+            elif lines := list(self._lines(event, state)):
                 self._console.print(Text("\n").join(lines), soft_wrap=True)
 
     def render(self) -> RenderableType:
@@ -44,9 +49,6 @@ class Display:
 
     def _lines(self, event: Event, state: RunState) -> Iterator[Text]:
         match event["type"]:
-            case "output":
-                lines = output_lines(event["task"], event["text"])
-                yield from (line for line in lines if _HARMLESS not in line.plain)
             case "fault" if event["goes_on"]:
                 error = event["error"]
                 yield from (
@@ -89,10 +91,31 @@ class Display:
                     yield plain(progress_line(state))
 
 
+def print_output(console: Console, task: str | None, text: str) -> None:
+    """Prints what a task printed, with the task's name before each line."""
+    _print_lines(console, task, _shown_lines(text))
+
+
 def output_lines(task: str | None, text: str) -> Iterator[Text]:
-    for line in text.removesuffix("\n").split("\n"):
-        last_drawn = line.rstrip("\r").rpartition("\r")[2]  # of a progress bar
-        yield Text.assemble((f"[{task}] " if task else "", "dim"), plain(last_drawn))
+    for line in _shown_lines(text):
+        yield Text.assemble((f"[{task}] " if task else "", "dim"), line)
+
+
+def _shown_lines(text: str) -> list[str]:
+    text = text.removesuffix("\n")
+    if "\r" in text:  # of a progress bar, only what was drawn last is shown
+        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    return without_control_codes(text).split("\n")
+
+
+def _print_lines(console: Console, task: str | None, lines: list[str]) -> None:
+    """Hands rich one finished string, as laying out each line is far too slow for a long log."""
+    prefix = f"[{task}] " if task else ""
+    if console.color_system:
+        prefix = Style(dim=True).render(prefix)
+    if lines:
+        text = prefix + f"\n{prefix}".join(lines) + "\n"
+        console.print(Segments([Segment(text)]), soft_wrap=True)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ def logs(
     ] = None,
 ) -> None:
     """Print what a run's tasks printed."""
-    from dlctl.cli.display import output_lines
+    from dlctl.cli.display import print_output
     from dlctl.records.events import state_of
     from dlctl.records.folder import RunFolder
     from dlctl.records.logs import LogReader
@@ -37,8 +37,7 @@ def logs(
     while True:
         is_supervised = folder.is_supervised
         for printer, text in reader:
-            for line in output_lines(None if name else printer, text):
-                console.print(line, soft_wrap=True)
+            print_output(console, None if name else printer, text)
         if not (follow and is_supervised):
             break
         time.sleep(0.1)

@@ -22,8 +22,12 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2
 
 def plain(text: object, style: str = "") -> Text:
     """Text that stays text: no markup, and no control codes for the terminal to obey."""
-    shown = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", str(text)))
-    return Text(shown, style=style)
+    return Text(without_control_codes(str(text)), style=style)
+
+
+def without_control_codes(text: str) -> str:
+    """Drops colours, and spells out the other control characters."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
 
 
 def typed(path: Path) -> str:

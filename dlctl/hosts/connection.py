@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import threading
@@ -65,6 +66,9 @@ class Connection:
 
     `on_news` gets each spooled record, each heartbeat's `pulses`, and at last an error if the agent
     is gone or has another supervisor. `terms` are what the agent is greeted with.
+
+    `when_handled` is given a function to call once the records so far have been dealt with. Until
+    then the agent sends little more, and its tasks wait in their writes.
     """
 
     def __init__(
@@ -75,8 +79,12 @@ class Connection:
         terms: Message,
         offsets: dict[str, int],
         on_news: Callable[[Message | HostError], None],
+        when_handled: Callable[[Callable[[], None]], None] = lambda acknowledge: acknowledge(),
     ) -> None:
         self.host = host
+        self.is_behind = False
+        """Whether the agent has records that it has not sent yet."""
+        self._when_handled = when_handled
         self.silence_seconds: float = SILENCE_SECONDS
         self._dial, self._terms, self._on_news = dial, terms, on_news
         self._spool = SpoolReader(offsets)
@@ -154,6 +162,10 @@ class Connection:
         else:
             for record in self._spool.records_in(message, blob):
                 self._on_news(record | {"host": self.host})
+            received = message["offset"] + len(blob)
+            self.is_behind = received < message.get("end", 0)
+            if blob:
+                self._when_handled(functools.partial(self._channel.send, {"handled": received}))
             if "pulses" in message:
                 self._on_news({"type": "pulses", "host": self.host, "pulses": message["pulses"]})
 

@@ -61,6 +61,7 @@ class Host:
         on_news: Callable[[Message | HostError], None],
         *,
         create: bool,
+        when_handled: Callable[[Callable[[], None]], None],
     ) -> None:
         """Start the run's agent there, or without `create`, only find it."""
 
@@ -73,7 +74,9 @@ class Host:
         stream = self.dial(create=create)
         # A closed channel otherwise means that the launcher has ended.
         terms = ({"reconnect": _TUNNEL_SECONDS} if stream.is_tunnelled else {}) | terms
-        self.connection = Connection(self.name, stream, self.dial, terms, offsets, pass_on)
+        self.connection = Connection(
+            self.name, stream, self.dial, terms, offsets, pass_on, when_handled
+        )
         self.connection.silence_seconds = self._silence_seconds
         self.is_connected = True
 

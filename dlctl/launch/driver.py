@@ -164,8 +164,7 @@ class Driver:
         ):
             time.sleep(_TICK_SECONDS)
         emptied = self._program.bring_home()
-        while not self._fleet.inbox.empty():
-            news = self._fleet.inbox.get()
+        for news in self._fleet.remaining_news():
             if isinstance(news, dict) and news["type"] not in ("pulses", "probed"):
                 recorder.pass_on(news)
         for host in (host for host in self._fleet.hosts.values() if not host.is_reachable):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -14,6 +16,7 @@ from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError, HostError, together
 from dlctl.hosts.host import Host
 from dlctl.hosts.outfit import Outfit
+from dlctl.launch.inbox import Inbox
 from dlctl.launch.interrupts import Interrupts
 from dlctl.spec.cluster import HostSettings
 from dlctl.transport.background import in_background
@@ -40,7 +43,7 @@ class Fleet:
         self.hosts = {
             name: Host(name, each, self.launch, outfit, dialer) for name, each in settings.items()
         }
-        self.inbox: queue.SimpleQueue[Message | HostError] = queue.SimpleQueue()
+        self.inbox = Inbox()
         """Spooled records and pulses, each with its `host`, and an error for each lost agent."""
         self.emptied: set[str] = set()
         """Hosts with nothing that the run folder lacks. The others keep their checkpoints."""
@@ -54,12 +57,21 @@ class Fleet:
     def connect(
         self, host: Host, *, create: bool = True, offsets: dict[str, int] | None = None
     ) -> None:
-        host.connect(self._terms, offsets or {}, self.inbox.put, create=create)
+        when_taken = functools.partial(self.inbox.when_taken, host.name)
+        host.connect(
+            self._terms, offsets or {}, self.inbox.put, create=create, when_handled=when_taken
+        )
         if self.closed.is_set():
             self.close()
 
     def reachable(self) -> list[Host]:
         return [host for host in self.hosts.values() if host.is_reachable]
+
+    def remaining_news(self) -> Iterator[Message | HostError]:
+        """Empties the inbox and the reachable hosts' spools, once the tasks have ended."""
+        while any(host.connection.is_behind for host in self.reachable()) or not self.inbox.empty():
+            with contextlib.suppress(queue.Empty):
+                yield self.inbox.get(timeout=0.1)
 
     def attempt(
         self, work: Callable[[Host], Result], hosts: Iterable[Host] | None = None

@@ -33,13 +33,16 @@ def follow(
 def _follow(folder: RunFolder, watcher: Watcher, dialer: Dialer, stopping: bool) -> RunState:
     began = online = time.monotonic()
     events, logs = EventReader(folder), LogReader(folder)
-    for _ in [*events, *logs]:
+    for _ in events:
         pass
+    logs.skip_to_end()
     watcher({"type": "attached", "time": time.time()}, events.state)
     takeovers: list[float] = []
     while True:
         is_supervised = folder.is_supervised
-        for task, text in logs:
+        # While the run goes on, events get their turn between pieces of a long log.
+        pieces = logs.next_pieces() if is_supervised else []
+        for task, text in pieces if is_supervised else logs:
             watcher({"type": "output", "task": task, "text": text}, events.state)
         for event in events:
             watcher(event, events.state)
@@ -62,4 +65,4 @@ def _follow(folder: RunFolder, watcher: Watcher, dialer: Dialer, stopping: bool)
         if stopping and time.monotonic() - began > _STOP_SECONDS:
             hint = f"its supervisor, process {events.state.supervisor}, may be suspended"
             raise HostError(f"{folder.path.name} has not stopped yet", hint)
-        time.sleep(_POLL_SECONDS)
+        time.sleep(0 if pieces else _POLL_SECONDS)

@@ -65,13 +65,14 @@ def _ask_hosts(state: RunState, config: AnyConfig, dialer: Dialer) -> None:
 
 
 def _peek(host: Host, offsets: dict[str, int]) -> tuple[list[Message], list[Message]]:
-    records, spool = [], SpoolReader(offsets)
+    records: list[Message] = []
+    spool = SpoolReader(offsets)
     with contextlib.closing(host.dial()) as stream:
         try:
             stream.send(encode({"peek": True, "offsets": offsets}))
             while True:
                 frame, data = read_frame(stream.receive)
-                records += spool.records_in(frame, data)
+                records += (r for r in spool.records_in(frame, data) if r["type"] != "output")
                 if not data:
                     return records, frame["pulses"]
         except (EOFError, OSError):

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Iterator
 from pathlib import Path
 
 from dlctl.records.folder import RunFolder
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 16
+_LONGEST_LINE_BYTES = 1 << 20
 
 
 class LogReader:
-    """Each pass gives the text that is new since the last, with its task."""
+    """Reads the tasks' logs in small pieces, each with its task. A very long line is split.
+
+    Each pass gives the text that is new since the last.
+    """
 
     def __init__(self, folder: RunFolder, task: str | None = None) -> None:
         self._folder, self._task = folder, task
@@ -22,11 +27,27 @@ class LogReader:
         tasks = sorted((job, int(index)) for job, _, index in named if index.isdigit())
         return {name: self._folder.log(name) for name in (f"{job}:{n}" for job, n in tasks)}
 
+    def skip_to_end(self) -> None:
+        self._offsets = {path: path.stat().st_size for path in self.tasks().values()}
+
+    def next_pieces(self) -> list[tuple[str, str]]:
+        """Returns at most one piece for each task, for a caller that has other work too."""
+        return [(task, text) for task, path in self._chosen() if (text := self._read(path))]
+
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        for task, path in self.tasks().items():
-            if self._task in (None, task):
-                with path.open("rb") as file:
-                    file.seek(self._offsets.get(path, 0))
-                    while lines := file.readlines(_PIECE_BYTES):
-                        self._offsets[path] = file.tell()
-                        yield task, b"".join(lines).decode(errors="replace")
+        for task, path in self._chosen():
+            end = path.stat().st_size  # or a task that prints on would starve the others
+            while self._offsets.get(path, 0) < end and (text := self._read(path)):
+                yield task, text
+
+    def _chosen(self) -> list[tuple[str, Path]]:
+        return [each for each in self.tasks().items() if self._task in (None, each[0])]
+
+    def _read(self, path: Path) -> str:
+        offset = self._offsets.get(path, 0)
+        with path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(_PIECE_BYTES) + file.readline(_LONGEST_LINE_BYTES)
+        text, used = codecs.utf_8_decode(data, "replace")  # leaves half a character for later
+        self._offsets[path] = offset + used
+        return text

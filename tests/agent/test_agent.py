@@ -11,6 +11,7 @@ import pytest
 
 from dlctl.agent.folders import agents_folder, cache_folder
 from dlctl.agent.gpu_claims import Claims
+from dlctl.agent.spool import WINDOW_BYTES
 from dlctl.errors import HostError
 from dlctl.hosts.bootstrap import open_channel
 from dlctl.hosts.connection import CallFailed, Connection, ReplacedError
@@ -21,7 +22,7 @@ from dlctl.transport.dialer import Dialer
 from tests.support import wait_until
 
 JOBS = """
-import os, subprocess, sys, time
+import os, subprocess, sys, threading, time
 
 def count(link):
     link.emit("started", pid=os.getpid())
@@ -32,8 +33,16 @@ def count(link):
 def talk(link):
     os.write(1, b"caf\\xc3")
     time.sleep(0.05)
-    os.write(2, b"\\xa9\\n" + b"x" * 200_000 + b"\\nno newline")
+    os.write(2, b"\\xa9\\n" + "€".encode() * 200_000 + b"\\nno newline")
     sys.exit(7)
+
+def flood(link):
+    link.emit("pulse", still=1000)
+    for number in range(400):
+        print(f"{number:<10000}")
+        if number == 0:
+            threading.Timer(0.5, link.emit, ["meanwhile"]).start()
+    link.emit("printed")
 
 def stay(link):
     daemon = "import os, time; p = os.fork(); print(p) if p else (os.close(1), time.sleep(99))"
@@ -49,6 +58,8 @@ class Session:
         self.folder = agents_folder() / self.name
         self.records = queue.SimpleQueue()
         self.streams = []
+        self.pulses = []
+        self.when_handled = lambda acknowledge: acknowledge()
         self.attach(create=True)
         library_tree().shelve(self.connection)
         variables = {"PYTHONPATH": str(jobs)}
@@ -66,9 +77,16 @@ class Session:
         def hear(news):
             if isinstance(news, dict) and news["type"] != "pulses":
                 self.records.put(news)
+            elif isinstance(news, dict):
+                self.pulses = news["pulses"]
+
+        def when_handled(acknowledge):
+            self.when_handled(acknowledge)
 
         terms = {"term": term, "supervisor": "test", "detached": False, "patience": 600}
-        self.connection = Connection("localhost", self.dial(create), self.dial, terms, {}, hear)
+        self.connection = Connection(
+            "localhost", self.dial(create), self.dial, terms, {}, hear, when_handled
+        )
 
     def start(self, job, generation=0, **order):
         task = {"task": "t:0", "generation": generation, "variables": {}}
@@ -106,8 +124,36 @@ def all_gone(pids):
 def test_output_comes_whole_and_before_the_exit(agent):
     agent.start("talk")
     *output, end = agent.until("exit")
-    assert "".join(record["text"] for record in output) == f"café\n{'x' * 200_000}\nno newline"
+    assert "".join(record["text"] for record in output) == f"café\n{'€' * 200_000}\nno newline"
+    assert max(len(record["text"]) for record in output) < 50_000
     assert (end["task"], end["generation"], end["code"]) == ("t:0", 0, 7)
+
+
+def test_a_task_waits_for_a_slow_launcher_which_still_hears_from_its_host(agent):
+    held, spool = [], agent.folder / "spool.jsonl"
+    agent.when_handled = held.append
+    agent.start("flood")
+    wait_until(lambda: b"meanwhile" in spool.read_bytes())
+    wait_until(lambda: agent.pulses and agent.pulses[0].get("still", 1000) < 1000)  # not hung
+    assert agent.connection.call("clock") > 0
+    assert spool.stat().st_size < 2 * WINDOW_BYTES
+    agent.when_handled = lambda acknowledge: acknowledge()
+    held[-1]()
+    text = "".join(record.get("text", "") for record in agent.until("exit"))
+    assert text.split() == list(map(str, range(400)))
+
+
+def test_a_task_does_not_wait_for_a_launcher_that_is_away(agent):
+    agent.when_handled = lambda acknowledge: None
+    agent.start("flood")
+    agent.connection.detach()
+    agent.connection.close()
+    wait_until(lambda: b"printed" in (agent.folder / "spool.jsonl").read_bytes())
+    held, agent.records = [], queue.SimpleQueue()
+    agent.when_handled = held.append
+    agent.attach(term=1)
+    wait_until(lambda: held and agent.connection.call("clock"))
+    assert (agent.connection.is_behind, len(held)) == (True, 1)
 
 
 def test_a_new_channel_catches_up_with_nothing_lost_or_doubled(agent):
