@@ -43,6 +43,10 @@ class MemoryGate:
         self._local = LocalEstimator(run, mode)
         self._release_warnings: list[str] = []
 
+    def check_arguments(self) -> None:
+        """Raise a SettingError if a factory has a wrong argument. It needs no host."""
+        self._local.check_arguments()
+
     def judge(
         self, placement: Placement, on_host: OnHost | None = None, host_torch: str | None = None
     ) -> Verdict:

@@ -11,8 +11,9 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any
 
-from dlctl.errors import DlctlError, error_from_record
+from dlctl.errors import DlctlError, SettingError, error_from_record
 from dlctl.launch.memory_store import EstimateStore
 from dlctl.memory.estimate import Estimate, Purpose, Question
 from dlctl.spec.address import LOCALHOST
@@ -29,8 +30,10 @@ _LAST_WORDS_BYTES = 2000
 class LocalEstimator:
     """Starts torch at once, unless a stored estimate is likely to do."""
 
-    def __init__(self, run: RunFile, mode: Purpose) -> None:
-        self._project = run.project
+    def __init__(self, run: RunFile, mode: Purpose, *, traces: bool = True) -> None:
+        """Without `traces`, it only checks arguments, and runs none of the project's files."""
+        self._project, self._config, self._traces = run.project, run.config, traces
+        self._is_checked = mode != "training"
         here = run.config.cluster.host_settings().get(LOCALHOST)
         self._environment = {
             **os.environ,
@@ -42,17 +45,40 @@ class LocalEstimator:
         self._process: subprocess.Popen[bytes] | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.closed = False
-        if not self._store.has_entry:
+        self._failure: DlctlError | None = None
+        if not (traces and self._store.has_entry):
             self._started()
+
+    def check_arguments(self) -> bool:
+        """Raise a SettingError if a factory has a wrong argument. Returns whether it could tell."""
+        # An estimate is stored only once the same settings and files have passed.
+        if self._is_checked or (self._traces and self._store.has_entry):
+            return True
+        self._is_checked = True
+        try:
+            self._ask(json.dumps({"check": self._config.to_yaml(), "traces": self._traces}))
+        except SettingError:
+            raise
+        except DlctlError as error:
+            self._failure = error  # the process has ended, which the memory check will report
+        return self._failure is None
 
     def estimate(self, question: Question) -> Estimate:
         if stored := self._store.find(question):
             return stored
+        self.check_arguments()
+        if self._failure:
+            raise self._failure
+        reply = self._ask(question.model_dump_json())
+        self._store.keep(question, reply)
+        return Estimate.model_validate(reply["estimate"])
+
+    def _ask(self, request: str) -> dict[str, Any]:
         process = self._started()
         assert process.stdin and process.stdout
         line = b""
         with contextlib.suppress(OSError, ValueError):
-            process.stdin.write(question.model_dump_json().encode() + b"\n")
+            process.stdin.write(request.encode() + b"\n")
             process.stdin.flush()
             line = process.stdout.readline()
         if not line.endswith(b"\n"):
@@ -60,8 +86,7 @@ class LocalEstimator:
         reply = json.loads(line)
         if "error" in reply:
             raise error_from_record(reply["error"])
-        self._store.keep(question, reply)
-        return Estimate.model_validate(reply["estimate"])
+        return reply
 
     def close(self) -> None:
         with self._lock:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
-from dlctl.errors import DlctlError, together
+from dlctl.errors import DlctlError, HostError, together
 from dlctl.hosts.addresses import find_addresses
 from dlctl.hosts.errand import run_errand
 from dlctl.hosts.host import Host
@@ -18,7 +19,7 @@ from dlctl.hosts.installing import check_installable, install
 from dlctl.hosts.torch_choice import check_builds_match, choose_torch
 from dlctl.launch.fleet import Fleet
 from dlctl.launch.host_checks import check_gpus, host_warnings, rocm_warnings
-from dlctl.launch.interrupts import Interrupts
+from dlctl.launch.interrupts import POLL_SECONDS, Interrupts
 from dlctl.launch.memory_gate import MemoryGate, Verdict
 from dlctl.launch.site import Site
 from dlctl.launch.supplies import Supplies
@@ -30,25 +31,40 @@ from dlctl.spec.roles import AnyConfig, hosts_on_gpus, nproc_of, run_tasks
 from dlctl.spec.run import RunConfig
 from dlctl.transport.background import in_background
 
+_CHECK_PATIENCE_SECONDS = 10
+
 
 def prepare(
     config: AnyConfig,
     supplies: Supplies,
     copying: Future[Any],
+    checking: Future[None],
     gate: MemoryGate | None,
     fleet: Fleet,
     recorder: Recorder,
     interrupts: Interrupts,
 ) -> Site:
-    """`copying` is the project on its way into the run folder."""
+    """`copying` is the project on its way into the run folder.
+
+    `checking` is the check of the factories' arguments, which passes before anything is shipped.
+    """
     if not nproc_of(config):  # or the number of workers is not known yet
         supplies.begin_export()
     recorder.record("phase", phase="connecting")
     try:
         addresses = _reach_hosts(fleet, run_tasks(config), interrupts)
+    except HostError:
+        # A wrong setting is told first, unless the check takes long.
+        deadline = time.monotonic() + _CHECK_PATIENCE_SECONDS
+        while not (checking.done() or interrupts.error) and time.monotonic() < deadline:
+            wait([checking], POLL_SECONDS)
+        if checking.done():
+            checking.result()
+        raise
     finally:
         copying.exception()  # or it would write on while the folder is discarded
     copying.result()
+    interrupts.result_of(checking)
 
     hosts, on_gpus = list(fleet.hosts.values()), hosts_on_gpus(config)
     check_gpus(hosts, on_gpus, TRAIN_ON_CPU_HINT if isinstance(config, RunConfig) else CPU_HINT)

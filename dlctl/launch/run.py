@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -16,6 +16,7 @@ from dlctl.errors import SettingError, SpecError
 from dlctl.hosts.outfit import Outfit
 from dlctl.hosts.selection import Selection
 from dlctl.hosts.tree import copy_files, files_in
+from dlctl.launch.argument_check import check_sources, library_check
 from dlctl.launch.background import supervise_in_background
 from dlctl.launch.driver import Driver
 from dlctl.launch.ending import failure_recorded, record_success, views_of
@@ -89,6 +90,8 @@ class Run:
         config, project = file.config, file.project
         with file.locating_errors():
             _check_flags(config, require_fit, self._require)
+            if isinstance(config, RunConfig):
+                check_sources(cast(RunFile, file))
             has_new_code = not past or past.updates_code
             self._selection = select_for(config, project) if has_new_code else Selection()
             files = self._selection.files if has_new_code else files_in(project)
@@ -101,7 +104,9 @@ class Run:
     def plan(self) -> Plan:
         verdict = Verdict(report=None, warnings=[], config=self._file.config)
         with self._file.locating_errors(), contextlib.ExitStack() as cleanup:
-            if gate := self._start_gate(cleanup):
+            gate = self._start_gate(cleanup)
+            self._argument_check(gate, cleanup)()
+            if gate:
                 verdict = gate.judge(self._placement)
         verdict.warnings[:0] = self._file.cluster_document.notes
         return Plan(self._placement, self._selection, verdict)
@@ -166,8 +171,9 @@ class Run:
             copying = in_background(copy_files, self._file.project, self._selection.files, code)
             supplies = Supplies(code, folder.outputs, export, exported)
             gate = self._start_gate(cleanup)
+            checking = in_background(self._argument_check(gate, cleanup))
             fleet.emptied = set(fleet.hosts)  # until a generation makes something new
-            site = prepare(config, supplies, copying, gate, fleet, recorder, interrupts)
+            site = prepare(config, supplies, copying, checking, gate, fleet, recorder, interrupts)
             if past:
                 past.check_workers(config, len(site.placement().workers))
             if detach:
@@ -201,6 +207,13 @@ class Run:
         gate = MemoryGate(cast(RunFile, self._file), require_fit=self._require_fit)
         cleanup.callback(gate.close)
         return gate
+
+    def _argument_check(
+        self, gate: MemoryGate | None, cleanup: contextlib.ExitStack
+    ) -> Callable[[], None]:
+        if not isinstance(self._file.config, RunConfig):
+            return lambda: None
+        return gate.check_arguments if gate else library_check(cast(RunFile, self._file), cleanup)
 
 
 def fleet_for(

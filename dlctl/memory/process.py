@@ -1,7 +1,8 @@
 """The tracing process: `python -m dlctl.memory.process PROJECT`.
 
-It imports torch at once, reads one question from stdin, and writes one reply to stdout. It ends
-when stdin closes, so it does not outlive the launcher.
+It imports torch at once. It then reads from stdin a request to check the factories' arguments, a
+question, or one and then the other, and writes a line to stdout for each. It ends when stdin
+closes, so it does not outlive the launcher.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import queue
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -26,16 +28,19 @@ def main() -> NoReturn:
     os.dup2(2, 1)  # what user code prints is no part of the reply
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_read_until_closed, args=(incoming, requests), daemon=True).start()
-    print(json.dumps(_reply(Path(sys.argv[1]), requests)), file=outgoing, flush=True)
+    for reply in _replies(Path(sys.argv[1]), requests):
+        print(json.dumps(reply), file=outgoing, flush=True)
     _end()
 
 
-def _reply(project: Path, requests: queue.SimpleQueue[str]) -> dict[str, Any]:
+def _replies(project: Path, requests: queue.SimpleQueue[str]) -> Iterator[dict[str, Any]]:
     gc.disable()  # a fifth of torch's import is spent collecting nothing
     import torch._dynamo  # noqa: F401  # optimizers import it, and tasks are forked with it
 
     from dlctl import torch_compat
+    from dlctl.memory.arguments import ArgumentCheck
     from dlctl.memory.estimator import answer
+    from dlctl.memory.samples import BuiltData
     from dlctl.model.factories import enter_project
     from dlctl.spec.references import named_paths
     from dlctl.spec.run import RunConfig
@@ -44,14 +49,21 @@ def _reply(project: Path, requests: queue.SimpleQueue[str]) -> dict[str, Any]:
     gc.enable()
     watcher = Watcher()
     enter_project(project)
-    request = json.loads(requests.get())
+    request, data = json.loads(requests.get()), BuiltData()
     try:
-        estimate = answer(request)
+        if "check" in request:
+            config = RunConfig.from_yaml(request["check"])
+            ArgumentCheck(config, data if request["traces"] else None).run()
+            gc.collect()  # the model that was built is no part of the trace
+            yield {}
+            request = json.loads(requests.get())
+        estimate = answer(request, data)
     except DlctlError as error:
-        return {"error": error.to_record()}
+        yield {"error": error.to_record()}
+        return
     named = named_paths(RunConfig.from_yaml(request["config"]), project)
     dependencies = watcher.record(named, without=torch_compat.generated_source_files())
-    return {"estimate": estimate, "dependencies": dependencies}
+    yield {"estimate": estimate, "dependencies": dependencies}
 
 
 def _read_until_closed(incoming: TextIO, requests: queue.SimpleQueue[str]) -> None:

@@ -115,7 +115,7 @@ class TraceSource:
     ) -> Tracer:
         assert obstacle is not None
         config = self._config
-        self._obstacle = _in_words(obstacle)
+        self._obstacle = in_words(obstacle)
         try:
             require_room(_least_bytes(hollow.model, self._mode) if hollow else 0)
         except DlctlError as lack:
@@ -162,11 +162,12 @@ def explained(what: str, action: Callable[[], Result]) -> Result:
 
 def _failure(what: str, error: BaseException) -> DlctlError:
     shown = None if isinstance(error, Untraceable) else _own_traceback(error)
-    return DlctlError(f"{what}: {_in_words(error)}", traceback=shown)
+    return DlctlError(f"{what}: {in_words(error)}", traceback=shown)
 
 
-def _in_words(error: BaseException) -> str:
-    line = failing_line(error) or "the step"
+def in_words(error: BaseException, subject: str = "the step") -> str:
+    """Describe an error in one line. `subject` stands in if no line of user code raised it."""
+    line = failing_line(error) or subject
     if isinstance(error, Untraceable):
         return f"{line} {error}"
     text = str(error).strip().partition("\n")[0]

@@ -9,7 +9,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 from dlctl.agent.folders import data_folder
 from dlctl.errors import KeyPath, SettingError, did_you_mean
 from dlctl.spec.factory import Factory, Function
+from dlctl.spec.signatures import check_signature
 
 
 def enter_project(project: Path) -> None:
@@ -48,7 +49,7 @@ def build(factory: Factory, key: KeyPath, *leading: Any, **offered: Any) -> Any:
     function = resolve(factory, key)
     names = parameter_names(function)
     arguments = {name: value for name, value in offered.items() if name in names} | factory.args
-    _check_arguments(function, factory, key, leading, arguments)
+    check_arguments(function, factory, key, len(leading), offered)
     return function(*leading, **arguments)
 
 
@@ -71,29 +72,20 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
         return []
 
 
-def _check_arguments(
+def check_arguments(
     function: Callable[..., Any],
     factory: Factory,
     key: KeyPath,
-    leading: tuple[Any, ...],
-    arguments: dict[str, Any],
+    leading: int,
+    offered: Iterable[str],
 ) -> None:
+    """Raise a SettingError if the function cannot be called with the factory's `args`."""
     try:
         # A decorator may supply arguments, so the function that it wraps says nothing.
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):
         return
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-    for name in factory.args:
-        if name not in signature.parameters and not takes_any:
-            known = list(signature.parameters)[len(leading) :]
-            hint = did_you_mean(name, known) or f"it takes {', '.join(known) or 'no arguments'}"
-            raise SettingError((*key, "args", name), f"{factory.factory} takes no {name}", hint)
-    try:
-        signature.bind(*leading, **arguments)
-    except TypeError as error:
-        hint = f"give it as {{factory: {factory.factory}, args: {{...}}}}"
-        raise SettingError(key, f"cannot call {factory.factory}: {error}", hint) from None
+    check_signature(signature, factory, key, leading, offered)
 
 
 def _import_file(source: str) -> ModuleType:

@@ -73,3 +73,15 @@ def test_data_that_only_the_host_has_is_traced_there_and_refused_before_any_task
     assert done.code == 3, done
     assert "worker:0 on h1 needs" in done.stderr and "no batch size fits" in done.stderr
     assert not events_of(folder / "run", "started")
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-memory-check"], ["--dry-run"]])
+def test_a_wrong_argument_is_told_with_its_line_before_anything_is_shipped(folder, lab, flags):
+    (folder / "run.yaml").write_text(RUN_FILE.replace("SGD}", "SGD, args: {lr: abc}}"))
+    (folder / "never-shipped.txt").write_text(marker := f"only in {folder} {flags}")
+    done = lab.dlctl(*train("cluster.jobs.worker=[h1]"), *flags, cwd=folder)
+    assert done.code == 2, done
+    assert "run.yaml:4: optimizer.args.lr: torch.optim:SGD does not accept 'abc'" in done.stderr
+    files = (path for path in lab.folder.rglob("*") if path.is_file())
+    sized = (path for path in files if path.stat().st_size == len(marker))
+    assert marker.encode() not in [path.read_bytes() for path in sized]
