@@ -118,6 +118,8 @@ class Learner:
             losses += [BatchLoss.skipped(batch.examples, self.device)] if batch.examples else []
             return None
         weight = batch.examples if result.weight is None else result.weight
+        if not isinstance(weight, Tensor) or weight.device.type != result.loss.device.type:
+            weight = float(weight)  # it is on the host already
         if batch.examples:
             loss = result.loss.detach()
             losses.append(BatchLoss(batch.examples, weight, loss, result.summed, result.means))
