@@ -54,6 +54,7 @@ def test_two_hosts_equal_one_process(lab, project):
         "error": None,
         "warnings": [],
         "advice": [],
+        "best": None,
     }
     assert_nothing_left(lab)
 
