@@ -14,6 +14,7 @@ from typing import Any
 
 from . import (
     checkpoints,
+    entries,
     environments,
     files,
     leftovers,
@@ -45,6 +46,7 @@ class Calls:
         self._claims = Claims()
         self._beacon: network.Beacon | None = None
         self._listeners: dict[str, socket.socket] = {}
+        self._workplace = workplace.Workplace(folder)
         self._shelf = shelf.Shelf()
         self._shelved: dict[str, Path] = {}
         self._interpreter = environments.Interpreter(self._shelf)
@@ -164,11 +166,26 @@ class Calls:
         for task in self._listeners.keys() & tasks:
             self._listeners.pop(task).close()
 
-    def begin_work(self, paths: list[str], links: dict[str, str]) -> None:
-        workplace.begin(self._folder, paths, links)
+    def open_workplace(self, work_name: str, is_copy: bool) -> bool:
+        leftovers.free_work_paths([work_name])
+        return self._workplace.open(work_name, is_copy)
 
-    def list_written(self, paths: list[str], most_bytes: int) -> Message | None:
-        return workplace.written(self._folder, paths, most_bytes)
+    def lacking_outputs(self, wanted: Message, removed: list[str]) -> list[str]:
+        return self._workplace.lacking(entries.parse(wanted), removed)
+
+    def receive_outputs(self, pack: str, contents: list[tuple[str, int]]) -> None:
+        self._workplace.receive(self._path(pack), contents)
+
+    def replace_outputs(
+        self, paths: list[str], wanted: Message, removed: list[str], keep_own: bool
+    ) -> None:
+        self._workplace.replace_outputs(paths, entries.parse(wanted), removed, keep_own)
+
+    def begin_work(self, paths: list[str], attempt: Message) -> None:
+        self._workplace.begin(paths, attempt)
+
+    def list_written(self, paths: list[str], most_bytes: int, generation: int) -> Message | None:
+        return self._workplace.written(paths, most_bytes, generation)
 
     def claim_gpus(self, devices: list[str]) -> list[str]:
         """Returns those that another run holds."""

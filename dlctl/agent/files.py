@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -30,16 +32,35 @@ def is_within(name: str, paths: Iterable[str]) -> bool:
     return any(path in (name, ".") or name.startswith(f"{path}/") for path in paths)
 
 
-def make_link(folder: Path, name: str, target: str) -> None:
-    """Neither it nor its target may lead out of the folder."""
-    path, target = inside(folder, name), os.path.normpath(target)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    place = Path(os.path.normpath(path.parent.resolve() / target))
-    if os.path.isabs(target) or not place.is_relative_to(folder.resolve()):
-        raise ValueError(f"{name!r} is a link that leads out of its folder")
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        path.symlink_to(target)
+def link_or_copy(source: str | Path, destination: str | Path) -> None:
+    try:
+        os.link(source, destination)
+    except FileExistsError:
+        raise
+    except OSError:  # some file systems have no links
+        shutil.copy2(source, destination)
+
+
+def remove_tree(folder: Path) -> None:
+    """Removes what it can, including folders that were made read-only."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.is_dir() and not folder.is_symlink():
+        for parent, folders, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in [".", *folders]):
+                if not path.is_symlink():
+                    with contextlib.suppress(OSError):
+                        path.chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """After a crash, the file has either its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def list_files(folder: Path) -> dict[str, tuple[int, str]]:

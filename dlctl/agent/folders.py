@@ -9,6 +9,7 @@ from pathlib import Path
 CHECKPOINTS = "checkpoints"
 CODE = "code"
 EXPORTED = "exported"
+INCOMING = "incoming"
 LEFT = "left"
 LOCK = "agent.lock"
 OUTPUTS = "outputs"
@@ -32,6 +33,11 @@ def data_folder() -> Path:
 
 def agents_folder() -> Path:
     return cache_folder() / "agents"
+
+
+def work_folder() -> Path:
+    """Where running scripts have their working directories."""
+    return cache_folder() / "work"
 
 
 def store_folder() -> Path:

@@ -8,13 +8,14 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from . import shelf
-from .folders import LOCK, PRECIOUS, SOCKET, agents_folder, store_folder
+from . import shelf, work_path
+from .files import remove_tree
+from .folders import LEFT, LOCK, PRECIOUS, SOCKET, agents_folder, store_folder
 from .frames import Message, encode
-from .workplace import salvage
+from .workplace import inherit_left, salvage
 
 _END_SECONDS = 8
 _JUST_MADE_SECONDS = 10
@@ -34,22 +35,24 @@ def clear(folder: Path, spared: Collection[str]) -> None:
         if entry.name not in spared:
             with contextlib.suppress(OSError):
                 is_folder = entry.is_dir(follow_symlinks=False)
-                shutil.rmtree(entry) if is_folder else os.unlink(entry)
+                remove_tree(Path(entry)) if is_folder else os.unlink(entry)
 
 
-def inherit(own: Path, names: Collection[str], seconds: float) -> bool:
+def inherit(own: Path, names: Sequence[str], seconds: float) -> bool:
     """Take up what these agents left. False if one of them still runs after that long.
 
     Their folders stay until `forget`, as this launch may come to nothing.
     """
     deadline = time.monotonic() + seconds
-    for folder in (each for each in agents_folder().iterdir() if each.name in names):
+    earlier = [each for each in agents_folder().iterdir() if each.name in names]
+    earlier.sort(key=lambda folder: names.index(folder.name))
+    for folder in earlier:
         while is_in_use(folder):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
         salvage(folder)  # of one that went down with its host
-        for path in [each for name in PRECIOUS for each in (folder / name).rglob("*")]:
+        for path in [p for name in PRECIOUS if name != LEFT for p in (folder / name).rglob("*")]:
             if path.is_file() and not path.name.endswith(".partial"):
                 target = own / path.relative_to(folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -58,18 +61,28 @@ def inherit(own: Path, names: Collection[str], seconds: float) -> bool:
                     os.link(path, target)
                 except OSError:  # some file systems have no links
                     shutil.copyfile(path, target)
+    inherit_left(own, earlier)
     return True
+
+
+def free_work_paths(names: Collection[str] | None = None) -> None:
+    """Takes these working directories' paths, or all, from agents that died holding them."""
+    for name, owner in work_path.owners().items():
+        if (names is None or name in names) and not is_in_use(owner):
+            salvage(owner)
 
 
 def forget(names: Collection[str]) -> None:
     for folder in agents_folder().iterdir():
         if folder.name in names and not is_in_use(folder):
+            work_path.move_back(folder)
             _remove(folder)
 
 
 def clean(own: Path, spared: Collection[str]) -> Message:
     """`spared` names agents whose runs have not ended, though they may have."""
     found = {"removed": 0, "running": 0, "bytes": 0}
+    free_work_paths()
     launch = own.name.partition("-")[0]  # hosts that share this home are being cleaned too
     for folder in sorted(f for f in agents_folder().iterdir() if not f.name.startswith(launch)):
         is_starting = not (folder / LOCK).exists() and _age(folder) < _JUST_MADE_SECONDS
@@ -111,5 +124,5 @@ def _remove(folder: Path) -> int:
     size = 0
     with contextlib.suppress(OSError):
         size = sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_tree(folder)
     return size

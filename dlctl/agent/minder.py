@@ -37,11 +37,12 @@ def mind(link: TaskLink) -> None:
 
 class _Minder:
     def __init__(self, link: TaskLink) -> None:
-        self._link, self._order, self._project = link, link.order, link.folder / CODE
+        self._link, self._order = link, link.order
+        self._project = (link.folder / CODE).resolve()
         self._script = subprocess.Popen(
             [sys.executable, *self._order["command"]],
             cwd=self._project,
-            env=_variables(link),
+            env=_variables(link) | {"PWD": str(self._project)},
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )

@@ -28,7 +28,7 @@ def main(name: str, create: bool, task_socket: str | None) -> None:
             folder.mkdir(mode=0o700, exist_ok=True)
         os.chdir(folder)
         if create:
-            _start_agent()
+            _start_agent(folder)
         agent = socket.socket(socket.AF_UNIX)  # after the fork, or the agent would hold it open
         agent.connect(task_socket or SOCKET)
     except OSError as error:
@@ -51,7 +51,7 @@ def _carry_to(agent: socket.socket) -> None:
     os._exit(0)
 
 
-def _start_agent() -> None:
+def _start_agent(folder: Path) -> None:
     """Unless one is there. The agent keeps the lock, by which others know that it lives."""
     with open(LOCK, "a") as lock, socket.socket(socket.AF_UNIX) as listener:
         try:
@@ -60,7 +60,7 @@ def _start_agent() -> None:
             return
         except OSError:
             pass  # some network file systems have no locks
-        salvage(Path())
+        salvage(folder)
         clear(Path(), (*PRECIOUS, LOCK))  # what one left that went down with its host
         listener.bind(SOCKET)
         listener.listen()

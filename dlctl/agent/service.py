@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import shutil
 import signal
 import socket
 import threading
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from .calls import Calls
 from .checkpoints import keep_newest
+from .files import remove_tree
 from .folders import CHECKPOINTS, PRECIOUS
 from .frames import Message, encode, read_frame
 from .leftovers import clear
@@ -78,7 +78,7 @@ class Agent:
         if self._farewell["keep"] and any(path.is_file() for path in held):
             clear(self._folder, PRECIOUS)
         else:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            remove_tree(self._folder)
 
     def _accept(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""What a script has written into its working directory, which must outlast the agent."""
+"""A script's working directory on a host: what the script wrote there, and what it starts from."""
 
 from __future__ import annotations
 
@@ -6,93 +6,265 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import stat
+import threading
+from collections.abc import Collection
 from pathlib import Path
 
-from .files import digest_of, inside, is_within, make_link
-from .folders import CODE, LEFT, WORKED_IN
+from . import entries, work_path
+from .entries import FILE, FOLDER, LINK, Entries, Entry, Stats, kind_of, parents_of
+from .files import inside, is_within, link_or_copy, remove_tree, write_whole
+from .folders import CODE, INCOMING, LEFT, WORKED_IN
 from .frames import Message
+from .store import Store
+
+_LONGEST_LINK_CHAIN = 8
 
 
-def begin(folder: Path, paths: list[str], links: dict[str, str]) -> None:
-    """Notes the files that are there before the script starts, and were before it first did."""
-    root, notes = folder / CODE, folder / WORKED_IN
-    for name, target in links.items():
-        make_link(root, name, target)
-    first = json.loads(notes.read_text())["first"] if notes.exists() else _stamps(root)
-    _take_back(folder / LEFT, root, paths)
-    notes.write_text(json.dumps({"first": first, "latest": _stamps(root)}))
+class Workplace:
+    """The working directory, and the notes by which the script's changes to it are found.
+
+    The notes hold `first`, a stamp of each shipped file; `given`, the outputs that the script
+    started from; `attempt`, which is None unless the outputs are a whole set; and `home`, the
+    directory's path while the script ran.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._digests = entries.Digests()
+        self._first: Message | None = None
+        self._lock = threading.Lock()  # a call may be repeated while the first is still at work
+
+    def open(self, name: str, is_copy: bool) -> bool:
+        """Takes the run's path, and the files that an earlier agent's script left.
+
+        Returns false if another run has that path. A copy of a run must share no file with it.
+        """
+        with self._lock:
+            if not (self._folder / WORKED_IN).exists():
+                if not (self._folder / CODE).is_symlink():
+                    work_path.move_in(self._folder, name)
+                if self._first is None:
+                    self._first = _stamps_of_files(entries.scan(self._root))
+                given = _take_back(self._folder / LEFT, self._root, is_copy)
+                self._note(first=self._first, given=given, attempt=None, home=str(self._root))
+                remove_tree(self._folder / LEFT)
+            return (self._folder / CODE).is_symlink()
+
+    def lacking(self, wanted: Entries, removed: Collection[str]) -> list[str]:
+        """Returns the digests of the files that have to be sent."""
+        with self._lock:
+            here = self._files_by_digest(entries.scan(self._root), {*wanted, *removed})
+        return sorted({e.content for e in wanted.values() if e.kind == FILE} - here.keys())
+
+    def receive(self, pack: Path, contents: list[tuple[str, int]]) -> None:
+        Store(self._folder / INCOMING).unpack(pack, contents)
+
+    def replace_outputs(
+        self, paths: list[str], wanted: Entries, removed: Collection[str], keep_own: bool
+    ) -> None:
+        """Makes the outputs exactly `wanted`, or with `keep_own`, only adds what is absent."""
+        with self._lock:
+            root, incoming, stats = self._root, self._folder / INCOMING, entries.scan(self._root)
+            incoming.mkdir(exist_ok=True)
+            for digest, path in self._files_by_digest(stats, {*wanted, *removed}).items():
+                if not (incoming / digest).exists():
+                    link_or_copy(path, incoming / digest)
+            notes = self._note(attempt=None)
+            if keep_own:
+                taken = {name for name, status in stats.items() if kind_of(status) != FOLDER}
+                wanted = {
+                    name: entry
+                    for name, entry in wanted.items()
+                    if name not in stats and taken.isdisjoint(parents_of(name))
+                }
+                unwanted = set()
+            else:
+                own = {name for name in _new_in(stats, notes["first"]) if is_within(name, paths)}
+                own |= {name for name in stats if _is_bytecode(name) and is_within(name, paths)}
+                unwanted = own.union(removed).intersection(stats).difference(wanted)
+            _make_way(root, stats, wanted, unwanted)
+            entries.create(root, wanted, {path.name: path for path in incoming.iterdir()})
+            remove_tree(incoming)
+            entries.set_metadata(root, wanted)
+            self._digests.remember(root, wanted)
+            self._note(given=wanted)
+
+    def begin(self, paths: list[str], attempt: Message) -> None:
+        """Notes how the outputs stand as the script is about to start."""
+        with self._lock:
+            notes = self._note()
+            if paths:  # without them, a restart fetches nothing, so the changes add up
+                stats = entries.scan(self._root)
+                notes["given"] = self._describe(self._root, stats, paths, notes)
+            self._note(given=notes["given"], attempt=attempt)
+
+    def written(self, paths: list[str], most_bytes: int, generation: int) -> Message | None:
+        """Lists the outputs, and how the script changed them. None if no script ran here.
+
+        With no `paths`, the outputs are all new files, unless they exceed `most_bytes`. `others`
+        are the new files that are not listed. Outputs from before `generation` are not listed,
+        nor are those that were being replaced.
+        """
+        with self._lock:
+            places = (self._folder, self._folder / LEFT)
+            if not (place := next((p for p in places if (p / WORKED_IN).exists()), None)):
+                return None
+            root, stats = place / CODE, entries.scan(place / CODE)
+            notes = _read_notes(place)
+            new = [n for n in _new_in(stats, notes["first"]) if kind_of(stats[n]) != FOLDER]
+            too_large = not paths and sum(stats[name].st_size for name in new) > most_bytes
+            attempt, given = notes["attempt"], notes["given"]
+            is_listed = attempt and attempt.get("generation", generation) >= generation
+            is_listed = is_listed and not too_large
+            listed = self._describe(root, stats, paths, notes) if is_listed else {}
+        changed = [n for n, entry in listed.items() if list(entry) != given.get(n)]
+        if "latest" in notes:
+            changed = [name for name in changed if notes["latest"].get(name) != _stamp(stats[name])]
+            given = [name for name in notes["latest"] if is_within(name, paths)]
+        return {
+            "folder": root.relative_to(self._folder).as_posix(),
+            "attempt": attempt["id"] if is_listed else None,
+            "entries": listed,
+            "changed": changed,
+            "removed": [name for name in given if name not in stats] if is_listed else [],
+            "too_large": too_large,
+            "others": [n for n in new if n not in listed and not is_within(n, paths)][:100],
+        }
+
+    @property
+    def _root(self) -> Path:
+        return (self._folder / CODE).resolve()
+
+    def _note(self, **changes: object) -> Message:
+        is_new = not (self._folder / WORKED_IN).exists()
+        notes = ({} if is_new else _read_notes(self._folder)) | changes
+        if changes:
+            write_whole(self._folder / WORKED_IN, json.dumps(notes).encode())
+        return notes
+
+    def _files_by_digest(self, stats: Stats, names: Collection[str]) -> dict[str, Path]:
+        root = self._root
+        files = (root / name for name in names if name in stats and kind_of(stats[name]) == FILE)
+        return {self._digests.of(path): path for path in files if os.access(path, os.R_OK)}
+
+    def _describe(self, root: Path, stats: Stats, paths: list[str], notes: Message) -> Entries:
+        chosen = new = set(_new_in(stats, notes["first"]))
+        if paths:
+            linked = _reached_from(paths, root, stats, notes["home"]) & new
+            chosen = {name for name in stats if is_within(name, paths)} | linked
+        chosen = chosen.union(notes["given"])
+        own = {name: status for name, status in stats.items() if name in chosen}
+        return entries.describe(root, own, self._digests, notes["home"])
 
 
 def salvage(folder: Path) -> None:
     """Moves the working directory to where clearing the agent's folder spares it."""
-    if (folder / WORKED_IN).exists() and (folder / CODE).exists():
-        shutil.rmtree(folder / LEFT, ignore_errors=True)
-        (folder / LEFT).mkdir()
-        for name in (CODE, WORKED_IN):
-            (folder / name).rename(folder / LEFT / name)
+    work_path.move_back(folder)
+    if (folder / WORKED_IN).exists():
+        if (folder / CODE).exists():
+            remove_tree(folder / LEFT)
+            (folder / LEFT).mkdir()
+            (folder / CODE).rename(folder / LEFT / CODE)
+        if (folder / LEFT / CODE).exists():
+            (folder / WORKED_IN).rename(folder / LEFT / WORKED_IN)
 
 
-def written(folder: Path, paths: list[str], most_bytes: int) -> Message | None:
-    """What its last start did at these paths, or with none given, all that is new.
-
-    `others` are the new files elsewhere, and all of them if they have more than `most_bytes`.
-    None if no script ran.
-    """
-    place = next((each for each in (folder, folder / LEFT) if (each / WORKED_IN).exists()), None)
-    if place is None:
-        return None
-    before, root = json.loads((place / WORKED_IN).read_text()), place / CODE
-    new = _changed(root, [""], before["first"])
-    is_small = sum(path.lstat().st_size for path in new.values()) <= most_bytes
-    wanted = _changed(root, paths, before["latest"]) if paths else new if is_small else {}
-    files = {name: path for name, path in wanted.items() if path.is_file()}
-    watched = (name for name in before["latest"] if is_within(name, paths))
-    return {
-        "folder": root.relative_to(folder).as_posix(),
-        "files": {name: (path.stat().st_size, digest_of(path)) for name, path in files.items()},
-        "links": {
-            name: os.path.relpath(path.resolve(), path.parent.resolve())
-            for name, path in wanted.items()
-            if name not in files and path.resolve().is_relative_to(root.resolve())
-        },
-        "removed": [name for name in watched if not os.path.lexists(root / name)],
-        "others": [name for name in new if name not in wanted and not is_within(name, paths)][:100],
-    }
+def inherit_left(own: Path, earlier: list[Path]) -> None:
+    """Copies the working directory of the last of these agents that has left one."""
+    lefts = [folder / LEFT for folder in earlier if (folder / LEFT / WORKED_IN).exists()]
+    if lefts and not (own / LEFT).exists():
+        partial = own / f"{LEFT}.partial"
+        remove_tree(partial)
+        shutil.copytree(lefts[-1], partial, symlinks=True, copy_function=link_or_copy)
+        partial.rename(own / LEFT)
 
 
-def _take_back(left: Path, root: Path, outputs: list[str]) -> None:
-    """What an earlier agent's script wrote, where nothing has been shipped in its place."""
-    if (left / WORKED_IN).exists():
-        first = json.loads((left / WORKED_IN).read_text())["first"]
-        for name, path in _changed(left / CODE, [""], first).items():
-            if not is_within(name, outputs) and not os.path.lexists(root / name):
-                with contextlib.suppress(OSError):
-                    (root / name).parent.mkdir(parents=True, exist_ok=True)
-                    path.rename(root / name)
-    shutil.rmtree(left, ignore_errors=True)
+def _read_notes(place: Path) -> Message:
+    """Those of dlctl 0.1.0 have only `first`, and `latest`, the stamps at the last start."""
+    defaults = {"given": {}, "attempt": {"id": "0.1.0"}, "home": str(place / CODE)}
+    return defaults | json.loads((place / WORKED_IN).read_text())
 
 
-def _changed(root: Path, paths: list[str], since: Message) -> dict[str, Path]:
-    return {name: path for name, path in _entries(root, paths) if since.get(name) != _stamp(path)}
+def _take_back(left: Path, root: Path, is_copy: bool) -> Message:
+    """Adds what an earlier script wrote, where nothing was shipped. Returns what it was given."""
+    if not (left / WORKED_IN).exists():
+        return {}
+    notes, stats, folders = _read_notes(left), entries.scan(left / CODE), []
+    for name in _new_in(stats, notes["first"]):
+        source, path, kind = left / CODE / name, root / name, kind_of(stats[name])
+        if not os.path.lexists(path):
+            with contextlib.suppress(FileExistsError, NotADirectoryError):  # below a shipped file
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if kind == FOLDER:
+                    path.mkdir()
+                    folders.append(name)
+                elif kind == LINK or is_copy:
+                    shutil.copy2(source, path, follow_symlinks=False)
+                else:
+                    link_or_copy(source, path)
+    for name in reversed(folders):
+        shutil.copystat(left / CODE / name, root / name)
+    return notes["given"]
 
 
-def _entries(root: Path, paths: list[str]) -> Iterator[tuple[str, Path]]:
-    """Files, and links to folders."""
-    for top in (inside(root, name) if name else root for name in paths):
-        below = (
-            Path(parent, n) for parent, folders, files in os.walk(top) for n in folders + files
-        )
-        for path in sorted([top, *below]):
-            is_entry = path.is_file() or (path.is_symlink() and path.is_dir() and path != top)
-            if is_entry and "__pycache__" not in path.parts:
-                yield path.relative_to(root).as_posix(), path
+def _make_way(root: Path, stats: Stats, wanted: Entries, unwanted: Collection[str]) -> None:
+    """Removes the unwanted, and all that stands where something is wanted, except folders."""
+    above_wanted = {parent for name in wanted for parent in parents_of(name)}
+    above_unwanted = {parent for name in unwanted for parent in parents_of(name)}
+    for name in sorted(above_wanted.union(above_unwanted, wanted, unwanted).intersection(stats)):
+        if kind_of(stats[name]) == FOLDER:
+            (root / name).chmod(stats[name].st_mode | stat.S_IRWXU)
+    for name in sorted(unwanted, reverse=True):
+        if kind_of(stats[name]) != FOLDER:
+            (root / name).unlink()
+        elif not os.listdir(root / name):
+            (root / name).rmdir()
+    folder = Entry(FOLDER, 0, 0)
+    for name in sorted(above_wanted.union(wanted)):
+        path = inside(root, name)
+        if path.is_symlink() or not path.is_dir():
+            path.unlink(missing_ok=True)
+        elif wanted.get(name, folder).kind != FOLDER:
+            remove_tree(path)
 
 
-def _stamps(root: Path) -> Message:
-    return {name: _stamp(path) for name, path in _entries(root, [""])}
+def _reached_from(paths: list[str], root: Path, stats: Stats, home: str) -> set[str]:
+    """The names at, above and below these paths, and the same for where their links lead."""
+    tops = set(paths)
+    for _ in range(_LONGEST_LINK_CHAIN):
+        above = {parent for top in tops for parent in parents_of(top)}
+        names = {n for n in stats if n in above or not tops.isdisjoint([n, *parents_of(n)])}
+        further = set()
+        for link in (name for name in names if kind_of(stats[name]) == LINK):
+            if destination := entries.link_destination(root, link, home):
+                through = [top for top in tops if top.startswith(f"{link}/")] or [link]
+                further |= {destination + top.removeprefix(link) for top in through}
+        if further <= tops:
+            break
+        tops |= further
+    return names
 
 
-def _stamp(path: Path) -> list[int]:
-    facts = path.stat()
-    return [facts.st_size, facts.st_mtime_ns, path.lstat().st_mtime_ns]
+def _new_in(stats: Stats, first: Message) -> list[str]:
+    """The names that were not shipped, and the shipped files that have changed."""
+    shipped_folders = {parent for name in first for parent in parents_of(name)}
+
+    def is_shipped(name: str) -> bool:
+        if kind_of(stats[name]) == FOLDER:
+            return name in shipped_folders
+        return first.get(name) == _stamp(stats[name])
+
+    return [name for name in stats if not is_shipped(name) and not _is_bytecode(name)]
+
+
+def _is_bytecode(name: str) -> bool:
+    return "__pycache__" in name.split("/")
+
+
+def _stamps_of_files(stats: Stats) -> Message:
+    return {name: _stamp(status) for name, status in stats.items() if kind_of(status) != FOLDER}
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns, status.st_mtime_ns]  # as dlctl 0.1.0 wrote it

@@ -67,7 +67,7 @@ class Past:
         if run_dir is None:
             return self.folder
         try:
-            shutil.copytree(self.folder.path, run_dir, dirs_exist_ok=True)
+            shutil.copytree(self.folder.path, run_dir, symlinks=True, dirs_exist_ok=True)
         except OSError as error:
             hint = "choose another --run-dir"
             raise SpecError(f"cannot copy the run to {run_dir}: {error}", hint) from None

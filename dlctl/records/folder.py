@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from dlctl.agent.checkpoints import Name
+from dlctl.agent.files import write_whole
 from dlctl.errors import SpecError, did_you_mean
 from dlctl.spec.address import TaskName
 from dlctl.spec.launch import FORMAT
@@ -150,7 +151,7 @@ class RunFolder:
             backup, own = _bytes_of(self._backup), _bytes_of(self.run_file)
             is_torn = own != backup and (b"\0" in own or backup.startswith(own))
             if is_torn and backup.endswith(b"\n") and b"\0" not in backup:
-                _write_whole(self.run_file, backup)
+                write_whole(self.run_file, backup)
             if self._old_code.exists() and not self.code.exists() and not self.is_supervised:
                 (self.new_code if self.new_code.exists() else self._old_code).rename(self.code)
 
@@ -167,7 +168,7 @@ class RunFolder:
 
     def write_run_file(self, text: str) -> None:
         for path in (self.run_file, self._backup):
-            _write_whole(path, text.encode())
+            write_whole(path, text.encode())
 
     def discard(self) -> None:
         """Undo the claim of a run that never began, so that its command can be tried again."""
@@ -182,15 +183,6 @@ class RunFolder:
 
 def _bytes_of(path: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def _check_format(folder: RunFolder) -> None:

@@ -75,8 +75,6 @@ class RunState:
     tasks: dict[str, TaskState] = field(default_factory=dict)
     last_hosts: list[str] = field(default_factory=list)
     """Those of the last generation, even an earlier launch's, in rank order."""
-    fetched_outputs: set[str] = field(default_factory=set)
-    """Of what a script wrote in it."""
     has_unfetched_outputs: bool = False
     """Some host holds the only copy of some outputs."""
     total_steps: int | None = None
@@ -155,9 +153,6 @@ class RunState:
                 self.origin = event["origin"] and Name.parse(event["origin"])
                 self.tasks = {each["task"]: TaskState.of(each) for each in event["tasks"]}
                 self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
-                self.fetched_outputs = set()
-            case "outputs":
-                self.fetched_outputs.update(event["names"])
             case "running":
                 self.phase = "training"
             case "fault":

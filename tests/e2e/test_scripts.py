@@ -12,6 +12,7 @@ from tests.support import command, wait_until
 from tests.support.command import events_of
 
 HOSTILE = ["$(touch owned)", "a 'b' \"c\"", "--json", "--", "-x", "<b>é</b>", "", "\x1b[2J"]
+EMPTY_FILE = ["file", 0o644, 0, hashlib.sha256().hexdigest()]
 CAUGHT = """
 import sys, traceback
 try:
@@ -93,7 +94,8 @@ def test_links_and_deletions_among_the_outputs_reach_every_host(lab, folder):
     (folder / "a.py").write_text(
         "import os, shutil, time\n"
         "start = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
-        "start and print('saw', open('ck/latest/n').read(), os.readlink('ck/latest'))\n"
+        "target = start and os.path.relpath(os.readlink('ck/latest'))\n"
+        "start and print('saw', open('ck/latest/n').read(), target)\n"
         "if os.environ['RANK'] == '1': exit(print('done'))\n"
         "os.makedirs(f'ck/{start}'); open(f'ck/{start}/n', 'w').write(str(start))\n"
         "start and (os.remove('ck/latest'), shutil.rmtree('ck/0'))\n"
@@ -101,7 +103,7 @@ def test_links_and_deletions_among_the_outputs_reach_every_host(lab, folder):
     )
     flags = ["--hosts=h1,h2", "--outputs=ck", "--max-restarts=1", "--run-dir=out"]
     outcome = lab.dlctl("train", "a.py", *flags, cwd=folder)
-    assert (outcome.code, "[worker:1] saw 0 0" in outcome.stdout) == (0, True), outcome
+    assert (outcome.code, "[worker:1] saw 0 ck/0" in outcome.stdout) == (0, True), outcome
     assert (folder / "out/outputs/ck/latest/n").read_text() == "1"
     assert not (folder / "out/outputs/ck/0/n").exists()
 
@@ -121,9 +123,9 @@ def test_a_misspelt_outputs_path_loses_nothing(lab, folder):
 @pytest.mark.parametrize(
     "lie",
     [
-        {"files": {"../../owned": [0, hashlib.sha256().hexdigest()]}},
-        {"links": {"a/up": "..", "a/up/owned": ".."}},
-        {"links": {"owned": "/"}},
+        {"entries": {"../../owned": EMPTY_FILE}},
+        {"entries": {"up": ["link", 0o777, 0, "../.."], "up/owned": EMPTY_FILE}},
+        {"entries": {"owned": ["file", 0o644, 0, "../../a.py"]}},
         {"removed": ["../../a.py"]},
     ],
 )

@@ -37,7 +37,7 @@ class ScriptProgram(Program):
         hosts = [fleet.hosts[name] for name in own_tasks]
         reserved = fleet.each(lambda host: self._make_room(host, placement, number), hosts)
         addresses = {name: address for own in reserved.values() for name, address in own.items()}
-        self._outputs.lay_out(hosts, is_first=not number)
+        self._outputs.lay_out(hosts, number)
 
         servers = {task.name: addresses[_server_of(task)] for task in placement.tasks}
         members = [member_of(task, servers[task.name]) for task in placement.tasks]
@@ -75,7 +75,7 @@ class ScriptProgram(Program):
         self._patiently(first, lambda: self._outputs.fetch_from(first))
 
     def bring_home(self) -> set[str]:
-        return self._outputs.bring_home()
+        return self._outputs.bring_home(self._keep_unfetched)
 
     def _make_room(self, host: Host, placement: Placement, number: int) -> Mapping[str, Address]:
         """A port for each task's server and for its minder, and on rank 0's host the store's."""
