@@ -120,6 +120,8 @@ class Agent:
             message, blob = channel.read(self._note_life)
             if "handled" in message and channel is self._channel:
                 self._spool.acknowledge(message["handled"])
+                if hello.get("discards_output"):
+                    self._spool.discard_handled()
             if "goodbye" in message:
                 self._farewell = message
                 self._ending.set()

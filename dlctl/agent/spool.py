@@ -14,6 +14,7 @@ WINDOW_BYTES = 1 << 18
 """How far the tasks, and the channel, may run ahead of what the launcher has handled."""
 _AWAY_SECONDS = 3
 _MOST_UNSAVED_BYTES = 4 << 20
+_KEPT_BYTES = 1 << 20  # more than a line, which a new channel may ask for again
 _DROPPED = "\n[dlctl: this host's disk is full, so output is being dropped]\n"
 
 
@@ -27,6 +28,8 @@ class Spool:
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         self._saved = 0
+        self._discarded = 0
+        """The offset at which the file starts."""
         self._unsaved = bytearray()
         self._is_dropping = False
         self._acknowledged = 0
@@ -53,6 +56,18 @@ class Spool:
             self._acknowledged = offset
             self._changed.notify_all()
 
+    def discard_handled(self) -> None:
+        """Free the disk of most records that the launcher has handled. Offsets stay as they are."""
+        with self._changed:
+            start = min(self._acknowledged, self._saved) - _KEPT_BYTES
+            if start - self._discarded > 2 * _KEPT_BYTES:
+                self._unsaved[:0] = os.pread(
+                    self._file, self._saved - start, start - self._discarded
+                )
+                os.ftruncate(self._file, 0)
+                self._saved = self._discarded = start
+                self._save()
+
     def append(self, record: Message) -> None:
         with self._changed:
             if record["type"] == "output":
@@ -71,7 +86,8 @@ class Spool:
         """Returns some bytes from `offset` on, which need not be whole lines."""
         with self._changed:
             if offset < self._saved:
-                return os.pread(self._file, min(WINDOW_BYTES, self._saved - offset), offset)
+                size = min(WINDOW_BYTES, self._saved - offset)
+                return os.pread(self._file, size, offset - self._discarded)
             start = offset - self._saved
             return bytes(self._unsaved[start : start + WINDOW_BYTES])
 

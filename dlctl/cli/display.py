@@ -96,11 +96,6 @@ def print_output(console: Console, task: str | None, text: str) -> None:
     _print_lines(console, task, _shown_lines(text))
 
 
-def output_lines(task: str | None, text: str) -> Iterator[Text]:
-    for line in _shown_lines(text):
-        yield Text.assemble((f"[{task}] " if task else "", "dim"), line)
-
-
 def _shown_lines(text: str) -> list[str]:
     text = text.removesuffix("\n")
     if "\r" in text:  # of a progress bar, only what was drawn last is shown

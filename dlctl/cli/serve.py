@@ -24,6 +24,9 @@ def serve(
     watch: Annotated[
         bool, typer.Option("--watch", help="Take up new weights as the run writes them.")
     ] = False,
+    update_code: Annotated[
+        bool, typer.Option("--update-code", help="Serve the project's code as it is now.")
+    ] = False,
     overrides: SetOption = None,
     env: EnvOption = None,
     no_memory_check: Annotated[
@@ -37,7 +40,9 @@ def serve(
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Ask for no token.", rich_help_panel=_NETWORK)
     ] = False,
-    max_request_size: Annotated[str, _option(_NETWORK, "SIZE", "Once unpacked.")] = "64MiB",
+    max_request_size: Annotated[
+        str, _option(_NETWORK, "SIZE", "Also once unpacked and decoded.")
+    ] = "64MiB",
     workers: Annotated[
         int | None, _option(_REPLICAS, "N", "On this machine; one for each device.")
     ] = None,
@@ -50,6 +55,9 @@ def serve(
     load_balance: Annotated[str, _option(_REPLICAS, "MODE", "fifo or round-robin.")] = "fifo",
     batch_limit: Annotated[int, _option(_REPLICAS, "N", "Rows in a batch.")] = 32,
     queue_limit: Annotated[int, _option(_REPLICAS, "N", "Requests that may wait.")] = 64,
+    queue_timeout: Annotated[
+        str | None, _option(_REPLICAS, "DURATION", "The longest wait for a free replica.")
+    ] = None,
     timeout: Annotated[str, _option(_REPLICAS, "TIME", "After which one counts as hung.")] = "60s",
     device: Annotated[str, _option(_REPLICAS, "KIND", "auto, cpu or cuda.")] = "auto",
     threads: Annotated[int | None, _option(_REPLICAS, "N", "Of torch, in each.")] = None,
@@ -72,6 +80,7 @@ def serve(
         load_balance=load_balance,
         batch_limit=batch_limit,
         queue_limit=queue_limit,
+        queue_timeout=queue_timeout,
         timeout=timeout,
         device=device,
         threads=threads,
@@ -88,6 +97,7 @@ def serve(
         news.show_endpoint,
         wants_best=weights == "best",
         watches=watch,
+        updates_code=update_code,
         memory_check=not no_memory_check,
         most_request_bytes=most_bytes,
     ).run(make_dialer(accept_new_host_keys))

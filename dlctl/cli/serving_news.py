@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from rich.text import Text
 
-from dlctl.cli.display import output_lines
+from dlctl.cli.display import print_output
 from dlctl.cli.output import make_console, plain, warning_text
 from dlctl.cli.phrases import memory_line
 from dlctl.memory.report import MemoryReport
@@ -32,7 +32,8 @@ class ServingNews:
         self._print(warning_text(line))
 
     def print_output(self, task: str, text: str) -> None:
-        self._print(*output_lines(task, text))
+        with contextlib.suppress(OSError):
+            print_output(self._console, task, text)
 
     def show_memory(self, report: MemoryReport) -> None:
         self.say(memory_line(report.to_json()))

@@ -156,6 +156,7 @@ class Run:
             version=dlctl.__version__,
             launch=new_launch(),
             project=str(project),
+            run_file=None if past else Path(self._file.document.name).name,
             settings=advised_settings(config),
             require=self._require,
             is_copy=bool(past and self._run_dir),

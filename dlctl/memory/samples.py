@@ -19,7 +19,7 @@ from dlctl.memory.interpreter import Growth
 from dlctl.model.batches import example_of, map_tensors, tensors_in
 from dlctl.model.datasets import Examples, Which, build_examples
 from dlctl.model.inference import is_mask
-from dlctl.spec.example import Example, TensorSpec, VaryingAxis
+from dlctl.spec.example import TEXT, Example, TensorSpec, VaryingAxis, sample_text
 from dlctl.spec.run import RunConfig
 
 _FIRST_LOOK, _FIRST_LOOK_SECONDS = 256, 0.3
@@ -197,7 +197,9 @@ class _Scan:
         return self.seen < 2 or (self.seen < _FIRST_LOOK and spent < _FIRST_LOOK_SECONDS)
 
 
-def _made_up(spec: TensorSpec, size: int, name: str) -> Tensor:
+def _made_up(spec: TensorSpec, size: int, name: str) -> Tensor | list[Any]:
+    if spec.dtype == TEXT:
+        return sample_text([size, *spec.largest_shape])
     shape, dtype = (size, *spec.largest_shape), getattr(torch, spec.dtype)
     make: Callable[..., Tensor] = torch.rand if dtype.is_floating_point else torch.zeros
     tensor = (torch.ones if is_mask(name) else make)(shape, dtype=dtype)

@@ -42,6 +42,8 @@ class RunState:
     folder: Path
     name: str = ""
     project: str = ""
+    run_file: str = ""
+    """The name of the run file in `project` that the run was started from, if it is known."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that the advice depends on."""
     require: list[str] = field(default_factory=list)
@@ -116,6 +118,7 @@ class RunState:
                 self.name, self.project, self.settings = (
                     event[k] for k in ("name", "project", "settings")
                 )
+                self.run_file = event.get("run_file") or self.run_file
                 self.began, self.launched = self.began or event["time"], event["time"]
                 self.launches.append(event["launch"])
                 self.own_launches = [

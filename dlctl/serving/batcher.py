@@ -5,31 +5,74 @@ from __future__ import annotations
 import asyncio
 import itertools
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from dlctl.errors import DlctlError, InferenceError, QueueFullError, UnavailableError
-from dlctl.serving.faults import CudaContextError
+from dlctl.serving.faults import CudaContextError, ReplicaLostError
 from dlctl.serving.replicas.base import Replica, ReplicaLost
 from dlctl.serving.separability import Separability
 from dlctl.serving.settings import InferenceSettings
 from dlctl.serving.tensors import Answer, Tensors, joined, kind_of, rows_of
+from dlctl.spec.units import format_duration
 
 ATTEMPTS = 3
 """A request that has been on so many replicas as they were lost is taken for the cause."""
 _MOST_PASSED_OVER = 256
 _QUICK_SECONDS = 0.05
+_WINDOW_BATCHES = 64
+"""A large request has at most this many batches in the queue at a time."""
+_SHUT_DOWN = "it was shut down before this request's turn"
+_Window = dict[tuple[int, int], asyncio.Future[Answer]]
+"""The queued pieces of a large request, by their ranges of rows."""
+
+
+class BatchReport(NamedTuple):
+    """The size and times of a batch that was answered."""
+
+    rows: int
+    seconds: float
+    parts: int
+    """The requests that had rows in it."""
+    requests: int
+    """Those of them that left the queue with it. A split request does so once for each window."""
+    queue_seconds: float
+    """How long those had waited, in sum."""
+
+
+class _Terms(NamedTuple):
+    """The most rows in a batch, and the most replicas to lose, for one request."""
+
+    batch_limit: int
+    attempts: int
 
 
 class _Job:
     """A request, or a piece of one that has more rows than a batch may."""
 
-    __slots__ = ("answer", "counts", "inputs", "kind", "losses", "most_mates", "rows")
+    __slots__ = (
+        "answer",
+        "counts",
+        "inputs",
+        "kind",
+        "losses",
+        "most_mates",
+        "rows",
+        "since",
+        "terms",
+        "timer",
+    )
 
-    def __init__(self, inputs: Tensors, answer: asyncio.Future[Answer], counts: bool) -> None:
-        self.inputs, self.answer, self.counts = inputs, answer, counts
-        self.rows, self.kind = next(iter(inputs.values())).shape[0], kind_of(inputs)
+    def __init__(
+        self, inputs: Tensors, answer: asyncio.Future[Answer], counts: bool, terms: _Terms
+    ) -> None:
+        self.inputs, self.answer, self.counts, self.terms = inputs, answer, counts, terms
+        self.rows, self.kind = _rows_in(inputs), kind_of(inputs)
         self.most_mates, self.losses = sys.maxsize, 0
+        self.since = time.perf_counter()
+        self.timer: asyncio.TimerHandle | None = None
 
 
 class Batcher:
@@ -40,14 +83,21 @@ class Batcher:
         self._separability = Separability()
         self.waiting = 0
         """Requests in the queue."""
-        self.on_batch: Callable[[int], None] = lambda rows: None
+        self.on_batch: Callable[[BatchReport], None] = lambda report: None
+        self.refusal: DlctlError | None = None
+        """Why new requests are refused, if they are."""
+        self.may_split = True
+        """False if the model's outputs are known not to go by rows."""
+        self._terms = _Terms(settings.batch_limit, ATTEMPTS)
+        self._split: set[asyncio.Task[Answer]] = set()
+        self._drains = 0
         self._settings, self._loop = settings, asyncio.get_running_loop()
         self._queue: deque[_Job] = deque()
         self._turns: deque[Replica] = deque()
         """The longest-free first, or under round-robin the next in turn."""
         self._held: Counter[Replica] = Counter()
         self._running: dict[asyncio.Task[None], list[_Job]] = {}
-        self._is_due = self._is_closed = False
+        self._is_due = False
         self._failure: DlctlError | None = None
 
     @property
@@ -66,28 +116,32 @@ class Batcher:
             replica.close()
 
     def check_room(self) -> None:
-        if self._failure:
-            raise UnavailableError(self._failure.message, *self._failure.hints)
-        if self._is_closed:
-            raise UnavailableError("it is shutting down")
+        if reason := self._failure or self.refusal:
+            raise UnavailableError(reason.message, *reason.hints)
         if self.waiting >= self._settings.queue_limit:
-            self._requeue([], [job for job in self._queue if not job.answer.done()])
+            self._drop_finished()
         if self.waiting >= self._settings.queue_limit:
             hint = "try again later, or raise the queue limit or the count of workers"
             raise QueueFullError(f"the queue is full: {self.waiting} requests are waiting", hint)
 
-    def submit(self, inputs: Tensors) -> asyncio.Future[Answer]:
-        """Cancelling the result drops the work, unless a replica has it already."""
+    def submit(self, inputs: Tensors, stretch: float = 1) -> asyncio.Future[Answer]:
+        """Queue a request. Cancelling the result drops the work, unless a replica has it already.
+
+        `stretch` is how many times longer its rows are than those that memory was checked for.
+        """
         self.check_room()
-        rows, limit = next(iter(inputs.values())).shape[0], self._settings.batch_limit
-        if rows <= limit:
-            return self._enqueue(inputs, counts=True)
-        # Not all of one size, or their answers would not show that they can be joined.
-        cuts = sorted({*range(0, rows, limit), rows - (rows % limit == 0), rows})
-        pieces = [rows_of(inputs, start, stop) for start, stop in itertools.pairwise(cuts)]
-        answers = [self._enqueue(piece, counts=piece is pieces[-1]) for piece in pieces]
-        whole = self._loop.create_task(self._put_together(pieces, answers))
-        whole.add_done_callback(lambda _: _drop(answers))
+        rows, terms = _rows_in(inputs), self._terms
+        if stretch > 1:  # attention's memory grows with the square of the length
+            terms = _Terms(max(1, int(terms.batch_limit / stretch**2)), attempts=1)
+            if not self.may_split and rows <= self._terms.batch_limit:
+                terms = terms._replace(batch_limit=max(terms.batch_limit, rows))
+        if rows <= terms.batch_limit:
+            return self._enqueue(inputs, terms, counts=True, is_timed=True)
+        first = self._enqueue_window(inputs, 0, terms, is_new=True)
+        whole = self._loop.create_task(self._run_in_windows(inputs, terms, first))
+        self._split.add(whole)
+        whole.add_done_callback(self._split.discard)
+        whole.add_done_callback(lambda _: _drop(first))
         return whole
 
     def refuse_waiting(self, problem: str, *hints: str) -> None:
@@ -104,22 +158,41 @@ class Batcher:
 
     async def close(self, seconds: float) -> None:
         """What is under way gets so long. Every request then has an answer or an error."""
-        self._is_closed, deadline = True, self._loop.time() + seconds
-        while (self._queue or self._running) and self._loop.time() < deadline:
+        self.refusal = UnavailableError("it is shutting down")
+        await self.drain(seconds)
+
+    async def drain(self, seconds: float) -> None:
+        """Wait this long for the requests under way, and then fail the rest."""
+        deadline = self._loop.time() + seconds
+        while (self._queue or self._running or self._split) and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
+        self._drains += 1
         for task, batch in self._running.items():
             task.cancel()
             self._queue += batch
-        self.refuse_waiting("it was shut down before this request's turn")
+        self.refuse_waiting(_SHUT_DOWN)
 
-    def _enqueue(self, inputs: Tensors, counts: bool) -> asyncio.Future[Answer]:
-        job = _Job(inputs, self._loop.create_future(), counts)
+    def _enqueue(
+        self, inputs: Tensors, terms: _Terms, *, counts: bool, is_timed: bool
+    ) -> asyncio.Future[Answer]:
+        job = _Job(inputs, self._loop.create_future(), counts, terms)
+        if is_timed and (seconds := self._settings.queue_timeout):
+            timer = job.timer = self._loop.call_later(seconds, self._expire, job, seconds)
+            job.answer.add_done_callback(lambda _: timer.cancel())
         self._queue.append(job)
         self.waiting += counts
         if not self._is_due:  # so that all which came in this turn of the loop go together
             self._is_due = True
             self._loop.call_soon(self._dispatch)
         return job.answer
+
+    def _expire(self, job: _Job, seconds: float) -> None:
+        problem = f"no replica was free within the queue timeout of {format_duration(seconds)}"
+        _fail(job, UnavailableError(problem, "try again later, or raise the count of workers"))
+        self._drop_finished()
+
+    def _drop_finished(self) -> None:
+        self._requeue([], [job for job in self._queue if not job.answer.done()])
 
     def _requeue(self, first: list[_Job], rest: list[_Job] | None = None) -> None:
         self._queue = deque([*first, *(self._queue if rest is None else rest)])
@@ -167,7 +240,10 @@ class Batcher:
                 if not is_alike or job.rows > room or len(batch) > job.most_mates:
                     passed.append(job)
                     continue
+                room = room if batch else job.terms.batch_limit
                 batch.append(job)
+                if job.timer:
+                    job.timer.cancel()
                 room, most_mates = room - job.rows, min(most_mates, job.most_mates)
                 if job is batch[0] and not self._separability.is_likely(job.kind):
                     most_mates = 0
@@ -177,9 +253,13 @@ class Batcher:
 
     async def _run(self, replica: Replica, batch: list[_Job]) -> None:
         rows, answer = sum([job.rows for job in batch]), None
+        began = time.perf_counter()
         try:
             answer = await replica.run(joined([job.inputs for job in batch]))
-            self.on_batch(rows)
+            waits = [began - job.since for job in batch if job.counts]
+            self.on_batch(
+                BatchReport(rows, replica.last_seconds, len(batch), len(waits), sum(waits))
+            )
         except ReplicaLost as loss:
             self._after_loss(batch, loss)
         except DlctlError as error:
@@ -217,9 +297,13 @@ class Batcher:
             return
         for job in batch:
             job.losses += 1
-            if job.losses == ATTEMPTS:
-                problem = f"this request was tried on {ATTEMPTS} replicas, and each was lost"
-                _fail(job, InferenceError(problem, f"the last {loss}"))
+            if job.losses < job.terms.attempts:
+                continue
+            if job.losses == 1:
+                _fail(job, ReplicaLostError(f"the replica that ran this request {loss}"))
+            else:
+                problem = f"this request was tried on {job.losses} replicas, and each was lost"
+                _fail(job, ReplicaLostError(problem, f"the last {loss}"))
         self._try_again(batch, 0)
 
     def _try_again(self, batch: list[_Job], most_mates: int) -> None:
@@ -227,23 +311,69 @@ class Batcher:
             job.most_mates = most_mates
         self._requeue([job for job in batch if not job.answer.done()])
 
-    async def _put_together(
-        self, pieces: list[Tensors], answers: list[asyncio.Future[Answer]]
-    ) -> Answer:
-        parts = await asyncio.gather(*answers)
-        while (newest := max(p.version for p in parts)) != min(p.version for p in parts):
-            for number, part in enumerate(parts):  # an update came between its pieces
-                if part.version != newest:
-                    answers[number] = self._enqueue(pieces[number], counts=False)
-            parts = await asyncio.gather(*answers)
-        counts = (next(iter(piece.values())).shape[0] for piece in pieces)
-        if not all(map(Answer.has_rows, parts, counts)) or any(
-            kind_of(part.outputs) != kind_of(parts[0].outputs) for part in parts
-        ):
-            limit = self._settings.batch_limit
-            problem = f"the request was split at {limit} rows, and its outputs cannot be joined"
-            raise InferenceError(problem, f"send {limit} rows at most, or raise the batch limit")
-        return Answer(joined([part.outputs for part in parts]), parts[0].form, newest)
+    def _enqueue_window(
+        self, inputs: Tensors, start: int, terms: _Terms, *, is_new: bool = False
+    ) -> _Window:
+        """Queue the next batches of a large request, from row `start` on."""
+        rows, limit = _rows_in(inputs), terms.batch_limit
+        stop = min(rows, start + _WINDOW_BATCHES * limit)
+        # Not all of one size, or their answers would not show that they can be joined.
+        cuts = sorted({*range(start, stop, limit), stop - (stop % limit == 0), stop})
+        return {
+            (low, high): self._enqueue(
+                rows_of(inputs, low, high),
+                terms,
+                counts=high == stop,
+                is_timed=is_new and low == start,
+            )
+            for low, high in itertools.pairwise(cuts)
+        }
+
+    async def _run_in_windows(self, inputs: Tensors, terms: _Terms, window: _Window) -> Answer:
+        """Run a large request one window at a time, so that others get their turns between."""
+        drains, rows = self._drains, _rows_in(inputs)
+        done: dict[int, Answer] = {}
+        starts = range(0, rows, _WINDOW_BATCHES * terms.batch_limit)
+        newest, to_do = 0, deque(starts)
+        while True:
+            try:
+                parts = await asyncio.gather(*window.values())
+            except BaseException:
+                _drop(window)
+                raise
+            if (version := max(part.version for part in parts)) > newest:
+                # One version must make the whole answer, so what an older one made is redone.
+                newest, done, to_do = version, {}, deque(starts)
+            stale = [
+                span for span, part in zip(window, parts, strict=True) if part.version < newest
+            ]
+            if not stale:
+                start = next(iter(window))[0]
+                done[start] = _join(parts, [high - low for low, high in window], terms)
+                to_do.remove(start)
+            if not to_do:
+                counts = [min(starts.step, rows - start) for start in starts]
+                return _join([done[start] for start in starts], counts, terms)
+            if drains != self._drains:
+                raise UnavailableError(_SHUT_DOWN)
+            for span in stale:
+                piece = rows_of(inputs, *span)
+                window[span] = self._enqueue(piece, terms, counts=False, is_timed=False)
+            if not stale:
+                window = self._enqueue_window(inputs, to_do[0], terms)
+
+
+def _join(parts: list[Answer], rows: list[int], terms: _Terms) -> Answer:
+    kinds = {kind_of(part.outputs) for part in parts}
+    if len(kinds) > 1 or not all(map(Answer.has_rows, parts, rows)):
+        limit = terms.batch_limit
+        problem = f"the request was split at {limit} rows, and its outputs cannot be joined"
+        raise InferenceError(problem, f"send {limit} rows at most, or raise the batch limit")
+    return Answer(joined([part.outputs for part in parts]), parts[0].form, parts[0].version)
+
+
+def _rows_in(inputs: Tensors) -> int:
+    return next(iter(inputs.values())).shape[0]
 
 
 def _fail(job: _Job, error: DlctlError) -> None:
@@ -251,6 +381,6 @@ def _fail(job: _Job, error: DlctlError) -> None:
         job.answer.set_exception(error)
 
 
-def _drop(answers: list[asyncio.Future[Answer]]) -> None:
-    for answer in answers:
+def _drop(window: _Window) -> None:
+    for answer in window.values():
         answer.cancel()

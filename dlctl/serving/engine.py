@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from dlctl.agent.frames import Message
-from dlctl.errors import DlctlError, HostError, SpecError
+from dlctl.errors import DlctlError, HostError, SpecError, UnavailableError
 from dlctl.serving.batcher import Batcher
 from dlctl.serving.replicas.base import Replica, ReplicaLost, Station, Version
 from dlctl.serving.settings import InferenceSettings
@@ -18,6 +18,9 @@ from dlctl.spec.placement import PlacedTask
 from dlctl.spec.units import format_duration
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
+_UNLOADED = UnavailableError(
+    "the model is unloaded", "load it with POST /v2/repository/models/NAME/load"
+)
 
 
 class Engine:
@@ -34,8 +37,9 @@ class Engine:
         settings: InferenceSettings,
         say: Callable[[str], None],
     ) -> None:
-        self.batcher, self.seats = Batcher(settings), seats
+        self.batcher, self.seats, self.settings = Batcher(settings), seats, settings
         self._sample: tuple[Tensors, bool] | None = None
+        self.is_unloaded = False
         self.counts: Counter[str] = Counter()
         self._station, self._timeout, self._say = station, settings.timeout, say
         self._seated: dict[PlacedTask, Replica] = {}
@@ -66,7 +70,23 @@ class Engine:
                 raise
             self._station.forget(old)
             self.counts["updated"] += 1
+            if self.batcher.refusal is _UNLOADED:
+                self.batcher.refusal = None
+            self.is_unloaded = False
             return self.version.number
+
+    async def unload(self) -> None:
+        """Answer the requests under way, and end all replicas. `update` starts them again."""
+        async with self._updating:
+            self.is_unloaded = True
+            self.batcher.refusal = self.batcher.refusal or _UNLOADED
+            await self.batcher.drain(self._timeout)
+            for task in self._keepers[: len(self.seats)]:
+                task.cancel()
+            for replica in self._seated.values():
+                replica.close()
+            self._seated = {}
+            self._station.forget(self.version)
 
     async def close(self, seconds: float) -> None:
         await self.batcher.close(seconds)
@@ -107,6 +127,7 @@ class Engine:
         for replica in self._seated.values():
             self.batcher.retire(replica)
         self.version, self.signature = version, replicas[0].signature
+        self.batcher.may_split = not self.signature or self.signature["has_rows"]
         self._seated = {replica.seat: replica for replica in replicas}
         for replica in replicas:
             self.batcher.add(replica)

@@ -14,6 +14,10 @@ class CudaContextError(InferenceError):
     """A CUDA kernel failed. Every later CUDA call in the same process fails too."""
 
 
+class ReplicaLostError(InferenceError):
+    """A request is taken for the reason that replicas died or hung."""
+
+
 _BY_NAME = {kind.__name__: kind for kind in (IndexRangeError, CudaContextError)}
 
 

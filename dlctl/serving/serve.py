@@ -17,9 +17,11 @@ from dlctl.errors import DlctlError, HostError, StoppedError
 from dlctl.records.folder import RunFolder
 from dlctl.serving.engine import Engine
 from dlctl.serving.http.access import Access
+from dlctl.serving.http.budget import Limits
 from dlctl.serving.http.listener import listening
-from dlctl.serving.http.protocol import Protocol, as_json
+from dlctl.serving.http.protocol import Protocol
 from dlctl.serving.http.routes import Routes
+from dlctl.serving.present_code import project_run_file, with_copied_project
 from dlctl.serving.run_weights import RunWeights
 from dlctl.serving.served_run import Audience, Prepared, load_served, prepare
 from dlctl.serving.settings import InferenceSettings
@@ -41,6 +43,7 @@ class Service:
     on_ready: Callable[[str, Engine, Protocol], None]
     wants_best: bool
     watches: bool
+    updates_code: bool
     memory_check: bool
     most_request_bytes: int
 
@@ -50,11 +53,17 @@ class Service:
             self.audience.say("waiting for the run's first weights")
             while self.folder.is_supervised and not self._source.find():
                 time.sleep(_WATCH_SECONDS / 4)
-        file = load_served(self.folder, self.changes, self.settings)
+        present = project_run_file(self.folder) if self.updates_code else None
+        if present and not present.exists():
+            self.audience.warn(f"there is no {present}, so name a new `predict` with --set")
+        file = load_served(self.folder, self.changes, self.settings, present)
         self._found = self._warned_of = self._source.find()
         _allow_many_connections()
         weights = self._source.take(self._found)
         with contextlib.ExitStack() as ending, file.locating_errors():
+            if present:
+                self.audience.say(f"code: {present.parent}, as it is now")
+                file = with_copied_project(file, ending)
             prepared = prepare(
                 file, self.settings, self.memory_check, dialer, self.audience, ending
             )
@@ -70,14 +79,13 @@ class Service:
         if stopped.done():
             return stopped.result()
         starting.result()
-        routes = Routes(name, engine, self.access, self._reload, 4 * self.most_request_bytes)
-        sample = routes.protocol.read(as_json(routes.protocol.example()), None).inputs
+        limits = Limits(self.most_request_bytes)
+        routes = Routes(name, engine, self.access, limits, self._reload, self._unload)
+        sample = routes.protocol.example_inputs()
         engine.keep_as_sample(sample, await engine.batcher.submit(sample))
         watching = asyncio.create_task(self._watch()) if self.watches else None
         try:
-            async with listening(
-                routes, self.access, self.most_request_bytes, self.settings.timeout
-            ):
+            async with listening(routes, self.access, self.settings.timeout, self.audience.warn):
                 self.on_ready(name, engine, routes.protocol)
                 ends: list[asyncio.Future[Any]] = [stopped, engine.failed]
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
@@ -92,7 +100,7 @@ class Service:
     async def _reload(self, *, if_changed: bool = False) -> None:
         async with self._reloading:
             found = await asyncio.wrap_future(in_background(self._source.find))
-            if if_changed and found in (None, self._found):
+            if if_changed and (self._engine.is_unloaded or found in (None, self._found)):
                 return
             try:
                 weights = await asyncio.wrap_future(in_background(self._source.take, found))
@@ -102,11 +110,17 @@ class Service:
                     self._found = found
                 if not if_changed or found != self._warned_of:
                     self._warned_of, kept = found, self._engine.version.number
-                    said = [error.message, *error.hints[:-1], f"version {kept} is still served"]
+                    said = [error.message, *error.hints[:-1]]
+                    said += [] if self._engine.is_unloaded else [f"version {kept} is still served"]
                     self.audience.warn("; ".join(said))
                 raise
             self._found = found
             self.audience.say(f"version {number}: {weights.origin}")
+
+    async def _unload(self) -> None:
+        async with self._reloading:
+            await self._engine.unload()
+            self.audience.say("the model is unloaded")
 
     async def _watch(self) -> None:
         while True:

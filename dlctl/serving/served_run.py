@@ -9,6 +9,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from dlctl.errors import DoesNotFitError, HostError, SpecError
@@ -25,6 +26,7 @@ from dlctl.launch.supplies import Supplies
 from dlctl.memory.report import MemoryReport
 from dlctl.records.folder import RunFolder
 from dlctl.serving.claims import LocalGpus, gpus_to_claim
+from dlctl.serving.present_code import check_served_factories, take_serving_settings
 from dlctl.serving.replicas.base import Station
 from dlctl.serving.replicas.on_hosts import WARM_MODULES, HostStation, fleet_of
 from dlctl.serving.seats import CPU_HINT, hosts_on_gpus, local_cluster, seat_replicas
@@ -33,7 +35,6 @@ from dlctl.spec.address import LOCALHOST
 from dlctl.spec.cluster import ClusterConfig
 from dlctl.spec.document import read_document
 from dlctl.spec.placement import PlacedTask, Placement
-from dlctl.spec.references import check_factories
 from dlctl.spec.roles import worker_jobs
 from dlctl.spec.run import RunConfig
 from dlctl.spec.run_file import RunFile
@@ -60,8 +61,13 @@ class Prepared(NamedTuple):
     """To be called in the event loop."""
 
 
-def load_served(folder: RunFolder, changes: Changes, settings: InferenceSettings) -> RunFile:
-    """The run's own settings, with the replicas as its cluster and the batch limit as its size."""
+def load_served(
+    folder: RunFolder, changes: Changes, settings: InferenceSettings, present: Path | None = None
+) -> RunFile:
+    """Load the run's settings, with the replicas as its cluster and the batch limit as its size.
+
+    `present` is the project's run file, if the project's code is to be served.
+    """
     document = read_document(folder.run_file)
     if "script" in document.data:
         hint = "only a run file tells dlctl how to build the model; or use dlctl.ParallelInference"
@@ -70,14 +76,15 @@ def load_served(folder: RunFolder, changes: Changes, settings: InferenceSettings
         if not text.startswith((*_SETTABLE, "training.precision")):
             hint = f"those that do are {', '.join(_SETTABLE)} and training.precision"
             raise SpecError(f"--set {text}: has no effect on serving", hint)
+    code = present.parent if present else folder.code
+    if present and present.exists():
+        take_serving_settings(document, present)
     for key in _OF_TRAINING:
         document.data.pop(key, None)
     document.data["training"]["batch_size"] = settings.batch_limit
     if changes.cluster is None and changes.hosts is None:
         # The settings may hide GPUs, so they are read once before the replicas are counted.
-        unsized = assemble(
-            RunConfig, copy.deepcopy(document), folder.path, folder.code, changes, None
-        )
+        unsized = assemble(RunConfig, copy.deepcopy(document), folder.path, code, changes, None)
         own = unsized.config.cluster.host_settings().get(LOCALHOST)
         here = LocalGpus(_variables_here(unsized.config)).resources
         changes = dataclasses.replace(changes, cluster=local_cluster(settings, here, own))
@@ -85,7 +92,7 @@ def load_served(folder: RunFolder, changes: Changes, settings: InferenceSettings
         flag = "--workers" if settings.workers else "--inference-mode inplace"
         hint = "a cluster gets one replica on each worker task; gpu1*2 gives a host two"
         raise SpecError(f"{flag} is for this machine, not --cluster or --hosts", hint)
-    file = assemble(RunConfig, document, folder.path, folder.code, changes, check_factories)
+    file = assemble(RunConfig, document, folder.path, code, changes, check_served_factories)
     if file.config.example is None:
         hint = "give them like --set 'example=[{shape: [784]}, {shape: [], dtype: int64}]'"
         raise SpecError(f"{folder.path.name} does not say what shapes its model takes", hint)

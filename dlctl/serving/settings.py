@@ -19,6 +19,7 @@ class InferenceSettings(Settings):
     load_balance: Annotated[Literal["fifo", "round-robin"], one_of("fifo", "round-robin")] = "fifo"
     batch_limit: Count = 32
     queue_limit: Count = 64
+    queue_timeout: Seconds | None = None
     timeout: Seconds = 60.0
     device: Annotated[Literal["auto", "cpu", "cuda"], one_of("auto", "cpu", "cuda")] = "auto"
     threads: Count | None = None

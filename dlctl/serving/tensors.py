@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dlctl.agent.frames import Message, encode
+from dlctl.spec.example import TEXT
 
 Bytes = bytes | bytearray | memoryview
 _FLOAT_CODES, _LOOKED_AT = {"float16": "e", "float32": "f", "float64": "d"}, 10_000
@@ -15,11 +16,37 @@ _FLOAT_CODES, _LOOKED_AT = {"float16": "e", "float32": "f", "float64": "d"}, 10_
 
 class RawTensor(NamedTuple):
     dtype: str
-    """torch's name for it."""
+    """torch's name for it, or TEXT."""
     shape: tuple[int, ...]
     data: Bytes
+    texts: Sequence[bytes] = ()
+    """The values of a TEXT tensor, which has no `data`."""
+
+    @classmethod
+    def from_bytes(cls, dtype: str, shape: tuple[int, ...], data: Bytes) -> RawTensor:
+        """Undo `to_bytes`. Raises ValueError if text does not have this shape."""
+        if dtype != TEXT:
+            return cls(dtype, shape, data)
+        texts, end = [], 0
+        for _ in range(math.prod(shape)):
+            start = end + 4
+            end = start + int.from_bytes(data[end:start], "little")
+            texts.append(bytes(data[start:end]))
+        if end != len(data):
+            raise ValueError("the lengths of the strings do not add up")
+        return cls(dtype, shape, b"", texts)
+
+    def to_bytes(self) -> Bytes:
+        """Return the protocol's binary form, in which each string follows its length."""
+        if not self.texts:
+            return self.data
+        return b"".join([len(each).to_bytes(4, "little") + each for each in self.texts])
 
     def rows(self, start: int, stop: int) -> RawTensor:
+        if self.texts:
+            each, stop = len(self.texts) // self.shape[0], min(stop, self.shape[0])
+            texts = self.texts[start * each : stop * each]
+            return RawTensor(TEXT, (stop - start, *self.shape[1:]), b"", texts)
         each, stop = len(self.data) // self.shape[0], min(stop, self.shape[0])
         data = memoryview(self.data)[start * each : stop * each]
         return RawTensor(self.dtype, (stop - start, *self.shape[1:]), data)
@@ -71,11 +98,13 @@ def joined(parts: Sequence[Tensors]) -> Tensors:
     for name, first in parts[0].items():
         pieces = [part[name] for part in parts]
         shape = (sum([each.shape[0] for each in pieces]), *first.shape[1:])
-        whole[name] = RawTensor(first.dtype, shape, b"".join([each.data for each in pieces]))
+        texts = [text for each in pieces for text in each.texts] if first.texts else ()
+        whole[name] = RawTensor(first.dtype, shape, b"".join([each.data for each in pieces]), texts)
     return whole
 
 
 def on_the_wire(message: Message, tensors: Mapping[str, RawTensor]) -> list[Bytes]:
     """A frame that lists them, then their bytes, which may be more than a frame can hold."""
-    listed = [(name, each.dtype, each.shape, len(each.data)) for name, each in tensors.items()]
-    return [encode(message | {"tensors": listed}), *(t.data for t in tensors.values() if t.data)]
+    data = {name: each.to_bytes() for name, each in tensors.items()}
+    listed = [(name, each.dtype, each.shape, len(data[name])) for name, each in tensors.items()]
+    return [encode(message | {"tensors": listed}), *filter(None, data.values())]

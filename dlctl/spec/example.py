@@ -13,6 +13,8 @@ DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
 )
+TEXT, SAMPLE_TEXT = "string", "some text"
+"""The dtype of text, and the value that stands in for it in a made-up batch."""
 _DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64"}
 
 
@@ -23,8 +25,10 @@ class VaryingAxis(Settings):
 def _dtype(value: Any) -> str:
     name = str(value).lower().removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
-    if name not in DTYPES:
-        raise Problem(f"{value} is not a dtype", did_you_mean(name, DTYPES) or "like float32")
+    if name not in (*DTYPES, TEXT):
+        raise Problem(
+            f"{value} is not a dtype", did_you_mean(name, (*DTYPES, TEXT)) or "like float32"
+        )
     return name
 
 
@@ -73,3 +77,8 @@ Example = Annotated[
     PlainValidator(_example, list[TensorSpec] | dict[str, TensorSpec]),
     PlainSerializer(_plain),
 ]
+
+
+def sample_text(shape: list[int]) -> Any:
+    """Make up a text input of this shape, as nested lists."""
+    return [sample_text(shape[1:]) for _ in range(shape[0])] if shape else SAMPLE_TEXT

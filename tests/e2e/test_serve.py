@@ -79,6 +79,30 @@ def test_metadata_health_and_the_line_that_it_prints(server):
     assert server.infer(ONE).status == server.ask(f"{server.model}/example").status == 200
 
 
+def test_nan_and_infinity_are_valid_json(server):
+    request = request_of(ONE, shape=[2, 5], data=["NaN", 0, 0, 0, 0, 0, "-Infinity", 0, 0, 0])
+    reply = json.loads(
+        server.ask(f"{server.model}/infer", request).body, parse_constant=pytest.fail
+    )
+    scores = reply["outputs"][0]["data"]
+    assert scores[:3] == ["NaN"] * 3 and set(scores[3:]) <= {"Infinity", "-Infinity"}
+
+
+def test_config_and_statistics_as_tritonclient_asks(server):
+    client = triton.InferenceServerClient(server.address)
+    config = client.get_model_config("test")
+    assert config["max_batch_size"] == 8
+    assert config["input"] == [{"name": "input_0", "data_type": "TYPE_FP32", "dims": [5]}]
+    [before] = client.get_inference_statistics()["model_stats"]
+    assert (server.infer(rows(count=3)).status, server.infer(rows(RAISE)).status) == (200, 500)
+    [after] = client.get_inference_statistics("test", before["version"])["model_stats"]
+    assert [after[key] - before[key] for key in ("inference_count", "execution_count")] == [3, 1]
+    for key, now in after["inference_stats"].items():
+        earlier = before["inference_stats"][key]
+        assert (now["count"] - earlier["count"], now["ns"] > earlier["ns"]) == (1, True), key
+    assert 3 in [each["batch_size"] for each in after["batch_stats"]]
+
+
 def curl_line_of(server, env=None):
     line = next(line for line in server.said.splitlines() if "curl" in line)
     return json.loads(
@@ -231,6 +255,21 @@ def test_kills_and_updates_under_load_fail_no_request(server, folder):
     assert_close(server.infer(request)["scores"], plain)
 
 
+def test_unload_answers_what_is_under_way_and_load_brings_the_model_back(server):
+    client, pid = triton.InferenceServerClient(server.address), int(server.infer(rows())["pid"])
+    busy = occupy(server)
+    client.unload_model("test")
+    assert reply_on(busy).status == 200
+    wait_until(lambda: is_gone(pid))
+    assert client.is_server_live() and not client.is_model_ready("test")
+    assert client.get_model_repository_index()[0]["reason"] == "unloaded"
+    assert server.ask("/v2/repository/index", {"ready": True}).json == []
+    assert "the model is unloaded" in server.infer(rows()).json["error"]
+    client.unload_model("test")
+    client.load_model("test")
+    assert client.is_model_ready("test") and server.infer(rows()).status == 200
+
+
 def test_readiness_tells_the_truth_and_sigterm_drains(folder):
     with serve(folder, *QUICK, "--timeout=3s", env={"DLCTL_TOKEN": "secret"}) as server:
         bearer = {"Authorization": "Bearer secret"}
@@ -317,7 +356,7 @@ def test_a_hugging_face_model_with_a_varying_axis_in_place(warm, tmp_path):
     with Served(command.start("serve", folder, *flags, cwd=tmp_path), "my bert") as server:
         assert server.ask(server.model).json["outputs"][0]["shape"] == [-1, -1, 7]
         assert curl_line_of(server)["model_name"] == "my bert"
-        for length, status in (100, 400), (4, 200):
+        for length, status in (513, 400), (512, 200), (4, 200):
             tokens = torch.randint(7, (2, length))
             request = request_of(tokens, name="input_ids", datatype="INT64")
             reply = server.ask(f"{server.model}/infer", request)

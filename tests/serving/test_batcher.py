@@ -169,6 +169,31 @@ async def test_a_broken_cuda_context_is_not_held_against_the_batch_that_waited_b
 
 
 @in_loop
+async def test_a_huge_request_takes_turns_with_others_and_has_one_version():
+    batcher, [old] = batcher_with(1, batch_limit=1)
+    huge, small = batcher.submit(request(*range(200))), batcher.submit(request(999))
+    while len(old.batches) < 100:
+        await settle(old)
+    assert (small.done(), huge.done()) == (True, False)
+    batcher.retire(old)
+    batcher.add(new := Echo(version=2))
+    while not huge.done():
+        await settle(old, new)
+    assert values_in(huge.result().outputs) == list(range(200))
+    assert sorted(new.batches) == [[n] for n in range(200)]
+
+
+@in_loop
+async def test_the_queue_timeout_spares_requests_that_have_begun():
+    batcher, [replica] = batcher_with(1, batch_limit=1, queue_timeout=0.01)
+    begun, late = batcher.submit(request(1, 2)), batcher.submit(request(3))
+    with pytest.raises(UnavailableError, match="queue timeout"):
+        await late
+    await settle(replica)
+    assert (values_in(begun.result().outputs), replica.batches) == ([1, 2], [[1], [2]])
+
+
+@in_loop
 async def test_closing_answers_everyone():
     batcher, _ = batcher_with(1, batch_limit=1)
     answers = [batcher.submit(request(1)), batcher.submit(request(2, 3))]

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import httptools
 
 from dlctl.errors import DlctlError
+from dlctl.serving.http.clients import Clients
 from dlctl.serving.http.messages import Request, Response
 from dlctl.serving.http.refusal import Refusal
 from dlctl.serving.http.routes import Routes, error_response
@@ -21,17 +22,19 @@ _MOST_HEAD_BYTES = 1 << 16
 
 
 class Connection(asyncio.Protocol):
-    """Requests are answered in order. `everyone` holds it for as long as it is open."""
+    """One client's connection. Its requests are answered in order."""
 
-    def __init__(self, routes: Routes, most_bytes: int, everyone: set[Connection]) -> None:
-        self.quiet_turns = 0
-        self._routes, self._most_bytes, self._everyone = routes, most_bytes, everyone
+    def __init__(self, routes: Routes, clients: Clients) -> None:
+        self.silent_seconds = 0
+        self._routes, self._limits, self._clients = routes, routes.limits, clients
         self._parser = httptools.HttpRequestParser(self)
         self._url, self._head_bytes = b"", 0
         self._headers: dict[str, str] = {}
         self._arriving: Request | None = None
         self._waiting: deque[Request] = deque()
         self._answering: asyncio.Task[None] | None = None
+        self._current: Request | None = None
+        """The request that is being answered, or whose reply the client has yet to read."""
         self._is_backed_up = False
 
     @property
@@ -39,21 +42,36 @@ class Connection(asyncio.Protocol):
         return self._answering is not None
 
     @property
-    def is_idle(self) -> bool:
-        is_receiving = self._url or self._arriving
-        return not (is_receiving or self._answering or self._transport.get_write_buffer_size())
+    def owes_reply(self) -> bool:
+        return bool(self._answering or self._transport.get_write_buffer_size())
+
+    @property
+    def is_receiving(self) -> bool:
+        """Whether it only waits for the rest of a request."""
+        return bool(self._url or self._arriving) and not self.owes_reply
 
     def abort(self) -> None:
         self._transport.abort()
 
+    def turn_away(self, problem: str, status: int) -> None:
+        """Send an error without waiting for a whole request, and close."""
+        if not (self._transport.is_closing() or (self._arriving and self._arriving.refusal)):
+            headers = {"Retry_After": "1"} if status == 503 else {}
+            response = error_response(Refusal(problem, status, **headers))
+            self._transport.write(response.head(keeps_alive=False) + response.body)
+        self._transport.close()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport: asyncio.Transport = transport  # type: ignore[assignment]
-        self._everyone.add(self)
+        if not self._clients.admit(self):
+            self.turn_away("the server has too many open connections; try again later", 503)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._everyone.discard(self)
+        self._clients.connections.discard(self)
+        for request in (self._arriving, self._current, *self._waiting):
+            self._limits.release(request)
         self._waiting.clear()
-        self._arriving = None
+        self._arriving = self._current = None
         if self._answering:
             self._answering.cancel()
 
@@ -62,12 +80,13 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._is_backed_up = False
+        if not self._answering:
+            self._limits.release(self._current)
         self._answer_next()
 
     def data_received(self, data: bytes) -> None:
-        self.quiet_turns = 0
-        if self._arriving is None:
-            self._head_bytes += len(data)
+        self.silent_seconds = 0
+        self._head_bytes += len(data)  # trailers count too
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -89,7 +108,7 @@ class Connection(asyncio.Protocol):
         if self._parser.should_upgrade():
             return
         path = unquote(self._url.partition(b"?")[0].decode(errors="replace"))
-        request = Request(self._parser.get_method().decode(), path, self._headers, self._most_bytes)
+        request = Request(self._parser.get_method().decode(), path, self._headers, self._limits)
         request.keeps_alive = self._parser.should_keep_alive()
         self._url, self._headers, self._head_bytes, self._arriving = b"", {}, 0, request
         try:
@@ -102,11 +121,14 @@ class Connection(asyncio.Protocol):
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
+        self._head_bytes = 0
         if (request := self._arriving) and not request.refusal:
-            request.parts.append(part)
-            request.room -= len(part)
-            if request.room < 0:
-                self._refuse(request, request.too_large())
+            try:
+                request.make_room(len(request.received) + len(part))
+            except (Refusal, DlctlError) as refusal:
+                self._refuse(request, refusal)
+            else:
+                request.received += part
 
     def on_message_complete(self) -> None:
         request, self._arriving = self._arriving, None
@@ -115,11 +137,13 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, request: Request, refusal: Exception) -> None:
         """At once. The rest of its body is read and dropped."""
-        request.refusal, request.parts = refusal.with_traceback(None), []
+        request.refusal, request.received = refusal.with_traceback(None), bytearray()
+        self._limits.release(request)
         self._take(request)
 
     def _refuse_stream(self, refusal: Refusal) -> None:
-        request = Request("", "", {}, 0)
+        self._limits.release(self._arriving)
+        request = Request("", "", {}, self._limits)
         request.keeps_alive, self._arriving = False, None
         self._refuse(request, refusal)
 
@@ -140,7 +164,8 @@ class Connection(asyncio.Protocol):
 
     def _answer_next(self) -> None:
         if self._waiting and not (self._answering or self._is_backed_up):
-            self._answering = asyncio.create_task(self._answer(self._waiting.popleft()))
+            self._current = self._waiting.popleft()
+            self._answering = asyncio.create_task(self._answer(self._current))
             if not self._waiting:
                 self._transport.resume_reading()
 
@@ -154,12 +179,14 @@ class Connection(asyncio.Protocol):
 
     def _send(self, request: Request, response: Response) -> None:
         keeps_alive = request.keeps_alive and not self._routes.is_draining
-        self._answering, self.quiet_turns = None, 0
+        self._answering, self.silent_seconds = None, 0
         if self._transport.is_closing():
             return
         self._transport.write(
             response.head(keeps_alive) + response.body * (request.method != "HEAD")
         )
+        if not self._is_backed_up:
+            self._limits.release(request)
         if keeps_alive:
             self._answer_next()
         elif self._arriving is request:  # closing on unread bytes could lose it the answer

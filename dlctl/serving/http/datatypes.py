@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import math
 import struct
 from typing import Any, NamedTuple
 
+import orjson
+
 from dlctl.serving.http.refusal import Refusal, shown
 from dlctl.serving.tensors import RawTensor
+from dlctl.spec.example import TEXT
 
 
 class Datatype(NamedTuple):
@@ -17,6 +21,11 @@ class Datatype(NamedTuple):
     dtype: str
     code: str
     """struct's."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of one value."""
+        return _layout(1, self.code).size
 
 
 _ALL = [
@@ -28,28 +37,100 @@ _ALL = [
 DATATYPES = {each.dtype: each for each in _ALL}
 """By torch's name. JSON has no form for bfloat16, so it travels as FP32."""
 DATATYPES["bfloat16"] = DATATYPES["float32"]
+DATATYPES[TEXT] = Datatype("BYTES", TEXT, "32s")  # the width is only a guess, for estimates
+MOST_STRINGS = 100_000
+# JSON has no such numbers. Protobuf's JSON form writes these strings, and numpy reads them.
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def values_of(tensor: RawTensor) -> tuple[Any, ...]:
-    return struct.unpack(f"<{tensor.size}{DATATYPES[tensor.dtype].code}", tensor.data)
+def json_of(name: str, tensor: RawTensor) -> bytes:
+    """Write a tensor's values as a flat JSON list."""
+    if tensor.dtype == TEXT:
+        try:
+            return orjson.dumps([each.decode() for each in tensor.texts])
+        except UnicodeDecodeError:
+            raise Refusal(f"{name} is not UTF-8, so JSON cannot hold it; ask for binary") from None
+    values = struct.unpack(f"<{tensor.size}{DATATYPES[tensor.dtype].code}", tensor.data)
+    if b"null" in (text := orjson.dumps(values)):  # which is what orjson makes of them
+        return orjson.dumps([each if math.isfinite(each) else json.dumps(each) for each in values])
+    return text
 
 
-def bytes_of(name: str, datatype: Datatype, shape: list[int], data: Any) -> bytes:
-    """`data` is flat, or nested as the shape is."""
+def tensor_from_json(name: str, datatype: Datatype, shape: list[int], data: Any) -> RawTensor:
+    """Make a tensor from `data`, which is flat or nested as the shape is."""
     count = math.prod(shape)
     if type(data) is not list:
-        raise Refusal(f"{name} needs `data`: a list of {count} values")
+        kind = "strings" if datatype.dtype == TEXT else "values"
+        raise Refusal(f"{name} needs `data`: a list of {count} {kind}")
     if data and type(data[0]) is list:
         data = _flattened(name, shape, data)
     if len(data) != count:
-        raise Refusal(f"{name} has {len(data)} values, and its shape {shape} needs {count}")
+        raise wrong_count(name, shape, len(data))
+    if datatype.dtype != TEXT:
+        return RawTensor(datatype.dtype, tuple(shape), packed(name, datatype, data))
+    _check_string_count(name, count)
+    texts = []
+    for place, value in enumerate(data):
+        try:
+            texts.append(value.encode())
+        except (AttributeError, UnicodeEncodeError):
+            raise Refusal(f"{name}: value {place} is {shown(value)}, which is not text") from None
+    return RawTensor(TEXT, tuple(shape), b"", texts)
+
+
+def tensor_from_binary(
+    name: str, datatype: Datatype, shape: list[int], size: Any, rest: memoryview
+) -> RawTensor:
+    """Make a tensor from the first `size` bytes of `rest`."""
+    count = math.prod(shape)
+    if type(size) is not int or size < 0:
+        raise Refusal(f"{name} has binary_data_size {shown(size)}; expected a count of bytes")
+    if datatype.dtype != TEXT:
+        needed = count * datatype.size
+        if size != needed or len(rest) < needed:
+            has = size if size != needed else len(rest)
+            raise Refusal(f"{name} has {shown(has)} bytes, and its shape {shape} needs {needed}")
+        return RawTensor(datatype.dtype, tuple(shape), rest[:size])
+    _check_string_count(name, count)
     try:
-        if datatype.code != "?" or all(value in (0, 1) for value in data):
-            return _layout(count, datatype.code).pack(*data)
+        tensor = RawTensor.from_bytes(TEXT, tuple(shape), rest[:size])
+        for each in tensor.texts:
+            each.decode()
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{name} is not UTF-8 text: {error.reason}") from None
+    except ValueError:
+        problem = f"{name} is not the {count} strings that its shape {shape} needs"
+        raise Refusal(f"{problem}, each after its length in 4 little-endian bytes") from None
+    return tensor
+
+
+def packed(name: str, datatype: Datatype, values: list[Any], first_place: int = 0) -> bytes:
+    """Return the bytes of these numbers. `first_place` is where they start in their tensor."""
+    layout = _layout(len(values), datatype.code)
+    try:
+        if datatype.code != "?" or all(value in (0, 1) for value in values):
+            return layout.pack(*values)
     except (struct.error, OverflowError):
         pass
-    place = next(n for n, value in enumerate(data) if not _fits(datatype, value))
-    raise Refusal(f"{name}: value {place} is {shown(data[place])}, which is not {datatype.name}")
+    if datatype.name.startswith("FP"):
+        values = [_NOT_FINITE.get(each, each) if type(each) is str else each for each in values]
+    for place, value in enumerate(values, first_place):
+        if not _fits(datatype, value):
+            raise Refusal(f"{name}: value {place} is {shown(value)}, which is not {datatype.name}")
+    return layout.pack(*values)
+
+
+def wrong_count(name: str, shape: list[int], count: int) -> Refusal:
+    return Refusal(f"{name} has {count} values, and its shape {shape} needs {math.prod(shape)}")
+
+
+def badly_nested(name: str, shape: list[int]) -> Refusal:
+    return Refusal(f"{name}: its data is neither flat nor nested as its shape {shape} is")
+
+
+def _check_string_count(name: str, count: int) -> None:
+    if count > MOST_STRINGS:
+        raise Refusal(f"{name} may have {MOST_STRINGS:,} strings; send fewer rows", 413)
 
 
 @functools.lru_cache(256)
@@ -61,7 +142,7 @@ def _flattened(name: str, shape: list[int], data: list[Any]) -> list[Any]:
     level = [data]
     for length in shape:
         if any(type(row) is not list or len(row) != length for row in level):
-            raise Refusal(f"{name}: its data is neither flat nor nested as its shape {shape} is")
+            raise badly_nested(name, shape)
         level = list(itertools.chain.from_iterable(level))
     return level
 

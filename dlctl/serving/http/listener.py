@@ -4,50 +4,42 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from dlctl.serving.http.access import Access, cannot_listen
+from dlctl.serving.http.clients import Clients
 from dlctl.serving.http.connection import Connection
 from dlctl.serving.http.routes import Routes
 
 _BACKLOG = 2048
-_TURN_SECONDS, _MOST_QUIET_TURNS = 10, 60
-"""A client's pool should close an idle connection first, or its next request may be lost."""
 
 
 @contextlib.asynccontextmanager
 async def listening(
-    routes: Routes, access: Access, most_bytes: int, drain_seconds: float
+    routes: Routes, access: Access, drain_seconds: float, warn: Callable[[str], None]
 ) -> AsyncIterator[None]:
-    loop = asyncio.get_running_loop()
-    everyone: set[Connection] = set()
+    loop, clients = asyncio.get_running_loop(), Clients(warn)
     try:
         server = await loop.create_server(
-            lambda: Connection(routes, most_bytes, everyone), sock=access.socket, backlog=_BACKLOG
+            lambda: Connection(routes, clients), sock=access.socket, backlog=_BACKLOG
         )
     except OSError as error:
         raise cannot_listen(access.url, error) from None
-    sweeping = asyncio.create_task(_close_quiet_ones(everyone))
+    watching = asyncio.create_task(clients.watch())
     try:
         yield
     finally:
         routes.is_draining, deadline = True, loop.time() + drain_seconds
         await asyncio.sleep(0.05)  # for connections that the kernel has already accepted
         server.close()
-        sweeping.cancel()
+        watching.cancel()
         await asyncio.sleep(0.05)
-        while not all(each.is_idle for each in everyone) and loop.time() < deadline:
+        # A request that is only half sent is not waited for: its client may never go on.
+        while any(each.owes_reply for each in clients.connections) and loop.time() < deadline:
             await asyncio.sleep(0.01)
         await routes.give_up()
+        for connection in [each for each in clients.connections if each.is_receiving]:
+            connection.turn_away("it is shutting down", 503)
         await asyncio.sleep(0.05)
-        for connection in list(everyone):
+        for connection in list(clients.connections):
             connection.abort()
-
-
-async def _close_quiet_ones(everyone: set[Connection]) -> None:
-    while True:
-        await asyncio.sleep(_TURN_SECONDS)
-        for connection in list(everyone):
-            connection.quiet_turns += not connection.is_answering
-            if connection.quiet_turns > _MOST_QUIET_TURNS:
-                connection.abort()

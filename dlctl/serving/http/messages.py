@@ -2,51 +2,73 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import NamedTuple
 
+from dlctl.serving.http.budget import UNCOUNTED_BYTES, Limits
 from dlctl.serving.http.refusal import Refusal, shown
+from dlctl.serving.http.steps import Steps
 from dlctl.spec.units import format_size
 
+JSON_HEADERS = {"Content-Type": "application/json"}
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_PACKED_BYTES, _UNPACKED_BYTES = 1 << 16, 1 << 20
+"""The most that one step of unpacking reads, and writes."""
 
 
 class Request:
-    __slots__ = ("_most", "headers", "keeps_alive", "method", "parts", "path", "refusal", "room")
+    """An HTTP request, whose body counts against the limits until it has been answered."""
 
-    def __init__(self, method: str, path: str, headers: dict[str, str], most_bytes: int) -> None:
-        self.method, self.path = method, path
+    __slots__ = ("_limits", "headers", "keeps_alive", "method", "path", "received", "refusal")
+
+    def __init__(self, method: str, path: str, headers: dict[str, str], limits: Limits) -> None:
+        self.method, self.path, self._limits = method, path, limits
         self.headers = headers
         """By their names in lower case."""
-        self.parts: list[bytes] = []
-        self.room = self._most = most_bytes
+        self.received = bytearray()
         self.keeps_alive = True
         self.refusal: Exception | None = None
         """Why its body was not kept."""
 
-    def body(self) -> bytes:
-        data, self.parts = b"".join(self.parts), []
+    def check_size(self, size: int, form: str = "") -> None:
+        if size > (most := self._limits.request_bytes):
+            problem = f"the request is larger than {format_size(most)} (--max-request-size){form}"
+            raise Refusal(f"{problem}; send fewer rows of each input", 413)
+
+    def make_room(self, size: int, form: str = "", beside: int = 0) -> None:
+        """Count the request as `size` bytes, and `beside` more for the form that it had before.
+
+        Raises if it is too large, or if other requests have taken the room.
+        """
+        self.check_size(size, form)
+        if size + beside > UNCOUNTED_BYTES:
+            self._limits.requests.hold(self, size + beside)
+
+    def take_body(self) -> Steps[bytearray]:
+        """Hand over the body, unpacked."""
+        data, self.received = self.received, bytearray()
         if (packing := self.headers.get("content-encoding", "identity").lower()) == "identity":
             return data
         if packing not in ("gzip", "deflate"):
             raise Refusal(f"Content-Encoding is {shown(packing)}; expected gzip or deflate", 415)
-        unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)
-        try:
-            data = unpacker.decompress(data, self._most + 1)
-        except zlib.error:
-            data = b""
-        if len(data) > self._most:
-            raise self.too_large()
+        unpacker, body, position = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray(), 0
+        with contextlib.suppress(zlib.error):
+            while not unpacker.eof:
+                packed = data[position : position + _PACKED_BYTES]
+                piece = unpacker.decompress(packed, _UNPACKED_BYTES)
+                if not (packed or piece):
+                    break
+                position += len(packed) - len(unpacker.unconsumed_tail)
+                self.make_room(len(body) + len(piece), " once unpacked", len(data))
+                body += piece
+                yield
         if not unpacker.eof:
             raise Refusal(f"the body is not whole {packing}, as its Content-Encoding says")
-        return data
-
-    def too_large(self) -> Refusal:
-        limit = f"{format_size(self._most)} (--max-request-size)"
-        return Refusal(f"the request is larger than {limit}; send fewer rows of each input", 413)
+        return body
 
 
 class Response(NamedTuple):

@@ -10,7 +10,9 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dlctl.serving.batcher import BatchReport
 from dlctl.serving.engine import Engine
+from dlctl.serving.http.statistics import Statistics
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -20,8 +22,11 @@ class Metrics(Collector):
         self.statuses: Counter[int] = Counter({200: 0})
         self._engine, self._registry = engine, CollectorRegistry()
         self.seconds = self._histogram("request_seconds", "Of answered requests.", _SECONDS)
-        rows = self._histogram("batch_rows", "Rows in a batch.", tuple(1 << n for n in range(11)))
-        engine.batcher.on_batch = rows.observe
+        self.statistics = Statistics()
+        self._rows = self._histogram(
+            "batch_rows", "Rows in a batch.", tuple(1 << n for n in range(11))
+        )
+        engine.batcher.on_batch = self._add_batch
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
@@ -42,6 +47,10 @@ class Metrics(Collector):
         }
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"dlctl_{name}", meaning, value)
+
+    def _add_batch(self, batch: BatchReport) -> None:
+        self._rows.observe(batch.rows)
+        self.statistics.add_batch(batch)
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"dlctl_{name}", meaning, buckets=buckets, registry=self._registry)

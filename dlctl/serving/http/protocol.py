@@ -5,18 +5,28 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import orjson
 
 from dlctl.agent.frames import Message
-from dlctl.serving.http.datatypes import DATATYPES, bytes_of, values_of
+from dlctl.serving.http.datatypes import DATATYPES, json_of, tensor_from_binary, tensor_from_json
+from dlctl.serving.http.inputs import Input
+from dlctl.serving.http.json_body import (
+    AT_ONCE_BYTES,
+    NumberArray,
+    parse_large_object,
+    parse_object,
+)
 from dlctl.serving.http.refusal import Refusal, shown
-from dlctl.serving.tensors import Answer, Bytes, RawTensor, Tensors
+from dlctl.serving.http.steps import Steps
+from dlctl.serving.tensors import Answer, RawTensor, Tensors
+from dlctl.spec.example import TEXT
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _TEXT_BYTES, _VALUES_AT_ONCE = 20, 20_000
+_DECODED = " once its numbers are decoded"
 
 
 class Question(NamedTuple):
@@ -25,40 +35,24 @@ class Question(NamedTuple):
     """Outputs, each with whether it is to be binary."""
     id: Any
 
-
-class _Input:
-    def __init__(self, facts: Message) -> None:
-        self.key: str = facts["key"]
-        self.name = f"input_{self.key}" if self.key.isdigit() else self.key
-        self.datatype = DATATYPES[facts["dtype"]]
-        self.shape: list[int] = facts["shape"]
-        self.facts = facts
-
-    def check(self, entry: Message) -> list[int]:
-        """Returns its shape."""
-        name, shape, own = self.name, entry.get("shape"), self.shape
-        if (given := entry.get("datatype")) != self.datatype.name:
-            raise Refusal(f"{name} has datatype {shown(given)}; expected {self.datatype.name}")
-        if type(shape) is not list or len(shape) != len(own):
-            raise Refusal(f"{name} has shape {shown(shape)}; expected {own}, rows first")
-        for axis, length in enumerate(shape):
-            if type(length) is not int or (length < 1 if own[axis] < 0 else length != own[axis]):
-                raise Refusal(f"{name} has shape {shown(shape)}; expected {own}, rows first")
-            if axis and length > (most := self.facts["most"][axis]):
-                raise Refusal(f"{name} has shape {shown(shape)}; axis {axis} may be {most} at most")
-        return shape
+    @property
+    def rows(self) -> int:
+        return next(iter(self.inputs.values())).shape[0]
 
 
 class Protocol:
+    """The requests and replies of one model, whose inputs and outputs `signature` gives."""
+
     def __init__(self, name: str, signature: Message) -> None:
-        self._name = name
-        self._inputs = {each.name: each for each in map(_Input, signature["inputs"])}
+        self._name, self._has_rows = name, signature["has_rows"]
+        self._inputs = {each.name: each for each in map(Input, signature["inputs"])}
+        self._varying = [each for each in self._inputs.values() if each.varies]
         self._outputs = {each["key"]: each for each in signature["outputs"]}
         self._values_in_a_row = sum(math.prod(each["most"]) for each in signature["inputs"]) or 1
         self._bytes_for_a_row = {
             name: [
                 math.prod(each["most"]) * size
-                for size in (_TEXT_BYTES, struct.calcsize(DATATYPES[each["dtype"]].code))
+                for size in (_TEXT_BYTES, DATATYPES[each["dtype"]].size)
             ]
             for name, each in self._outputs.items()
         }
@@ -79,52 +73,110 @@ class Protocol:
             "outputs": [listed(name, each) for name, each in self._outputs.items()],
         }
 
+    def config(self, batch_limit: int) -> Message:
+        """Describe the model as Triton's ModelConfig does. With batching, `dims` has no rows."""
+
+        def listed(entry: Message) -> Message:
+            kind = entry["datatype"].replace("BYTES", "STRING")
+            dims = entry["shape"][1:] if self._has_rows else entry["shape"]
+            return {"name": entry["name"], "data_type": f"TYPE_{kind}", "dims": dims}
+
+        metadata = self.metadata(0)
+        return {
+            "name": self._name,
+            "platform": metadata["platform"],
+            "backend": "pytorch",
+            "max_batch_size": batch_limit if self._has_rows else 0,
+            "input": list(map(listed, metadata["inputs"])),
+            "output": list(map(listed, metadata["outputs"])),
+        }
+
     def example(self) -> Message:
         """A request that the model is known to answer."""
         entries = []
         for name, each in self._inputs.items():
-            shape, fill = each.facts["sample"], each.facts["fill"]
-            data = [bool(fill) if each.datatype.name == "BOOL" else fill] * math.prod(shape)
+            shape = each.facts["sample"]
+            data = [each.sample_value] * math.prod(shape)
             entries.append(
                 {"name": name, "shape": shape, "datatype": each.datatype.name, "data": data}
             )
         return {"inputs": entries}
 
-    def read(self, body: bytes, json_length: str | None) -> Question:
+    def example_inputs(self) -> Tensors:
+        return {own.key: own.sample(tuple(own.facts["sample"])) for own in self._inputs.values()}
+
+    def example_with_lengths_of(self, inputs: Tensors) -> Tensors | None:
+        """Return one row of the example at these lengths, or None if no length varies."""
+        if not self._varying:
+            return None
+        return {
+            own.key: own.sample((1, *inputs[own.key].shape[1:])) for own in self._inputs.values()
+        }
+
+    def stretch(self, inputs: Tensors) -> float:
+        """Return how many times larger a row is than the largest that `example` describes."""
+        most = 1.0
+        for own in self._varying:
+            most = max(
+                most, math.prod(inputs[own.key].shape[1:]) / (math.prod(own.facts["most"]) or 1)
+            )
+        return most
+
+    def describe_lengths(self, inputs: Tensors) -> str:
+        return ", ".join(
+            f"{own.name} has shape {list(inputs[own.key].shape)} "
+            f"({[-1, *own.facts['most'][1:]]} is known to work)"
+            for own in self._varying
+        )
+
+    def read(
+        self, body: bytearray, json_length: str | None, make_room: Callable[[int, str, int], None]
+    ) -> Steps[Question]:
+        """Decode a request. `make_room` is told the size of its tensors, and may refuse it."""
         end = len(body) if json_length is None else _length(json_length, len(body))
-        document = parse_object(body if json_length is None else body[:end])
+        if end > AT_ONCE_BYTES:
+            document = yield from parse_large_object(body, end)
+        else:
+            document = parse_object(body if json_length is None else body[:end])
         found: Tensors = {}
+        decoded = 0
         for entry in _objects(document, "inputs"):
             name = entry.get("name")
             if not (own := self._inputs.get(name) if type(name) is str else None):
                 raise Refusal(f"{shown(name)} is not an input; expected {', '.join(self._inputs)}")
             if own.key in found:
                 raise Refusal(f"{name} is given twice")
-            shape, datatype = own.check(entry), own.datatype
-            data: Bytes
+            shape, datatype, data = own.check(entry), own.datatype, entry.get("data")
             if (
                 "parameters" in entry
                 and (size := _parameter(entry, "binary_data_size")) is not None
             ):
-                needed = math.prod(shape) * struct.calcsize(f"<{datatype.code}")
-                data, end = memoryview(body)[end : end + needed], end + needed
-                if size != needed or len(data) != needed:
-                    has = shown(size if size != needed else len(data))
-                    raise Refusal(f"{name} has {has} bytes, and its shape {shape} needs {needed}")
+                tensor = tensor_from_binary(own.name, datatype, shape, size, memoryview(body)[end:])
+                end += size
+            elif type(data) is NumberArray and datatype.dtype != TEXT:
+                make_room(decoded + math.prod(shape) * datatype.size, _DECODED, len(body))
+                values = yield from data.decode(own.name, datatype, shape)
+                tensor = RawTensor(datatype.dtype, tuple(shape), values)
             else:
-                data = bytes_of(own.name, datatype, shape, entry.get("data"))
-            found[own.key] = RawTensor(datatype.dtype, tuple(shape), data)
+                tensor = tensor_from_json(own.name, datatype, shape, data)
+            found[own.key] = tensor
+            decoded += sum(map(len, tensor.texts)) if tensor.texts else len(tensor.data)
+        if end > len(body):
+            raise Refusal(f"the body lacks {end - len(body)} bytes of its binary inputs")
         if end != len(body):
             raise Refusal(f"the body has {len(body) - end} bytes that belong to no input")
         if not isinstance(request_id := document.get("id"), str | int | None):
             raise Refusal(f"id is {shown(request_id)}; expected text")
+        # Binary tensors keep the whole body in memory.
+        make_room(decoded, _DECODED, 0 if json_length is None else max(0, len(body) - decoded))
         return Question(self._in_order(found), self._wanted(document), request_id)
 
     def reply_bytes(self, request: Question) -> float:
         """About how many, if outputs grow as inputs do."""
         scale = sum([each.size for each in request.inputs.values()]) / self._values_in_a_row
         sizes = self._bytes_for_a_row
-        return scale * sum([sizes[name][is_binary] for name, is_binary in request.wanted.items()])
+        row = sum([sizes[name][is_binary] for name, is_binary in request.wanted.items()])
+        return scale * row + (len(request.id) if type(request.id) is str else 0)
 
     async def write(self, request: Question, answer: Answer) -> tuple[bytes, int | None]:
         """The body, and its JSON's length if tensors follow that."""
@@ -135,12 +187,12 @@ class Protocol:
             entry: Message = {"name": name, "datatype": DATATYPES[tensor.dtype].name}
             entry["shape"] = tensor.shape
             if is_binary:
-                entry["parameters"] = {"binary_data_size": len(tensor.data)}
-                blobs.append(tensor.data)
+                blobs.append(tensor.to_bytes())
+                entry["parameters"] = {"binary_data_size": len(blobs[-1])}
             elif tensor.size <= _VALUES_AT_ONCE:
-                entry["data"] = orjson.Fragment(as_json(values_of(tensor)))
+                entry["data"] = orjson.Fragment(json_of(name, tensor))
             else:
-                entry["data"] = orjson.Fragment(await _text_in_pieces(tensor))
+                entry["data"] = orjson.Fragment(await _text_in_pieces(name, tensor))
             entries.append(entry)
         reply: Message = {
             "model_name": self._name,
@@ -181,33 +233,18 @@ class Protocol:
         return wanted
 
 
-def parse_object(text: bytes) -> Message:
-    try:
-        try:
-            document = orjson.loads(text)
-        except orjson.JSONDecodeError:
-            document = json.loads(text)  # clients write a bare NaN
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"the body is not JSON: {str(error)[:200]}") from None
-    if type(document) is not dict:
-        raise Refusal('the body is not a JSON object; expected {"inputs": [...]}')
-    return document
-
-
 def as_json(document: Any) -> bytes:
     try:
-        if b"null" not in (text := orjson.dumps(document)):  # which is what it makes of NaN
-            return text
+        return orjson.dumps(document)
     except TypeError:  # a lone surrogate, or a very large number
-        pass
-    return json.dumps(document, separators=(",", ":")).encode()
+        return json.dumps(document, separators=(",", ":")).encode()
 
 
-async def _text_in_pieces(tensor: RawTensor) -> bytes:
+async def _text_in_pieces(name: str, tensor: RawTensor) -> bytes:
     """Other requests get their turns meanwhile."""
     flat, pieces = tensor._replace(shape=(tensor.size,)), []
     for start in range(0, tensor.size, _VALUES_AT_ONCE):
-        pieces += [b",", as_json(values_of(flat.rows(start, start + _VALUES_AT_ONCE)))[1:-1]]
+        pieces += [b",", json_of(name, flat.rows(start, start + _VALUES_AT_ONCE))[1:-1]]
         await asyncio.sleep(0)
     return b"".join([b"[", *pieces[1:], b"]"])
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import reprlib
 from typing import Any
 
 _LONGEST_SHOWN = 80
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring, _SHORT_REPR.maxlist, _SHORT_REPR.maxlevel = _LONGEST_SHOWN, 16, 2
 
 
 class Refusal(Exception):
@@ -16,5 +19,10 @@ class Refusal(Exception):
 
 def shown(value: Any) -> str:
     """A client's own value, short enough for a message."""
-    text = "[...]" if isinstance(value, list) and value[16:] else repr(value)
+    text = _SHORT_REPR.repr(value)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."
+
+
+def check_version(wanted: str | None, served: int) -> None:
+    if wanted is not None and wanted != str(served):
+        raise Refusal(f"version {shown(wanted)} is not served; version {served} is", 404)

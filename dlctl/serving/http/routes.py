@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,36 +16,43 @@ from dlctl.errors import DlctlError, SpecError, UnavailableError
 from dlctl.serving.engine import Engine
 from dlctl.serving.faults import IndexRangeError
 from dlctl.serving.http.access import Access
-from dlctl.serving.http.messages import Request, Response
+from dlctl.serving.http.budget import Limits
+from dlctl.serving.http.inference import Inference
+from dlctl.serving.http.json_body import AT_ONCE_BYTES, parse_object
+from dlctl.serving.http.messages import JSON_HEADERS, Request, Response
 from dlctl.serving.http.metrics import Metrics
-from dlctl.serving.http.protocol import JSON_LENGTH, Protocol, as_json, parse_object
-from dlctl.serving.http.refusal import Refusal, shown
+from dlctl.serving.http.protocol import Protocol, as_json
+from dlctl.serving.http.refusal import Refusal, check_version, shown
+from dlctl.serving.http.steps import run_in_turns
 from dlctl.spec.units import format_size
 
 Route = Callable[[Request, str | None], Awaitable[Response]]
 _OF_A_MODEL = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/[a-z]+)?")
 _CLIENT_LEFT = 499
-_JSON_LENGTH = JSON_LENGTH.lower()
-_JSON = {"Content-Type": "application/json"}
+_ALL_STATS = "/v2/models/stats"
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "statistics"]
 
 
 class Routes:
-    """`reload` takes up the served run's weights anew."""
+    """The server's routes. `load` takes up the run's weights anew, and `unload` drops them."""
 
     def __init__(
         self,
         name: str,
         engine: Engine,
         access: Access,
-        reload: Callable[[], Awaitable[object]],
-        most_reply_bytes: int,
+        limits: Limits,
+        load: Callable[[], Awaitable[object]],
+        unload: Callable[[], Awaitable[object]],
     ) -> None:
         assert engine.signature
-        self.protocol = Protocol(name, engine.signature)
+        self.protocol, self.limits = Protocol(name, engine.signature), limits
         self.is_draining = False
         self._name, self._engine, self._access = name, engine, access
-        self._reload, self._most_reply_bytes = reload, most_reply_bytes
+        self._load_model, self._unload_model = load, unload
         self._metrics, self._usual_path = Metrics(engine), f"/v2/models/{name}/infer"
+        self._turn = asyncio.Lock()
+        self._infer = Inference(self.protocol, engine, limits, self._metrics, self._turn).answer
         self._table: dict[str, tuple[str, Route]] = {
             "/v2": ("GET", self._server),
             "/v2/health/live": ("GET", self._live),
@@ -52,9 +60,13 @@ class Routes:
             "/v2/models/NAME": ("GET", self._model),
             "/v2/models/NAME/ready": ("GET", self._ready),
             "/v2/models/NAME/example": ("GET", self._example),
+            "/v2/models/NAME/config": ("GET", self._config),
+            "/v2/models/NAME/stats": ("GET", self._stats),
+            _ALL_STATS: ("GET", self._stats),
             "/v2/models/NAME/infer": ("POST", self._infer),
             "/v2/repository/index": ("POST", self._index),
             "/v2/repository/models/NAME/load": ("POST", self._load),
+            "/v2/repository/models/NAME/unload": ("POST", self._unload),
             "/metrics": ("GET", self._prometheus),
         }
 
@@ -62,13 +74,12 @@ class Routes:
         """Raises what its head is enough to refuse it for, so that no memory goes into its body."""
         self._access.check(request.headers, not request.path.startswith("/v2/health/"))
         self._find(request.method, request.path)
-        if int(request.headers.get("content-length", 0)) > request.room:
-            raise request.too_large()
+        request.check_size(int(request.headers.get("content-length", 0)))
         if request.path.endswith("/infer"):
             self._engine.batcher.check_room()
 
     async def answer(self, request: Request) -> Response:
-        status = _CLIENT_LEFT
+        status, began = _CLIENT_LEFT, time.perf_counter()
         try:
             if request.refusal:
                 response = error_response(request.refusal)
@@ -83,6 +94,8 @@ class Routes:
         finally:
             if request.path.endswith("/infer"):
                 self._metrics.statuses[status] += 1
+                if status != 200:
+                    self._metrics.statistics.failures.add(time.perf_counter() - began)
 
     async def give_up(self) -> None:
         """All that still wait get a 503."""
@@ -92,12 +105,13 @@ class Routes:
         if path == self._usual_path and method == "POST":
             return self._infer, None
         key, version = path.rstrip("/"), None
-        if found := _OF_A_MODEL.fullmatch(key):
+        is_all_stats = key == _ALL_STATS and self._name != "stats"
+        if not is_all_stats and (found := _OF_A_MODEL.fullmatch(key)):
             start, name, version, end = found.groups()
             key = f"{start}NAME{end or ''}"
             if name != self._name:
                 raise Refusal(f"there is no model {shown(name)}; this is {self._name}", 404)
-            _check_version(version, self._engine.version.number)
+            check_version(version, self._engine.version.number)
         if key not in self._table:
             raise Refusal(f"there is no {shown(path)}; see /v2/models/{self._name}", 404)
         allowed, route = self._table[key]
@@ -105,33 +119,38 @@ class Routes:
             raise Refusal(f"{shown(path)} takes {allowed}", 405, Allow=allowed)
         return route, version
 
-    async def _infer(self, request: Request, version: str | None) -> Response:
-        began = time.perf_counter()
-        asked = self.protocol.read(request.body(), request.headers.get(_JSON_LENGTH))
-        if (size := self.protocol.reply_bytes(asked)) > self._most_reply_bytes:
-            problem = f"the reply would have about {format_size(size)}"
-            limit = f"{format_size(self._most_reply_bytes)} (four times --max-request-size)"
-            raise Refusal(
-                f"{problem}, and may have {limit}; send fewer rows, or ask for binary", 413
-            )
-        answer = await self._engine.batcher.submit(asked.inputs)
-        _check_version(version, answer.version)
-        body, json_length = await self.protocol.write(asked, answer)
-        self._metrics.seconds.observe(time.perf_counter() - began)
-        if json_length is None:
-            return Response(body, _JSON)
-        binary = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(json_length)}
-        return Response(body, binary)
+    async def _options(self, request: Request) -> dict[str, Any]:
+        """Parse the small, optional JSON body of a repository route."""
+        body = await run_in_turns(request.take_body(), self._turn)
+        if len(body) > AT_ONCE_BYTES:
+            raise Refusal(f"this route takes {format_size(AT_ONCE_BYTES)} at most", 413)
+        return parse_object(body) if body else {}
 
     async def _load(self, request: Request, _: str | None) -> Response:
-        if (body := request.body()) and any(parse_object(body).values()):
+        if any((await self._options(request)).values()):
             raise Refusal("load takes no parameters: it reads the served run's own weights")
-        await asyncio.shield(self._reload())  # half an update is of use to no one
+        await asyncio.shield(self._load_model())  # half an update is of use to no one
         return _json({"name": self._name, "version": str(self._engine.version.number)})
 
+    async def _unload(self, request: Request, _: str | None) -> Response:
+        await self._options(request)  # its one parameter is about other models
+        await asyncio.shield(self._unload_model())
+        return _json({"name": self._name})
+
     async def _server(self, *_: object) -> Response:
-        extensions = ["binary_tensor_data", "model_repository"]
-        return _json({"name": "dlctl", "version": dlctl.__version__, "extensions": extensions})
+        return _json({"name": "dlctl", "version": dlctl.__version__, "extensions": _EXTENSIONS})
+
+    async def _config(self, *_: object) -> Response:
+        engine = self._engine
+        config = self.protocol.config(engine.settings.batch_limit)
+        if config["max_batch_size"] and engine.settings.inference_mode == "batched":
+            config["dynamic_batching"] = {"max_queue_delay_microseconds": 0}
+        kinds = Counter("KIND_CPU" if seat.device == "cpu" else "KIND_GPU" for seat in engine.seats)
+        config["instance_group"] = [{"kind": kind, "count": n} for kind, n in kinds.items()]
+        return _json(config)
+
+    async def _stats(self, *_: object) -> Response:
+        return _json(self._metrics.statistics.to_json(self._name, self._engine.version.number))
 
     async def _live(self, *_: object) -> Response:
         return _json({"live": True})
@@ -146,25 +165,26 @@ class Routes:
     async def _example(self, *_: object) -> Response:
         return _json(self.protocol.example())
 
-    async def _index(self, *_: object) -> Response:
-        state, version = "READY" if self._is_ready else "UNAVAILABLE", self._engine.version.number
-        return _json([{"name": self._name, "version": str(version), "state": state}])
+    async def _index(self, request: Request, _: str | None) -> Response:
+        if (await self._options(request)).get("ready") and not self._is_ready:
+            return _json([])
+        entry = {"name": self._name, "version": str(self._engine.version.number)}
+        if self._is_ready:
+            return _json([entry | {"state": "READY", "reason": ""}])
+        reason = "unloaded" if self._engine.is_unloaded else "no replica takes requests"
+        return _json([entry | {"state": "UNAVAILABLE", "reason": reason}])
 
     async def _prometheus(self, *_: object) -> Response:
         return Response(self._metrics.text(), {"Content-Type": CONTENT_TYPE_LATEST})
 
     @property
     def _is_ready(self) -> bool:
-        return bool(self._engine.batcher.replicas) and not self.is_draining
-
-
-def _check_version(wanted: str | None, served: int) -> None:
-    if wanted is not None and wanted != str(served):
-        raise Refusal(f"version {shown(wanted)} is not served; version {served} is", 404)
+        is_stopping = self.is_draining or self._engine.is_unloaded
+        return bool(self._engine.batcher.replicas) and not is_stopping
 
 
 def _json(document: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(as_json(document), _JSON | (headers or {}), status)
+    return Response(as_json(document), JSON_HEADERS | (headers or {}), status)
 
 
 def error_response(error: Exception) -> Response:

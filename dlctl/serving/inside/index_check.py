@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from dlctl.model.batches import map_tensors
 from dlctl.serving.faults import IndexRangeError
 
 
@@ -55,3 +56,18 @@ class _LookupCheck(TorchFunctionMode):
                     f"index {index} is out of range for {self._name}, which takes 0 to {rows - 1}",
                     "check that the ids come from this model's tokenizer, and the input's length",
                 )
+
+
+class IndexingOnCpuFirst(TorchFunctionMode):
+    """Tries each indexing of a GPU tensor on the CPU first, where a bad index only raises.
+
+    It is slow, and meant for one trial of a shape that the model may not take.
+    """
+
+    _NAMES = ("__getitem__", "gather", "index_select", "take", "take_along_dim")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in self._NAMES and args and args[0].is_cuda:
+            func(*map_tensors(args, torch.Tensor.cpu), **map_tensors(kwargs, torch.Tensor.cpu))
+        return func(*args, **kwargs)

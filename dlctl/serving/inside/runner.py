@@ -17,7 +17,9 @@ from dlctl.serving.inside.loading import load_weights
 from dlctl.serving.inside.raw import flatten, from_raw, to_raw
 from dlctl.serving.inside.recipes import Recipe
 from dlctl.serving.inside.signature import Named, find_signature
+from dlctl.serving.inside.text import find_text, text_from_raw, text_to_raw
 from dlctl.serving.tensors import Tensors
+from dlctl.spec.example import TEXT
 from dlctl.training.failure import describe_failure
 
 
@@ -41,19 +43,31 @@ class Runner:
             try:
                 with self._checking_cuda():
                     self.signature = find_signature(
-                        model, lambda inputs: self._outputs(inputs)[1], recipe.example, batch_limit
+                        model,
+                        lambda inputs: self._outputs(inputs, with_text=True)[1],
+                        recipe.example,
+                        batch_limit,
                     )
             except Exception as error:
                 raise _failed_warm_up(error) from None
         inputs = self.signature["inputs"] if self.signature else ()
         self._narrowed = {each["key"] for each in inputs if each["dtype"] == "bfloat16"}
+        outputs = self.signature["outputs"] if self.signature else ()
+        self._text_outputs = {each["key"] for each in outputs if each["dtype"] == TEXT}
 
     def run(self, inputs: Tensors) -> tuple[Message, Tensors]:
-        given = {name: from_raw(raw) for name, raw in inputs.items()}
+        given: Named = {
+            name: text_from_raw(raw) if raw.dtype == TEXT else from_raw(raw)
+            for name, raw in inputs.items()
+        }
         given |= {name: given[name].bfloat16() for name in self._narrowed}
         with self._checking_cuda():
-            form, outputs = self._outputs(given)
-            return {"form": form}, {name: to_raw(tensor) for name, tensor in outputs.items()}
+            form, outputs = self._outputs(given, with_text=bool(self._text_outputs))
+            return {"form": form}, {
+                name: to_raw(each) if torch.is_tensor(each) else text_to_raw(each)
+                for name, each in outputs.items()
+                if torch.is_tensor(each) or name in self._text_outputs
+            }
 
     @contextlib.contextmanager
     def _checking_cuda(self) -> Iterator[None]:
@@ -75,13 +89,18 @@ class Runner:
                         "the same input with --device cpu gives the exact error",
                     ) from None
 
-    def _outputs(self, inputs: Named) -> tuple[Any, Named]:
-        named = {name: tensor.to(self._device) for name, tensor in inputs.items()}
+    def _outputs(self, inputs: Named, with_text: bool) -> tuple[Any, Named]:
+        named = {
+            name: each.to(self._device) if torch.is_tensor(each) else each
+            for name, each in inputs.items()
+        }
         placed = [named.pop(name) for name in inputs if name.isdigit()]
         with torch.no_grad():
             result = self._call(self._model, placed, named)
         outputs: Named = {}
-        if not (form := flatten(result, outputs)):
+        form = flatten(result, outputs)
+        text = find_text(result, outputs) if with_text else {}
+        if not (form or text):
             hint = "give a `predict` that returns tensors"
             raise InferenceError(
                 f"the model returned a {type(result).__name__} with no tensor", hint
@@ -89,7 +108,7 @@ class Runner:
         for name, tensor in outputs.items():
             if self._is_for_http and tensor.dtype == torch.bfloat16:  # few clients can read it
                 outputs[name] = tensor.float()
-        return form, outputs
+        return form, outputs | text
 
 
 def reply_to(work: Callable[[], tuple[Message, Tensors]]) -> tuple[Message, Tensors]:
@@ -113,5 +132,6 @@ def _failed_warm_up(error: Exception) -> DlctlError:
     return SpecError(
         f"on a made-up batch with the shapes of `example`, {told.message}",
         "if it is not called as model(*inputs), name a function with --set predict=FILE.py:NAME",
+        "add --update-code if that function was written after the run",
         traceback=told.traceback,
     )

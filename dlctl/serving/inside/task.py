@@ -79,7 +79,7 @@ def _receive(reader: io.BufferedIOBase) -> Tensors:
     for name, dtype, shape, size in read_frame(reader.read)[0]["tensors"]:
         if reader.readinto(data := bytearray(size)) != size:
             raise EOFError
-        tensors[name] = RawTensor(dtype, tuple(shape), data)
+        tensors[name] = RawTensor.from_bytes(dtype, tuple(shape), data)
     return tensors
 
 

@@ -38,7 +38,8 @@ def fleet_of(
     hosts: Mapping[str, HostSettings], outfit: Outfit, dialer: Dialer, interrupts: Interrupts
 ) -> Fleet:
     """Its agents hold nothing worth waiting for, so they end soon after the front."""
-    fleet = Fleet(hosts, outfit, dialer, interrupts, patience=60, reconnect=1)
+    # A server runs for months, and no one reads its replicas' output a second time.
+    fleet = Fleet(hosts, outfit, dialer, interrupts, patience=60, reconnect=1, discards_output=True)
     fleet.emptied = set(hosts)
     return fleet
 

@@ -49,7 +49,7 @@ class StreamedReplica(Replica):
                 length, _ = LENGTHS.unpack(await reader.readexactly(LENGTHS.size))
                 message = json.loads(await reader.readexactly(length))
                 tensors = {
-                    name: RawTensor(dtype, tuple(shape), await reader.readexactly(size))
+                    name: RawTensor.from_bytes(dtype, tuple(shape), await reader.readexactly(size))
                     for name, dtype, shape, size in message["tensors"]
                 }
                 self.hear(message, tensors)

@@ -63,3 +63,35 @@ def tiny_bert():
 
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
     return BertForMaskedLM(BertConfig(vocab_size=7, num_hidden_layers=1, **sizes))
+
+
+class Tokens(nn.Module):
+    """A sequence model that takes 3 to 40 tokens. It dies on 50, and raises on a 6 at the start."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.positions = nn.Embedding(7, 4), nn.Embedding(40, 4)
+        self.mix = nn.Conv1d(4, 3, kernel_size=3)
+
+    def forward(self, tokens):
+        if tokens.shape[1] == 50:
+            os._exit(3)
+        if not self.training and 6 in tokens[:, 0].tolist():
+            raise ValueError("no sentence starts so")
+        hidden = self.words(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        return self.mix(hidden.transpose(1, 2)).mean(2)
+
+
+def eight_tokens():
+    return torch.utils.data.TensorDataset(torch.arange(64).view(8, 8) % 6, torch.arange(8) % 3)
+
+
+def with_batch_size(model, tokens):
+    return {"scores": model(tokens), "batch": torch.full([len(tokens)], len(tokens))}
+
+
+def chatty(model, rows):
+    """Prints 10 MiB if a row starts with -1001."""
+    if -1001 in rows[:, 0].tolist():
+        print(("x" * 16383 + "\n") * 640 + "that is all", flush=True)
+    return model(rows)

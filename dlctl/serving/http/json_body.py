@@ -1,0 +1,140 @@
+"""Parses a request's JSON in bounded time and memory.
+
+Parsed in one call, 64 MiB of `0,0,0` or `[],[],[]` takes seconds and over a gigabyte. So the
+number arrays of a large body are cut out, and later go to their tensors piece by piece.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import secrets
+from typing import Any, NamedTuple
+
+import orjson
+
+from dlctl.agent.frames import Message
+from dlctl.serving.http.datatypes import Datatype, badly_nested, packed, wrong_count
+from dlctl.serving.http.refusal import Refusal
+from dlctl.serving.http.steps import Steps
+from dlctl.serving.tensors import Bytes
+
+AT_ONCE_BYTES = 1 << 18
+"""JSON up to this size is parsed in one call."""
+_PIECE_BYTES, _SCAN_BYTES = 1 << 16, 1 << 20
+_MOST_ARRAYS, _MOST_OTHER_VALUES = 1000, 250_000
+# This cannot match inside a string, where the second quote would follow a backslash.
+_DATA_KEY, _LONGEST_KEY = re.compile(rb'"data"\s{0,64}:\s{0,64}\['), 136
+_BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
+_ALL_BUT_NESTING = bytes(set(range(256)) - set(b"[],"))
+
+
+class NumberArray(NamedTuple):
+    """The unparsed `data` of one input: `body[start:end]`, with its outer brackets."""
+
+    body: bytearray
+    start: int
+    end: int
+
+    def decode(self, name: str, datatype: Datatype, shape: list[int]) -> Steps[Bytes]:
+        """Return the tensor's bytes. The array is flat, or nested as the shape is."""
+        count, done, data = math.prod(shape), 0, bytearray()
+        position, end = self.start + 1, self.end - 1
+        is_nested = self.body.find(b"[", position, end) >= 0
+        nesting, checked = self._nesting(name, shape) if is_nested else b"", 0
+        while position <= end:
+            cut = self.body.find(b",", position + _PIECE_BYTES, end)
+            cut = end if cut < 0 else cut
+            if cut - position > 2 * _PIECE_BYTES:
+                raise Refusal(f"{name}: its data is not a list of numbers")
+            piece, position = bytes(self.body[position:cut]), cut + 1
+            if is_nested:
+                found = piece.translate(None, _ALL_BUT_NESTING) + b","
+                if not nesting.startswith(found, checked) or _has_empty_place(piece):
+                    raise badly_nested(name, shape)
+                piece, checked = piece.translate(_BRACKETS_TO_SPACES), checked + len(found)
+            if not (values := _loads(b"[%b]" % piece)) and (done or position <= end):
+                raise Refusal(f"the body is not JSON: the data of {name} has a stray comma")
+            if done + len(values) <= count:
+                data += packed(name, datatype, values, first_place=done)
+            done += len(values)
+            yield
+        if done != count:
+            raise wrong_count(name, shape, done)
+        if checked != len(nesting):
+            raise badly_nested(name, shape)
+        return memoryview(data)
+
+    def _nesting(self, name: str, shape: list[int]) -> bytes:
+        """Return the brackets and commas of an array of this shape, with one after each row."""
+        items = b","
+        for depth, length in enumerate(reversed(shape)):
+            item = b"[%b]," % items[:-1] if depth else items
+            if len(item) * length > self.end - self.start:
+                raise badly_nested(name, shape)
+            items = item * length
+        return items
+
+
+def parse_object(text: Bytes) -> Message:
+    if type(document := _loads(text)) is not dict:
+        raise Refusal('the body is not a JSON object; expected {"inputs": [...]}')
+    return document
+
+
+def parse_large_object(body: bytearray, end: int) -> Steps[Message]:
+    """Parse `body[:end]`, leaving each input's array of numbers as a NumberArray."""
+    arrays: dict[str, NumberArray] = {}
+    parts: list[Bytes] = []
+    position = 0
+    for array in (yield from _find_arrays(body, end)):
+        arrays[placeholder := secrets.token_hex()] = array
+        parts += [memoryview(body)[position : array.start], b'"%b"' % placeholder.encode()]
+        position = array.end
+    rest, values = b"".join([*parts, memoryview(body)[position:end]]), 0
+    for start in range(0, len(rest), _SCAN_BYTES):
+        values += sum(rest.count(mark, start, start + _SCAN_BYTES) for mark in b",[{")
+        if values > _MOST_OTHER_VALUES:
+            problem = f"the JSON has over {_MOST_OTHER_VALUES:,} values that are not tensor numbers"
+            raise Refusal(f"{problem}; send fewer rows, or send them as binary", 413)
+        yield
+    document = parse_object(rest)
+    entries = document.get("inputs")
+    for entry in entries if type(entries) is list else ():
+        if type(entry) is dict and type(data := entry.get("data")) is str:
+            entry["data"] = arrays.get(data, data)
+    return document
+
+
+def _find_arrays(body: bytearray, end: int) -> Steps[list[NumberArray]]:
+    arrays: list[NumberArray] = []
+    position = keys = 0
+    while position < end and keys < _MOST_ARRAYS:
+        key = _DATA_KEY.search(body, position, min(end, position + _SCAN_BYTES + _LONGEST_KEY))
+        if key:
+            # An array of numbers has ended by the next key, or the end of its object.
+            start, stop, keys = key.end() - 1, end, keys + 1
+            for mark in b'"}':
+                if (found := body.find(mark, start, stop)) >= 0:
+                    stop = found
+            if (last := body.rfind(b"]", start, stop)) >= 0:
+                arrays.append(NumberArray(body, start, last + 1))
+        position = stop if key else position + _SCAN_BYTES
+        yield
+    return arrays
+
+
+def _has_empty_place(piece: bytes) -> bool:
+    tight = b",%b," % piece.translate(None, b" \t\r\n")
+    return any(pair in tight for pair in (b"[,", b",]", b"[]"))
+
+
+def _loads(text: Bytes) -> Any:
+    try:
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError:
+            return json.loads(bytes(text))  # clients write a bare NaN
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"the body is not JSON: {str(error)[:200]}") from None

@@ -1,0 +1,71 @@
+"""The parser for large JSON bodies, held against the one for small bodies."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dlctl.serving.http import json_body
+from dlctl.serving.http.datatypes import DATATYPES, tensor_from_json
+from dlctl.serving.http.refusal import Refusal
+from dlctl.serving.http.steps import run_at_once
+
+FP32 = DATATYPES["float32"]
+
+
+def in_pieces(text, shape):
+    body = bytearray(text.encode())
+    data = run_at_once(json_body.parse_large_object(body, len(body)))["inputs"][0]["data"]
+    if not isinstance(data, json_body.NumberArray):
+        return tensor_from_json("x", FP32, shape, data).data
+    return bytes(run_at_once(data.decode("x", FP32, shape)))
+
+
+def at_once(text, shape):
+    data = json_body.parse_object(text.encode())["inputs"][0]["data"]
+    return tensor_from_json("x", FP32, shape, data).data
+
+
+def outcome(parse, text, shape):
+    try:
+        return parse(text, shape)
+    except Refusal:
+        return None
+
+
+@settings(max_examples=600, deadline=None, derandomize=True)
+@given(
+    shape=st.lists(st.integers(1, 3), min_size=1, max_size=3),
+    is_flat=st.booleans(),
+    edits=st.lists(
+        st.tuples(st.integers(0, 200), st.integers(0, 2), st.sampled_from([*"[],1 ", "", "NaN"])),
+        max_size=3,
+    ),
+)
+def test_both_parsers_take_and_refuse_the_same(shape, is_flat, edits):
+    values = np.arange(np.prod(shape))
+    data = json.dumps((values if is_flat else values.reshape(shape)).tolist())
+    for place, dropped, added in edits:
+        place %= len(data)
+        data = data[:place] + added + data[place + dropped :] or "0"
+    text = '{"id": "\\"data\\": [1]", "inputs": [{"data": ' + data + ', "name": "x"}]}'
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_body, "_PIECE_BYTES", 16)
+        found = outcome(in_pieces, text, shape)
+    assert found == outcome(at_once, text, shape)
+    assert edits or found == values.astype("<f4").tobytes()
+
+
+def test_a_large_array_is_decoded_in_many_steps():
+    body = bytearray(b'{"inputs": [{"data": [' + b"1," * 999_999 + b"1]}]}")
+    data = run_at_once(json_body.parse_large_object(body, len(body)))["inputs"][0]["data"]
+    assert len(list(data.decode("x", FP32, [1_000_000]))) > 20
+
+
+@pytest.mark.parametrize("item", [b"[],", b"{},", b'"",', b"0,", b'{"data":[]},'])
+def test_many_values_outside_the_tensors_are_refused_unparsed(item):
+    body = bytearray(b'{"parameters": [' + item * 300_000 + b"this is not JSON")
+    with pytest.raises(Refusal, match="values that are not tensor numbers"):
+        run_at_once(json_body.parse_large_object(body, len(body)))
