@@ -64,6 +64,7 @@ class ScriptOutputs:
                     problem = f"{host.name} sent a file's name that is refused: {error}"
                     raise HostError(problem) from None
             self._listings[host.name] = listing
+            self._passed_over.discard(host.name)
 
     def lay_out(self, readers: Sequence[Host], generation: int) -> None:
         """Before a generation, so that every rank goes on from the same files."""
