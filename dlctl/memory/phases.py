@@ -70,7 +70,7 @@ def _metric_bytes(evaluation: EvaluationNeeds, scorers: int, duty: Duty) -> int:
     """Each task keeps its outputs and serialises them, and the first one joins everybody's."""
     own = evaluation.output_bytes // scorers
     if not duty.is_first:
-        return 3 * own
+        return 4 * own  # safetensors copies them twice while it makes its one string of bytes
     return 2 * own + evaluation.output_bytes + evaluation.joined_output_bytes
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +18,6 @@ _OF_THE_MACHINE = re.compile(
 )
 _LIKE_A_PATH = re.compile(r"[/\\~$]|\.[a-z]", re.I)
 _PLAIN_NUMBERS = (1, 16)
-_TYPE_WORDS = {"NoneType": "None", "str": "str(ing)?"}
 
 
 def try_factory(key: KeyPath, factory: Factory, call: Callable[[Factory], object]) -> None:
@@ -66,17 +67,22 @@ def _may_be_the_machine(error: BaseException) -> bool:
         return True
     if isinstance(error.__cause__ or error.__context__, OSError | ImportError):
         return True
+    if traceback.extract_tb(error.__traceback__)[-1].filename in ("<frozen os>", os.__file__):
+        return True  # a variable that is not set here
     # torch lists a function's signatures, which name devices, when it gets a wrong type.
     return not isinstance(error, TypeError) and bool(_OF_THE_MACHINE.search(str(error)))
 
 
 def _speaks_of(error: BaseException, name: str, value: Any) -> bool:
+    if "'NoneType' object" in str(error):  # often what stands in for an import that failed
+        return value is None
     items = value if isinstance(value, list) else []
     words = [re.escape(str(each)) for each in (name, value, *items)]
     if isinstance(error, TypeError):
         kinds = (type(each).__name__ for each in (value, *items))
-        words += [_TYPE_WORDS.get(kind, kind) for kind in kinds]
-        words += ["NoneType"] * (value is None) + ["sequence"] * isinstance(value, str)
+        words += ["str(ing)?" if kind == "str" else kind for kind in kinds]
+        if isinstance(value, str):  # Python and torch do not always name the type
+            words += ["sequence", "invalid combination of arguments"]
     return bool(re.search(rf"(?<!\w)({'|'.join(words)})(?!\w)", str(error), re.I))
 
 

@@ -19,6 +19,10 @@ def model(width=4, dtype="float32", weights=None, kernels="plain", **options):
         raise ValueError(f"cannot read {weights}")
     if kernels == "fast":
         import only_on_the_hosts
+    if kernels == "optional":
+        None.optional
+    if kernels == "BY_VARIABLE":
+        os.environ[kernels]
     if kernels == "flash":
         raise ValueError("kernels=flash needs a GPU")
     return torch.nn.Linear(4, width, dtype=getattr(torch, dtype), **options)
@@ -132,6 +136,8 @@ def test_a_wrong_argument_is_named(check, override, key, traces):
         ["model.args.kernels=fast"],
         ["optimizer.factory=torch.optim:OfNextYear"],
         ["model.args.kernels=flash"],
+        ["model.args.kernels=optional"],
+        ["model.args.kernels=BY_VARIABLE"],
         ["model={factory: only_on_the_hosts:build, args: {any: thing}}"],
         [f"step={own('sized', '{size: auto}')}"],
         ["optimizer.args.newer=true", "environment.requirements=[torch==99.0]"],
