@@ -40,11 +40,6 @@ class Examples:
         with contextlib.suppress(TypeError, NotImplementedError):
             self.declared_length = len(dataset) or None
 
-    def set_epoch(self, epoch: int) -> None:
-        """Tell the epoch to a data set that asks for it, as Hugging Face's streams do."""
-        if hasattr(self.source, "set_epoch"):
-            self.source.set_epoch(epoch)
-
     @property
     def indexed(self) -> bool:
         return is_indexed(self.dataset)

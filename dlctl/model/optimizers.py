@@ -49,7 +49,7 @@ def _refuse_unsupported(optimizer: torch.optim.Optimizer, config: RunConfig) -> 
     name, strategy = type(optimizer).__name__, config.strategy
     own_loop = "choose another optimizer, or run your own loop with `dlctl train script.py`"
     closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
+    if (closure and closure.default is closure.empty) or hasattr(optimizer, "second_step"):  # SAM
         raise SettingError(
             _KEY, f"{name}.step needs a closure, which dlctl does not give", own_loop
         )

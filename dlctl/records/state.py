@@ -133,7 +133,6 @@ class RunState:
                     False,
                 )
                 self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
-                self.has_unfetched_outputs = False
             case "supervisor":
                 self.term, self.supervisor = event["term"], event["pid"]
                 self.is_offline = False
@@ -156,6 +155,7 @@ class RunState:
                 self.origin = event["origin"] and Name.parse(event["origin"])
                 self.tasks = {each["task"]: TaskState.of(each) for each in event["tasks"]}
                 self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
+                self.has_unfetched_outputs = False
             case "running":
                 self.phase = "training"
             case "fault":

@@ -111,7 +111,9 @@ class Feed:
         `numbers` picks among the steps, counted from 0, where the data set lets any be skipped.
         `dealt_by` is the layout that the epoch began with, if that was another.
         """
-        self.examples.set_epoch(epoch)
+        if hasattr(self.examples.source, "set_epoch"):
+            seed_everything(self._stream_seed(epoch, -1))  # it may draw the epoch's examples
+            self.examples.source.set_epoch(epoch)
         if self.examples.indexed:
             order = self._order(epoch, dealt_by or self.layout)
             groups = self._index_groups(order, position, numbers or itertools.count())

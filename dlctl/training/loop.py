@@ -10,10 +10,10 @@ from dlctl.errors import TrainingError
 from dlctl.model.optimizers import has_modes, set_training
 from dlctl.model.randomness import derive_seed, seed_everything
 from dlctl.spec.units import counted
-from dlctl.training.checkpoints.best import Best
+from dlctl.training.checkpoints.best import Best, report_missing_metric
 from dlctl.training.checkpoints.checkpointer import Checkpointer
 from dlctl.training.early_stopping import is_out_of_patience
-from dlctl.training.exchange import anyone
+from dlctl.training.exchange import anyone, share
 from dlctl.training.means import SKIPPED
 from dlctl.training.scoring import Scorer
 from dlctl.training.strategies.base import Strategy
@@ -103,6 +103,7 @@ class Loop:
         if not has_modes(optimizer):
             yield
             return
+        self._checkpointer.after_pause(save=True)  # nothing can be saved until they are back
         with self._rescue.changing(commits=False):
             self._rescue.require_confirmation()
             set_training(optimizer, False)
@@ -115,7 +116,7 @@ class Loop:
         scores = self._scores()
         with self._rescue.changing():
             self._record("eval", scores, {})
-            self._mind_early_stopping(scores)
+            self._mind_early_stopping(scores, complete=False)
         self._best.consider(self._progress.metrics, self._progress, complete=False)
 
     def _sum_up(self, whole: bool) -> None:
@@ -138,10 +139,11 @@ class Loop:
             if whole:
                 # An evaluator's score counts once, or its delay would look like a plateau.
                 known = scores if self._scorer and self._scorer.tells_its_own else progress.metrics
+                known = known | self._logged_by_hooks()
                 trainee.schedule.after("epoch", known, "eval_loss" if self._scorer else "loss")
                 self._hooks.call("on_epoch")
                 trainee.begin_epoch(progress.epoch + 1)
-            self._mind_early_stopping(scores | means)
+            self._mind_early_stopping(scores | means, complete=bool(scores) or not self._scorer)
         self._best.consider(progress.metrics, progress, complete=True)
 
     def _scores(self) -> dict[str, float]:
@@ -166,16 +168,30 @@ class Loop:
             self._reporter.metrics(source, figures)
         if scores:
             self._hooks.call("on_eval")
-            self._trainee.schedule.after("eval", progress.metrics, "eval_loss")
+            known = progress.metrics | self._logged_by_hooks()
+            self._trainee.schedule.after("eval", known, "eval_loss")
 
-    def _mind_early_stopping(self, figures: dict[str, float]) -> None:
-        """Count these new figures, with any that hooks have logged beside them."""
-        settings, progress = self._trainee.post.config.early_stopping, self._progress
-        if not settings or self._is_over():
+    def _logged_by_hooks(self) -> dict[str, float]:
+        """Return what rank 0's hooks have logged, if a setting may act on it. It is a collective.
+
+        Each worker's hooks may log other values, and all must take the same decisions.
+        """
+        trainee, config = self._trainee, self._trainee.post.config
+        watched = getattr(config.scheduler, "metric", None)
+        if not (config.hooks and (config.early_stopping or watched)):
+            return {}
+        return share({name: self._progress.metrics[name] for name in trainee.logged_names})[0]
+
+    def _mind_early_stopping(self, figures: dict[str, float], complete: bool) -> None:
+        """Count these new figures. `complete` says that every metric has been made by now."""
+        post, progress = self._trainee.post, self._progress
+        settings = post.config.early_stopping
+        if not settings or not figures or self._is_over():
             return
+        figures = figures | self._logged_by_hooks()
         value = figures.get(settings.metric)
-        if figures and settings.metric in self._trainee.logged_names:
-            value = progress.metrics[settings.metric]
+        if complete and settings.metric not in progress.metrics | figures:
+            report_missing_metric(post, ("early_stopping",), settings.metric, progress.metrics)
         if value is not None and is_out_of_patience(settings, value, progress):
             self._trainee.context.stop()
             count = counted(progress.evaluations_since_best, "evaluation")

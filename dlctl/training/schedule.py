@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import math
 import warnings
@@ -11,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR
 
 from dlctl.errors import SettingError, did_you_mean
 from dlctl.model.factories import build, parameter_names, resolve
@@ -104,8 +102,7 @@ class Schedule:
                 problem = "needs the number of steps, and data.train has no known length"
                 raise SettingError(_KEY, problem, "set training.steps")
         warmup = math.ceil(settings.warmup * (steps or 0)) if is_share else int(settings.warmup)
-        factor = functools.partial(_rate_factor, settings.kind, warmup, steps or 0)
-        self._scheduler = LambdaLR(optimizer, lambda step: factor(step))
+        self._scheduler = _WarmupAndDecay(optimizer, settings.kind, warmup, steps or 0)
 
     def _build(
         self, factory: SchedulerFactory, optimizer: torch.optim.Optimizer, total: int | None
@@ -138,11 +135,29 @@ class Schedule:
             self._scheduler.step(metric)
 
 
-def _rate_factor(kind: str, warmup: int, total: int, step: int) -> float:
-    if step < warmup:
-        return step / warmup
-    done = (step - warmup) / max(1, total - warmup)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[kind]
+class _WarmupAndDecay:
+    """This is the built-in scheduler. Unlike LambdaLR, it takes up groups that are added later."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, kind: str, warmup: int, total: int
+    ) -> None:
+        self._optimizer, self._kind, self._warmup, self._total = optimizer, kind, warmup, total
+        self._steps = -1
+        self.step()
+
+    def step(self) -> None:
+        self._steps += 1
+        done = (self._steps - self._warmup) / max(1, self._total - self._warmup)
+        decays = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        factor = self._steps / self._warmup if self._steps < self._warmup else decays[self._kind]
+        for group in self._optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._steps = state["steps"]
 
 
 def _argument_of(scheduler: Any) -> str | None:

@@ -60,7 +60,8 @@ def test_stop_does_not_wait_for_the_launch(project):
 def test_outputs_that_cannot_be_fetched_stay_on_the_host(lab, project):
     blocker = {"factory": "fatal_hooks.py:BlocksOutputs", "args": {"path": f"{project}/runs/out"}}
     train = ["train", "--json", "--no-memory-check"]
-    hooks = f"--set=hooks=[watchers.py:Receipts, {blocker}]"
+    stopper = "{factory: watchers.py:At, args: {do: stop, rank: 0, step: 15}}"
+    hooks = f"--set=hooks=[watchers.py:Receipts, {blocker}, {stopper}]"
     outcome = lab.dlctl(*train, "run.yaml", "--run-dir=runs/out", "--hosts=h1", hooks, cwd=project)
     assert (outcome.code, outcome.json["status"]) == (4, "failed")
     assert "this fetches them: dlctl train --resume runs/out" in outcome.json["error"]["message"]
@@ -69,5 +70,5 @@ def test_outputs_that_cannot_be_fetched_stay_on_the_host(lab, project):
     (project / "runs/out/outputs").unlink()
     assert lab.dlctl(*train, "--resume=out", cwd=project).code == 0
     steps = {each.name for each in (project / "runs/out/outputs").glob("step *")}
-    assert steps == {f"step {step} on 0" for step in range(1, 21)}
+    assert steps == {f"step {step} on 0" for step in range(1, 16)}
     wait_until(lambda: not lab.agent_folders())

@@ -102,13 +102,19 @@ def test_a_schedule_free_optimizer_scores_and_saves_its_averaged_weights(warm, t
     assert_same_weights(run.weights, model)
     assert_same_weights(load_file(run.folder.best), model)
     assert run.metrics["eval_loss"] == pytest.approx(losses[1], abs=1e-5)
-    assert run.state.restarts == bool(call)
+    assert run.starts() == {None: [0], 3: [0, 2], 6: [0, 5]}[call]
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({"optimizer": "torch.optim:LBFGS"}, "LBFGS.step needs a closure"),
+        ({"optimizer.factory": "conventions.py:Sam"}, "Sam.step needs a closure"),
+        (
+            {"early_stopping.metric": "los", "early_stopping.mode": "min"}
+            | {"checkpoint.best": {"metric": "loss", "mode": "min"}},
+            "early_stopping.metric: there is no los",
+        ),
         ({"optimizer.factory": "conventions.py:Lomo"}, "fused_backward"),
         (SCHEDULE_FREE | {"strategy.kind": "parameter-averaging"}, "optimizer_state: average"),
         ({"scheduler": {"factory": "conventions.py:NeedsMore", "interval": "epoch"}}, "progress"),
@@ -171,15 +177,40 @@ def test_a_scheduler_that_is_told_the_count(warm, interval, rates):
 
 
 def scripted(*scores):
-    hook = {"factory": "conventions.py:Scripted", "args": {"scores": list(scores)}}
+    hook = {"factory": "conventions.py:ScoresOnRankZero", "args": {"scores": list(scores)}}
     changes = {"data.eval": "conventions.py:rows", "training.eval_every": 1}
     return ROWS | changes | {"hooks": [hook, "watchers.py:Diary"], "training.steps": len(scores)}
 
 
 def test_a_scheduler_that_follows_a_metric(warm):
     scheduler = {"factory": "conventions.py:FollowsAMetric", "interval": "eval", "metric": "score"}
-    run = warm.train(1, scripted(3, 2, 5) | {"scheduler": scheduler})
-    assert run.notes(0)["rates"] == pytest.approx([0.1, 0.3, 0.2])
+    run = warm.train(2, scripted(3, 2, 5) | {"scheduler": scheduler})
+    assert run.notes(0)["rates"] == run.notes(1)["rates"] == pytest.approx([0.1, 0.3, 0.2])
+
+
+def test_a_builtin_schedule_takes_up_a_group_that_a_hook_adds(warm):
+    changes = {"model": "nets.py:half_frozen", "scheduler": "linear"}
+    run = warm.train(1, changes | {"hooks": ["watchers.py:Thaw", "conventions.py:LogsGroups"]})
+    assert (run.metrics["groups"], run.metrics["rate"]) == (2, 0)
+
+
+def test_what_set_epoch_draws_is_the_same_after_a_fault(warm, tmp_path):
+    changes = RECOVERS | {"data.train": "conventions.py:Resampled"}
+    run = warm.train(2, changes | in_step("SIGKILL", 1, 4, tmp_path))
+    torch.testing.assert_close(run.weights, warm.train(2, changes).weights, rtol=0, atol=0)
+
+
+def test_a_hooks_restored_tensors_are_its_own(warm):
+    changes = {"hooks": ["conventions.py:KeepsAGenerator"]}
+    assert warm.train(1, changes, resume=warm.train(1, changes)).error is None
+
+
+def test_counters_in_an_optimizers_groups_outlive_a_new_rate(warm):
+    pytest.importorskip("schedulefree")
+    changes = SCHEDULE_FREE | {"hooks": ["conventions.py:LogsGroups"]}
+    longer = changes | {"training.epochs": 3, "optimizer.args.lr": 0.01}
+    run = warm.train(1, longer, resume=warm.train(1, changes))
+    assert (run.metrics["count"], run.metrics["rate"]) == (30, 0.01)
 
 
 @pytest.mark.parametrize("dies", [False, True])

@@ -43,7 +43,8 @@ def find_origin(
     if chosen is None:
         return None
     order = fleet.result_of(in_background(_deliver, chosen, placement, fleet, folder))
-    return order | {"resumed": is_resumed}
+    # A run that stopped itself stays stopped if it is resumed to fetch its outputs.
+    return order | {"resumed": is_resumed and not recorder.state.has_unfetched_outputs}
 
 
 def _choose(

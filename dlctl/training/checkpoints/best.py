@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from dlctl.agent.checkpoints import BEST, Name
-from dlctl.errors import SettingError, did_you_mean
+from dlctl.errors import KeyPath, SettingError, did_you_mean
 from dlctl.model.safetensors_files import write_tensors
 from dlctl.training.post import Post
 from dlctl.training.progress import Progress
@@ -32,8 +32,8 @@ class Best:
         if not (settings := self._settings):
             return
         value = metrics.get(settings.metric)
-        if value is None and complete:
-            self._complain(settings.metric, metrics)
+        if value is None and complete and self._post.config.checkpoint.best:
+            report_missing_metric(self._post, ("checkpoint", "best"), settings.metric, metrics)
         if value is not None and math.isfinite(value) and settings.beats(value, self._value):
             self._value, weights = value, weights_of(self._model)
             self._post.vault.write(
@@ -46,10 +46,13 @@ class Best:
             )
             self._post.vault.wait()  # a restart would not score these weights again
 
-    def _complain(self, metric: str, metrics: Mapping[str, float]) -> None:
-        hint = did_you_mean(metric, metrics) or f"the run has {', '.join(metrics)}"
-        key = ("checkpoint", "best") if self._post.config.checkpoint.best else ("early_stopping",)
-        error = SettingError((*key, "metric"), f"there is no {metric}", hint)
-        if not self._post.config.hooks:
-            raise error
-        self._post.reporter.once("warning", text=f"{error.message} so far; {hint}")
+
+def report_missing_metric(
+    post: Post, section: KeyPath, metric: str, metrics: Mapping[str, float]
+) -> None:
+    """Refuse a setting that names no metric of the run. If a hook may yet log it, only warn."""
+    hint = did_you_mean(metric, metrics) or f"the run has {', '.join(metrics)}"
+    error = SettingError((*section, "metric"), f"there is no {metric}", hint)
+    if not post.config.hooks:
+        raise error
+    post.reporter.once("warning", text=f"{error.message} so far; {hint}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ def placed(state: Any, flags: Sequence[bool] | None, device: torch.device) -> An
     """
     state = unpack(pack(state))
     on_device = iter(flags or [each.is_floating_point() for each in tensors_in(state)])
-    return map_tensors(state, lambda each: each.to(device) if next(on_device) else each)
+    # Each gets its own storage, as torch.save and Generator.set_state need.
+    return map_tensors(state, lambda each: each.to(device if next(on_device) else "cpu", copy=True))
 
 
 def extra_states(model: nn.Module) -> dict[str, Any]:
@@ -117,6 +119,16 @@ def restore_groups(
     for then in saved[len(own) :]:
         with contextlib.suppress(ValueError):  # changed code has them in a group already
             optimizer.add_param_group(then | {"params": [parameters[n] for n in then["params"]]})
+
+
+def restore_counters(optimizer: torch.optim.Optimizer, saved: list[dict[str, Any]]) -> None:
+    """Restore the state that some optimizers keep in their groups, beside their arguments."""
+    arguments = inspect.signature(type(optimizer)).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in arguments.values()):
+        return  # any key may be an argument
+    counters = getattr(optimizer, "defaults", {}).keys() - arguments.keys() - {"lr", "fused"}
+    for group, then in zip(optimizer.param_groups, saved, strict=False):
+        group.update({key: then[key] for key in counters & then.keys()})
 
 
 def _names_by_number(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[int, str]:

@@ -72,6 +72,8 @@ class WorkerState:
         if saved and not contents.restore_optimizer(learner.optimizer, self._model, saved):
             text = f"the checkpoint's optimizer is {saved[0]['kind']}, so this one starts anew"
             trainee.post.reporter.once("warning", text=text)
+        elif saved:
+            contents.restore_counters(learner.optimizer, course["groups"])
         if own:
             flags = own.get("hooks_on_device")
             trainee.hooks.restore(contents.placed(own["hooks"], flags, self._device))

@@ -136,3 +136,43 @@ def hugging_faces_linear(optimizer, num_warmup_steps, num_training_steps):
         return min(step / num_warmup_steps, decay)
 
     return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+class Resampled(ByEpoch):
+    def set_epoch(self, epoch):
+        self.chosen = torch.randint(32, (16,))
+
+    def __getitem__(self, index):
+        return rows(32)[getattr(self, "chosen", range(16))[index]]
+
+
+class ScoresOnRankZero(Scripted):
+    def on_eval(self, context):
+        if context.rank == 0:
+            super().on_eval(context)
+
+
+class KeepsAGenerator:
+    def __init__(self):
+        self.generator, self.counts = torch.Generator(), [torch.zeros(1), torch.zeros(1).long()]
+
+    def on_end(self, context):
+        torch.save(self.counts, context.output_dir / "counts.pt")
+
+    def state_dict(self):
+        return {"counts": self.counts, "generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.counts = state["counts"]
+        self.generator.set_state(state["generator"])
+
+
+class LogsGroups:
+    def on_end(self, context):
+        groups = context.optimizer.param_groups
+        context.log(count=groups[-1].get("k", 0), rate=groups[-1]["lr"], groups=len(groups))
+
+
+class Sam(torch.optim.SGD):
+    def second_step(self):
+        pass
