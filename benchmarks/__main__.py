@@ -11,7 +11,7 @@ NAMES = [
     *("faults.recovery", "faults.checkpoint_cost", "faults.chaos"),
     *("memory.accuracy", "memory.split", "memory.process", "memory.planner"),
     *("memory.published", "memory.scale"),
-    *("serving.throughput", "serving.endurance"),
+    *("serving.throughput", "serving.endurance", "serving.large_requests"),
 ]
 
 

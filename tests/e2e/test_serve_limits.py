@@ -54,7 +54,7 @@ def reply_from(connection):
         ([700_000, 5], [0] * 3_500_000, 413, "once its numbers are decoded"),
         ([1, 5], [0] * 3_500_000, 400, "has 3500000 values"),
         ([1, 5], [[]] * 2_000_000, 400, "neither flat nor nested"),
-        ([1, 5], [{}] * 2_000_000, 413, "not tensor numbers"),
+        ([1, 5], [{}] * 2_000_000, 413, "besides its tensors' numbers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -64,8 +64,8 @@ def test_a_large_array_is_decoded_in_many_steps():
     assert len(list(data.decode("x", FP32, [1_000_000]))) > 20
 
 
-@pytest.mark.parametrize("item", [b"[],", b"{},", b'"",', b"0,", b'{"data":[]},'])
-def test_many_values_outside_the_tensors_are_refused_unparsed(item):
+@pytest.mark.parametrize("item", [b"[],", b"{},", b'"",', b"0,", b'{"data":[]},', b"1" * 30])
+def test_much_json_outside_the_tensors_is_refused_unparsed(item):
     body = bytearray(b'{"parameters": [' + item * 300_000 + b"this is not JSON")
-    with pytest.raises(Refusal, match="values that are not tensor numbers"):
+    with pytest.raises(Refusal, match="besides its tensors' numbers"):
         run_at_once(json_body.parse_large_object(body, len(body)))

@@ -19,11 +19,15 @@ from dlctl.serving.http.datatypes import Datatype, badly_nested, packed, wrong_c
 from dlctl.serving.http.refusal import Refusal
 from dlctl.serving.http.steps import Steps
 from dlctl.serving.tensors import Bytes
+from dlctl.spec.units import format_size
 
 AT_ONCE_BYTES = 1 << 18
 """JSON up to this size is parsed in one call."""
 _PIECE_BYTES, _SCAN_BYTES = 1 << 16, 1 << 20
-_MOST_ARRAYS, _MOST_OTHER_VALUES = 1000, 250_000
+_MOST_ARRAYS = 1000
+_MOST_OTHER_VALUES, _MOST_OTHER_BYTES = 250_000, 8 << 20
+"""Limits on all but the number arrays, since that part is parsed in one call."""
+_WHITESPACE = b" \t\r\n"
 # This cannot match inside a string, where the second quote would follow a backslash.
 _DATA_KEY, _LONGEST_KEY = re.compile(rb'"data"\s{0,64}:\s{0,64}\['), 136
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
@@ -87,24 +91,41 @@ def parse_large_object(body: bytearray, end: int) -> Steps[Message]:
     """Parse `body[:end]`, leaving each input's array of numbers as a NumberArray."""
     arrays: dict[str, NumberArray] = {}
     parts: list[Bytes] = []
-    position = 0
-    for array in (yield from _find_arrays(body, end)):
-        arrays[placeholder := secrets.token_hex()] = array
-        parts += [memoryview(body)[position : array.start], b'"%b"' % placeholder.encode()]
-        position = array.end
-    rest, values = b"".join([*parts, memoryview(body)[position:end]]), 0
-    for start in range(0, len(rest), _SCAN_BYTES):
-        values += sum(rest.count(mark, start, start + _SCAN_BYTES) for mark in b",[{")
-        if values > _MOST_OTHER_VALUES:
-            problem = f"the JSON has over {_MOST_OTHER_VALUES:,} values that are not tensor numbers"
-            raise Refusal(f"{problem}; send fewer rows, or send them as binary", 413)
-        yield
-    document = parse_object(rest)
+    position = values = size = 0
+    end = yield from _end_of_content(body, end)
+    for array in [*(yield from _find_arrays(body, end)), None]:
+        stop = array.start if array else end
+        if (size := size + stop - position) > _MOST_OTHER_BYTES:
+            raise _too_much(format_size(_MOST_OTHER_BYTES))
+        for mark in b",[{":
+            if (values := values + body.count(mark, position, stop)) > _MOST_OTHER_VALUES:
+                raise _too_much(f"{_MOST_OTHER_VALUES:,} values")
+            yield
+        parts.append(memoryview(body)[position:stop])
+        if array:
+            arrays[placeholder := secrets.token_hex()] = array
+            parts.append(b'"%b"' % placeholder.encode())
+            position = array.end
+    document = parse_object(b"".join(parts))
     entries = document.get("inputs")
     for entry in entries if type(entries) is list else ():
         if type(entry) is dict and type(data := entry.get("data")) is str:
             entry["data"] = arrays.get(data, data)
     return document
+
+
+def _too_much(limit: str) -> Refusal:
+    problem = f"the JSON has over {limit} besides its tensors' numbers"
+    return Refusal(f"{problem}; send fewer rows, or send them as binary", 413)
+
+
+def _end_of_content(body: bytearray, end: int) -> Steps[int]:
+    """Return where the whitespace at the end begins."""
+    while end and body[end - 1] in _WHITESPACE:
+        start = max(0, end - _SCAN_BYTES)
+        end = start + len(body[start:end].rstrip(_WHITESPACE))
+        yield
+    return end
 
 
 def _find_arrays(body: bytearray, end: int) -> Steps[list[NumberArray]]:
@@ -126,7 +147,7 @@ def _find_arrays(body: bytearray, end: int) -> Steps[list[NumberArray]]:
 
 
 def _has_empty_place(piece: bytes) -> bool:
-    tight = b",%b," % piece.translate(None, b" \t\r\n")
+    tight = b",%b," % piece.translate(None, _WHITESPACE)
     return any(pair in tight for pair in (b"[,", b",]", b"[]"))
 
 
