@@ -59,6 +59,14 @@ def test_a_refusal_is_exit_3_with_the_report_as_json_and_in_python(folder):
     assert package.memory_report(folder / "run.yaml", **options).to_json() == done.json
 
 
+def test_a_dry_run_names_a_missing_argument_and_its_line(folder):
+    (folder / "data.py").write_text("import only_on_the_hosts\ndef rows(count): ...")
+    (folder / "run.yaml").write_text(RUN_FILE + "data: {train: data.py:rows}")
+    done = dlctl("train", folder / "run.yaml", "--dry-run", cwd=folder.parent)
+    assert done.code == 2, done
+    assert "run.yaml:6: data.train: cannot call data.py:rows: missing" in done.stderr
+
+
 def test_a_wrong_pattern_is_exit_2_with_its_line(folder):
     (folder / "run.yaml").write_text(RUN_FILE.replace("{}", '{"3.7": none}'))
     done = report(folder)

@@ -44,6 +44,11 @@ def train(*settings, run_dir="run"):
     return ["train", "run.yaml", "--json", "--run-dir", run_dir, *(f"--set={s}" for s in settings)]
 
 
+def is_on_a_host(lab, text):
+    files = (path for path in lab.folder.rglob("*") if path.is_file())
+    return any(p.stat().st_size == len(text) and p.read_bytes() == text.encode() for p in files)
+
+
 def test_a_run_trains_within_its_budget_by_the_auto_plan(folder):
     large = ["training.batch_size=16384", "data.train.args.count=16384", "training.steps=2"]
     # Importing a CUDA build of torch takes far more RAM than importing a CPU build.
@@ -75,13 +80,22 @@ def test_data_that_only_the_host_has_is_traced_there_and_refused_before_any_task
     assert not events_of(folder / "run", "started")
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-memory-check"], ["--dry-run"]])
+@pytest.mark.parametrize("flags", [[], ["--no-memory-check"]])
 def test_a_wrong_argument_is_told_with_its_line_before_anything_is_shipped(folder, lab, flags):
     (folder / "run.yaml").write_text(RUN_FILE.replace("SGD}", "SGD, args: {lr: abc}}"))
     (folder / "never-shipped.txt").write_text(marker := f"only in {folder} {flags}")
     done = lab.dlctl(*train("cluster.jobs.worker=[h1]"), *flags, cwd=folder)
     assert done.code == 2, done
     assert "run.yaml:4: optimizer.args.lr: torch.optim:SGD does not accept 'abc'" in done.stderr
-    files = (path for path in lab.folder.rglob("*") if path.is_file())
-    sized = (path for path in files if path.stat().st_size == len(marker))
-    assert marker.encode() not in [path.read_bytes() for path in sized]
+    assert not is_on_a_host(lab, marker)
+
+
+def test_evaluation_data_that_only_the_host_has_is_traced_there(folder, lab):
+    settings = ["data.eval=model.py:data_on_host", "cluster.jobs.worker=[h1]"]
+    settings.append(f"cluster.hosts.h1.variables.IMAGES={folder / 'model.py'}")
+    (folder / "shipped.txt").write_text(marker := f"only in {folder}")
+    done = lab.dlctl(*train(*settings), cwd=folder)
+    assert (done.code, done.json["warnings"]) == (0, []), done
+    [event] = events_of(folder / "run", "memory")
+    assert "traced on h1, because data.eval cannot be built here" in event["report"]["assumptions"]
+    assert is_on_a_host(lab, marker)
