@@ -17,6 +17,8 @@ def left_out_hints(message: str, selection: Selection) -> list[str]:
                     f"{name} was not shipped: {selection.left_out[name]}",
                     _remedy(name, selection),
                 ]
+    if "No module named" in message:
+        return ["to have it installed on the hosts, add its package to environment.requirements"]
     return []
 
 

@@ -90,7 +90,7 @@ class Post:
         with self.pulse.waiting():
             self.replicas.finish()
         self.reporter.finished()
-        self.server.close()
+        # The server goes with the process: destroying a gloo group can deadlock in torch 2.6.
         self.rescue.let_go()
 
     def _may_wait_on_nccl(self) -> bool:

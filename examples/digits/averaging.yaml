@@ -25,3 +25,6 @@ training:
   epochs: 10
 
 stats: true                     # report.html then shows single steps, and trace.json is written
+
+environment:
+  requirements: [scikit-learn]

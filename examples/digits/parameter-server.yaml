@@ -29,3 +29,6 @@ strategy:
 training:
   batch_size: 16
   epochs: 8
+
+environment:
+  requirements: [scikit-learn]

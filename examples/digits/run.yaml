@@ -21,3 +21,6 @@ scheduler:
 training:
   batch_size: 16
   epochs: 8
+
+environment:
+  requirements: [scikit-learn]

@@ -27,3 +27,6 @@ training:
   clip_norm: 1
   eval_every: 10
   eval_steps: 4
+
+environment:
+  requirements: [transformers]

@@ -62,7 +62,8 @@ memory.measure("vit-base", "cpu")
 
 
 def test_the_gpu_tests_and_the_benchmarks_need_only_torch_and_the_wheels():
-    present = with_dependencies([*wheels.requirements(), "torch"], {"dlctl"})
+    # conda's torch needs optree, and says so only in conda's own metadata.
+    present = with_dependencies([*wheels.requirements(), "torch"], {"dlctl", "optree"})
     absent = [
         module
         for module, packages in metadata.packages_distributions().items()

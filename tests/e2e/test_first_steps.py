@@ -45,7 +45,7 @@ def test_installed_from_a_wheel_init_and_train_in_a_terminal(tmp_path):
     shutil.rmtree(source)
 
     # The new environment borrows this one's libraries, but not its link to the checkout.
-    venv.create(tmp_path / "env")
+    venv.create(tmp_path / "env", symlinks=True)  # a copy would not find conda's libraries
     python, installed = tmp_path / "env/bin/python", tmp_path / "env/bin/dlctl"
     [wheel], [libraries] = tmp_path.glob("*.whl"), tmp_path.glob("env/lib/*/site-packages")
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel]

@@ -141,7 +141,7 @@ def test_a_pin_replaces_a_modules_torch_that_cannot_use_the_gpus(own_lab, set_up
         "train",
         "a.py",
         "--hosts=h1",
-        "--set=environment.requirements=[torch>=2.6,torch<2.13]",
+        "--set=environment.requirements=[torch>=2.10,torch<2.11]",
     ]
     absent = own_lab.dlctl(*train, "--set=cluster.defaults.devices=[cuda:1]", cwd=folder)
     assert ("h1 has no cuda:1" in absent.stderr, "installing" in absent.stdout) == (True, False)

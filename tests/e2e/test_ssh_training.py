@@ -9,6 +9,8 @@ import venv
 import pytest
 from safetensors.torch import load_file
 
+from dlctl.hosts.selection import Selection
+from dlctl.launch.left_out import left_out_hints
 from dlctl.spec.run import RunConfig
 from tests.support import command, wait_until
 from tests.support.command import events_of
@@ -110,6 +112,11 @@ def test_a_file_that_was_left_out_is_said_to_be(lab, project):
     outcome = lab.dlctl(*TRAIN, "--hosts", "h1", *changes, cwd=project)
     assert outcome.code == 1
     assert "private was not shipped: .gitignore ignores it" in outcome.stderr
+
+
+def test_a_package_that_a_host_lacks_gets_the_setting_that_installs_it():
+    [hint] = left_out_hints("ModuleNotFoundError: No module named 'sklearn'", Selection())
+    assert "environment.requirements" in hint
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])

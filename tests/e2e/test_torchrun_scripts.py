@@ -65,7 +65,7 @@ def test_a_script_gets_what_torchrun_gives_it(lab, folder, under_torchrun):
         "OMP_",
     )
     wanted = {n: value for n, value in theirs["variables"].items() if n.startswith(prefixes)}
-    del wanted["TORCHELASTIC_SIGNALS_TO_HANDLE"]  # its agent's own
+    wanted.pop("TORCHELASTIC_SIGNALS_TO_HANDLE", None)  # its agent's own, in newer releases
     own = ("MASTER_", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_", "TORCHELASTIC_USE_AGENT")
     assert wanted.keys() - ours["variables"].keys() == set()
     assert {
