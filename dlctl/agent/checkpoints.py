@@ -86,7 +86,8 @@ def write_label(path: Path, label: Message) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        for each in path.parent.glob(f".{path.name}.*.partial"):  # a killed writer's too
+            each.unlink(missing_ok=True)
 
 
 def damage_of(folder: Path, checkpoint: str, part: str) -> str | None:

@@ -17,7 +17,8 @@ from tests.support import ROOT
 from tests.support.wheels import write_wheel
 
 
-def test_only_what_the_machine_lacks_is_installed_and_never_torch(tmp_path):
+def test_only_what_the_machine_lacks_is_installed_and_never_torch(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)  # a machine's own may constrain torch
     folder, target = tmp_path / "wheels", tmp_path / "target"
     write_wheel(folder, "small", "1", {"small.py": ""}, needs=["numpy", "torch"])
     write_wheel(folder, "greedy", "1", {"greedy.py": ""}, needs=["torch<2"])

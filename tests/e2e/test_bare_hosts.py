@@ -5,6 +5,7 @@ import venv
 from importlib import metadata
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
@@ -95,7 +96,7 @@ def test_differing_torch_versions_are_caught_before_launch(own_lab, tmp_path):
     other = f"--set=cluster.hosts.h2.variables.PYTHONPATH={old.parent}"
     outcome = own_lab.dlctl("train", "a.py", "--hosts=h1,h2", other, cwd=folder)
     assert (outcome.code, "began" in outcome.stdout) == (4, False)
-    assert f"{metadata.version('torch')} on h1; 2.4.1+cu121 on h2" in outcome.stderr
+    assert f"{torch.__version__} on h1; 2.4.1+cu121 on h2" in outcome.stderr
 
 
 def test_hosts_are_asked_for_the_versions_that_dlctl_itself_needs():

@@ -24,6 +24,8 @@ def write_wheel(folder, name, version, files, needs=()):
 def write_libraries(folder):
     """Each of these wheels is a link to the tests' own libraries, as torch's is large."""
     for name in LIBRARIES:
-        write_wheel(
-            folder, name, metadata.version(name), {f"{name}.pth": sysconfig.get_path("purelib")}
-        )
+        real, files = metadata.distribution(name), {f"{name}.pth": sysconfig.get_path("purelib")}
+        if name == "torch":  # newer releases find their own gloo by an entry point
+            entry_points = real.read_text("entry_points.txt") or ""
+            files[f"torch-{real.version}.dist-info/entry_points.txt"] = entry_points
+        write_wheel(folder, name, real.version, files)

@@ -161,8 +161,10 @@ class Archive:
                 self.best, name = value, checkpoints.Name.parse(copy.checkpoint.partition("-")[2])
                 best = {"metric": wanted.metric, "value": value, "step": name and name.step}
                 self._tell({"type": "best", **best, "metrics": copy.label.get("metrics", {})})
-            connection = self._fleet.hosts[copy.place].connection
-            connection.ask("remove_checkpoints", names=[copy.checkpoint])
+            # Until the events have its score, a new supervisor would need this copy to learn it.
+            if not wanted.beats(value, self._state.best_of(wanted.metric)):
+                connection = self._fleet.hosts[copy.place].connection
+                connection.ask("remove_checkpoints", names=[copy.checkpoint])
 
     def _download(self, copy: Copy, destination: Path, cancelled: threading.Event | None) -> bool:
         if copy.place == HERE:
