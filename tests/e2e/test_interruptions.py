@@ -1,7 +1,5 @@
 """What is kept, and what is said, when a run is cut short while it starts or ends."""
 
-import os
-import signal
 
 import psutil
 
@@ -10,7 +8,7 @@ from tests.support import command, wait_until
 TRAIN = ["train", "run.yaml", "--json", "--no-memory-check", "--run-dir=out"]
 
 
-def slow_to_import(project):
+def slow_to_import(project, then="time.sleep(600)"):
     """Returns flags that hold a launch up, and a function that waits for the process that does."""
     folder, mark = project.parent / "site", project.parent / "importing"
     folder.mkdir()
@@ -18,7 +16,7 @@ def slow_to_import(project):
         "import os, sys, time\n"
         "if 'torch' in sys.argv:\n"
         f"    open({str(mark)!r}, 'w').write(str(os.getpid()))\n"
-        "    time.sleep(600)\n"
+        f"    {then}\n"
     )
     return [f"--env=PYTHONPATH={folder}"], lambda: int(
         wait_until(lambda: mark.exists() and mark.read_text())
@@ -40,10 +38,8 @@ def test_a_launcher_that_is_killed_before_any_task_starts(project):
 
 
 def test_a_host_that_kills_the_import_of_torch_is_not_told_to_repair_it(project):
-    flags, importing = slow_to_import(project)
-    launcher = command.start(*TRAIN, *flags, cwd=project)
-    os.kill(importing(), signal.SIGKILL)
-    outcome = command.finish(launcher)
+    flags, _ = slow_to_import(project, then="os.kill(os.getpid(), 9)")
+    outcome = command.dlctl(*TRAIN, *flags, cwd=project)
     assert outcome.code == 4
     assert "killed by SIGKILL" in outcome.stderr and "repair" not in outcome.stderr
 
