@@ -5,8 +5,8 @@ INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 OLDEST := $(abspath $(VENV))/oldest-torch
 FAST_TESTS := tests/spec tests/records tests/model tests/launch/test_supervisor.py \
-	tests/serving/test_batcher.py tests/training/test_order.py tests/training/test_equivalence.py
-OLDEST_TORCH_TESTS := tests/server tests/memory/test_report.py \
+	tests/serving/test_batcher.py tests/data/test_sampler.py tests/training/test_equivalence.py
+OLDEST_TORCH_TESTS := tests/distributed tests/memory/test_report.py \
 	tests/serving/test_parallel_inference.py tests/training/test_equivalence.py \
 	tests/training/test_averaging.py tests/training/test_parameter_server.py \
 	tests/training/test_recovery.py

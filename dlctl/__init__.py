@@ -7,8 +7,8 @@ __version__ = "0.1.0"
 
 # Each name is imported when first used, so that only those that need torch pay for it.
 _HOMES = {
-    "CacheMode": "dlctl.spec.cache",
-    "ClusterConfig": "dlctl.spec.cluster",
+    "CacheMode": "dlctl.spec.run.activations",
+    "ClusterConfig": "dlctl.spec.cluster.config",
     "DlctlError": "dlctl.errors",
     "DoesNotFitError": "dlctl.errors",
     "Hook": "dlctl.training.hooks",
@@ -21,19 +21,20 @@ _HOMES = {
     "QueueFullError": "dlctl.errors",
     "RequirementError": "dlctl.errors",
     "RunResult": "dlctl.records.result",
-    "Server": "dlctl.server",
-    "ServerDef": "dlctl.spec.cluster",
+    "Server": "dlctl.distributed",
+    "ServerDef": "dlctl.spec.cluster.config",
     "SpecError": "dlctl.errors",
     "StoppedError": "dlctl.errors",
     "TrainingError": "dlctl.errors",
     "UnavailableError": "dlctl.errors",
-    "memory_report": "dlctl.launch.memory_report",
-    "set_cache_mode": "dlctl.model.cache",
-    "train": "dlctl.launch.train",
+    "memory_report": "dlctl.memory.api",
+    "set_cache_mode": "dlctl.model.activations.policy",
+    "train": "dlctl.launch.api",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from dlctl.distributed import Server as Server
     from dlctl.errors import DlctlError as DlctlError
     from dlctl.errors import DoesNotFitError as DoesNotFitError
     from dlctl.errors import HostError as HostError
@@ -44,16 +45,15 @@ if TYPE_CHECKING:
     from dlctl.errors import StoppedError as StoppedError
     from dlctl.errors import TrainingError as TrainingError
     from dlctl.errors import UnavailableError as UnavailableError
-    from dlctl.launch.memory_report import memory_report as memory_report
-    from dlctl.launch.train import train as train
+    from dlctl.launch.api import train as train
+    from dlctl.memory.api import memory_report as memory_report
     from dlctl.memory.report import MemoryReport as MemoryReport
-    from dlctl.model.cache import set_cache_mode as set_cache_mode
+    from dlctl.model.activations.policy import set_cache_mode as set_cache_mode
     from dlctl.records.result import RunResult as RunResult
-    from dlctl.server import Server as Server
     from dlctl.serving.parallel_inference import ParallelInference as ParallelInference
-    from dlctl.spec.cache import CacheMode as CacheMode
-    from dlctl.spec.cluster import ClusterConfig as ClusterConfig
-    from dlctl.spec.cluster import ServerDef as ServerDef
+    from dlctl.spec.cluster.config import ClusterConfig as ClusterConfig
+    from dlctl.spec.cluster.config import ServerDef as ServerDef
+    from dlctl.spec.run.activations import CacheMode as CacheMode
     from dlctl.training.hooks import Hook as Hook
     from dlctl.training.hooks import HookContext as HookContext
     from dlctl.training.strategies.parameter_server.trainer import (

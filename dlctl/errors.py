@@ -80,7 +80,7 @@ class SpecError(DlctlError):
 
     def __init__(self, message: str, *hints: str, **details: Any) -> None:
         # These messages quote the input, which may be megabytes long.
-        super().__init__(_shortened(message), *map(_shortened, hints), **details)
+        super().__init__(_truncate(message), *map(_truncate, hints), **details)
 
 
 class SettingError(SpecError):
@@ -120,7 +120,7 @@ class StoppedError(DlctlError):
     signal_number: int | None = None
 
     @classmethod
-    def by(cls, number: int) -> StoppedError:
+    def from_signal(cls, number: int) -> StoppedError:
         error = cls(f"stopped by {signal.Signals(number).name}")
         error.exit_code, error.signal_number = 128 + number, number
         return error
@@ -153,7 +153,7 @@ def error_from_record(record: dict[str, Any]) -> DlctlError:
     return error
 
 
-def together(errors: Sequence[Error]) -> Error:
+def combine_errors(errors: Sequence[Error]) -> Error:
     """The first error, carrying the rest, so that one attempt shows all there is to mend."""
     first, *rest = errors
     for other in rest:
@@ -162,7 +162,7 @@ def together(errors: Sequence[Error]) -> Error:
     return first
 
 
-def _shortened(text: str) -> str:
+def _truncate(text: str) -> str:
     return f"{text[:1000]} ... {text[-1000:]}" if text and len(text) > 4000 else text
 
 

@@ -14,9 +14,9 @@ import typer
 
 import dlctl
 from dlctl.cli.app import app
-from dlctl.spec.cluster import ClusterConfig
-from dlctl.spec.run import RunConfig
-from dlctl.spec.yaml_text import load_yaml
+from dlctl.spec.cluster.config import ClusterConfig
+from dlctl.spec.parse.yaml_io import load_yaml
+from dlctl.spec.run.config import RunConfig
 from tests.support import ROOT
 from tests.support.project import nets, sets
 from tests.support.sshd import free_port

@@ -9,9 +9,9 @@ import typer
 import dlctl
 from dlctl.cli.app import app
 from dlctl.errors import DlctlError
-from dlctl.launch.survey import Survey
-from dlctl.spec.run import RunConfig
-from dlctl.spec.script import ScriptSettings
+from dlctl.hosts.cluster_check import ClusterCheck
+from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import ScriptSettings
 from tests.support import ROOT, command
 
 MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
@@ -87,7 +87,7 @@ def json_keys(project):
         ("clean", "run.yaml", "--json"),
     ):
         yield from keys(f"json {name}", command.dlctl(name, *words, cwd=project).json)
-    yield from keys("json cluster", Survey({}, {("a", "b"): 1}).to_json())
+    yield from keys("json cluster", ClusterCheck({}, {("a", "b"): 1}).to_json())
 
 
 def public_names(project):

@@ -15,8 +15,8 @@ import torch
 from benchmarks.figures import Targets
 from benchmarks.gpu.cases import cases, run_file
 from benchmarks.gpu.parts import exit_with
-from dlctl.memory.demand import CUDA_HEADROOM
-from tests.memory.asking import report_of
+from dlctl.memory.accounting import CUDA_HEADROOM
+from tests.memory.reports import report_of
 
 MIB = 1 << 20
 LIMITS = {"allocated": 0.03, "reserved": CUDA_HEADROOM}

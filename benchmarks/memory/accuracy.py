@@ -8,10 +8,10 @@ import torchinfo
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from dlctl.model.cache import apply_cache_settings
-from dlctl.spec.cache import CacheSettings
-from tests.memory.allocator_truth import inference_step, training_step, true_peak
-from tests.memory.asking import report_of, settings_of
+from dlctl.model.activations.policy import apply_cache_settings
+from dlctl.spec.run.activations import CacheSettings
+from tests.memory.reference_steps import inference_step, training_step, true_peak
+from tests.memory.reports import report_of, settings_of
 from tests.memory.zoo import CASES
 
 COLUMNS = ["training", "inference", "mixed cache", "MemTracker", "torchinfo"]

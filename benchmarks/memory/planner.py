@@ -10,13 +10,13 @@ import torch
 from torch.utils.checkpoint import checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
-from dlctl.memory.planner import Attempt, Planner
-from dlctl.memory.source import TraceSource
-from dlctl.model.cache import apply_cache_settings
-from dlctl.spec.cache import CacheSettings
-from dlctl.spec.run import RunConfig
-from tests.memory.allocator_truth import training_step, true_peak
-from tests.memory.asking import settings_of
+from dlctl.memory.planner.search import Planner, TracedPlan
+from dlctl.memory.trace.source import TraceSource
+from dlctl.model.activations.policy import apply_cache_settings
+from dlctl.spec.run.activations import CacheSettings
+from dlctl.spec.run.config import RunConfig
+from tests.memory.reference_steps import training_step, true_peak
+from tests.memory.reports import settings_of
 from tests.memory.zoo import CASES
 
 MODELS = ["deep mlp", "encoder stack", "resnet-18", "bottleneck resnet", "mobilenet", "conv1d"]
@@ -54,7 +54,7 @@ def planner_for(name):
     def trace(cache, **options):
         return source.trace(config.training.batch_size, cache, **options)
 
-    return Planner(source.tracer.model, trace, Attempt(CacheSettings(), source.first), "cpu")
+    return Planner(source.tracer.model, trace, TracedPlan(CacheSettings(), source.first), "cpu")
 
 
 def compare(name, segments=SEGMENTS):

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dlctl.memory.demand import CPU_HEADROOM
+from dlctl.memory.accounting import CPU_HEADROOM
 from tests.memory import zoo
 
 MIB = 1 << 20

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.memory.asking import report_of
+from tests.memory.reports import report_of
 
 MIB = 1 << 20
 

@@ -4,7 +4,7 @@ import sys
 
 from torch import nn
 
-from tests.memory.asking import NUMBERS, report_of
+from tests.memory.reports import NUMBERS, report_of
 
 SCALARS = 64  # of losses, counts and step numbers, which the sums below leave out
 WIDE, WIDE_HEAD = 4 * (1001 * 2000 + 2001 * 10), 4 * 2001 * 10

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .probe import machine
+from .probe.hardware import machine_id
 
 REFUSALS = ("connection refused", "connection reset by peer")
 _SILENT_SECONDS, _BLOCK_BYTES = 30, 1 << 18
@@ -41,7 +41,7 @@ def describe() -> dict[str, Any]:
         namespace = os.readlink("/proc/self/ns/net")
     ssh = os.environ.get("SSH_CONNECTION", "").split()
     return {
-        "stack": f"{machine()} {namespace}",
+        "stack": f"{machine_id()} {namespace}",
         "ssh_address": ssh[2] if len(ssh) == 4 else None,
         "interfaces": list(interfaces()),
     }

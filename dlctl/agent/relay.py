@@ -13,10 +13,10 @@ import sys
 import threading
 from pathlib import Path
 
-from .folders import LOCK, PRECIOUS, SOCKET, agents_folder
-from .frames import encode
-from .leftovers import clear
-from .workplace import salvage
+from ..protocol.frames import encode_frame
+from ..protocol.paths import LOCK, PERSISTENT_DIRS, SOCKET, agents_folder
+from .cleanup import clear
+from .storage.script_workdir import preserve_workdir
 
 
 def main(name: str, create: bool, task_socket: str | None) -> None:
@@ -33,9 +33,9 @@ def main(name: str, create: bool, task_socket: str | None) -> None:
         agent.connect(task_socket or SOCKET)
     except OSError as error:
         is_gone = not create and isinstance(error, FileNotFoundError | ConnectionRefusedError)
-        os.write(1, encode({"gone" if is_gone else "refused": f"{folder}: {error.strerror}"}))
+        os.write(1, encode_frame({"gone" if is_gone else "refused": f"{folder}: {error.strerror}"}))
         sys.exit(1)
-    os.write(1, encode({"attached": True}))
+    os.write(1, encode_frame({"attached": True}))
     threading.Thread(target=_carry_to, args=(agent,), daemon=True).start()
     with contextlib.suppress(OSError):
         while data := agent.recv(1 << 16):
@@ -60,8 +60,8 @@ def _start_agent(folder: Path) -> None:
             return
         except OSError:
             pass  # some network file systems have no locks
-        salvage(folder)
-        clear(Path(), (*PRECIOUS, LOCK))  # what one left that went down with its host
+        preserve_workdir(folder)
+        clear(Path(), (*PERSISTENT_DIRS, LOCK))  # what one left that went down with its host
         listener.bind(SOCKET)
         listener.listen()
         if os.fork():
@@ -72,7 +72,7 @@ def _start_agent(folder: Path) -> None:
             nothing = os.open(os.devnull, os.O_RDWR)
             for descriptor in (0, 1, 2):
                 os.dup2(nothing, descriptor)
-            from .service import Agent
+            from .daemon import Agent
 
             Agent(listener).serve()
         finally:

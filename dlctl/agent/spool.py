@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from .frames import Message
+from ..protocol.frames import JsonObject
 
 WINDOW_BYTES = 1 << 18
 """How far the tasks, and the channel, may run ahead of what the launcher has handled."""
@@ -68,7 +68,7 @@ class Spool:
                 self._saved = self._discarded = start
                 self._save()
 
-    def append(self, record: Message) -> None:
+    def append(self, record: JsonObject) -> None:
         with self._changed:
             if record["type"] == "output":
                 self._save()

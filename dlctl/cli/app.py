@@ -11,14 +11,14 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import dlctl
-from dlctl.cli import github
 from dlctl.cli.attach import attach
 from dlctl.cli.clean import clean
 from dlctl.cli.cluster import cluster
 from dlctl.cli.init import init
 from dlctl.cli.logs import logs
 from dlctl.cli.memory_report import memory_report
-from dlctl.cli.output import print_error, print_json
+from dlctl.cli.render import github
+from dlctl.cli.render.console import print_error, print_json
 from dlctl.cli.report import report
 from dlctl.cli.runs import runs
 from dlctl.cli.schema import schema
@@ -80,7 +80,7 @@ def _without_flag_types(command: Any) -> Any:
 
 
 def _stop(number: int, _frame: object) -> NoReturn:
-    raise StoppedError.by(number)
+    raise StoppedError.from_signal(number)
 
 
 def main() -> NoReturn:
@@ -107,9 +107,9 @@ def main() -> NoReturn:
     result = error.result or RunResult.never_started(error)
     if "--json" in arguments:
         print_json(result.to_json())
-    with github.output_kept_as_text(sys.stderr):
+    with github.workflow_commands_disabled(sys.stderr):
         print_error(error)
-    github.annotate(error)
+    github.annotate_error(error)
     if arguments[0] in ("train", "attach"):
-        github.summarise(result)
+        github.write_step_summary(result)
     sys.exit(error.exit_code)

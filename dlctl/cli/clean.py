@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument
-from dlctl.cli.output import make_console, plain, print_json
-from dlctl.errors import together
+from dlctl.cli.render.console import make_console, plain, print_json
+from dlctl.errors import combine_errors
 
 
 def clean(
@@ -14,21 +14,21 @@ def clean(
     json: JsonOption = False,
 ) -> None:
     """Remove what ended runs left on those hosts. Run folders are never touched."""
-    from dlctl.cli.terminal import make_dialer
+    from dlctl.cli.prompts import make_dialer
     from dlctl.launch.clean import clean as clean_hosts
-    from dlctl.spec.spec_file import load_cluster
-    from dlctl.spec.units import counted, format_size
+    from dlctl.spec.load.spec_file import load_cluster
+    from dlctl.spec.units import format_size, pluralize
 
     cluster, _ = load_cluster(spec, hosts)
     cleaned, errors = clean_hosts(cluster, make_dialer(accept_new_host_keys))
     for host, found in cleaned.items():
         line = f"{host}: freed {format_size(found['bytes'])}"
         line += (
-            f", with what {counted(found['removed'], 'run')} had left" if found["removed"] else ""
+            f", with what {pluralize(found['removed'], 'run')} had left" if found["removed"] else ""
         )
-        line += f"; {counted(found['running'], 'run')} still going" if found["running"] else ""
+        line += f"; {pluralize(found['running'], 'run')} still going" if found["running"] else ""
         make_console(stderr=json).print(plain(line), soft_wrap=True)
     if errors:
-        raise together(errors)
+        raise combine_errors(errors)
     if json:
         print_json({"hosts": cleaned})

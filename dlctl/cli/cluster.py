@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument
-from dlctl.cli.output import make_console, plain, print_json, print_warning
+from dlctl.cli.render.console import make_console, plain, print_json, print_warning
 from dlctl.errors import SpecError, did_you_mean
 
 if TYPE_CHECKING:
-    from dlctl.spec.address import TaskName
-    from dlctl.spec.cluster import ClusterConfig
+    from dlctl.spec.cluster.address import TaskName
+    from dlctl.spec.cluster.config import ClusterConfig
 
 _FORMATS = ("table", "yaml", "json", "pbtxt", "tf-config")
 _COLUMNS = ("task", "rank", "address", "settings")
@@ -33,9 +33,9 @@ def show(
     ] = None,
 ) -> None:
     """Check a cluster spec of any form, and write it in another. Connects to no host."""
-    from dlctl.spec import cluster_text
-    from dlctl.spec.spec_file import load_cluster
-    from dlctl.spec.yaml_text import dump_yaml
+    from dlctl.spec.cluster import writers as cluster_text
+    from dlctl.spec.load.spec_file import load_cluster
+    from dlctl.spec.parse.yaml_io import dump_yaml
 
     if (format := format.lower()) not in _FORMATS:
         hint = did_you_mean(format, _FORMATS) or f"use {', '.join(_FORMATS)}"
@@ -67,16 +67,16 @@ def check(
     json: JsonOption = False,
 ) -> None:
     """Connect, and report how fit each host is, and the links between them. Trains nothing."""
-    from dlctl.cli.survey_table import print_survey
-    from dlctl.cli.terminal import make_dialer, spinning
-    from dlctl.launch.survey import survey
-    from dlctl.spec.spec_file import load_cluster
+    from dlctl.cli.prompts import make_dialer, spinner
+    from dlctl.cli.render.cluster_check import print_cluster_check
+    from dlctl.hosts.cluster_check import check_cluster
+    from dlctl.spec.load.spec_file import load_cluster
 
     config, notes = load_cluster(spec, hosts)
-    with spinning("checking the hosts", dialer := make_dialer(accept_new_host_keys)):
-        found = survey(config, dialer)
+    with spinner("checking the hosts", dialer := make_dialer(accept_new_host_keys)):
+        found = check_cluster(config, dialer)
     found.warnings[:0] = notes
-    print_survey(make_console(stderr=json), found)
+    print_cluster_check(make_console(stderr=json), found)
     for warning in found.warnings:
         print_warning(warning)
     if found.error:
@@ -87,12 +87,12 @@ def check(
 
 
 def _task_in(config: ClusterConfig, text: str) -> TaskName:
-    from dlctl.spec.address import TaskName
-    from dlctl.spec.base import Problem
+    from dlctl.spec.base import InvalidValue
+    from dlctl.spec.cluster.address import TaskName
 
     try:
         task = TaskName.parse(text)
-    except Problem as problem:
+    except InvalidValue as problem:
         raise SpecError(f"--task: {problem.text}", *problem.hints) from None
     return config.server_def(task.job, task.index).task
 
@@ -130,7 +130,7 @@ def _print_long_table(rows: list[tuple[str, ...]]) -> None:
 
 
 def _rows(config: ClusterConfig, only: TaskName | None) -> list[tuple[str, ...]]:
-    from dlctl.spec.address import LOCALHOST
+    from dlctl.spec.cluster.address import LOCALHOST
 
     training, ranks = set(config.training_jobs()), itertools.count()
     described: dict[tuple[str | None, str | None], str] = {}

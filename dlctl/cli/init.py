@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from dlctl.cli.output import make_console, plain, print_next, typed
+from dlctl.cli.render.console import make_console, plain, print_next_commands, shell_path
 from dlctl.errors import SpecError
 
 _STARTER_FILES = ("run.yaml", "model.py", "data.py", "sample.py")
@@ -39,8 +39,8 @@ def init(
 
     console = make_console(stderr=False)
     console.print(plain(f"wrote {', '.join(files)} in {folder}"), soft_wrap=True)
-    run_file = typed(folder / "run.yaml")
-    print_next(
+    run_file = shell_path(folder / "run.yaml")
+    print_next_commands(
         console,
         [
             (f"dlctl train {run_file}", "on this machine"),

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dlctl.cli.options import RunArgument
-from dlctl.cli.output import make_console, print_warning, typed
+from dlctl.cli.render.console import make_console, print_warning, shell_path
 from dlctl.errors import SpecError, did_you_mean
 
 
@@ -22,8 +22,8 @@ def logs(
     ] = None,
 ) -> None:
     """Print what a run's tasks printed."""
-    from dlctl.cli.display import print_output
-    from dlctl.records.events import state_of
+    from dlctl.cli.render.display import print_task_output
+    from dlctl.records.event_log import read_state
     from dlctl.records.folder import RunFolder
     from dlctl.records.logs import LogReader
 
@@ -37,11 +37,11 @@ def logs(
     while True:
         is_supervised = folder.is_supervised
         for printer, text in reader:
-            print_output(console, None if name else printer, text)
+            print_task_output(console, None if name else printer, text)
         if not (follow and is_supervised):
             break
         time.sleep(0.1)
-    if not is_supervised and (state := state_of(folder)).detached and not state.has_ended:
+    if not is_supervised and (state := read_state(folder)).detached and not state.has_ended:
         print_warning(
-            f"the run has no supervisor; `dlctl attach {typed(folder.path)}` gets the rest"
+            f"the run has no supervisor; `dlctl attach {shell_path(folder.path)}` gets the rest"
         )

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from dlctl.cli.options import ClusterOption, JsonOption, RunFileArgument, SetOption
-from dlctl.cli.output import make_console, plain, print_json, print_warning
+from dlctl.cli.render.console import make_console, plain, print_json, print_warning
 from dlctl.errors import SpecError
 
 
@@ -37,8 +37,8 @@ def memory_report(
     as_json: JsonOption = False,
 ) -> None:
     """Say how much memory a run needs, and whether it fits. Connects to no host."""
-    from dlctl.cli.memory_table import print_report, print_verdict
-    from dlctl.launch.memory_report import memory_report as make_report
+    from dlctl.cli.render.memory_table import print_report, print_verdict
+    from dlctl.memory.api import memory_report as make_report
 
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise SpecError(f"--html {html}: cannot be written", "name a file in a folder that exists")
@@ -70,7 +70,7 @@ def memory_report(
     if not as_json and not (report.fits is False and console.is_terminal):
         print_verdict(console, report)
     if report.fits is False:
-        refusal = report.refusal()
+        refusal = report.does_not_fit_error()
         refusal.result = report
         raise refusal
     if as_json:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dlctl.cli.options import JsonOption, RunArgument
-from dlctl.cli.output import make_console, plain, print_json
+from dlctl.cli.render.console import make_console, plain, print_json
 from dlctl.errors import DlctlError
-from dlctl.records.paths import shortest
+from dlctl.records.paths import display_path
 
 
 def report(run: RunArgument, json: JsonOption = False) -> None:
@@ -18,8 +18,8 @@ def report(run: RunArgument, json: JsonOption = False) -> None:
     except OSError as error:
         hint = "check the space and permissions there"
         raise DlctlError(f"cannot use {error.filename}: {error.strerror}", hint) from None
-    lines = [f"wrote {shortest(page)}"]
-    lines += [f"wrote {shortest(path)}, which Perfetto and Chrome open" for path in trace]
+    lines = [f"wrote {display_path(page)}"]
+    lines += [f"wrote {display_path(path)}, which Perfetto and Chrome open" for path in trace]
     lines += [] if trace else ["train with --set stats=true to get a trace of each step too"]
     make_console(stderr=json).print(plain("\n".join(lines)), soft_wrap=True)
     if json:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import time
 
 from dlctl.cli.options import JsonOption
-from dlctl.cli.output import make_console, plain, print_json
+from dlctl.cli.render.console import make_console, plain, print_json
 
 
 def runs(json: JsonOption = False) -> None:
     """List the runs under runs/, the latest last. Connects to no host."""
     from rich.table import Table
 
-    from dlctl.cli.phrases import STATUS_STYLES, figures
-    from dlctl.launch.standing import standing_of
+    from dlctl.cli.render.format import STATUS_STYLES, format_metrics
+    from dlctl.launch.detached.status import run_status
     from dlctl.records.folder import RunFolder
 
-    states = [standing_of(folder, None) for folder in RunFolder.all()]
+    states = [run_status(folder, None) for folder in RunFolder.all()]
     if json:
         return print_json([state.result().to_json() for state in states])
     console = make_console(stderr=False)
@@ -37,7 +37,7 @@ def runs(json: JsonOption = False) -> None:
             plain(state.folder.name),
             plain(state.status, STATUS_STYLES[state.status]),
             "" if state.script else f"{state.step:,}",
-            time.strftime("%m-%d %H:%M", time.localtime(state.latest)),
-            plain(figures(shown)),
+            time.strftime("%m-%d %H:%M", time.localtime(state.last_event_at)),
+            plain(format_metrics(shown)),
         )
     return console.print(table)

@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from dlctl.cli.output import print_json
+from dlctl.cli.render.console import print_json
 from dlctl.errors import SpecError
 
 
 def schema(kind: Annotated[str, typer.Argument(metavar="run|cluster")]) -> None:
     """Print the JSON Schema of a run file or a cluster spec, for editors."""
-    from dlctl.spec.cluster import ClusterConfig
-    from dlctl.spec.run import RunConfig
+    from dlctl.spec.cluster.config import ClusterConfig
+    from dlctl.spec.run.config import RunConfig
 
     if kind not in ("run", "cluster"):
         raise SpecError(f"there is no schema {kind}", "use run or cluster")

@@ -63,17 +63,17 @@ def serve(
     threads: Annotated[int | None, _option(_REPLICAS, "N", "Of torch, in each.")] = None,
 ) -> None:
     """Serve a trained run over HTTP, by the Open Inference Protocol."""
-    from dlctl.cli.serving_news import ServingNews
-    from dlctl.cli.terminal import make_dialer
+    from dlctl.cli.prompts import make_dialer
+    from dlctl.cli.render.serve_log import ServeLog
     from dlctl.records.folder import RunFolder
-    from dlctl.serving.http.access import Access
-    from dlctl.serving.serve import Service
+    from dlctl.serving.http.auth import Endpoint
+    from dlctl.serving.serve import ModelServer
     from dlctl.serving.settings import InferenceSettings
-    from dlctl.spec.spec_file import Changes
-    from dlctl.spec.units import size_of_flag
+    from dlctl.spec.load.spec_file import CliOverrides
+    from dlctl.spec.units import parse_size_flag
 
     folder = RunFolder.find(run)
-    settings = InferenceSettings.checked(
+    settings = InferenceSettings.from_arguments(
         "dlctl serve",
         workers=workers,
         inference_mode=inference_mode,
@@ -85,19 +85,19 @@ def serve(
         device=device,
         threads=threads,
     )
-    most_bytes = size_of_flag("--max-request-size", max_request_size)
-    access = Access(bind, port, token_file, no_auth)
-    news = ServingNews(access)
-    Service(
+    most_bytes = parse_size_flag("--max-request-size", max_request_size)
+    access = Endpoint(bind, port, token_file, no_auth)
+    news = ServeLog(access)
+    ModelServer(
         folder,
-        Changes(cluster, hosts, overrides or (), env or ()),
+        CliOverrides(cluster, hosts, overrides or (), env or ()),
         settings,
         access,
         news,
         news.show_endpoint,
-        wants_best=weights == "best",
-        watches=watch,
-        updates_code=update_code,
+        use_best_weights=weights == "best",
+        watch=watch,
+        update_code=update_code,
         memory_check=not no_memory_check,
-        most_request_bytes=most_bytes,
+        max_request_bytes=most_bytes,
     ).run(make_dialer(accept_new_host_keys))

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from dlctl.cli import github
 from dlctl.cli.options import (
     AcceptKeysOption,
     ClusterOption,
@@ -16,9 +15,10 @@ from dlctl.cli.options import (
     JsonOption,
     SetOption,
 )
-from dlctl.cli.output import make_console, print_json
+from dlctl.cli.render import github
+from dlctl.cli.render.console import make_console, print_json
 from dlctl.errors import DlctlError, RequirementError
-from dlctl.records.paths import shortest
+from dlctl.records.paths import display_path
 from dlctl.records.result import RunResult
 
 _SCRIPTS = "For a script"
@@ -87,21 +87,21 @@ def train(
     ] = None,
 ) -> None:
     """Check that a run fits in memory, then train it on its cluster. Or run a torchrun script."""
-    from dlctl.cli.display import watching
-    from dlctl.cli.summary import print_detached, print_ending, print_plan
-    from dlctl.cli.terminal import make_dialer
-    from dlctl.launch.run import Run
-    from dlctl.launch.train import load
-    from dlctl.spec.script_file import as_overrides
+    from dlctl.cli.prompts import make_dialer
+    from dlctl.cli.render.display import run_display
+    from dlctl.cli.render.summary import print_detached, print_plan, print_result
+    from dlctl.launch.api import load_run
+    from dlctl.launch.launcher import Launcher
+    from dlctl.spec.load.script import script_flag_overrides
 
     args = list(context.obj or ())
     if args and run_file is None and resume is None:  # a name that starts with a dash
         run_file = Path(args.pop(0))
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
-    flags = as_overrides(nproc_per_node, max_restarts, outputs or (), args)
-    file, past = load(run_file, resume, update_code, module, flags=flags, **changes)
+    flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), args)
+    file, past = load_run(run_file, resume, update_code, module, flags=flags, **changes)
     check = not no_memory_check
-    run = Run(
+    run = Launcher(
         file,
         run_dir=run_dir,
         memory_check=check,
@@ -117,20 +117,22 @@ def train(
             result = plan.result()
         else:
             dialer = make_dialer(accept_new_host_keys)
-            with watching(console, dialer) as display:
+            with run_display(console, dialer) as display:
                 result = run.train(dialer, display, detach=detach)
             if display.state.has_ended:
-                print_ending(console, display.state, run_file)
+                print_result(console, display.state, run_file)
             else:
                 print_detached(console, display.state)
     except DlctlError as error:
         if isinstance(error, RequirementError):
-            print_ending(console, display.state, run_file)
+            print_result(console, display.state, run_file)
         if not isinstance(error.result, RunResult):
             error.result = None
         elif error.result.run_dir and error.result.status == "failed":
-            error.hints.append(f"the run's logs are in {shortest(error.result.run_dir / 'logs')}")
+            error.hints.append(
+                f"the run's logs are in {display_path(error.result.run_dir / 'logs')}"
+            )
         raise
-    github.summarise(result)
+    github.write_step_summary(result)
     if json:
         print_json(result.to_json())

@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from dlctl.agent.frames import Message
 from dlctl.agent.network import with_subnet
-from dlctl.errors import DlctlError, HostError, together
-from dlctl.hosts.connection import CallFailed
+from dlctl.errors import DlctlError, HostError, combine_errors
+from dlctl.hosts.agent_client import CallFailed
 from dlctl.hosts.host import Host
+from dlctl.protocol.frames import JsonObject
 
 REACH_SECONDS = 3
 _MEASURE_SECONDS = 0.7
@@ -42,26 +42,26 @@ def find_addresses(hosts: Sequence[Host]) -> dict[str, str]:
         beacons = {h: _open_beacon(h, ranked[h.name][turn]) for h in trying}
         complaints = _complaints(hosts, beacons) if beacons else {}
         for host, (address, _, _) in beacons.items():
-            host.connection.call("close_beacon")
+            host.client.call("close_beacon")
             if host in complaints:
                 failures[host.name].append(complaints[host])
             else:
                 found[host.name] = address
     if lost := [host.name for host in hosts if host.name not in found]:
-        raise together([_unreachable(name, failures[name]) for name in lost])
+        raise combine_errors([_unreachable(name, failures[name]) for name in lost])
     return found
 
 
-def hosts_apart(addresses: Mapping[Host, str]) -> list[tuple[str, str]]:
+def unreachable_pairs(addresses: Mapping[Host, str]) -> list[tuple[str, str]]:
     """Each host that cannot reach another at its address, with that other one."""
     beacons = {host: _open_beacon(host, address) for host, address in addresses.items()}
     apart = [(peer.name, host.name) for peer, host, _ in _failures(list(addresses), beacons)]
     for host in beacons:
-        host.connection.ask("close_beacon")
+        host.client.call_async("close_beacon")
     return apart
 
 
-def link_speeds(addresses: Mapping[Host, str]) -> dict[tuple[str, str], float]:
+def measure_link_speeds(addresses: Mapping[Host, str]) -> dict[tuple[str, str], float]:
     """Bytes a second from each host to the next. No host takes part in two tests at once."""
     hosts = list(addresses)
     ring = list(zip(hosts, [*hosts[1:], hosts[0]], strict=True)) if hosts[1:] else []
@@ -69,17 +69,17 @@ def link_speeds(addresses: Mapping[Host, str]) -> dict[tuple[str, str], float]:
     speeds = {}
     for turn in (ring[:-1:2], ring[1:-1:2], ring[-1:]):
         asked = [
-            one.connection.ask("measure_link", beacon=beacons[other], seconds=_MEASURE_SECONDS)
+            one.client.call_async("measure_link", beacon=beacons[other], seconds=_MEASURE_SECONDS)
             for one, other in turn
         ]
         for (one, other), reply in zip(turn, asked, strict=True):
-            speeds[one.name, other.name] = one.connection.result(reply, "measure_link")
+            speeds[one.name, other.name] = one.client.result(reply, "measure_link")
     for host in beacons:
-        host.connection.ask("close_beacon")
+        host.client.call_async("close_beacon")
     return {(one.name, other.name): speeds[one.name, other.name] for one, other in ring}
 
 
-def rank_addresses(networks: Mapping[str, Message]) -> dict[str, list[str]]:
+def rank_addresses(networks: Mapping[str, JsonObject]) -> dict[str, list[str]]:
     """Each host's addresses, likeliest first, from what the agents' probes describe."""
     # Hosts with one network stack are one machine under several names.
     stacks = {network["stack"]: _routable(network) for network in networks.values()}
@@ -90,7 +90,7 @@ def rank_addresses(networks: Mapping[str, Message]) -> dict[str, list[str]]:
         subnet for routable in stacks.values() for subnet in {each.network for each in routable}
     )
 
-    def ranked(network: Message) -> list[str]:
+    def ranked(network: JsonObject) -> list[str]:
         speeds = _routable(network)
 
         def demerit(each: _Interface) -> tuple[int, ...]:
@@ -109,12 +109,12 @@ def rank_addresses(networks: Mapping[str, Message]) -> dict[str, list[str]]:
     return {host: ranked(network) for host, network in networks.items()}
 
 
-def _routable(network: Message) -> dict[_Interface, int]:
+def _routable(network: JsonObject) -> dict[_Interface, int]:
     speeds = {with_subnet(each): each["speed"] for each in network["interfaces"]}
     return {e: speed for e, speed in speeds.items() if not e.is_loopback and not e.is_link_local}
 
 
-def _loopback_of(network: Message) -> str:
+def _loopback_of(network: JsonObject) -> str:
     reached = network["ssh_address"] or ""
     return reached if reached.startswith("127.") else _LOOPBACK
 
@@ -122,7 +122,7 @@ def _loopback_of(network: Message) -> str:
 def _open_beacon(host: Host, address: str) -> tuple[str, int, str]:
     token = secrets.token_hex(8)
     try:
-        bound, port = host.connection.call("open_beacon", address=address, token=token)
+        bound, port = host.client.call("open_beacon", address=address, token=token)
     except CallFailed as error:
         own = ", ".join(str(each.ip) for each in _routable(host.facts["network"])) or "none"
         raise HostError(
@@ -148,9 +148,9 @@ def _failures(
     hosts: Sequence[Host], beacons: Mapping[Host, tuple[str, int, str]]
 ) -> Iterator[tuple[Host, Host, str]]:
     targets = list(beacons.values())
-    asked = [h.connection.ask("reach", beacons=targets, seconds=REACH_SECONDS) for h in hosts]
+    asked = [h.client.call_async("reach", beacons=targets, seconds=REACH_SECONDS) for h in hosts]
     for peer, reply in zip(hosts, asked, strict=True):
-        for host, reason in zip(beacons, peer.connection.result(reply, "reach"), strict=True):
+        for host, reason in zip(beacons, peer.client.result(reply, "reach"), strict=True):
             if reason:
                 yield peer, host, reason
 

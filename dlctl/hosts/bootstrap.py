@@ -13,11 +13,11 @@ import zlib
 from pathlib import Path
 
 from dlctl import agent
-from dlctl.agent.frames import Message, read_frame
+from dlctl.backends.connector import Connector, is_this_machine
+from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
-from dlctl.spec.cluster import HostSettings
-from dlctl.transport.background import in_background
-from dlctl.transport.dialer import Dialer, is_this_machine
+from dlctl.protocol.frames import JsonObject, read_frame
+from dlctl.spec.cluster.config import HostSettings
 from dlctl.transport.stream import Stream
 
 OLDEST_PYTHON = "3.10"
@@ -35,7 +35,7 @@ class AgentGoneError(HostError):
 
 
 def open_channel(
-    dialer: Dialer,
+    dialer: Connector,
     host: str,
     settings: HostSettings,
     agent_name: str,
@@ -48,7 +48,7 @@ def open_channel(
     python = settings.python or (sys.executable if is_this_machine(host, settings) else "")
     order = {"name": agent_name, "create": create, "task_socket": task_socket}
     try:
-        in_background(_attach, stream, host, python, order).result(START_SECONDS)
+        run_in_thread(_attach, stream, host, python, order).result(START_SECONDS)
     except concurrent.futures.TimeoutError:
         stream.close()
         raise HostError(
@@ -84,7 +84,7 @@ def start_script(python: str, marker: str) -> str:
     )
 
 
-def _attach(stream: Stream, host: str, python: str, order: Message) -> None:
+def _attach(stream: Stream, host: str, python: str, order: JsonObject) -> None:
     marker = f"dlctl-agent-{secrets.token_hex(4)}"
     try:
         stream.send(start_script(python, marker).encode(errors="surrogateescape"))

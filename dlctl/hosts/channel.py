@@ -7,12 +7,12 @@ import queue
 import threading
 from collections.abc import Callable
 
-from dlctl.agent.frames import Message, encode, read_frame
+from dlctl.protocol.frames import JsonObject, encode_frame, read_frame
 from dlctl.transport.stream import Stream
 
 
 class Channel:
-    def __init__(self, stream: Stream, on_frame: Callable[[Message, bytes], None]) -> None:
+    def __init__(self, stream: Stream, on_frame: Callable[[JsonObject, bytes], None]) -> None:
         self.unheard_beats = 0
         self.ended = threading.Event()
         self._stream, self._on_frame = stream, on_frame
@@ -20,8 +20,8 @@ class Channel:
         for work in (self._read, self._write):
             threading.Thread(target=work, daemon=True).start()
 
-    def send(self, message: Message, blob: bytes = b"") -> None:
-        self._outgoing.put(encode(message, blob))
+    def send(self, message: JsonObject, blob: bytes = b"") -> None:
+        self._outgoing.put(encode_frame(message, blob))
 
     def close(self) -> None:
         """Once this returns, no more frames are handed over."""

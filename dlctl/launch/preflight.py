@@ -11,44 +11,44 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 from typing import Any
 
-from dlctl.errors import DlctlError, HostError, together
+from dlctl.concurrency import run_in_thread
+from dlctl.errors import DlctlError, HostError, combine_errors
 from dlctl.hosts.addresses import find_addresses
-from dlctl.hosts.errand import run_errand
+from dlctl.hosts.checks import check_gpus, host_warnings, rocm_warnings
+from dlctl.hosts.environment.install import check_installable, install
+from dlctl.hosts.environment.torch_selection import check_builds_match, choose_torch
+from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
-from dlctl.hosts.installing import check_installable, install
-from dlctl.hosts.torch_choice import check_builds_match, choose_torch
-from dlctl.launch.fleet import Fleet
-from dlctl.launch.host_checks import check_gpus, host_warnings, rocm_warnings
-from dlctl.launch.interrupts import POLL_SECONDS, Interrupts
-from dlctl.launch.memory_gate import MemoryGate, Verdict
-from dlctl.launch.site import Site
-from dlctl.launch.supplies import Supplies
-from dlctl.records.recorder import Recorder
-from dlctl.spec.address import Address, TaskName
-from dlctl.spec.kinds import place_any
-from dlctl.spec.resources import CPU_HINT, TRAIN_ON_CPU_HINT
-from dlctl.spec.roles import AnyConfig, hosts_on_gpus, nproc_of, run_tasks
-from dlctl.spec.run import RunConfig
-from dlctl.transport.background import in_background
+from dlctl.hosts.remote_call import call_on_host
+from dlctl.launch.prepared_cluster import PreparedCluster
+from dlctl.launch.run_provisioner import RunProvisioner
+from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
+from dlctl.records.event_writer import EventWriter
+from dlctl.signals import POLL_SECONDS, Interrupts
+from dlctl.spec.cluster.address import Address, TaskName
+from dlctl.spec.placement.api import place_tasks
+from dlctl.spec.placement.resources import CPU_HINT, TRAIN_ON_CPU_HINT
+from dlctl.spec.placement.roles import AnyConfig, hosts_on_gpus, nproc_per_node, run_tasks
+from dlctl.spec.run.config import RunConfig
 
 _CHECK_PATIENCE_SECONDS = 10
 
 
-def prepare(
+def prepare_cluster(
     config: AnyConfig,
-    supplies: Supplies,
+    supplies: RunProvisioner,
     copying: Future[Any],
     checking: Future[None],
-    gate: MemoryGate | None,
+    gate: MemoryCheck | None,
     fleet: Fleet,
-    recorder: Recorder,
+    recorder: EventWriter,
     interrupts: Interrupts,
-) -> Site:
+) -> PreparedCluster:
     """`copying` is the project on its way into the run folder.
 
     `checking` is the check of the factories' arguments, which passes before anything is shipped.
     """
-    if not nproc_of(config):  # or the number of workers is not known yet
+    if not nproc_per_node(config):  # or the number of workers is not known yet
         supplies.begin_export()
     recorder.record("phase", phase="connecting")
     try:
@@ -71,29 +71,29 @@ def prepare(
     choose_torch(hosts, on_gpus)  # it refuses before the project is shipped
 
     recorder.record("phase", phase="shipping code")
-    shipped = fleet.each(supplies.ship_code)
+    shipped = fleet.for_each(supplies.ship_code)
     warnings = furnish(fleet, lambda line: recorder.record("phase", phase=line), on_gpus)
-    placement = place_any(config, {name: host.resources for name, host in fleet.hosts.items()})
+    placement = place_tasks(config, {name: host.resources for name, host in fleet.hosts.items()})
     if isinstance(config, RunConfig):
         warnings += rocm_warnings(hosts, on_gpus)
-        fleet.each(lambda host: supplies.ship_outputs(host, placement))
+        fleet.for_each(lambda host: supplies.ship_outputs(host, placement))
     if earlier := recorder.state.launches[:-1]:  # outputs that were never fetched are the newer
         ended = recorder.state.ended_launches
-        fleet.each(lambda host: host.inherit(earlier, ended))
-    fleet.each(lambda host: host.claim_gpus(placement.gpus_of(host.name)))
+        fleet.for_each(lambda host: host.adopt_checkpoints(earlier, ended))
+    fleet.for_each(lambda host: host.claim_gpus(placement.gpus_of(host.name)))
     for name, host in fleet.hosts.items():
         facts = {key: host.facts[key] for key in ("python", "python_version", "torch")}
         facts |= {"address": addresses[name], "resources": dataclasses.asdict(host.resources)}
         recorder.record("host", host=name, shipped_bytes=shipped[name], **facts)
-    for name, offset in fleet.each(Host.clock_offset).items():
+    for name, offset in fleet.for_each(Host.clock_offset).items():
         recorder.record("clock", host=name, offset=offset)
 
-    verdict = Verdict(report=None, warnings=[], config=config)
+    verdict = MemoryCheckResult(report=None, warnings=[], config=config)
     if gate:
         recorder.record("phase", phase="checking memory")
         first = fleet.hosts[placement.tasks[0].host]
-        on_host, host_torch = functools.partial(run_errand, first), first.facts["torch"]
-        verdict = interrupts.result_of(in_background(gate.judge, placement, on_host, host_torch))
+        on_host, host_torch = functools.partial(call_on_host, first), first.facts["torch"]
+        verdict = interrupts.result_of(run_in_thread(gate.run, placement, on_host, host_torch))
     for warning in [*warnings, *placement.warnings, *verdict.warnings]:
         recorder.record("warning", text=warning)
     if verdict.report:
@@ -102,14 +102,14 @@ def prepare(
 
     if isinstance(config, RunConfig) and config.data.delivery == "export":
         recorder.record("phase", phase="exporting and shipping data")
-        for event in fleet.each(lambda host: supplies.ship_data(host, placement)).values():
+        for event in fleet.for_each(lambda host: supplies.ship_data(host, placement)).values():
             if event:
-                recorder.pass_on(event)
-        supplies.end_export(recorder.state.exported)
+                recorder.write(event)
+        supplies.end_export(recorder.state.exported_digest)
 
     recorder.record("phase", phase="starting")
-    fleet.each(Host.wait_until_warm)
-    return Site.recorded(verdict.config, recorder.state)
+    fleet.for_each(Host.wait_for_forkserver)
+    return PreparedCluster.from_state(verdict.config, recorder.state)
 
 
 def furnish(
@@ -125,7 +125,7 @@ def furnish(
     unless there is a torch that suits those.
     """
     hosts, saying = list(fleet.hosts.values()), threading.Lock()
-    lacking = [host for host in hosts if host.outfit.lacking(host.facts)]
+    lacking = [host for host in hosts if host.requirements.missing(host.facts)]
     torch = choose_torch(hosts, on_gpus, distributed=distributed)
 
     def say_in_turn(line: str) -> None:
@@ -135,9 +135,9 @@ def furnish(
 
     def build(host: Host) -> None:
         install(host, torch, say_in_turn)
-        host.begin_warming()
+        host.start_forkserver()
 
-    fleet.each(build, lacking)
+    fleet.for_each(build, lacking)
     builds = {host.name: host.torch_build for host in hosts}
     warnings = check_builds_match(hosts, builds, on_gpus, distributed=distributed)
     return [*warnings, *(warning for host in hosts for warning in host_warnings(host))]
@@ -147,8 +147,8 @@ def greet(fleet: Fleet, host: Host) -> Host:
     fleet.connect(host)
     host.probe()
     check_installable(host)
-    if not host.outfit.lacking(host.facts):
-        host.begin_warming()
+    if not host.requirements.missing(host.facts):
+        host.start_forkserver()
     return host
 
 
@@ -167,18 +167,18 @@ def _reach_hosts(
     ports: dict[str, dict[str, int | None]] = defaultdict(dict)
     for name, address in tasks.items():
         ports[address.host][str(name)] = address.port
-    fit, errors = fleet.attempt(functools.partial(greet, fleet))
+    fit, errors = fleet.try_each(functools.partial(greet, fleet))
     addresses: dict[str, str] = {}
     try:
-        addresses = interrupts.result_of(in_background(find_addresses, list(fit.values())))
+        addresses = interrupts.result_of(run_in_thread(find_addresses, list(fit.values())))
     except DlctlError as error:
         if error is interrupts.error:
             raise
         errors.append(error)
-    _, busy = fleet.attempt(
+    _, busy = fleet.try_each(
         lambda host: reserve_ports(host, addresses[host.name], ports[host.name]),
         [fit[name] for name in addresses],
     )
     if errors or busy:
-        raise together(errors + busy)
+        raise combine_errors(errors + busy)
     return addresses

@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from dlctl.errors import SettingError, SpecError
-from dlctl.records.events import state_of
+from dlctl.records.event_log import read_state
+from dlctl.records.event_writer import AlreadySupervisedError
 from dlctl.records.folder import RunFolder
-from dlctl.records.recorder import SupervisedError
-from dlctl.spec.document import read_document
-from dlctl.spec.kinds import AnyFile
-from dlctl.spec.resources import Resources
-from dlctl.spec.roles import AnyConfig, nproc_of, run_hosts, worker_jobs
-from dlctl.spec.run import RunConfig
-from dlctl.spec.run_file import load_run_file
-from dlctl.spec.script import ScriptConfig
-from dlctl.spec.script_file import check_script, for_run_file
-from dlctl.spec.spec_file import Changes, PathLike, assemble
-from dlctl.spec.task_counts import with_own_tasks
+from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.load.script import check_script, run_file_flag_overrides
+from dlctl.spec.load.spec_file import CliOverrides, PathLike, build_spec_file
+from dlctl.spec.parse.document import read_document
+from dlctl.spec.placement.api import AnyFile
+from dlctl.spec.placement.resources import Resources
+from dlctl.spec.placement.roles import AnyConfig, nproc_per_node, run_hosts, worker_jobs
+from dlctl.spec.placement.task_counts import expand_tasks
+from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import ScriptConfig
 
 # What the position in an epoch, or a checkpoint's parts, would mean something else without.
 _FIXED = (
@@ -37,7 +37,7 @@ _FIXED = (
 
 
 @dataclass(frozen=True)
-class Past:
+class PreviousRun:
     folder: RunFolder
     config: AnyConfig
     project: Path
@@ -80,12 +80,12 @@ class Past:
             copy.path.rmdir()
 
 
-def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyFile, Past]:
+def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyFile, PreviousRun]:
     folder = RunFolder.find(run)
-    state = state_of(folder)
+    state = read_state(folder)
     if folder.is_supervised or (state.detached and state.launches and not state.has_ended):
         hint = "watch it with `dlctl attach`, or first end it with `dlctl stop`"
-        raise SupervisedError(f"{folder.path.name} is running", hint)
+        raise AlreadySupervisedError(f"{folder.path.name} is running", hint)
     folder.read_run_file()
     project = Path(state.project or folder.code)
     if update_code and not state.project:
@@ -99,14 +99,16 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyF
     code = (project if update_code else folder.code).resolve()
     document = read_document(folder.run_file)
     if "script" in document.data:
-        file = assemble(ScriptConfig, document, folder.path, code, Changes(**changes), check_script)
-        return file, Past(folder, file.config, project, update_code)
-    changes["flags"] = for_run_file(changes["flags"])
-    config = assemble(RunConfig, document, folder.path, code, Changes(), None).config
+        file = build_spec_file(
+            ScriptConfig, document, folder.path, code, CliOverrides(**changes), check_script
+        )
+        return file, PreviousRun(folder, file.config, project, update_code)
+    changes["flags"] = run_file_flag_overrides(changes["flags"])
+    config = build_spec_file(RunConfig, document, folder.path, code, CliOverrides(), None).config
     changed = load_run_file(folder.run_file, project=code, **changes)
     recorded = {name: Resources(**host["resources"]) for name, host in state.hosts.items()}
     with changed.locating_errors():
-        past = Past(folder, config, project, update_code, _count_workers(config, recorded))
+        past = PreviousRun(folder, config, project, update_code, _count_workers(config, recorded))
         _check_changes(config, changed.config)
         if workers := _count_workers(changed.config, {}):
             past.check_workers(changed.config, workers)
@@ -115,9 +117,9 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyF
 
 def _count_workers(config: RunConfig, probed: Mapping[str, Resources]) -> int | None:
     """None if that depends on the GPUs of a host that is not among `probed`."""
-    if nproc_of(config) == "gpu" and not probed.keys() >= run_hosts(config).keys():
+    if nproc_per_node(config) == "gpu" and not probed.keys() >= run_hosts(config).keys():
         return None
-    cluster = with_own_tasks(config, probed).cluster
+    cluster = expand_tasks(config, probed).cluster
     return len(cluster.tasks(*worker_jobs(cluster)))
 
 

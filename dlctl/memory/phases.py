@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from dlctl.memory import duties
-from dlctl.memory.duties import Duty
+from dlctl.memory import strategy_overhead
+from dlctl.memory.strategy_overhead import TaskRole
 
 if TYPE_CHECKING:
-    from dlctl.memory.demand import EvaluationNeeds, Needs
+    from dlctl.memory.accounting import EvaluationFootprint, WorkerFootprint
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Phase:
     """What RAM holds only because the device is a GPU."""
 
 
-def phases_of(needs: Needs, duty: Duty) -> dict[str, Phase]:
+def phases_of(needs: WorkerFootprint, duty: TaskRole) -> dict[str, Phase]:
     """Return the phases that a task of this duty goes through, its main one first."""
     if duty.role == "ps":
-        return {"training": Phase(duties.on_device(needs, duty))}
+        return {"training": Phase(strategy_overhead.on_device(needs, duty))}
     if not needs.training:
         return {"inference": _step(needs, duty), "loading": _loading(needs, 0)}
     if duty.role == "evaluator":
@@ -38,24 +38,24 @@ def phases_of(needs: Needs, duty: Duty) -> dict[str, Phase]:
     return phases | {"saving": _saving(needs, duty, state), "loading": _loading(needs, state)}
 
 
-def _step(needs: Needs, duty: Duty) -> Phase:
-    in_ram = duties.in_ram(needs, duty) | {"batches": needs.waiting_batch_bytes}
+def _step(needs: WorkerFootprint, duty: TaskRole) -> Phase:
+    in_ram = strategy_overhead.in_ram(needs, duty) | {"batches": needs.waiting_batch_bytes}
     offloaded = {"offloaded": needs.offloaded_bytes}
-    return Phase(duties.on_device(needs, duty), needs.allocator_bytes, in_ram, offloaded)
+    return Phase(strategy_overhead.on_device(needs, duty), needs.allocator_bytes, in_ram, offloaded)
 
 
-def _on_worker(needs: Needs, evaluation: EvaluationNeeds, duty: Duty) -> Phase:
+def _on_worker(needs: WorkerFootprint, evaluation: EvaluationFootprint, duty: TaskRole) -> Phase:
     batches = evaluation.waiting_batch_bytes + needs.waiting_batch_bytes * evaluation.during_epoch
     return Phase(
-        {"tensors": evaluation.peak_bytes} | duties.between_steps(needs, duty),
+        {"tensors": evaluation.peak_bytes} | strategy_overhead.between_steps(needs, duty),
         evaluation.allocator_bytes,
         {"batches": batches, "metric_outputs": _metric_bytes(evaluation, duty.workers, duty)},
         {"offloaded": needs.offloaded_bytes},  # torch keeps pinned memory once it has it
     )
 
 
-def _on_evaluator(needs: Needs, duty: Duty) -> Phase:
-    evaluation, snapshots = needs.evaluation, duties.in_ram(needs, duty)
+def _on_evaluator(needs: WorkerFootprint, duty: TaskRole) -> Phase:
+    evaluation, snapshots = needs.evaluation, strategy_overhead.in_ram(needs, duty)
     if evaluation is None:  # it could not be traced, and a report warns of that
         return Phase({"tensors": needs.parameter_bytes}, in_ram=snapshots)
     outputs = _metric_bytes(evaluation, 1, duty)
@@ -66,7 +66,7 @@ def _on_evaluator(needs: Needs, duty: Duty) -> Phase:
     )
 
 
-def _metric_bytes(evaluation: EvaluationNeeds, scorers: int, duty: Duty) -> int:
+def _metric_bytes(evaluation: EvaluationFootprint, scorers: int, duty: TaskRole) -> int:
     """Each task keeps its outputs and serialises them, and the first one joins everybody's."""
     own = evaluation.output_bytes // scorers
     if not duty.is_first:
@@ -74,12 +74,12 @@ def _metric_bytes(evaluation: EvaluationNeeds, scorers: int, duty: Duty) -> int:
     return 2 * own + evaluation.output_bytes + evaluation.joined_output_bytes
 
 
-def _saving(needs: Needs, duty: Duty, state_bytes: int) -> Phase:
+def _saving(needs: WorkerFootprint, duty: TaskRole, state_bytes: int) -> Phase:
     """Checkpoints and the trained model are written one tensor at a time, with no full copy."""
     tensors = needs.parameter_bytes + state_bytes + needs.saving_bytes
     return Phase(
-        {"tensors": tensors} | duties.between_steps(needs, duty),
-        in_ram=duties.in_ram(needs, duty) | {"batches": needs.waiting_batch_bytes},
+        {"tensors": tensors} | strategy_overhead.between_steps(needs, duty),
+        in_ram=strategy_overhead.in_ram(needs, duty) | {"batches": needs.waiting_batch_bytes},
         beside_gpu={
             "offloaded": needs.offloaded_bytes,
             "tensor_being_saved": needs.largest_tensor_bytes,
@@ -87,7 +87,7 @@ def _saving(needs: Needs, duty: Duty, state_bytes: int) -> Phase:
     )
 
 
-def _loading(needs: Needs, state_bytes: int) -> Phase:
+def _loading(needs: WorkerFootprint, state_bytes: int) -> Phase:
     """The model is built in RAM and then moved. A checkpoint is mapped, and copied into place."""
     building = max(needs.building_bytes, needs.parameter_bytes)
     restored = needs.parameter_bytes + state_bytes

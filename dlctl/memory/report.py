@@ -8,10 +8,15 @@ from typing import Any
 
 from dlctl.errors import DoesNotFitError
 from dlctl.memory import nccl
-from dlctl.memory.demand import POOLED_TENSOR_BYTES, Claim, Seat, claims
-from dlctl.memory.estimate import Estimate
+from dlctl.memory.accounting import (
+    POOLED_TENSOR_BYTES,
+    MemoryRequirement,
+    TaskBudget,
+    task_requirements,
+)
+from dlctl.memory.messages import Estimate
+from dlctl.spec.parse.yaml_io import dump_yaml
 from dlctl.spec.units import format_size
-from dlctl.spec.yaml_text import dump_yaml
 
 NO_BUDGET_HINT = "declare the hosts' memory or device_memory in the cluster spec"
 _STEP_PHASES = ("training", "inference")
@@ -19,8 +24,8 @@ _STEP_PHASES = ("training", "inference")
 
 @dataclass(frozen=True)
 class TaskMemory:
-    seat: Seat
-    claims: list[Claim]
+    seat: TaskBudget
+    claims: list[MemoryRequirement]
     """On its device, then on host RAM if that is another memory."""
 
     @property
@@ -36,7 +41,7 @@ class TaskMemory:
         return self.claims[0].required_bytes
 
     @property
-    def tightest(self) -> Claim:
+    def tightest(self) -> MemoryRequirement:
         """The claim that fails, else the one on its device."""
         return next((claim for claim in self.claims if claim.fits is False), self.claims[0])
 
@@ -83,7 +88,7 @@ def _how_pressing(task: TaskMemory) -> tuple[bool, bool, float]:
 class MemoryReport:
     """Its attributes are the keys of `dlctl memory-report --json`."""
 
-    def __init__(self, estimate: Estimate, seats: Sequence[Seat]) -> None:
+    def __init__(self, estimate: Estimate, seats: Sequence[TaskBudget]) -> None:
         needs = estimate.needs
         self.mode = estimate.mode
         self.device = needs.device
@@ -104,7 +109,7 @@ class MemoryReport:
         self.plan = estimate.plan
         self.measured_peak_bytes = estimate.measured_peak_bytes
 
-        self.tasks = [TaskMemory(seat, claims(needs, seat)) for seat in seats]
+        self.tasks = [TaskMemory(seat, task_requirements(needs, seat)) for seat in seats]
         if any("nccl" in task.claims[0].parts for task in self.tasks):
             self.assumptions.append(nccl.ASSUMPTION)
         self.tightest = max(self.tasks, key=_how_pressing)
@@ -122,7 +127,7 @@ class MemoryReport:
         self.warnings = [*estimate.warnings, *self._budget_warnings()]
 
     @property
-    def unjudged_hosts(self) -> list[str]:
+    def hosts_without_budget(self) -> list[str]:
         return list(dict.fromkeys(task.host for task in self.tasks if task.fits is None))
 
     @property
@@ -130,7 +135,7 @@ class MemoryReport:
         """The auto plan, to paste into the run file."""
         return dump_yaml({"cache": self.plan.cache.model_dump()}) if self.plan else None
 
-    def refusal(self) -> DoesNotFitError:
+    def does_not_fit_error(self) -> DoesNotFitError:
         task = self.tightest
         short = format_size(task.tightest.excess(headroom=False))
         others = sum(each.fits is False for each in self.tasks) - 1
@@ -159,7 +164,7 @@ class MemoryReport:
 
     def _budget_warnings(self) -> list[str]:
         warnings = []
-        if hosts := self.unjudged_hosts:
+        if hosts := self.hosts_without_budget:
             named = ", ".join(hosts[:5]) + (", ..." if hosts[5:] else "")
             warnings.append(f"no memory budget for {named}, so no verdict: {NO_BUDGET_HINT}")
         if self.fits and self.tightest.tightest.excess(headroom=True) > 0:

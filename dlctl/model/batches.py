@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from dlctl.spec.example import DTYPES, Example, TensorSpec
+from dlctl.spec.run.example import DTYPES, Example, TensorSpec
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
@@ -40,7 +40,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return _map_fields(batch, lambda item: to_device(item, device))
 
 
-def pinned(batch: Any) -> Any:
+def pin_batch(batch: Any) -> Any:
     """Copy a batch into page-locked memory, so that its copy to a GPU does not block."""
     if isinstance(batch, torch.Tensor):
         is_plain = batch.is_cpu and batch.layout == torch.strided and not batch.is_nested
@@ -48,7 +48,7 @@ def pinned(batch: Any) -> Any:
         return batch.pin_memory() if is_plain and 0 not in batch.stride() else batch
     if callable(getattr(batch, "pin_memory", None)) and not isinstance(batch, Mapping):
         return batch.pin_memory()
-    return _map_fields(batch, pinned)
+    return _map_fields(batch, pin_batch)
 
 
 def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -80,7 +80,7 @@ def _map_fields(value: Any, change: Callable[[Any], Any]) -> Any:
     return changed
 
 
-def example_of(batch: Any) -> Example | None:
+def example_spec_of(batch: Any) -> Example | None:
     """The shapes of one example; None unless the batch is tensors in one tuple or mapping."""
     if isinstance(batch, Mapping):
         by_name = {str(name): _spec_of(item) for name, item in batch.items()}

@@ -14,10 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dlctl.agent.folders import data_folder
 from dlctl.errors import KeyPath, SettingError, did_you_mean
-from dlctl.spec.factory import Factory, Function
-from dlctl.spec.signatures import check_signature
+from dlctl.protocol.paths import data_folder
+from dlctl.spec.load.signatures import check_signature
+from dlctl.spec.run.factory import Factory, Function
 
 
 def enter_project(project: Path) -> None:

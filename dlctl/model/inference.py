@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from dlctl.model.factories import build_function, parameter_names
-from dlctl.model.step import Step
-from dlctl.spec.run import RunConfig
+from dlctl.model.step_function import StepFunction
+from dlctl.spec.run.config import RunConfig
 
 _DECODER_INPUT = "decoder_input_ids"
 
@@ -20,7 +20,7 @@ def is_mask(name: str) -> bool:
     return "mask" in name and "padding" not in name
 
 
-def inputs_of(model: nn.Module, batch: Any) -> list[Any] | dict[str, Any]:
+def inference_inputs(model: nn.Module, batch: Any) -> list[Any] | dict[str, Any]:
     """Inference has no target, but a decoder then needs an input of that length."""
     if isinstance(batch, Mapping):
         inputs = {name: value for name, value in batch.items() if name != "labels"}
@@ -33,7 +33,7 @@ def inputs_of(model: nn.Module, batch: Any) -> list[Any] | dict[str, Any]:
 class Predictor:
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         self._predict = config.predict and build_function(config.predict, ("predict",))
-        self._step = Step(config.model_copy(update={"step": None, "loss": None}), device)
+        self._step = StepFunction(config.model_copy(update={"step": None, "loss": None}), device)
 
     def __call__(self, model: nn.Module, inputs: list[Any] | dict[str, Any]) -> Any:
         with torch.no_grad(), self._step.autocast():

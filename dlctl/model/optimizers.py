@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from dlctl.errors import SettingError
 from dlctl.model.factories import build, parameter_names, resolve
-from dlctl.spec.roles import has_several_workers
-from dlctl.spec.run import RunConfig
-from dlctl.spec.strategy import AVERAGING, PARAMETER_SERVER
+from dlctl.spec.placement.roles import has_several_workers
+from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.strategy import AVERAGING, PARAMETER_SERVER
 
 _KEY = ("optimizer",)
 
@@ -35,13 +35,13 @@ def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimize
     return optimizer
 
 
-def has_modes(optimizer: torch.optim.Optimizer) -> bool:
+def has_train_eval_modes(optimizer: torch.optim.Optimizer) -> bool:
     """Say whether it has `train()` and `eval()`, as schedule-free optimizers do."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 def set_training(optimizer: Any, training: bool) -> None:
-    if has_modes(optimizer):
+    if has_train_eval_modes(optimizer):
         optimizer.train() if training else optimizer.eval()
 
 
@@ -56,7 +56,7 @@ def _refuse_unsupported(optimizer: torch.optim.Optimizer, config: RunConfig) -> 
     if hasattr(optimizer, "fused_backward"):
         problem = f"{name} updates in its own fused_backward, before gradients can be combined"
         raise SettingError(_KEY, problem, own_loop)
-    if not has_modes(optimizer):
+    if not has_train_eval_modes(optimizer):
         return
     problem = f"{name} has train() and eval(), which need the same optimizer state on all workers"
     if strategy.kind == PARAMETER_SERVER:
@@ -88,7 +88,7 @@ def can_fuse(
     )
 
 
-def lay_out_alike(parameter: Tensor, state: dict[str, Any]) -> None:
+def match_strides(parameter: Tensor, state: dict[str, Any]) -> None:
     """A fused kernel takes its tensors to have one layout, with no gaps; a hook may set any."""
     is_plain = parameter.is_contiguous()
     if not is_plain and torch.empty_like(parameter, device="meta").stride() != parameter.stride():

@@ -88,7 +88,7 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided([span], [1]).cpu().as_strided(size, stride)
 
 
-def differences(expected: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+def state_mismatches(expected: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
     """In words, how the given tensors do not fit. A lazy layer takes any shape."""
     found = [f"{name} is missing" for name in expected if name not in given]
     for name, tensor in given.items():

@@ -11,16 +11,16 @@ import shutil
 import time
 from pathlib import Path
 
-from dlctl.agent.checkpoints import Name
-from dlctl.agent.files import write_whole
 from dlctl.errors import SpecError, did_you_mean
-from dlctl.spec.address import TaskName
-from dlctl.spec.launch import FORMAT
+from dlctl.protocol.checkpoint_layout import CheckpointId
+from dlctl.protocol.files import write_atomically
+from dlctl.spec.cluster.address import TaskName
+from dlctl.spec.run.common import FORMAT
 
 RUN_FILE = "run.yaml"
 EVENTS = "events.jsonl"
 MODEL = "model.safetensors"
-NEVER_BEGAN_HINT = "its launcher was killed first; run the same `dlctl train` command again"
+NEVER_STARTED_HINT = "its launcher was killed first; run the same `dlctl train` command again"
 _VIEWS = ("report.html", "trace.json", "tensorboard")
 _RUNS = "runs"
 _BEST = "best.safetensors"
@@ -84,7 +84,7 @@ class RunFolder:
         """`wanted`, or a new runs/NAME-TIMESTAMP. Nothing that is there is ever overwritten."""
         if wanted is not None:
             check_unused(wanted)
-            if cls(wanted).never_began:
+            if cls(wanted).never_started:
                 cls(wanted).discard()
         stem = Path(_RUNS, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
         numbered = (Path(f"{stem}-{number}") for number in itertools.count(2))
@@ -114,7 +114,7 @@ class RunFolder:
         return False
 
     @property
-    def never_began(self) -> bool:
+    def never_started(self) -> bool:
         """Say whether its launcher was killed before the run had settings, or had made anything."""
         made = (self._backup, self.checkpoints, self.outputs, self.model, self.best, self.logs)
         if (
@@ -130,13 +130,13 @@ class RunFolder:
     @property
     def last_generation(self) -> int:
         """This is the newest generation that left a checkpoint here, or -1."""
-        names = (Name.parse(path.name) for path in self.checkpoints.glob("step-*"))
+        names = (CheckpointId.parse(path.name) for path in self.checkpoints.glob("step-*"))
         return max((name.generation for name in names if name), default=-1)
 
     def read_run_file(self) -> str:
         """Return the run's settings as text, or raise an error that says how to replace them."""
-        if self.never_began:
-            raise SpecError(f"{self.path.name} never began to train", NEVER_BEGAN_HINT)
+        if self.never_started:
+            raise SpecError(f"{self.path.name} never began to train", NEVER_STARTED_HINT)
         data = _bytes_of(self.run_file)
         if not data.strip() or b"\0" in data:
             hint = f"put the run file that you trained with there, or {_BACKUP} if you have a copy"
@@ -151,11 +151,11 @@ class RunFolder:
             backup, own = _bytes_of(self._backup), _bytes_of(self.run_file)
             is_torn = own != backup and (b"\0" in own or backup.startswith(own))
             if is_torn and backup.endswith(b"\n") and b"\0" not in backup:
-                write_whole(self.run_file, backup)
+                write_atomically(self.run_file, backup)
             if self._old_code.exists() and not self.code.exists() and not self.is_supervised:
                 (self.new_code if self.new_code.exists() else self._old_code).rename(self.code)
 
-    def take_new_code(self) -> None:
+    def commit_new_code(self) -> None:
         if self.new_code.exists():
             shutil.rmtree(self._old_code, ignore_errors=True)
             if self.code.exists():
@@ -168,7 +168,7 @@ class RunFolder:
 
     def write_run_file(self, text: str) -> None:
         for path in (self.run_file, self._backup):
-            write_whole(path, text.encode())
+            write_atomically(path, text.encode())
 
     def discard(self) -> None:
         """Undo the claim of a run that never began, so that its command can be tried again."""
@@ -196,7 +196,7 @@ def _check_format(folder: RunFolder) -> None:
 
 
 def check_unused(path: Path) -> None:
-    if RunFolder(path).never_began:
+    if RunFolder(path).never_started:
         return
     if os.path.lexists(path / EVENTS):
         raise SpecError(f"{path} already holds a run", "choose another --run-dir")

@@ -6,6 +6,6 @@ import os
 from pathlib import Path
 
 
-def shortest(path: Path) -> str:
+def display_path(path: Path) -> str:
     """As it is best typed from here."""
     return min(os.path.relpath(path), os.path.abspath(path), key=len)

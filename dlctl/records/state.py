@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dlctl.agent.checkpoints import COURSE, Name
 from dlctl.errors import error_from_record
-from dlctl.records.advice import advise
+from dlctl.protocol.checkpoint_layout import TRAIN_STATE, CheckpointId
+from dlctl.records.bottlenecks import find_bottleneck
 from dlctl.records.result import RunResult, Status, error_summary
 
 Event = dict[str, Any]
@@ -49,30 +49,30 @@ class RunState:
     require: list[str] = field(default_factory=list)
     status: Status = "running"
     phase: str = "starting"
-    began: float = 0
-    launched: float = 0
-    latest: float = 0
+    started_at: float = 0
+    launched_at: float = 0
+    last_event_at: float = 0
     launches: list[str] = field(default_factory=list)
     """One for `dlctl train`, and one more for each `--resume`."""
-    own_launches: list[str] = field(default_factory=list)
+    local_launches: list[str] = field(default_factory=list)
     """Without those of the run that this one is a copy of."""
     ended_launches: list[str] = field(default_factory=list)
     last_end: Event | None = None
     last_saved: Event | None = None
     is_offline: bool = False
-    term: int = 0
+    supervisor_epoch: int = 0
     """Counts the supervisors."""
-    supervisor: int | None = None
+    supervisor_pid: int | None = None
     detached: bool = False
     has_trained: bool = False
     """In this launch."""
     hosts: dict[str, Event] = field(default_factory=dict)
     offsets: dict[str, dict[str, int]] = field(default_factory=dict)
     memory: dict[str, Any] = field(default_factory=dict)
-    exported: str | None = None
+    exported_digest: str | None = None
     generation: int = -1
-    origin: Name | None = None
-    starts: list[tuple[int, Name | None]] = field(default_factory=list)
+    resume_checkpoint: CheckpointId | None = None
+    generation_starts: list[tuple[int, CheckpointId | None]] = field(default_factory=list)
     restarts: int = 0
     tasks: dict[str, TaskState] = field(default_factory=dict)
     last_hosts: list[str] = field(default_factory=list)
@@ -101,7 +101,7 @@ class RunState:
 
     def apply(self, event: Event) -> None:
         """Events of a type that it does not know are passed over."""
-        self.latest = event["time"]
+        self.last_event_at = event["time"]
         if "spool" in event:
             birth, offset = event["spool"]
             self.offsets[event["host"]] = {birth: offset}
@@ -119,10 +119,10 @@ class RunState:
                     event[k] for k in ("name", "project", "settings")
                 )
                 self.run_file = event.get("run_file") or self.run_file
-                self.began, self.launched = self.began or event["time"], event["time"]
+                self.started_at, self.launched_at = self.started_at or event["time"], event["time"]
                 self.launches.append(event["launch"])
-                self.own_launches = [
-                    *(() if event.get("is_copy") else self.own_launches),
+                self.local_launches = [
+                    *(() if event.get("is_copy") else self.local_launches),
                     event["launch"],
                 ]
                 self.require = event.get("require", [])
@@ -134,7 +134,7 @@ class RunState:
                 )
                 self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
             case "supervisor":
-                self.term, self.supervisor = event["term"], event["pid"]
+                self.supervisor_epoch, self.supervisor_pid = event["term"], event["pid"]
                 self.is_offline = False
             case "detached":
                 self.detached = True
@@ -145,14 +145,14 @@ class RunState:
             case "memory":
                 self.memory = {each["task"]: each for each in event["report"]["tasks"]}
             case "data":
-                self.exported = event["digest"]
+                self.exported_digest = event["digest"]
             case "generation":
                 self.status, self.phase, self.generation = (
                     "running",
                     "starting",
                     event["generation"],
                 )
-                self.origin = event["origin"] and Name.parse(event["origin"])
+                self.resume_checkpoint = event["origin"] and CheckpointId.parse(event["origin"])
                 self.tasks = {each["task"]: TaskState.of(each) for each in event["tasks"]}
                 self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
                 self.has_unfetched_outputs = False
@@ -176,7 +176,7 @@ class RunState:
             case "end":
                 self.status = self.phase = event["status"]
                 self.failure, self.last_end, self.is_offline = event["error"], event, False
-                self.ended_launches = list(self.own_launches)
+                self.ended_launches = list(self.local_launches)
                 if self.status == "stopped" and self.fetched:  # which is where it will go on from
                     self.step, self.examples = self.fetched["step"], self.fetched["examples"]
 
@@ -188,7 +188,7 @@ class RunState:
                     event["start"][k] for k in ("step", "epoch", "examples")
                 )
                 self.metrics = dict(event["metrics"])
-                self.starts.append((self.generation, self.origin))
+                self.generation_starts.append((self.generation, self.resume_checkpoint))
                 self.has_trained = True
                 if self.last_saved and self.last_saved["step"] > self.step:
                     self.last_saved = None  # the run has gone on without it
@@ -200,11 +200,13 @@ class RunState:
                 task.activity, task.step = event["activity"], event["step"]
                 task.examples, task.peak_bytes = event["examples"], event["peak_bytes"]
                 task.seconds = event["seconds"]
-            case "saved" if event["part"] == COURSE and (name := Name.parse(event["checkpoint"])):
+            case "saved" if event["part"] == TRAIN_STATE and (
+                name := CheckpointId.parse(event["checkpoint"])
+            ):
                 self.last_saved = {"host": event["host"], "step": name.step}
             case "progress":
                 self._advance(event)
-            case "metrics" if self.speaks_for_run(event["task"]):
+            case "metrics" if self.reports_run_metrics(event["task"]):
                 self.metrics |= event["values"]
             case "failure" if not event["echo"]:
                 task.has_failed = True
@@ -247,14 +249,14 @@ class RunState:
         of_best = self.best_result["metrics"] if self.best_result else {}
         return self.metrics | {f"best.{name}": value for name, value in of_best.items()}
 
-    def speaks_for_run(self, name: str) -> bool:
+    def reports_run_metrics(self, name: str) -> bool:
         """Whether this task's metrics are the run's."""
         task = self.tasks.get(name)
         return task is not None and (task.rank == 0 or task.role == "evaluator")
 
     @property
     def advice(self) -> list[str]:
-        return advise(self.tasks, self.settings)
+        return find_bottleneck(self.tasks, self.settings)
 
     def _advance(self, event: Event) -> None:
         self.trained_examples += event["examples"] - self.examples

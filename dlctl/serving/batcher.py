@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dlctl.errors import DlctlError, InferenceError, QueueFullError, UnavailableError
-from dlctl.serving.faults import CudaContextError, ReplicaLostError
+from dlctl.serving.errors import CudaContextError, ReplicaLostError
+from dlctl.serving.output_splitting import Separability
 from dlctl.serving.replicas.base import Replica, ReplicaLost
-from dlctl.serving.separability import Separability
 from dlctl.serving.settings import InferenceSettings
-from dlctl.serving.tensors import Answer, Tensors, joined, kind_of, rows_of
+from dlctl.serving.tensors import ModelOutput, RawTensors, batch_key, concat_rows, slice_rows
 from dlctl.spec.units import format_duration
 
 ATTEMPTS = 3
@@ -25,7 +25,7 @@ _QUICK_SECONDS = 0.05
 _WINDOW_BATCHES = 64
 """A large request has at most this many batches in the queue at a time."""
 _SHUT_DOWN = "it was shut down before this request's turn"
-_Window = dict[tuple[int, int], asyncio.Future[Answer]]
+_Window = dict[tuple[int, int], asyncio.Future[ModelOutput]]
 """The queued pieces of a large request, by their ranges of rows."""
 
 
@@ -66,10 +66,10 @@ class _Job:
     )
 
     def __init__(
-        self, inputs: Tensors, answer: asyncio.Future[Answer], counts: bool, terms: _Terms
+        self, inputs: RawTensors, answer: asyncio.Future[ModelOutput], counts: bool, terms: _Terms
     ) -> None:
         self.inputs, self.answer, self.counts, self.terms = inputs, answer, counts, terms
-        self.rows, self.kind = _rows_in(inputs), kind_of(inputs)
+        self.rows, self.kind = _rows_in(inputs), batch_key(inputs)
         self.most_mates, self.losses = sys.maxsize, 0
         self.since = time.perf_counter()
         self.timer: asyncio.TimerHandle | None = None
@@ -81,7 +81,7 @@ class Batcher:
     def __init__(self, settings: InferenceSettings) -> None:
         self._merges = settings.inference_mode == "batched"
         self._separability = Separability()
-        self.waiting = 0
+        self.queue_length = 0
         """Requests in the queue."""
         self.on_batch: Callable[[BatchReport], None] = lambda report: None
         self.refusal: DlctlError | None = None
@@ -89,7 +89,7 @@ class Batcher:
         self.may_split = True
         """False if the model's outputs are known not to go by rows."""
         self._terms = _Terms(settings.batch_limit, ATTEMPTS)
-        self._split: set[asyncio.Task[Answer]] = set()
+        self._split: set[asyncio.Task[ModelOutput]] = set()
         self._drains = 0
         self._settings, self._loop = settings, asyncio.get_running_loop()
         self._queue: deque[_Job] = deque()
@@ -115,21 +115,23 @@ class Batcher:
         if replica not in self._held:
             replica.close()
 
-    def check_room(self) -> None:
+    def check_capacity(self) -> None:
         if reason := self._failure or self.refusal:
             raise UnavailableError(reason.message, *reason.hints)
-        if self.waiting >= self._settings.queue_limit:
+        if self.queue_length >= self._settings.queue_limit:
             self._drop_finished()
-        if self.waiting >= self._settings.queue_limit:
+        if self.queue_length >= self._settings.queue_limit:
             hint = "try again later, or raise the queue limit or the count of workers"
-            raise QueueFullError(f"the queue is full: {self.waiting} requests are waiting", hint)
+            raise QueueFullError(
+                f"the queue is full: {self.queue_length} requests are waiting", hint
+            )
 
-    def submit(self, inputs: Tensors, stretch: float = 1) -> asyncio.Future[Answer]:
+    def submit(self, inputs: RawTensors, stretch: float = 1) -> asyncio.Future[ModelOutput]:
         """Queue a request. Cancelling the result drops the work, unless a replica has it already.
 
         `stretch` is how many times longer its rows are than those that memory was checked for.
         """
-        self.check_room()
+        self.check_capacity()
         rows, terms = _rows_in(inputs), self._terms
         if stretch > 1:  # attention's memory grows with the square of the length
             terms = _Terms(max(1, int(terms.batch_limit / stretch**2)), attempts=1)
@@ -144,7 +146,7 @@ class Batcher:
         whole.add_done_callback(lambda _: _drop(first))
         return whole
 
-    def refuse_waiting(self, problem: str, *hints: str) -> None:
+    def fail_queued(self, problem: str, *hints: str) -> None:
         for job in self._queue:
             _fail(job, UnavailableError(problem, *hints))
         self._requeue([], [])
@@ -170,17 +172,17 @@ class Batcher:
         for task, batch in self._running.items():
             task.cancel()
             self._queue += batch
-        self.refuse_waiting(_SHUT_DOWN)
+        self.fail_queued(_SHUT_DOWN)
 
     def _enqueue(
-        self, inputs: Tensors, terms: _Terms, *, counts: bool, is_timed: bool
-    ) -> asyncio.Future[Answer]:
+        self, inputs: RawTensors, terms: _Terms, *, counts: bool, is_timed: bool
+    ) -> asyncio.Future[ModelOutput]:
         job = _Job(inputs, self._loop.create_future(), counts, terms)
         if is_timed and (seconds := self._settings.queue_timeout):
             timer = job.timer = self._loop.call_later(seconds, self._expire, job, seconds)
             job.answer.add_done_callback(lambda _: timer.cancel())
         self._queue.append(job)
-        self.waiting += counts
+        self.queue_length += counts
         if not self._is_due:  # so that all which came in this turn of the loop go together
             self._is_due = True
             self._loop.call_soon(self._dispatch)
@@ -196,7 +198,7 @@ class Batcher:
 
     def _requeue(self, first: list[_Job], rest: list[_Job] | None = None) -> None:
         self._queue = deque([*first, *(self._queue if rest is None else rest)])
-        self.waiting = sum(job.counts for job in self._queue)
+        self.queue_length = sum(job.counts for job in self._queue)
 
     def _remove(self, replica: Replica) -> None:
         if replica in self._turns:
@@ -206,7 +208,7 @@ class Batcher:
     def _dispatch(self) -> None:
         self._is_due = False
         if self._failure:
-            self.refuse_waiting(self._failure.message, *self._failure.hints)
+            self.fail_queued(self._failure.message, *self._failure.hints)
         while self._queue and (replica := self._next_replica()) and (batch := self._take()):
             self._turns.remove(replica)
             self._turns.append(replica)
@@ -222,7 +224,7 @@ class Batcher:
             if replica not in self._held:
                 return replica
         for replica in in_turn if self._merges else ():
-            if self._held[replica] == 1 and replica.last_seconds < _QUICK_SECONDS:
+            if self._held[replica] == 1 and replica.last_batch_seconds < _QUICK_SECONDS:
                 limit = self._settings.batch_limit
                 rows = sum([job.rows for job in itertools.islice(self._queue, limit)])
                 return replica if rows >= limit else None
@@ -247,7 +249,7 @@ class Batcher:
                 room, most_mates = room - job.rows, min(most_mates, job.most_mates)
                 if job is batch[0] and not self._separability.is_likely(job.kind):
                     most_mates = 0
-            self.waiting -= job.counts
+            self.queue_length -= job.counts
         self._queue.extendleft(reversed(passed))
         return batch
 
@@ -255,10 +257,10 @@ class Batcher:
         rows, answer = sum([job.rows for job in batch]), None
         began = time.perf_counter()
         try:
-            answer = await replica.run(joined([job.inputs for job in batch]))
+            answer = await replica.run(concat_rows([job.inputs for job in batch]))
             waits = [began - job.since for job in batch if job.counts]
             self.on_batch(
-                BatchReport(rows, replica.last_seconds, len(batch), len(waits), sum(waits))
+                BatchReport(rows, replica.last_batch_seconds, len(batch), len(waits), sum(waits))
             )
         except ReplicaLost as loss:
             self._after_loss(batch, loss)
@@ -312,7 +314,7 @@ class Batcher:
         self._requeue([job for job in batch if not job.answer.done()])
 
     def _enqueue_window(
-        self, inputs: Tensors, start: int, terms: _Terms, *, is_new: bool = False
+        self, inputs: RawTensors, start: int, terms: _Terms, *, is_new: bool = False
     ) -> _Window:
         """Queue the next batches of a large request, from row `start` on."""
         rows, limit = _rows_in(inputs), terms.batch_limit
@@ -321,7 +323,7 @@ class Batcher:
         cuts = sorted({*range(start, stop, limit), stop - (stop % limit == 0), stop})
         return {
             (low, high): self._enqueue(
-                rows_of(inputs, low, high),
+                slice_rows(inputs, low, high),
                 terms,
                 counts=high == stop,
                 is_timed=is_new and low == start,
@@ -329,10 +331,12 @@ class Batcher:
             for low, high in itertools.pairwise(cuts)
         }
 
-    async def _run_in_windows(self, inputs: Tensors, terms: _Terms, window: _Window) -> Answer:
+    async def _run_in_windows(
+        self, inputs: RawTensors, terms: _Terms, window: _Window
+    ) -> ModelOutput:
         """Run a large request one window at a time, so that others get their turns between."""
         drains, rows = self._drains, _rows_in(inputs)
-        done: dict[int, Answer] = {}
+        done: dict[int, ModelOutput] = {}
         starts = range(0, rows, _WINDOW_BATCHES * terms.batch_limit)
         newest, to_do = 0, deque(starts)
         while True:
@@ -357,22 +361,24 @@ class Batcher:
             if drains != self._drains:
                 raise UnavailableError(_SHUT_DOWN)
             for span in stale:
-                piece = rows_of(inputs, *span)
+                piece = slice_rows(inputs, *span)
                 window[span] = self._enqueue(piece, terms, counts=False, is_timed=False)
             if not stale:
                 window = self._enqueue_window(inputs, to_do[0], terms)
 
 
-def _join(parts: list[Answer], rows: list[int], terms: _Terms) -> Answer:
-    kinds = {kind_of(part.outputs) for part in parts}
-    if len(kinds) > 1 or not all(map(Answer.has_rows, parts, rows)):
+def _join(parts: list[ModelOutput], rows: list[int], terms: _Terms) -> ModelOutput:
+    kinds = {batch_key(part.outputs) for part in parts}
+    if len(kinds) > 1 or not all(map(ModelOutput.has_rows, parts, rows)):
         limit = terms.batch_limit
         problem = f"the request was split at {limit} rows, and its outputs cannot be joined"
         raise InferenceError(problem, f"send {limit} rows at most, or raise the batch limit")
-    return Answer(joined([part.outputs for part in parts]), parts[0].form, parts[0].version)
+    return ModelOutput(
+        concat_rows([part.outputs for part in parts]), parts[0].form, parts[0].version
+    )
 
 
-def _rows_in(inputs: Tensors) -> int:
+def _rows_in(inputs: RawTensors) -> int:
     return next(iter(inputs.values())).shape[0]
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 
-from dlctl.serving.inside.recipes import recipe_in_project
-from dlctl.serving.replicas.in_place import ThreadStation
+from dlctl.serving.replicas.in_process import InProcessLauncher
 from dlctl.serving.settings import InferenceSettings
-from dlctl.spec.run_file import RunFile
+from dlctl.serving.worker.model_spec import model_spec_from_config
+from dlctl.spec.load.run_file import RunFile
 
 
-def station_for(file: RunFile, settings: InferenceSettings) -> ThreadStation:
+def in_process_launcher(file: RunFile, settings: InferenceSettings) -> InProcessLauncher:
     sys.dont_write_bytecode = True  # the project is the run folder's own
-    return ThreadStation(recipe_in_project(file.config, file.project), settings)
+    return InProcessLauncher(model_spec_from_config(file.config, file.project), settings)

@@ -17,28 +17,28 @@ import cloudpickle
 import torch
 from torch import nn
 
-from dlctl.agent import probe
+from dlctl.agent.probe import hardware
+from dlctl.backends.connector import Connector
 from dlctl.errors import SpecError, UnavailableError
+from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.host import Host
-from dlctl.hosts.outfit import Outfit
-from dlctl.launch.interrupts import Interrupts
 from dlctl.launch.preflight import greet
 from dlctl.model.safetensors_files import write_tensors
-from dlctl.serving.engine import Engine
-from dlctl.serving.inside.raw import rebuild, to_raw
-from dlctl.serving.inside.recipes import recipe_of_caller
-from dlctl.serving.inside.task import FUNCTIONS
-from dlctl.serving.replicas.base import Station
-from dlctl.serving.replicas.in_place import ThreadStation
-from dlctl.serving.replicas.on_hosts import WARM_MODULES, HostStation, fleet_of
-from dlctl.serving.seats import local_cluster, seat_replicas
+from dlctl.serving.placement import local_cluster, place_replicas
+from dlctl.serving.replica_manager import ReplicaManager
+from dlctl.serving.replicas.base import ReplicaLauncher
+from dlctl.serving.replicas.in_process import InProcessLauncher
+from dlctl.serving.replicas.remote import PRELOAD_MODULES, RemoteLauncher, serving_fleet
 from dlctl.serving.settings import InferenceSettings
-from dlctl.serving.tensors import Tensors, rows_of
+from dlctl.serving.tensors import RawTensors, slice_rows
 from dlctl.serving.weights import Weights, Writer
-from dlctl.spec.address import LOCALHOST
-from dlctl.spec.cluster import HostSettings
-from dlctl.spec.placement import Resources
-from dlctl.transport.dialer import Dialer
+from dlctl.serving.worker.entry import FUNCTIONS_FILE
+from dlctl.serving.worker.model_spec import model_spec_from_functions
+from dlctl.serving.worker.tensor_codec import rebuild, to_raw
+from dlctl.signals import Interrupts
+from dlctl.spec.cluster.address import LOCALHOST
+from dlctl.spec.cluster.config import HostSettings
+from dlctl.spec.placement.tasks import Resources
 
 Result = TypeVar("Result")
 _log = logging.getLogger("dlctl")
@@ -71,7 +71,7 @@ class ParallelInference:
         device: str = "auto",
         threads: int | None = None,
     ) -> None:
-        self._settings = InferenceSettings.checked(
+        self._settings = InferenceSettings.from_arguments(
             "ParallelInference",
             workers=workers,
             inference_mode=inference_mode,
@@ -170,31 +170,31 @@ class ParallelInference:
 
     def _station_maker(
         self, build: Any, predict: Any, ending: contextlib.ExitStack
-    ) -> Callable[[], Station]:
+    ) -> Callable[[], ReplicaLauncher]:
         if self._is_in_place:  # a copy, as an update must not touch the model that is in use
-            recipe = recipe_of_caller(lambda: copy.deepcopy(build()), predict)
-            return lambda: ThreadStation(recipe, self._settings)
-        outfit = Outfit(libraries={}, warm_modules=WARM_MODULES)
-        fleet = fleet_of({LOCALHOST: HostSettings()}, outfit, Dialer(), Interrupts())
+            recipe = model_spec_from_functions(lambda: copy.deepcopy(build()), predict)
+            return lambda: InProcessLauncher(recipe, self._settings)
+        outfit = HostRequirements(libraries={}, preload_modules=PRELOAD_MODULES)
+        fleet = serving_fleet({LOCALHOST: HostSettings()}, outfit, Connector(), Interrupts())
         ending.callback(fleet.close)
 
         def equip(host: Host) -> None:
-            greet(fleet, host).wait_until_warm()
+            greet(fleet, host).wait_for_forkserver()
 
-        fleet.each(equip)
+        fleet.for_each(equip)
         order = {"folder": os.getcwd(), "path": list(map(os.path.abspath, sys.path))}
-        return lambda: HostStation(fleet, equip, order, self._settings, _print, claims={})
+        return lambda: RemoteLauncher(fleet, equip, order, self._settings, _print, claims={})
 
-    async def _start(self, make_station: Callable[[], Station], weights: Weights) -> None:
-        here = Resources(**probe.resources({}))
+    async def _start(self, make_station: Callable[[], ReplicaLauncher], weights: Weights) -> None:
+        here = Resources(**hardware.resources({}))
         cluster = local_cluster(self._settings, here)
-        seats = seat_replicas(cluster, {LOCALHOST: here}, self._settings).tasks
-        self._engine = Engine(make_station(), seats, self._settings, _log.warning)
+        seats = place_replicas(cluster, {LOCALHOST: here}, self._settings).tasks
+        self._engine = ReplicaManager(make_station(), seats, self._settings, _log.warning)
         await self._engine.start(weights)
 
-    async def _predict(self, inputs: Tensors) -> Prediction:
+    async def _predict(self, inputs: RawTensors) -> Prediction:
         answer = await self._engine.batcher.submit(inputs)
-        self._engine.keep_as_sample(rows_of(inputs, 0, self._settings.batch_limit), answer)
+        self._engine.set_smoke_test(slice_rows(inputs, 0, self._settings.batch_limit), answer)
         return Prediction(rebuild(answer.form, answer.outputs), answer.version)
 
     def _weights(self, origin: str, model: nn.Module | Mapping[str, torch.Tensor]) -> Weights:
@@ -209,7 +209,7 @@ class ParallelInference:
             raise SpecError(f"{origin} has lazy layers with no weights yet", "call it once first")
         writers: dict[str, Writer] = {
             "model.safetensors": lambda file: write_tensors(file, tensors, {}),
-            FUNCTIONS: lambda file: file.write(self._functions),
+            FUNCTIONS_FILE: lambda file: file.write(self._functions),
         }
         return Weights(origin, writers)
 
@@ -243,8 +243,8 @@ def _pickled(build: Any, predict: Any) -> bytes:
         raise SpecError(f"model_factory cannot be sent to a process: {error}", hint) from None
 
 
-def _as_request(given: Mapping[str, Any]) -> Tensors:
-    tensors: Tensors = {}
+def _as_request(given: Mapping[str, Any]) -> RawTensors:
+    tensors: RawTensors = {}
     for name, value in given.items():
         try:
             tensors[name] = to_raw(

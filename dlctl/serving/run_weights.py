@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from dlctl.agent import checkpoints
 from dlctl.errors import SpecError
-from dlctl.records.catalog import HERE, Catalog
-from dlctl.records.events import EventReader
+from dlctl.protocol import checkpoint_layout
+from dlctl.records.checkpoint_index import RUN_FOLDER, CheckpointIndex
+from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.serving.weights import Weights
 
@@ -32,12 +32,17 @@ class RunWeights:
             return _file(folder.best)
         for _ in self._events:
             pass
-        listing = {HERE: checkpoints.list_parts(folder.checkpoints)}
-        newest = next(Catalog(listing, state.starts).whole(), None)
+        listing = {RUN_FOLDER: checkpoint_layout.list_parts(folder.checkpoints)}
+        newest = next(CheckpointIndex(listing, state.generation_starts).complete(), None)
         if state.status == "succeeded" or newest is None:
             return _file(folder.model)
-        name, shards = str(newest.name), set(newest.needs) - {checkpoints.COURSE}
-        paths = [checkpoints.data_file(folder.checkpoints, name, part) for part in sorted(shards)]
+        name, shards = (
+            str(newest.name),
+            set(newest.required_parts) - {checkpoint_layout.TRAIN_STATE},
+        )
+        paths = [
+            checkpoint_layout.data_file(folder.checkpoints, name, part) for part in sorted(shards)
+        ]
         return Found(f"checkpoint {name}", paths)
 
     def take(self, found: Found | None) -> Weights:
@@ -45,7 +50,7 @@ class RunWeights:
             raise self._absence()
         for path in found.paths if not found.stamp else ():
             place = (self._folder.checkpoints, path.parent.name, path.stem)
-            if damage := checkpoints.damage_of(*place):
+            if damage := checkpoint_layout.find_damage(*place):
                 raise SpecError(f"{found.origin} is damaged: {damage}", "restore it from a copy")
         return Weights.copied(found.origin, found.paths)
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from dlctl.errors import KeyPath
 from dlctl.spec.base import Count, Settings, one_of
-from dlctl.spec.document import Document
-from dlctl.spec.recovery import Seconds
-from dlctl.spec.validation import validate
+from dlctl.spec.parse.document import Document
+from dlctl.spec.parse.validation import validate
+from dlctl.spec.run.recovery import Seconds
 
 
 class InferenceSettings(Settings):
@@ -25,7 +25,7 @@ class InferenceSettings(Settings):
     threads: Count | None = None
 
     @classmethod
-    def checked(cls, source: str, **given: Any) -> InferenceSettings:
+    def from_arguments(cls, source: str, **given: Any) -> InferenceSettings:
         """`source` names the caller in errors; the command line's flags name themselves."""
         flags: dict[KeyPath, str] = {
             (key,): f"--{key.replace('_', '-')}" for key in given if source == "dlctl serve"

@@ -7,8 +7,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dlctl.agent.frames import Message, encode
-from dlctl.spec.example import TEXT
+from dlctl.protocol.frames import JsonObject, encode_frame
+from dlctl.spec.run.example import TEXT
 
 Bytes = bytes | bytearray | memoryview
 _FLOAT_CODES, _LOOKED_AT = {"float16": "e", "float32": "f", "float64": "d"}, 10_000
@@ -56,12 +56,12 @@ class RawTensor(NamedTuple):
         return math.prod(self.shape)
 
 
-Tensors = dict[str, RawTensor]
+RawTensors = dict[str, RawTensor]
 """An input that goes by position has its number for a name."""
 
 
-class Answer(NamedTuple):
-    outputs: Tensors
+class ModelOutput(NamedTuple):
+    outputs: RawTensors
     form: Any
     """How the model had nested them, with a name in each tensor's place."""
     version: int
@@ -78,20 +78,20 @@ class Answer(NamedTuple):
                     return False
         return True
 
-    def rows(self, start: int, stop: int) -> Answer:
-        return Answer(rows_of(self.outputs, start, stop), self.form, self.version)
+    def rows(self, start: int, stop: int) -> ModelOutput:
+        return ModelOutput(slice_rows(self.outputs, start, stop), self.form, self.version)
 
 
-def rows_of(tensors: Tensors, start: int, stop: int) -> Tensors:
+def slice_rows(tensors: RawTensors, start: int, stop: int) -> RawTensors:
     return {name: each.rows(start, stop) for name, each in tensors.items()}
 
 
-def kind_of(tensors: Tensors) -> tuple[object, ...]:
+def batch_key(tensors: RawTensors) -> tuple[object, ...]:
     """Equal for those that can be joined."""
     return tuple([(name, each.dtype, each.shape[1:]) for name, each in tensors.items()])
 
 
-def joined(parts: Sequence[Tensors]) -> Tensors:
+def concat_rows(parts: Sequence[RawTensors]) -> RawTensors:
     if len(parts) == 1:
         return parts[0]
     whole = {}
@@ -103,8 +103,8 @@ def joined(parts: Sequence[Tensors]) -> Tensors:
     return whole
 
 
-def on_the_wire(message: Message, tensors: Mapping[str, RawTensor]) -> list[Bytes]:
+def on_the_wire(message: JsonObject, tensors: Mapping[str, RawTensor]) -> list[Bytes]:
     """A frame that lists them, then their bytes, which may be more than a frame can hold."""
     data = {name: each.to_bytes() for name, each in tensors.items()}
     listed = [(name, each.dtype, each.shape, len(data[name])) for name, each in tensors.items()]
-    return [encode(message | {"tensors": listed}), *filter(None, data.values())]
+    return [encode_frame(message | {"tensors": listed}), *filter(None, data.values())]

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from dlctl.agent.files import CHUNK_BYTES
-from dlctl.agent.folders import cache_folder
 from dlctl.errors import HostError
+from dlctl.protocol.files import CHUNK_BYTES
+from dlctl.protocol.paths import cache_folder
 
 Writer = Callable[[IO[bytes]], object]
 
@@ -20,7 +20,7 @@ class Weights:
     """Its files have no names, so they go with this process however it ends."""
 
     def __init__(self, origin: str, writers: Mapping[str, Writer]) -> None:
-        self.origin = origin
+        self.source = origin
         self.files: dict[str, IO[bytes]] = {}
         try:
             cache_folder().mkdir(parents=True, exist_ok=True)

@@ -11,11 +11,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from dlctl.errors import did_you_mean
 
-on_problem: ContextVar[Callable[[Problem], None] | None] = ContextVar("on_problem", default=None)
+on_invalid_value: ContextVar[Callable[[InvalidValue], None] | None] = ContextVar(
+    "on_problem", default=None
+)
 """Called with each new Problem. It may raise, to end a validation that pydantic would continue."""
 
 
-class Problem(ValueError):
+class InvalidValue(ValueError):
     """Raised in a validator. `at` leads from the value being validated to the wrong part."""
 
     def __init__(self, text: str, *hints: str, at: Sequence[str | int] = ()) -> None:
@@ -23,7 +25,7 @@ class Problem(ValueError):
         self.text = text
         self.hints = hints
         self.at = tuple(at)
-        if watch := on_problem.get():
+        if watch := on_invalid_value.get():
             watch(self)
 
 
@@ -48,20 +50,20 @@ def one_of(*choices: str) -> BeforeValidator:
             return word
         listed = "use " + " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
         shown = "an empty value" if value is None else value
-        raise Problem(f"{shown} is not a choice", did_you_mean(word, choices), listed)
+        raise InvalidValue(f"{shown} is not a choice", did_you_mean(word, choices), listed)
 
     return BeforeValidator(choose, Literal[choices])
 
 
 def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
-        raise Problem(f"expected a number, not {str(value).lower()}")
+        raise InvalidValue(f"expected a number, not {str(value).lower()}")
     return value
 
 
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise Problem(f"{name!r} is not a variable's name", "use letters, digits and _")
+        raise InvalidValue(f"{name!r} is not a variable's name", "use letters, digits and _")
     return name
 
 
@@ -69,7 +71,7 @@ def _variable_value(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str) and "\0" in value:
-        raise Problem("a variable cannot hold a NUL character")
+        raise InvalidValue("a variable cannot hold a NUL character")
     return str(value) if isinstance(value, int | float) else value
 
 

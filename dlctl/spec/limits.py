@@ -44,7 +44,7 @@ def too_long_a_number(name: str) -> SpecError:
 
 def check_aliases(settings: Any, written_characters: int, name: str) -> None:
     """Bound what aliases add to a run's settings, as every process gets them written out."""
-    (size := Expansion()).copy(settings, name)
+    (size := SizeCounter()).copy(settings, name)
     added = size.values + size.characters // _CHARACTERS_PER_VALUE - written_characters
     if added > _MAX_ADDED_VALUES:
         problem = f"its aliases add more than {_MAX_ADDED_VALUES:,} values, or as much text"
@@ -52,7 +52,7 @@ def check_aliases(settings: Any, written_characters: int, name: str) -> None:
 
 
 @dataclass
-class Expansion:
+class SizeCounter:
     """Counts the values and characters that one or more inputs have expanded to."""
 
     values: int = 0

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from dlctl.errors import SpecError
-from dlctl.spec.base import Problem
+from dlctl.spec.base import InvalidValue
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 _UNITS = "ms|s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?"
@@ -21,16 +21,16 @@ def parse_size(value: Any) -> int:
     """Bytes in `24GiB` or `24G` (powers of 1024), `24 GB` (powers of 1000), or a plain count."""
     match = _SIZE.fullmatch(str(value).strip())
     if not match or not 0 < float(match[1]) < 1e100:
-        raise Problem(f"{value} is not a size", "write it like 24GiB or 512MB")
+        raise InvalidValue(f"{value} is not a size", "write it like 24GiB or 512MB")
     number, prefix, binary, byte = match.groups()
     base = 1000 if byte and not binary else 1024
     return round(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
 
 
-def size_of_flag(flag: str, value: int | str) -> int:
+def parse_size_flag(flag: str, value: int | str) -> int:
     try:
         return max(1, parse_size(value))
-    except Problem as problem:
+    except InvalidValue as problem:
         raise SpecError(f"{flag}: {problem.text}", *problem.hints) from None
 
 
@@ -42,7 +42,7 @@ def parse_duration(value: Any) -> float:
         float(number) * _SECONDS_IN[unit[:1] if unit != "ms" else unit] for number, unit in parts
     )
     if not 0 < seconds < 1e100:
-        raise Problem(f"{value} is not a duration", "write it like 30s, 10m or 2h")
+        raise InvalidValue(f"{value} is not a duration", "write it like 30s, 10m or 2h")
     return seconds
 
 
@@ -65,7 +65,7 @@ def format_duration(seconds: float) -> str:
     return f"{minutes // 60}h {minutes % 60:02d}m"
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from dlctl.agent.quick_exit import flush_files
+from dlctl.agent.tasks.fast_exit import flush_files
+from dlctl.distributed.collectives import any_rank
 from dlctl.errors import SettingError, TrainingError, did_you_mean
 from dlctl.model.factories import build
-from dlctl.model.plain import KINDS, NotPlain, take_apart
-from dlctl.training.exchange import anyone
+from dlctl.model.serialization import SERIALIZABLE_TYPES, NotSerializableError, to_json_tree
 
 if TYPE_CHECKING:
-    from dlctl.training.post import Post
+    from dlctl.training.runtime.task import TaskRuntime
 
 POINTS = ("pre_update", "post_update", "on_round", "on_eval", "on_epoch", "on_end")
 
@@ -95,7 +95,7 @@ class Hook:
 class Hooks:
     """This makes a worker's hooks, and calls them."""
 
-    def __init__(self, post: Post, context: HookContext) -> None:
+    def __init__(self, post: TaskRuntime, context: HookContext) -> None:
         config, self._context = post.config, context
         self._rescue, self._reporter = post.rescue, post.reporter
         self._hooks = [build(factory, ("hooks", n)) for n, factory in enumerate(config.hooks)]
@@ -133,10 +133,12 @@ class Hooks:
             if hasattr(hook, "state_dict"):
                 states[name] = hook.state_dict()
                 try:
-                    take_apart(states[name], [])
-                except NotPlain as error:
+                    to_json_tree(states[name], [])
+                except NotSerializableError as error:
                     problem = f"its state_dict holds a value of type {error}, which cannot be saved"
-                    raise SettingError(("hooks", position), problem, f"return {KINDS}") from None
+                    raise SettingError(
+                        ("hooks", position), problem, f"return {SERIALIZABLE_TYPES}"
+                    ) from None
         return states
 
     def restore(self, states: dict[str, Any]) -> None:
@@ -146,7 +148,7 @@ class Hooks:
 
     def stop_wanted(self) -> bool:
         """Say whether any worker's hook wants to stop. This collective also confirms the hooks."""
-        wanted = bool(self._hooks) and anyone(self._context.stop_wanted)[0]
+        wanted = bool(self._hooks) and any_rank(self._context.stop_wanted)[0]
         self._rescue.confirm()
         return wanted
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlctl.model.tally import Tally
+from dlctl.model.step_stats import StepStats
 
 Span = Sequence[int]
 """The positions in an epoch's order from one number up to another."""
@@ -39,7 +39,7 @@ class Progress:
     """Early stopping's metric, and its best value so far."""
     evaluations_since_best: int = 0
 
-    def advance(self, total: Tally, steps: int = 1) -> None:
+    def advance(self, total: StepStats, steps: int = 1) -> None:
         self.step += steps
         self.examples += round(total.examples)
         self.weight += total.weight

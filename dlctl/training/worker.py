@@ -7,29 +7,29 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from dlctl.agent.folders import OUTPUTS, TRAINED
+from dlctl.data.loader import BatchLoader
+from dlctl.distributed.collectives import any_rank
+from dlctl.model.activations.policy import apply_cache_settings
 from dlctl.model.batches import to_device
-from dlctl.model.cache import apply_cache_settings
-from dlctl.model.learner import Learner, build_model
-from dlctl.model.randomness import keep_cudnn_dropout_state
-from dlctl.model.step import Step
+from dlctl.model.engine import TrainingEngine, build_model
+from dlctl.model.seeding import keep_cudnn_dropout_state
+from dlctl.model.step_function import StepFunction
+from dlctl.protocol.paths import OUTPUTS, TRAINED
 from dlctl.records.folder import MODEL
-from dlctl.spec.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
-from dlctl.training.checkpoints.checkpointer import Checkpointer
-from dlctl.training.checkpoints.worker_state import WorkerState
-from dlctl.training.data import open_feeds
-from dlctl.training.evaluation import Evaluation, evaluating
-from dlctl.training.exchange import anyone
-from dlctl.training.feed import Feed
-from dlctl.training.loop import Loop
-from dlctl.training.post import Post
-from dlctl.training.scoring import OnEvaluator, OnWorkers, Scorer
+from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
+from dlctl.training.checkpointer import Checkpointer
+from dlctl.training.checkpoints.weights import save_weights, unsavable_keys
+from dlctl.training.checkpoints.worker_state import WorkerStateDict
+from dlctl.training.dataloaders import open_feeds
+from dlctl.training.evaluation.evaluate import Evaluation, eval_mode
+from dlctl.training.evaluation.evaluators import OnEvaluator, OnWorkers, Scorer
+from dlctl.training.runtime.task import TaskRuntime
 from dlctl.training.strategies.all_reduce import AllReduce
-from dlctl.training.strategies.averaging.rounds import Averaging
+from dlctl.training.strategies.averaging.local_sgd import Averaging
 from dlctl.training.strategies.base import Strategy
 from dlctl.training.strategies.parameter_server.worker import ParameterServerWorker
-from dlctl.training.trainee import Trainee
-from dlctl.training.weights import save_weights, unsavable_keys
+from dlctl.training.trainer import Trainer
+from dlctl.training.worker_state import Trainee
 
 _STRATEGIES: dict[str, Callable[[Trainee], Strategy]] = {
     ALL_REDUCE: AllReduce,
@@ -38,7 +38,7 @@ _STRATEGIES: dict[str, Callable[[Trainee], Strategy]] = {
 }
 
 
-def work(post: Post) -> None:
+def work(post: TaskRuntime) -> None:
     config, reporter = post.config, post.reporter
     has_evaluator = bool(post.with_role("evaluator"))
 
@@ -49,20 +49,22 @@ def work(post: Post) -> None:
     )
 
     reporter.doing("building model")
-    learner = Learner(config, _prepare_model(post, feed), post.device)
-    if names := learner.step.untrained_parameters():
+    learner = TrainingEngine(config, _prepare_model(post, feed), post.device)
+    if names := learner.step_function.untrained_parameters():
         text = f"the loss's own {names[0]} is not trained; put it in the model, and use `step`"
         reporter.once("warning", text=text)
     scorer: Scorer | None = None
     if held_out:
-        scorer = OnWorkers(post, Evaluation(post, held_out[0], learner.model, learner.step))
+        scorer = OnWorkers(
+            post, Evaluation(post, held_out[0], learner.model, learner.step_function)
+        )
     elif has_evaluator:
         scorer = OnEvaluator(post, learner.model)
     output_dir = post.folder / OUTPUTS / post.name.file_stem
     output_dir.mkdir(parents=True, exist_ok=True)
     trainee = Trainee(post, learner, feed, output_dir)
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
-    state = WorkerState(trainee)
+    state = WorkerStateDict(trainee)
     state.own()  # a hook whose state cannot be saved should fail now
     saved = state.restore(post.origin) if post.origin else {}
     strategy = _STRATEGIES[config.strategy.kind](trainee)
@@ -76,15 +78,15 @@ def work(post: Post) -> None:
         start={"step": progress.step, "epoch": progress.epoch, "examples": progress.examples},
         metrics=progress.metrics,
     )
-    Loop(trainee, strategy, scorer, Checkpointer(trainee, strategy, state)).run()
+    Trainer(trainee, strategy, scorer, Checkpointer(trainee, strategy, state)).run()
 
-    anyone(True)  # a model is saved only if every worker came through
+    any_rank(True)  # a model is saved only if every worker came through
     if post.rank == 0:
         reporter.doing("saving")
         save_weights(learner.model, post.folder / TRAINED / MODEL)
 
 
-def _prepare_model(post: Post, feed: Feed) -> nn.Module:
+def _prepare_model(post: TaskRuntime, feed: BatchLoader) -> nn.Module:
     config, device = post.config, post.device
     model = build_model(config).to(device)
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
@@ -92,8 +94,8 @@ def _prepare_model(post: Post, feed: Feed) -> nn.Module:
         random_state = torch.get_rng_state()
         if first := feed.first_batch():
             torch.set_rng_state(random_state)
-            with evaluating(model):
-                Step(config, device)(model, to_device(first.data, device))
+            with eval_mode(model):
+                StepFunction(config, device)(model, to_device(first.data, device))
     keep_cudnn_dropout_state(model, device)
     for warning in apply_cache_settings(model, config.cache, device):
         post.reporter.once("warning", text=warning)

@@ -13,7 +13,7 @@ from dlctl.transport.stream import Stream
 _CHUNK_BYTES = 1 << 18
 
 
-def connect_in(folder: str, name: str) -> socket.socket:
+def connect_unix(folder: str, name: str) -> socket.socket:
     """A Unix socket's path may have only about 100 bytes, so the folder goes by a descriptor."""
     descriptor, connection = os.open(folder, os.O_RDONLY), socket.socket(socket.AF_UNIX)
     try:

@@ -30,13 +30,13 @@ class Stream(ABC):
     def close(self) -> None:
         """From any thread, any number of times. Wakes those waiting in receive or send."""
 
-    def errors(self) -> str:
+    def stderr_tail(self) -> str:
         """What the command last wrote to stderr, for when it has ended too soon."""
         self._draining.join(0.5)
         return self._errors.decode(errors="replace").strip()
 
     def last_error_line(self) -> str:
-        return self.errors().rpartition("\n")[2]
+        return self.stderr_tail().rpartition("\n")[2]
 
     def _drain(self, receive_errors: Callable[[int], bytes]) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from dlctl.views.history import Point, Span, Stretch
+from dlctl.views.history import Interval, Point, Span
 
 _MOST_POINTS = 400
 _COLUMNS = 200
@@ -73,7 +73,7 @@ def span_boxes(spans: Sequence[Span], axis: Axis) -> Iterator[Box]:
             yield Box(kind, left, round(right - left, 3))
 
 
-def share_boxes(stretches: Sequence[Stretch], kinds: Sequence[str], axis: Axis) -> Iterator[Box]:
+def share_boxes(stretches: Sequence[Interval], kinds: Sequence[str], axis: Axis) -> Iterator[Box]:
     """Columns, each stacked by the share that each kind had of its time."""
     columns: list[Counter[str]] = [Counter() for _ in range(_COLUMNS)]
     for start, end, seconds in stretches:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dlctl.records.events import EventReader
+from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.records.state import Event
 
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     length: float
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """The time between two of a task's reports, and its seconds of each kind."""
 
     start: float
@@ -33,7 +33,7 @@ class Fault(NamedTuple):
     text: str
 
 
-class History:
+class RunHistory:
     def __init__(self, folder: RunFolder) -> None:
         self.hosts: dict[str, str] = {}
         """Of each task."""
@@ -41,20 +41,20 @@ class History:
         """Each figure, by step."""
         self.memory: dict[str, list[Point]] = defaultdict(list)
         self.spans: dict[str, list[Span]] = defaultdict(list)
-        self.stretches: dict[str, list[Stretch]] = defaultdict(list)
+        self.stretches: dict[str, list[Interval]] = defaultdict(list)
         self.faults: list[Fault] = []
         self._clocks: dict[str, float] = {}
         self._reported: dict[str, tuple[float, dict[str, float]]] = {}
         reader = EventReader(folder)
         self.state = reader.state
         for event in reader:
-            self._take(event, event["time"] - self.state.began)
+            self._take(event, event["time"] - self.state.started_at)
 
     def _take(self, event: Event, now: float) -> None:
         task = event.get("task", "")
         match event["type"]:
             case "clock":
-                self._clocks[event["host"]] = event["offset"] - self.state.began
+                self._clocks[event["host"]] = event["offset"] - self.state.started_at
             case "generation":
                 self.hosts |= {each["task"]: each["host"] for each in event["tasks"]}
                 self._reported.clear()
@@ -76,7 +76,7 @@ class History:
                 since, before = self._reported.get(task, (now, {}))
                 gained = {k: total - before.get(k, 0) for k, total in event["seconds"].items()}
                 if (busy := sum(gained.values())) > 0:
-                    self.stretches[task].append(Stretch(min(since, now - busy), now, gained))
+                    self.stretches[task].append(Interval(min(since, now - busy), now, gained))
                 self._reported[task] = now, event["seconds"]
             case "fault":
                 self.faults.append(Fault(now, event["error"]["message"]))
@@ -86,5 +86,5 @@ class History:
             yield "loss", event["loss"]
             yield "examples/s", self.state.examples_per_second
             yield "learning rate", event["learning_rate"]
-        elif self.state.speaks_for_run(event["task"]):
+        elif self.state.reports_run_metrics(event["task"]):
             yield from (each for each in event["values"].items() if each[0] != "loss")

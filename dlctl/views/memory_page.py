@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from dlctl.memory.estimate import MEMORY_TYPES, Moment
+from dlctl.memory.messages import MEMORY_TYPES, TimelinePoint
 from dlctl.memory.report import MemoryReport
 from dlctl.views.memory_summary import facts, label, layer_rows, task_groups, verdict
 from dlctl.views.pages import render
@@ -37,7 +37,7 @@ def memory_page(report: MemoryReport, title: str) -> str:
     )
 
 
-def _chart(timeline: Sequence[Moment], peak: int) -> dict[str, Any]:
+def _chart(timeline: Sequence[TimelinePoint], peak: int) -> dict[str, Any]:
     step = _WIDTH / len(timeline)
     ticks = _ticks(peak)
     totals = [sum(moment.by_type.values()) for moment in timeline]
@@ -77,7 +77,7 @@ def _ticks(peak: int) -> list[int]:
     return list(range(0, peak + gap + 1, gap))
 
 
-def _phases(timeline: Sequence[Moment]) -> Iterator[tuple[str, int, int]]:
+def _phases(timeline: Sequence[TimelinePoint]) -> Iterator[tuple[str, int, int]]:
     start = 0
     names = ("backward" if each.phase == "recompute" else each.phase for each in timeline)
     for name, run in groupby(names):

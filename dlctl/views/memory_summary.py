@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from dlctl.memory.estimate import MEMORY_TYPES, ROOT_LAYER, Layer
+from dlctl.memory.messages import MEMORY_TYPES, ROOT_LAYER, LayerMemory
 from dlctl.memory.report import MemoryReport, TaskMemory
-from dlctl.spec.units import counted, format_size
+from dlctl.spec.units import format_size, pluralize
 
 _NOTABLE_SHARE = 0.02
 CACHE_LEGEND = (
@@ -57,7 +57,7 @@ def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
     subject = f"{report.mode} on {report.device}, batch {report.batch_size:,}"
     yield "Step", subject
     trainable = f"{report.trainable_parameters:,} trainable"
-    yield "Model", f"{counted(report.parameters, 'parameter')}, {trainable}"
+    yield "Model", f"{pluralize(report.parameters, 'parameter')}, {trainable}"
     fixed, each = format_size(report.fixed_bytes), format_size(report.per_example_bytes)
     yield "Tensor peak", f"{format_size(report.peak_bytes)} = {fixed} + {each} per example"
     if (measured := report.measured_peak_bytes) is not None:
@@ -98,7 +98,7 @@ def task_groups(report: MemoryReport) -> list[tuple[str, TaskMemory]]:
 
 def layer_rows(report: MemoryReport, most: int) -> list[LayerRow]:
     """The model's tree with repeated blocks folded. The largest layers are opened first."""
-    children: dict[str, list[Layer]] = defaultdict(list)
+    children: dict[str, list[LayerMemory]] = defaultdict(list)
     for layer in report.layers[1:]:
         children[layer.name.rpartition(".")[0] or ROOT_LAYER].append(layer)
     root = _tree(report.layers[0], children, 0)
@@ -129,7 +129,7 @@ def _own_share(row: LayerRow, root: LayerRow) -> list[LayerRow]:
     return [LayerRow(name, "", row.depth + 1, parameters, sizes, kept, "", None)]
 
 
-def _tree(layer: Layer, children: dict[str, list[Layer]], depth: int) -> LayerRow:
+def _tree(layer: LayerMemory, children: dict[str, list[LayerMemory]], depth: int) -> LayerRow:
     inside = [_tree(child, children, depth + 1) for child in children.get(layer.name, [])]
     row = LayerRow(
         layer.name.rpartition(".")[2],

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from dlctl.spec.units import counted, format_duration, format_size
+from dlctl.spec.units import format_duration, format_size, pluralize
 from dlctl.views.charts import Axis, line_chart, share_boxes, span_boxes
-from dlctl.views.history import History
+from dlctl.views.history import RunHistory
 from dlctl.views.pages import render
 
 _KINDS = {
@@ -24,7 +24,7 @@ _MOST_LANES = 64
 _CLOSE_UP_SPANS = 60
 
 
-def run_page(history: History) -> str:
+def run_page(history: RunHistory) -> str:
     state, tasks = history.state, list(history.hosts)[:_MOST_LANES]
     return render(
         "run.html",
@@ -43,14 +43,14 @@ def run_page(history: History) -> str:
     )
 
 
-def _facts(history: History) -> Iterator[tuple[str, str]]:
+def _facts(history: RunHistory) -> Iterator[tuple[str, str]]:
     state = history.state
-    work = f"{counted(state.step, 'step')}, {counted(state.examples, 'example')}"
+    work = f"{pluralize(state.step, 'step')}, {pluralize(state.examples, 'example')}"
     yield ("script", state.script) if state.script else ("trained", work)
-    yield "took", format_duration(state.latest - state.began)
-    hosts = counted(len(set(history.hosts.values())), "host")
+    yield "took", format_duration(state.last_event_at - state.started_at)
+    hosts = pluralize(len(set(history.hosts.values())), "host")
     kind = f"{state.settings['strategy']['kind']}, " if "strategy" in state.settings else ""
-    yield "cluster", f"{kind}{counted(len(history.hosts), 'task')} on {hosts}"
+    yield "cluster", f"{kind}{pluralize(len(history.hosts), 'task')} on {hosts}"
     for name, value in state.metrics.items():
         yield name, "not finite" if value is None else f"{value:.4g}"
 
@@ -60,7 +60,7 @@ def _curve(name: str, points: Any) -> dict[str, Any]:
     return {"lines": lines, "x": x.ticks(_number, least=1), "y": y.ticks(_number)}
 
 
-def _memory(history: History, tasks: list[str]) -> dict[str, Any] | None:
+def _memory(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
     if not (series := {task: history.memory[task] for task in tasks if history.memory[task]}):
         return None
     x, y, lines = line_chart(series, from_zero=True)
@@ -68,7 +68,7 @@ def _memory(history: History, tasks: list[str]) -> dict[str, Any] | None:
     return {"lines": lines, "x": x.ticks(format_duration), "y": y.ticks(format_size, unit=unit)}
 
 
-def _whole_run(history: History, tasks: list[str]) -> dict[str, Any] | None:
+def _whole_run(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
     stretches = [stretch for task in tasks for stretch in history.stretches[task]]
     if not stretches:
         return None
@@ -80,7 +80,7 @@ def _whole_run(history: History, tasks: list[str]) -> dict[str, Any] | None:
     }
 
 
-def _close_up(history: History, tasks: list[str]) -> dict[str, Any] | None:
+def _close_up(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
     """Some steps from where the first task's spans are still whole, and past the slow start."""
     spans = history.spans[tasks[0]] if tasks else []
     if not spans:
@@ -95,7 +95,7 @@ def _close_up(history: History, tasks: list[str]) -> dict[str, Any] | None:
     }
 
 
-def _seconds_of(history: History, task: str) -> Counter[str]:
+def _seconds_of(history: RunHistory, task: str) -> Counter[str]:
     seconds: Counter[str] = Counter()
     for stretch in history.stretches[task]:
         seconds.update(stretch.seconds)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 
 from dlctl.records.folder import RunFolder
-from dlctl.views.history import History
+from dlctl.views.history import RunHistory
 from dlctl.views.run_page import run_page
-from dlctl.views.trace import trace_of
+from dlctl.views.trace import chrome_trace
 
 
 def write_report(folder: RunFolder) -> list[Path]:
     """The page, and the trace if the run kept its spans."""
-    history = History(folder)
+    history = RunHistory(folder)
     folder.report.write_text(run_page(history), "utf-8", errors="replace")
     if not any(history.spans.values()):
         return [folder.report]
-    folder.trace.write_text(trace_of(history), "utf-8")
+    folder.trace.write_text(chrome_trace(history), "utf-8")
     return [folder.report, folder.trace]

@@ -43,7 +43,7 @@ def _scalars(event: Event, state: RunState) -> Iterator[tuple[str, float | None]
         yield "learning_rate", event["learning_rate"]
         yield "examples_per_second", state.examples_per_second
     elif event["type"] == "metrics":
-        own = "" if state.speaks_for_run(event["task"]) else f"/{event['task']}"
+        own = "" if state.reports_run_metrics(event["task"]) else f"/{event['task']}"
         for name, value in event["values"].items():
             is_epochs = name == "loss" and event["source"] == "epoch"
             yield ("epoch_loss" if is_epochs else name) + own, value

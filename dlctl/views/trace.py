@@ -6,14 +6,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from dlctl.views.history import History
+from dlctl.views.history import RunHistory
 
 
-def trace_of(history: History) -> str:
+def chrome_trace(history: RunHistory) -> str:
     return json.dumps({"traceEvents": list(_events(history)), "displayTimeUnit": "ms"})
 
 
-def _events(history: History) -> Iterator[dict[str, Any]]:
+def _events(history: RunHistory) -> Iterator[dict[str, Any]]:
     """A host is a process, and a task is a thread of it."""
     hosts = {host: number for number, host in enumerate(dict.fromkeys(history.hosts.values()), 1)}
     for host, number in hosts.items():

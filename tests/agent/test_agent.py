@@ -9,16 +9,16 @@ import time
 import psutil
 import pytest
 
-from dlctl.agent.folders import agents_folder, cache_folder
-from dlctl.agent.gpu_claims import Claims
+from dlctl.agent.gpu_locks import GpuLocks
 from dlctl.agent.spool import WINDOW_BYTES
+from dlctl.backends.connector import Connector
 from dlctl.errors import HostError
+from dlctl.hosts.agent_client import AgentClient, CallFailed, ReplacedError
 from dlctl.hosts.bootstrap import open_channel
-from dlctl.hosts.connection import CallFailed, Connection, ReplacedError
-from dlctl.hosts.transfer import download, list_remote, upload
-from dlctl.hosts.tree import Tree, library_tree
-from dlctl.spec.cluster import HostSettings
-from dlctl.transport.dialer import Dialer
+from dlctl.hosts.sync.manifest import FileManifest, dlctl_manifest
+from dlctl.hosts.sync.transfer import download, list_remote, upload
+from dlctl.protocol.paths import agents_folder, cache_folder
+from dlctl.spec.cluster.config import HostSettings
 from tests.support import wait_until
 
 JOBS = """
@@ -61,15 +61,15 @@ class Session:
         self.pulses = []
         self.when_handled = lambda acknowledge: acknowledge()
         self.attach(create=True)
-        library_tree().shelve(self.connection)
+        dlctl_manifest().ship_to_cache(self.connection)
         variables = {"PYTHONPATH": str(jobs)}
         self.connection.call(
-            "warm_up", library=library_tree().digest, modules=[], variables=variables
+            "warm_up", library=dlctl_manifest().digest, modules=[], variables=variables
         )
 
     def dial(self, create=False):
         self.streams.append(
-            open_channel(Dialer(), "localhost", HostSettings(), self.name, create=create)
+            open_channel(Connector(), "localhost", HostSettings(), self.name, create=create)
         )
         return self.streams[-1]
 
@@ -84,7 +84,7 @@ class Session:
             self.when_handled(acknowledge)
 
         terms = {"term": term, "supervisor": "test", "detached": False, "patience": 600}
-        self.connection = Connection(
+        self.connection = AgentClient(
             "localhost", self.dial(create), self.dial, terms, {}, hear, when_handled
         )
 
@@ -99,7 +99,7 @@ class Session:
         return heard
 
     def end(self, keep=False):
-        self.connection.say_goodbye(keep)
+        self.connection.shut_down(keep)
         self.connection.close(time.monotonic() + 10)
 
 
@@ -135,7 +135,7 @@ def test_a_task_waits_for_a_slow_launcher_which_still_hears_from_its_host(agent)
     agent.start("flood")
     wait_until(lambda: b"meanwhile" in spool.read_bytes())
     wait_until(lambda: agent.pulses and agent.pulses[0].get("still", 1000) < 1000)  # not hung
-    assert agent.connection.call("clock") > 0
+    assert agent.client.call("clock") > 0
     assert spool.stat().st_size < 2 * WINDOW_BYTES
     agent.when_handled = lambda acknowledge: acknowledge()
     held[-1]()
@@ -146,14 +146,14 @@ def test_a_task_waits_for_a_slow_launcher_which_still_hears_from_its_host(agent)
 def test_a_task_does_not_wait_for_a_launcher_that_is_away(agent):
     agent.when_handled = lambda acknowledge: None
     agent.start("flood")
-    agent.connection.detach()
-    agent.connection.close()
+    agent.client.detach()
+    agent.client.close()
     wait_until(lambda: b"printed" in (agent.folder / "spool.jsonl").read_bytes())
     held, agent.records = [], queue.SimpleQueue()
     agent.when_handled = held.append
     agent.attach(term=1)
-    wait_until(lambda: held and agent.connection.call("clock"))
-    assert (agent.connection.is_behind, len(held)) == (True, 1)
+    wait_until(lambda: held and agent.client.call("clock"))
+    assert (agent.client.has_backlog, len(held)) == (True, 1)
 
 
 def test_a_new_channel_catches_up_with_nothing_lost_or_doubled(agent):
@@ -173,7 +173,7 @@ def test_nothing_outlives_the_agent(agent, how):
     agent_process = psutil.Process(started["parent"]).parent()
     pids = [*started["pids"], started["parent"], agent_process.pid]
     assert not all_gone(pids[1:2])
-    {"goodbye": agent.end, "channel closed": agent.connection.close}.get(how, agent_process.kill)()
+    {"goodbye": agent.end, "channel closed": agent.client.close}.get(how, agent_process.kill)()
     wait_until(lambda: all_gone(pids), 10)
     assert agent.folder.exists() == (how == "agent killed")
 
@@ -195,7 +195,7 @@ def test_only_changed_files_are_shipped_and_a_damaged_cache_is_mended(agent, tmp
     (tmp_path / "run").chmod(0o755)
 
     def ship(destination):
-        sent = Tree(tmp_path, contents).ship(agent.connection, destination)
+        sent = FileManifest(tmp_path, contents).ship(agent.client, destination)
         there = agent.folder / destination
         assert {name: (there / name).read_bytes() for name in contents} == contents
         assert os.access(there / "run", os.X_OK)
@@ -206,23 +206,23 @@ def test_only_changed_files_are_shipped_and_a_damaged_cache_is_mended(agent, tmp
     contents["empty"] = b"no longer"
     (tmp_path / "empty").write_bytes(contents["empty"])
     assert 0 < ship("third") < 1000
-    stored = list_remote(agent.connection, "first")["big.bin"].digest
+    stored = list_remote(agent.client, "first")["big.bin"].digest
     (cache_folder() / "files" / stored).write_bytes(b"damaged")
     assert ship("fourth") == 3_000_000
 
 
 def test_files_travel_both_ways_and_stay_inside_the_folder(agent, tmp_path):
     content = os.urandom(5_500_000)
-    upload(agent.connection, "out/file", [content[:10], content[10:]])
-    download(agent.connection, list_remote(agent.connection, "out")["file"], tmp_path / "back")
+    upload(agent.client, "out/file", [content[:10], content[10:]])
+    download(agent.client, list_remote(agent.client, "out")["file"], tmp_path / "back")
     assert (tmp_path / "back").read_bytes() == content
     with pytest.raises(CallFailed, match="not a path inside"):
-        upload(agent.connection, "../escaped", [b"x"])
+        upload(agent.client, "../escaped", [b"x"])
 
 
 @pytest.mark.parametrize("keep", [True, False])
 def test_what_was_not_fetched_is_kept_until_it_is_cleaned(agent, tmp_path, keep):
-    upload(agent.connection, "checkpoints/a/b", [b"weights"])
+    upload(agent.client, "checkpoints/a/b", [b"weights"])
     agent.end(keep)
     assert [path.name for path in agent.folder.glob("*")] == ["checkpoints"] * keep
     running, cleaner = Session(tmp_path), Session(tmp_path)
@@ -241,15 +241,15 @@ def test_what_was_not_fetched_is_kept_until_it_is_cleaned(agent, tmp_path, keep)
 def test_calls_fail_while_a_host_is_silent(agent):
     agent.start("stay")
     agent_process = psutil.Process(agent.until("started")[-1]["parent"]).parent()
-    agent.connection.silence_seconds = 0.5
+    agent.client.silence_seconds = 0.5
     agent_process.suspend()
     try:
         with pytest.raises(HostError, match="localhost has been silent"):
-            agent.connection.call("clock")
+            agent.client.call("clock")
     finally:
         agent_process.resume()
-    wait_until(lambda: not agent.connection.trouble)
-    assert agent.connection.call("clock") > 0
+    wait_until(lambda: not agent.client.error)
+    assert agent.client.call("clock") > 0
 
 
 def test_an_older_supervisor_or_generation_is_turned_away(agent):
@@ -257,19 +257,23 @@ def test_an_older_supervisor_or_generation_is_turned_away(agent):
     stayed = agent.until("started")[-1]["pids"][:1]
     with pytest.raises(CallFailed, match="generation 1 is over"):
         agent.start("talk", generation=1)
-    older = agent.connection
+    older = agent.client
     agent.attach(term=1)
-    wait_until(lambda: isinstance(older.trouble, ReplacedError))
-    agent.connection.call("kill_tasks", up_to=1)
+    wait_until(lambda: isinstance(older.error, ReplacedError))
+    agent.client.call("kill_tasks", up_to=1)
     assert not all_gone(stayed)
     agent.start("talk", generation=3)
     assert all_gone(stayed)
 
 
 def test_a_gpu_is_claimed_by_one_run_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("dlctl.agent.gpu_claims._FOLDER", tmp_path)
-    first, second = Claims(), Claims()
-    assert not second.is_anothers("GPU-a")
-    assert [first.take("GPU-a"), first.take("GPU-a"), second.take("GPU-a")] == [True, True, False]
-    assert [first.is_anothers("GPU-a"), second.is_anothers("GPU-a")] == [False, True]
-    assert second.take("GPU-b")
+    monkeypatch.setattr("dlctl.agent.gpu_locks._FOLDER", tmp_path)
+    first, second = GpuLocks(), GpuLocks()
+    assert not second.is_held_elsewhere("GPU-a")
+    assert [first.acquire("GPU-a"), first.acquire("GPU-a"), second.acquire("GPU-a")] == [
+        True,
+        True,
+        False,
+    ]
+    assert [first.is_held_elsewhere("GPU-a"), second.is_held_elsewhere("GPU-a")] == [False, True]
+    assert second.acquire("GPU-b")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlctl.agent.frames import BrokenFrame, encode, read_frame
+from dlctl.protocol.frames import BrokenFrame, encode_frame, read_frame
 from tests.support import ROOT
 
 frames = st.lists(st.tuples(st.dictionaries(st.text(), st.text() | st.integers()), st.binary()))
@@ -14,7 +14,7 @@ frames = st.lists(st.tuples(st.dictionaries(st.text(), st.text() | st.integers()
 
 @given(frames, st.integers(1, 9))
 def test_frames_survive_any_splitting(sent, most):
-    stream = io.BytesIO(b"".join(encode(*frame) for frame in sent))
+    stream = io.BytesIO(b"".join(encode_frame(*frame) for frame in sent))
     assert [read_frame(lambda n: stream.read(min(n, most))) for _ in sent] == sent
     with pytest.raises(EOFError):
         read_frame(stream.read)

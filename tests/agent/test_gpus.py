@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 
-from dlctl.agent import nvidia_smi, probe, socket_interface, torch_builds
-from dlctl.agent.gpu_support import why_unusable
-from dlctl.agent.nvidia_smi import Gpu, GpuReport
-from dlctl.agent.torch_builds import TorchBuild, pypi_build
+from dlctl.agent import socket_interface
+from dlctl.agent.probe import hardware, nvidia_smi, torch_builds
+from dlctl.agent.probe.gpu_support import why_unusable
+from dlctl.agent.probe.nvidia_smi import Gpu, GpuReport
+from dlctl.agent.probe.torch_builds import TorchBuild, pypi_build
 from tests.support.gpu_hosts import A100, MISMATCH, P100, V100, write_command, write_nvidia_smi
 
 CUDA_13 = TorchBuild("2.13.0+cu130", "13.0")
@@ -61,11 +62,13 @@ def test_a_forward_compatibility_package_stands_in_for_an_old_driver(tmp_path):
     write_nvidia_smi(tmp_path, [A100], "535.104.05")
     (tmp_path / "libcuda.so.580.65.06").touch()
     (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.580.65.06")
-    without = probe.resources_with(query(tmp_path), CUDA_13)
+    without = hardware.resources_with(query(tmp_path), CUDA_13)
     assert without["gpus"] == {}
     assert "needs driver 580 or newer, but the driver is 535.104.05" in without["gpu_error"][0]
     assert "torch==2.10.0" in without["gpu_error"][1]
-    compatible = probe.resources_with(query(tmp_path, LD_LIBRARY_PATH=f"/no:{tmp_path}"), CUDA_13)
+    compatible = hardware.resources_with(
+        query(tmp_path, LD_LIBRARY_PATH=f"/no:{tmp_path}"), CUDA_13
+    )
     assert (list(compatible["gpus"]), compatible["gpu_error"]) == (["cuda:0"], [])
 
 
@@ -92,7 +95,7 @@ def test_which_builds_run_where(build, driver, capability, words):
 
 def test_busy_and_unusable_gpus_are_told_apart(tmp_path):
     write_nvidia_smi(tmp_path, [P100, A100._replace(used_mib=40_000), A100])
-    found = probe.resources_with(query(tmp_path), CUDA_13)
+    found = hardware.resources_with(query(tmp_path), CUDA_13)
     assert (list(found["gpus"]), found["busy"]) == (["cuda:1", "cuda:2"], ["cuda:1"])
     assert (list(found["unusable"]), found["gpu_error"]) == (["cuda:0"], [])
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from dlctl.agent import login
+from dlctl.agent.probe import login
 
 
 @pytest.fixture

@@ -1,17 +1,18 @@
 import psutil
 import torch
 
-from dlctl.agent import network, probe
+from dlctl.agent import network
+from dlctl.agent.probe import hardware
 
 
 def test_the_torch_build_is_read_without_importing_it():
-    build = probe.torch_build()
+    build = hardware.torch_build()
     assert (build["version"], build.get("cuda")) == (torch.__version__, torch.version.cuda)
 
 
 def test_memory_and_cores_are_within_the_machines():
-    assert 0 < probe.available_memory() <= psutil.virtual_memory().total
-    assert 1 <= probe.cores() <= psutil.cpu_count()
+    assert 0 < hardware.available_memory() <= psutil.virtual_memory().total
+    assert 1 <= hardware.cores() <= psutil.cpu_count()
 
 
 def test_interfaces_agree_with_psutil():

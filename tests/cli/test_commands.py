@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from dlctl.cli.live_view import sparkline
-from dlctl.cli.output import plain
+from dlctl.cli.render.console import plain
+from dlctl.cli.render.live_view import sparkline
 from tests.support.command import dlctl
 
 

@@ -9,7 +9,7 @@ import torch
 from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
-from dlctl.hosts.outfit import LIBRARIES
+from dlctl.hosts.environment.requirements import LIBRARIES
 from tests.support.command import events_of
 from tests.support.lab import Lab
 from tests.support.project import nets, sets

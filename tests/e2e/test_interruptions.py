@@ -1,6 +1,5 @@
 """What is kept, and what is said, when a run is cut short while it starts or ends."""
 
-
 import psutil
 
 from tests.support import command, wait_until

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from dlctl.agent.service import RECONNECT_SECONDS
+from dlctl.agent.daemon import RECONNECT_SECONDS
 from tests.support import wait_until
 from tests.support.command import events_of, finish
 from tests.support.lab import Lab

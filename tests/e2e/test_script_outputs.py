@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 import dlctl
-from dlctl.hosts.connection import Connection
-from dlctl.launch.programs import script_outputs
+from dlctl.hosts.agent_client import AgentClient
+from dlctl.launch.jobs import script_outputs
 from tests.support import command, wait_until
 
 REPORTS_WHAT_IT_FINDS = """
@@ -161,7 +161,7 @@ def test_a_restart_that_loses_its_link_while_copying_copies_again(folder, monkey
         "import os\nopen('n', 'a').write('x')\n"
         "exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
     )
-    call, failures = Connection.call, []
+    call, failures = AgentClient.call, []
 
     def loses_the_first_reply(self, name, *arguments, **keywords):
         answer = call(self, name, *arguments, **keywords)
@@ -170,6 +170,6 @@ def test_a_restart_that_loses_its_link_while_copying_copies_again(folder, monkey
             raise dlctl.HostError("lost the connection", host=self.host)
         return answer
 
-    monkeypatch.setattr(Connection, "call", loses_the_first_reply)
+    monkeypatch.setattr(AgentClient, "call", loses_the_first_reply)
     dlctl.train("a.py", outputs="n", run_dir="run", max_restarts=1)
     assert (failures, (folder / "run/outputs/n").read_text()) == (["replace_outputs"], "xx")

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import dlctl
-from dlctl.hosts.connection import Connection
+from dlctl.hosts.agent_client import AgentClient
 from tests.support import command, wait_until
 from tests.support.command import events_of
 
@@ -130,13 +130,13 @@ def test_a_misspelt_outputs_path_loses_nothing(lab, folder):
     ],
 )
 def test_a_file_from_a_host_cannot_land_outside_the_run_folder(folder, monkeypatch, lie):
-    call = Connection.call
+    call = AgentClient.call
 
     def lying(self, name, *arguments, **keywords):
         answer = call(self, name, *arguments, **keywords)
         return answer | lie if name == "list_written" else answer
 
-    monkeypatch.setattr(Connection, "call", lying)
+    monkeypatch.setattr(AgentClient, "call", lying)
     with pytest.raises(dlctl.HostError, match="name that is refused"):
         train(folder, "open('b', 'w')")
     assert not list(folder.parent.rglob("owned"))

@@ -9,9 +9,9 @@ import venv
 import pytest
 from safetensors.torch import load_file
 
-from dlctl.hosts.selection import Selection
-from dlctl.launch.left_out import left_out_hints
-from dlctl.spec.run import RunConfig
+from dlctl.hosts.sync.file_selection import FileSelection
+from dlctl.hosts.sync.missing_file_hints import missing_file_hints
+from dlctl.spec.run.config import RunConfig
 from tests.support import command, wait_until
 from tests.support.command import events_of
 from tests.support.lab import Lab
@@ -115,7 +115,7 @@ def test_a_file_that_was_left_out_is_said_to_be(lab, project):
 
 
 def test_a_package_that_a_host_lacks_gets_the_setting_that_installs_it():
-    [hint] = left_out_hints("ModuleNotFoundError: No module named 'sklearn'", Selection())
+    [hint] = missing_file_hints("ModuleNotFoundError: No module named 'sklearn'", FileSelection())
     assert "environment.requirements" in hint
 
 

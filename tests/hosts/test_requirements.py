@@ -1,7 +1,7 @@
 import pytest
 
-from dlctl.hosts.outfit import Outfit
-from dlctl.spec.environment import EnvironmentSettings, Packages
+from dlctl.hosts.environment.requirements import HostRequirements
+from dlctl.spec.run.environment import EnvironmentSettings, RequirementsFile
 
 FACTS = {"packages": {"numpy": "2.4.6", "a-b": "1.0"}, "markers": {"python_version": "3.10"}}
 
@@ -26,6 +26,6 @@ def test_what_a_requirements_file_asks_for(tmp_path, text, lacking, shipped):
     }
     for name, content in files.items():
         (tmp_path / name).write_text(content)
-    packages = Packages(EnvironmentSettings(requirements="r.txt"), tmp_path)
-    assert Outfit(requirements=packages.lines).lacking_requirements(FACTS) == lacking
+    packages = RequirementsFile(EnvironmentSettings(requirements="r.txt"), tmp_path)
+    assert HostRequirements(lines=packages.lines).missing_user_packages(FACTS) == lacking
     assert packages.local == shipped

@@ -1,11 +1,11 @@
 """Hosts that train in lockstep, for the supervisor to be tested with no process or clock."""
 
 from dlctl.errors import HostError, TrainingError
-from dlctl.launch.supervision import commands
-from dlctl.launch.supervision.roster import Seat
-from dlctl.launch.supervision.supervisor import Supervisor
-from dlctl.spec.recovery import RecoverySettings
-from dlctl.spec.strategy import StrategySettings
+from dlctl.launch.supervisor import commands
+from dlctl.launch.supervisor.membership import TaskSlot
+from dlctl.launch.supervisor.state_machine import Supervisor
+from dlctl.spec.run.recovery import RecoverySettings
+from dlctl.spec.run.strategy import StrategySettings
 
 TICK = 0.25
 
@@ -16,7 +16,7 @@ class World:
     def __init__(self, hosts, chance, fewest=None, detached=False, **recovery):
         self.hosts, self.chance = [f"h{number}" for number in range(hosts)], chance
         self.fewest = fewest or hosts
-        seats = {self.task(host): Seat(host, "worker") for host in self.hosts}
+        seats = {self.task(host): TaskSlot(host, "worker") for host in self.hosts}
         settings = RecoverySettings(**{"max_restarts": 99, **recovery})
         self.supervisor = Supervisor(
             seats, self.fewest, settings, StrategySettings(), detached=detached
@@ -76,22 +76,22 @@ class World:
             match command:
                 case commands.StartGeneration(number, hosts):
                     self._start(number, hosts)
-                case commands.Tell(_, generation):
+                case commands.SignalTasks(_, generation):
                     for host in self._reached(generation):
                         if host not in self.frozen and host not in self.stuck:
                             self.say(host, "saving")
                             self.end(host, 0)
-                case commands.Kill(generation, tasks, only):
+                case commands.KillTasks(generation, tasks, only):
                     for host in self._reached(generation):
                         if only in (None, host) and (not tasks or self.task(host) in tasks):
                             self.end(host, -9)
-                case commands.Probe(hosts):
+                case commands.ProbeNetwork(hosts):
                     apart = self.apart if all(map(self.reaches, hosts)) else None
                     self.carry_out(self.supervisor.on_probed(hosts, apart, self.now))
-                case commands.Equip(host):
-                    self.supervisor.on_equipped(host, self.now)
-                case commands.Collect():
-                    self.carry_out(self.supervisor.on_collected(None, self.now))
+                case commands.ProvisionHost(host):
+                    self.supervisor.on_provisioned(host, self.now)
+                case commands.FetchResults():
+                    self.carry_out(self.supervisor.on_results_fetched(None, self.now))
                 case commands.Finish():
                     assert not self.outcome
                     self.outcome = command
@@ -131,12 +131,12 @@ class World:
     def _hear(self, host):
         if host in self.rebooted:
             self.rebooted.remove(host)
-            self.carry_out(self.supervisor.on_host_gone(HostError("gone", host=host), self.now))
+            self.carry_out(self.supervisor.on_agent_lost(HostError("gone", host=host), self.now))
         events, self.spooled[host] = self.spooled[host], []
         for event in events:
             self.carry_out(self.supervisor.on_event(event, self.now))
         pulses = [self._pulse(host)] if host in self.tasks else []
-        self.carry_out(self.supervisor.on_pulses(host, pulses, self.now))
+        self.carry_out(self.supervisor.on_heartbeats(host, pulses, self.now))
 
     def _pulse(self, host):
         still, frozen = self.now - self.moved, self.now - self.frozen.get(host, self.now)

@@ -7,11 +7,11 @@ import os
 
 import pytest
 
-from dlctl.agent.entries import Entry
-from dlctl.launch.programs.output_store import Manifest, OutputStore
+from dlctl.launch.jobs.output_store import Manifest, OutputStore
+from dlctl.protocol.file_tree import FileEntry
 from dlctl.records.folder import RunFolder
 
-FOLDER = Entry("folder", 0o755, 1)
+FOLDER = FileEntry("folder", 0o755, 1)
 
 
 class Death(BaseException):
@@ -19,11 +19,11 @@ class Death(BaseException):
 
 
 def file(text):
-    return Entry("file", 0o644, 7, hashlib.sha256(text.encode()).hexdigest(), len(text))
+    return FileEntry("file", 0o644, 7, hashlib.sha256(text.encode()).hexdigest(), len(text))
 
 
 def link(target):
-    return Entry("link", 0o777, 7, target)
+    return FileEntry("link", 0o777, 7, target)
 
 
 def store_these(path, entries):

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlctl.errors import StoppedError
-from dlctl.launch.supervision.commands import Blame, Finish, Record, StartGeneration
+from dlctl.launch.supervisor.commands import Finish, RecordEvent, ReportFault, StartGeneration
 from tests.launch.simulation import World
 
 SECONDS_TO_BLAME = {"dies": 0.5, "raises": 0.5, "freezes": 6, "sticks": 31, "is cut": 6}
@@ -42,11 +42,11 @@ def check_faults(hosts, happenings, elastic, chance):
     world = World(hosts, chance, hosts - 1 if elastic else hosts, hang_timeout="30s")
     for number, what in enumerate(happenings):
         world.run(17)  # past the excuse that an outage gives
-        host, before, step = chance.choice(world.members), len(world.all(Blame)), world.step
+        host, before, step = chance.choice(world.members), len(world.all(ReportFault)), world.step
         assert len(world.members) == hosts, "it has grown back"
         disturb(world, what, host, number)
         world.run(SECONDS_TO_BLAME.get(what, 12))
-        blamed = [command.fault.error for command in world.all(Blame)[before:]]
+        blamed = [command.fault.error for command in world.all(ReportFault)[before:]]
         if what in HARMLESS:
             assert not blamed and world.step > step
         else:
@@ -60,7 +60,7 @@ def check_faults(hosts, happenings, elastic, chance):
     world.run(40)
     assert world.outcome == Finish(None)
     assert not world.tasks
-    restarts = sum(command.fields.get("restart", 0) for command in world.all(Record))
+    restarts = sum(command.fields.get("restart", 0) for command in world.all(RecordEvent))
     assert restarts == sum(what not in HARMLESS for what in happenings)
 
 
@@ -93,7 +93,7 @@ def test_faults_on_top_of_each_other_leave_no_task_and_no_wait(happenings, stop,
             disturb(world, what, chance.choice(running), number)
         world.run(seconds)
     world.cut, world.unheard, world.apart = set(), set(), []
-    error = StoppedError.by(2) if stop else None
+    error = StoppedError.from_signal(2) if stop else None
     if stop:
         world.run(1)
         world.carry_out(world.supervisor.on_stop(error, world.now))
@@ -134,7 +134,7 @@ def test_one_error_in_two_evaluations_is_no_bug():
 
 
 def test_a_detached_run_is_not_stopped_until_its_hosts_have_heard():
-    world, stop = World(2, random.Random(0), detached=True), StoppedError.by(15)
+    world, stop = World(2, random.Random(0), detached=True), StoppedError.from_signal(15)
     world.unheard = {"h0", "h1"}
     world.run(5)
     world.carry_out(world.supervisor.on_stop(stop, world.now))
@@ -149,7 +149,9 @@ def test_a_host_that_stays_away_is_waited_for_only_so_long():
     world = World(2, random.Random(0), return_timeout="1m")
     world.cut.add("h1")
     world.run(60)
-    assert Record("waiting", {"hosts": ["h1"], "seconds": 60}) in world.log and not world.outcome
+    assert (
+        RecordEvent("waiting", {"hosts": ["h1"], "seconds": 60}) in world.log and not world.outcome
+    )
     world.run(10)
     assert (world.outcome.error.exit_code, world.outcome.error.host) == (4, "h1")
 
@@ -182,7 +184,7 @@ def test_a_survivor_that_blocks_on_its_gpu_is_not_blamed_for_a_lost_host():
     world.cut.add("h1")
     world.stuck.add("h0")  # it says that it works, as it is in no call to torch.distributed
     world.run(7)
-    [blame] = world.all(Blame)
+    [blame] = world.all(ReportFault)
     assert blame.fault.error.message.startswith("h1 is lost")
 
 
@@ -195,5 +197,5 @@ def test_two_hosts_that_are_lost_together_are_both_named(how, seconds_apart):
     world.run(seconds_apart)
     disturb(world, how, "h3", 0)
     world.run(15)
-    assert sorted(blame.fault.error.host for blame in world.all(Blame)) == ["h1", "h3"]
+    assert sorted(blame.fault.error.host for blame in world.all(ReportFault)) == ["h1", "h3"]
     assert "h1" not in world.members

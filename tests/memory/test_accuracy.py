@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dlctl.model.cache import apply_cache_settings
-from dlctl.spec.cache import CacheSettings
-from tests.memory import odd_models, zoo
-from tests.memory.allocator_truth import inference_step, training_step, true_peak
-from tests.memory.asking import NUMBERS, odd_settings, report_of, settings_of
+from dlctl.model.activations.policy import apply_cache_settings
+from dlctl.spec.run.activations import CacheSettings
+from tests.memory import unusual_models, zoo
+from tests.memory.reference_steps import inference_step, training_step, true_peak
+from tests.memory.reports import NUMBERS, report_of, settings_of, unusual_settings
 
 
 def near(truth):
@@ -68,38 +68,38 @@ def test_the_runs_own_optimizer_precision_and_accumulation(training, optimizer, 
     assert report_of(settings).peak_bytes == near(true_peak(make_step))
 
 
-@pytest.mark.parametrize("name", odd_models.MODELS)
+@pytest.mark.parametrize("name", unusual_models.MODELS)
 def test_odd_models(name):
     def make_step():
-        model, batch = odd_models.build(name), [torch.randn(512, 64), torch.randint(10, (512,))]
+        model, batch = unusual_models.build(name), [torch.randn(512, 64), torch.randint(10, (512,))]
         return training_step(model, batch, torch.optim.SGD(model.parameters()))
 
-    report = report_of(odd_settings(name))
+    report = report_of(unusual_settings(name))
     assert report.peak_bytes == near(true_peak(make_step))
-    assert report.method == ("real steps" if name in odd_models.UNTRACEABLE else "trace")
+    assert report.method == ("real steps" if name in unusual_models.UNTRACEABLE else "trace")
     assert any("real steps were measured" in text for text in report.assumptions) == (
-        name in odd_models.UNTRACEABLE
+        name in unusual_models.UNTRACEABLE
     )
 
 
 def test_real_steps_at_small_batches_are_extended_to_a_large_one(monkeypatch):
-    monkeypatch.setattr("dlctl.memory.real_steps._QUICK_BYTES", 1 << 20)
+    monkeypatch.setattr("dlctl.memory.trace.measure._QUICK_BYTES", 1 << 20)
 
     def make_step():
-        model = odd_models.build("numpy")
+        model = unusual_models.build("numpy")
         batch = [torch.randn(8192, 64), torch.randint(10, (8192,))]
         return training_step(model, batch, torch.optim.SGD(model.parameters()))
 
-    report = report_of(odd_settings("numpy", 8192))
+    report = report_of(unusual_settings("numpy", 8192))
     assert any("with batches of" in text for text in report.assumptions)
     assert report.peak_bytes == near(true_peak(make_step))
 
 
 def test_real_steps_count_what_kernels_hold_for_nested_tensors():
     truth = true_peak(
-        lambda: inference_step(odd_models.padded_encoder(), [torch.randn(64, 64), None])
+        lambda: inference_step(unusual_models.padded_encoder(), [torch.randn(64, 64), None])
     )
-    settings = {**odd_settings("tied", 64), "model": "tests.memory.odd_models:padded_encoder"}
+    settings = {**unusual_settings("tied", 64), "model": "tests.memory.odd_models:padded_encoder"}
     report = report_of(settings, mode="inference")
     assert (report.method, report.peak_bytes) == ("real steps", near(truth))
 
@@ -107,27 +107,27 @@ def test_real_steps_count_what_kernels_hold_for_nested_tensors():
 @pytest.mark.parametrize("args", [{}, {"need_weights": False}, {"average_attn_weights": False}])
 def test_fused_attention_in_inference(args):
     truth = true_peak(
-        lambda: inference_step(odd_models.self_attention(**args), [torch.randn(64, 64), None])
+        lambda: inference_step(unusual_models.self_attention(**args), [torch.randn(64, 64), None])
     )
     model = {"factory": "tests.memory.odd_models:self_attention", "args": args}
-    report = report_of({**odd_settings("tied", 64), "model": model}, mode="inference")
+    report = report_of({**unusual_settings("tied", 64), "model": model}, mode="inference")
     assert (report.method, report.peak_bytes) == ("trace", near(truth))
 
 
 def test_a_recomputed_layer_may_read_its_mask():
-    settings = {**odd_settings("tied"), "model": "tests.memory.odd_models:masked"}
+    settings = {**unusual_settings("tied"), "model": "tests.memory.odd_models:masked"}
     report = report_of({**settings, "cache": {"layers": {"part": "none"}}}, verify=True)
     assert (report.method, report.peak_bytes) == ("trace", near(report.measured_peak_bytes))
 
 
 def test_layer_drop_is_traced_in_the_step_that_drops_nothing():
     def make_step():
-        model = odd_models.dropping_layers(0)
+        model = unusual_models.dropping_layers(0)
         batch = [torch.randn(512, 64), torch.randint(10, (512,))]
         return training_step(model, batch, torch.optim.SGD(model.parameters()))
 
     model = {"factory": "tests.memory.odd_models:dropping_layers", "args": {"rate": 0.5}}
-    report = report_of({**odd_settings("tied"), "model": model})
+    report = report_of({**unusual_settings("tied"), "model": model})
     assert report.peak_bytes == near(true_peak(make_step))
     assert any("values that were random" in text for text in report.assumptions)
 
@@ -140,16 +140,16 @@ def test_verify_measures_what_the_allocator_held():
 
 def test_inference_calls_predict():
     def make_step():
-        model, x = odd_models.build("tied").eval(), torch.randn(512, 64)
-        return lambda: odd_models.twice(model, x)
+        model, x = unusual_models.build("tied").eval(), torch.randn(512, 64)
+        return lambda: unusual_models.twice(model, x)
 
-    settings = {**odd_settings("tied"), "predict": "tests.memory.odd_models:twice"}
+    settings = {**unusual_settings("tied"), "predict": "tests.memory.odd_models:twice"}
     assert report_of(settings, mode="inference").peak_bytes == near(true_peak(make_step))
 
 
 def test_weights_from_a_file(tmp_path):
     torch.save(
-        odd_models.with_part(torch.nn.Linear(256, 256)).state_dict(), tmp_path / "weights.pt"
+        unusual_models.with_part(torch.nn.Linear(256, 256)).state_dict(), tmp_path / "weights.pt"
     )
     model = {
         "factory": "tests.memory.odd_models:from_file",
@@ -182,7 +182,7 @@ def test_from_pretrained_with_weights_that_are_converted(tmp_path):
 def test_lengths_that_vary_are_traced_at_their_maximum(model, collate, step):
     def make_step():
         longest = [(torch.ones(90, dtype=torch.int64), 1)] * 32
-        together = odd_models.pad if step else getattr(odd_models, collate)
+        together = unusual_models.pad if step else getattr(unusual_models, collate)
         return training_step(getattr(zoo, model)(), together(longest))
 
     data = {

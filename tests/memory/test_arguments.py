@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from dlctl.errors import SettingError, format_key
-from dlctl.memory.arguments import ArgumentCheck
-from dlctl.memory.samples import BuiltData
-from dlctl.spec.run_file import load_run_file
+from dlctl.memory.analysis.factory_check import FactoryCheck
+from dlctl.memory.trace.sample_batches import DatasetCache
+from dlctl.spec.load.run_file import load_run_file
 
 PROJECT = """
 import dataclasses, os, pathlib
@@ -76,7 +76,7 @@ def check(tmp_path, monkeypatch):
 
     def run(*overrides, traces=True):
         config = load_run_file("run.yaml", overrides=overrides).config
-        ArgumentCheck(config, BuiltData() if traces else None).run()
+        FactoryCheck(config, DatasetCache() if traces else None).run()
 
     yield run
     sys.modules.pop("factories_to_check", None)

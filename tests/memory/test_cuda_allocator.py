@@ -3,9 +3,9 @@
 import pytest
 from torch import nn
 
-from dlctl.memory.cuda_allocator import CachingAllocator, OutOfMemory, reserved_bytes
-from dlctl.memory.demand import CUBLAS_WORKSPACE_BYTES, CUDA_CONTEXT_BYTES
-from tests.memory.asking import report_of
+from dlctl.memory.accounting import CUBLAS_WORKSPACE_BYTES, CUDA_CONTEXT_BYTES
+from dlctl.memory.cuda.allocator import CachingAllocator, OutOfMemory, reserved_bytes
+from tests.memory.reports import report_of
 
 MIB = 1 << 20
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.memory.asking import report_of
+from tests.memory.reports import report_of
 
 ROWS, WIDTH = 8192, 512
 PROJECT = f"""

@@ -3,12 +3,12 @@
 import pytest
 
 from benchmarks.memory import split
-from dlctl.memory.demand import seats_of
-from dlctl.memory.estimate import Question
-from dlctl.memory.estimator import Estimator
+from dlctl.memory.accounting import task_budgets
+from dlctl.memory.analysis.estimator import Estimator
+from dlctl.memory.messages import EstimateRequest
 from dlctl.memory.report import MemoryReport
-from dlctl.spec.kinds import place_unconnected
-from dlctl.spec.run import RunConfig
+from dlctl.spec.placement.api import place_offline
+from dlctl.spec.run.config import RunConfig
 
 WEIGHTS, LARGEST = 3148, 4 * 20 * 27
 
@@ -18,8 +18,8 @@ def report_of(strategy, hosts=None, **data):
     settings = split.run_file([10, 20, 27], 2) | {"strategy": strategy, "cluster": cluster}
     settings |= {"optimizer": {"factory": "torch.optim:AdamW"}, "data": {"eval": "m:f", **data}}
     config = RunConfig.model_validate(settings)
-    seats = seats_of(place_unconnected(config), config)
-    question = Question(config=config.to_yaml(), device="cpu", threads=1, seats=seats)
+    seats = task_budgets(place_offline(config), config)
+    question = EstimateRequest(config=config.to_yaml(), device="cpu", threads=1, seats=seats)
     return MemoryReport(Estimator(question).estimate(), seats)
 
 
@@ -43,7 +43,9 @@ def test_ps_tasks_hold_the_optimizers_state_and_workers_do_not():
 
 
 def test_a_ps_task_that_does_not_fit_is_named():
-    refusal = report_of({"kind": "parameter-server"}, {"b": {"memory": "1MiB"}}).refusal()
+    refusal = report_of(
+        {"kind": "parameter-server"}, {"b": {"memory": "1MiB"}}
+    ).does_not_fit_error()
     assert (refusal.task, "add ps tasks" in str(refusal)) == ("ps:0", True)
 
 
@@ -68,8 +70,10 @@ def test_workers_that_run_collectives_on_gpus_hold_nccls_buffers(workers, kind, 
     settings = split.run_file([10, 20, 27], 2) | {"strategy": {"kind": kind}}
     settings |= {"cluster": {"jobs": jobs}, "training": {"device": "cuda"}}
     config = RunConfig.model_validate(settings)
-    seats = seats_of(place_unconnected(config), config)
-    question = Question(config=config.to_yaml(), mode=mode, device="cuda", threads=1, seats=seats)
+    seats = task_budgets(place_offline(config), config)
+    question = EstimateRequest(
+        config=config.to_yaml(), mode=mode, device="cuda", threads=1, seats=seats
+    )
     report = MemoryReport(Estimator(question).estimate(), seats)
     held = {parts.get("nccl", 0) for task, parts in parts_of(report).items() if "worker" in task}
     assert held == {mib << 20}

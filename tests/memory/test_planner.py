@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.memory.planner import compare
-from dlctl.memory.options import Option
-from dlctl.memory.planner import cheapest_choice
-from dlctl.spec.cache import CacheMode
-from dlctl.spec.yaml_text import load_yaml
-from tests.memory.asking import odd_settings, report_of, settings_of, shallow_settings
+from dlctl.memory.planner.candidates import Candidate
+from dlctl.memory.planner.search import cheapest_choice
+from dlctl.spec.parse.yaml_io import load_yaml
+from dlctl.spec.run.activations import CacheMode
+from tests.memory.reports import report_of, settings_of, shallow_settings, unusual_settings
 
 pytestmark = pytest.mark.usefixtures("fixed_interpreter")
 PEAK = 100
@@ -20,7 +20,7 @@ def options(draw):
     start = draw(st.integers(0, 8))
     order = range(start, start + draw(st.integers(1, 3)))
     cost, freed, outside = (draw(st.integers(1, most)) for most in (50, 30, PEAK))
-    return Option("layer", CacheMode.NONE, order, 1, cost, freed, outside)
+    return Candidate("layer", CacheMode.NONE, order, 1, cost, freed, outside)
 
 
 def holds(chosen, target):
@@ -108,7 +108,7 @@ def test_a_refusal_names_a_smaller_batch_and_a_plan_where_neither_is_enough():
 
 
 def test_a_model_that_cannot_be_recomputed_is_still_refused():
-    run = {**odd_settings("tied", 65536), "model": "tests.memory.odd_models:never_twice"}
+    run = {**unusual_settings("tied", 65536), "model": "tests.memory.odd_models:never_twice"}
     report = report_of(run, budget=1 << 30)
     assert report.fits is False
     assert report.remedies[0] == f"it fits with --set training.batch_size={report.max_batch_size}"

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from dlctl.spec.run_file import load_run_file
-from dlctl.spec.yaml_text import dump_yaml
-from tests.memory.asking import NUMBERS, report_of, shallow_settings
+from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.parse.yaml_io import dump_yaml
+from tests.memory.reports import NUMBERS, report_of, shallow_settings
 
 MIB = 1 << 20
 WIDTH = 1 << 15

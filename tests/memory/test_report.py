@@ -6,9 +6,9 @@ from torch import nn
 from benchmarks.memory import split
 from benchmarks.memory.split import SCALARS
 from dlctl.errors import DlctlError, SettingError
-from dlctl.memory import layers
-from tests.memory import odd_models
-from tests.memory.asking import NUMBERS, odd_settings, report_of, settings_of, shallow_settings
+from dlctl.memory.analysis import layers
+from tests.memory import unusual_models
+from tests.memory.reports import NUMBERS, report_of, settings_of, shallow_settings, unusual_settings
 
 MIB = 1 << 20
 
@@ -89,10 +89,12 @@ def test_several_workers_each_hold_gradient_buckets():
 @pytest.mark.parametrize("name", ["tied", "pairs"])  # a peak that is linear, and one that is not
 def test_the_largest_batch_is_the_last_that_leaves_the_headroom(name, fixed_interpreter):
     def room_at(size):
-        report = report_of(odd_settings(name, size))
+        report = report_of(unusual_settings(name, size))
         return 900 * MIB - report.required_bytes - report.headroom_bytes
 
-    largest = report_of(odd_settings(name, 2), budget=900 * MIB, find_max_batch=True).max_batch_size
+    largest = report_of(
+        unusual_settings(name, 2), budget=900 * MIB, find_max_batch=True
+    ).max_batch_size
     assert room_at(largest) >= 0 > room_at(largest + 1)
 
 
@@ -102,7 +104,7 @@ def test_verdicts_at_the_edge_of_the_budget(fixed_interpreter):
     close = report_of(settings_of("mlp"), budget=unjudged.required_bytes)
     assert close.fits and close.warnings[0].startswith("a close fit")
     short = report_of(settings_of("mlp"), budget=unjudged.required_bytes - 1)
-    assert short.fits is False and "1 B short" in short.refusal().message
+    assert short.fits is False and "1 B short" in short.does_not_fit_error().message
 
 
 def test_a_model_larger_than_any_machine_is_reported_and_refused():
@@ -114,12 +116,12 @@ def test_a_model_larger_than_any_machine_is_reported_and_refused():
 
 
 def line_of(text):
-    with open(odd_models.__file__) as source:
+    with open(unusual_models.__file__) as source:
         return next(f"odd_models.py:{n}" for n, line in enumerate(source, 1) if text in line)
 
 
 def test_guesses_are_listed_with_their_lines():
-    assumptions = "\n".join(report_of(odd_settings("checks for nan")).assumptions)
+    assumptions = "\n".join(report_of(unusual_settings("checks for nan")).assumptions)
     assert f"{line_of('isnan')} reads a value" in assumptions
 
 

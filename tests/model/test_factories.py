@@ -5,7 +5,7 @@ import torch
 
 from dlctl.errors import SettingError
 from dlctl.model.factories import build, build_function, enter_project
-from dlctl.spec.factory import Factory, Function
+from dlctl.spec.run.factory import Factory, Function
 
 CODE = """
 def double(x): return 2 * x

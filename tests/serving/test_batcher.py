@@ -9,7 +9,7 @@ import pytest
 
 from dlctl.errors import InferenceError, QueueFullError, UnavailableError
 from dlctl.serving.batcher import Batcher
-from dlctl.serving.faults import CudaContextError, error_reply
+from dlctl.serving.errors import CudaContextError, error_reply
 from dlctl.serving.replicas.base import Replica
 from dlctl.serving.settings import InferenceSettings
 from dlctl.serving.tensors import RawTensor
@@ -31,8 +31,8 @@ class Echo(Replica):
     def __init__(self, version=1):
         super().__init__(None, version, timeout=60)
         self.batches, self.held = [], []
-        self.hear({"signature": None}, {})
-        self.last_seconds = 99
+        self.on_reply({"signature": None}, {})
+        self.last_batch_seconds = 99
 
     def _send(self, inputs):
         self.batches.append(values_in(inputs))
@@ -44,10 +44,10 @@ class Echo(Replica):
     def answer(self, seconds=99):
         held = self.held and self.held.pop(0)
         if held and POISON in values_in(held):
-            self.hear({"error": InferenceError("poison").to_record()}, {})
+            self.on_reply({"error": InferenceError("poison").to_record()}, {})
         elif held:
-            self.hear({"form": "0"}, held)
-        self.last_seconds = seconds
+            self.on_reply({"form": "0"}, held)
+        self.last_batch_seconds = seconds
 
 
 async def settle(*answering):
@@ -110,7 +110,7 @@ async def test_a_full_queue_refuses_and_work_that_is_given_up_makes_room():
     await settle()
     batcher.submit(request(6))
     await settle(replica)
-    assert (replica.batches, batcher.waiting) == ([[0], [4], [6]], 0)
+    assert (replica.batches, batcher.queue_length) == ([[0], [4], [6]], 0)
 
 
 @in_loop
@@ -142,7 +142,9 @@ def test_outputs_that_only_look_like_rows_are_never_cut_up_or_joined(shape_for):
 
         def send(inputs):
             shape = shape_for(inputs["0"].shape[0])
-            replica.hear({"form": "0"}, {"0": RawTensor("int8", shape, bytes(shape[0] * shape[1]))})
+            replica.on_reply(
+                {"form": "0"}, {"0": RawTensor("int8", shape, bytes(shape[0] * shape[1]))}
+            )
 
         replica._send = send
         answers = await asyncio.gather(*(batcher.submit(request(n)) for n in range(6)))
@@ -157,11 +159,11 @@ def test_outputs_that_only_look_like_rows_are_never_cut_up_or_joined(shape_for):
 async def test_a_broken_cuda_context_is_not_held_against_the_batch_that_waited_behind(monkeypatch):
     monkeypatch.setattr("dlctl.serving.batcher.ATTEMPTS", 1)
     batcher, [replica] = batcher_with(1, batch_limit=1)
-    replica.last_seconds = 0
+    replica.last_batch_seconds = 0
     bad, good = batcher.submit(request(POISON)), batcher.submit(request(1))
     await settle()
     assert replica.batches == [[POISON], [1]]
-    replica.hear(error_reply(CudaContextError("assert")), {})
+    replica.on_reply(error_reply(CudaContextError("assert")), {})
     batcher.add(new := Echo())
     await settle(new)
     assert (type(bad.exception()), values_in(good.result().outputs)) == (CudaContextError, [1])
@@ -229,6 +231,6 @@ def test_under_random_faults_each_request_gets_its_own_rows_or_its_own_error(see
             else:
                 assert values_in(answer.result().outputs) == values
         assert max(len(batch) for replica in replicas for batch in replica.batches) <= 5
-        assert batcher.waiting == 0
+        assert batcher.queue_length == 0
 
     asyncio.run(play())

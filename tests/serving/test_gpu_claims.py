@@ -6,12 +6,12 @@ import sys
 import psutil
 import pytest
 
-from dlctl.agent.gpu_claims import Claims
-from dlctl.serving.claims import gpus_to_claim
-from dlctl.serving.seats import local_cluster, seat_replicas
+from dlctl.agent.gpu_locks import GpuLocks
+from dlctl.hosts.gpu_claims import gpus_to_claim
+from dlctl.serving.placement import local_cluster, place_replicas
 from dlctl.serving.settings import InferenceSettings
-from dlctl.spec.cluster import ClusterConfig
-from dlctl.spec.resources import Resources
+from dlctl.spec.cluster.config import ClusterConfig
+from dlctl.spec.placement.resources import Resources
 from tests.support import command, fake_cuda, wait_until
 from tests.support.gpu_hosts import A100, MISMATCH, P100, write_command
 from tests.support.project.served import rows
@@ -19,7 +19,7 @@ from tests.support.serving import QUICK, run_folder, serve
 
 HOLDING = """
 import sys
-from dlctl.agent.gpu_claims import Claims
+from dlctl.agent.gpu_locks import Claims
 print(Claims().take(sys.argv[1]), flush=True)
 sys.stdin.read()
 """
@@ -40,7 +40,7 @@ def held_by_another_run(uuid):
 
 
 def is_claimed(uuid):
-    return Claims().is_anothers(uuid)
+    return GpuLocks().is_held_elsewhere(uuid)
 
 
 @pytest.mark.parametrize("mode", ["batched", "inplace"])
@@ -103,21 +103,22 @@ def test_free_gpus_come_before_busy_ones_and_claimed_ones_are_left_out():
     here = machine(4, claimed=["cuda:0"], busy=["cuda:0", "cuda:1"])
     for workers, expected in (None, [2, 3, 1]), (1, [2]), (5, [2, 3, 1, 2, 3]):
         settings = InferenceSettings(workers=workers)
-        placement = seat_replicas(local_cluster(settings, here), {"localhost": here}, settings)
+        placement = place_replicas(local_cluster(settings, here), {"localhost": here}, settings)
         assert placement.gpus_of("localhost") == [f"cuda:{n}" for n in expected]
         assert any("another program" in each for each in placement.warnings) == (1 in expected)
 
 
 def test_the_cpu_can_be_asked_for_where_the_gpus_are_broken():
     here, settings = machine(0, gpu_error=[MISMATCH]), InferenceSettings(device="cpu")
-    placement = seat_replicas(local_cluster(settings, here), {"localhost": here}, settings)
+    placement = place_replicas(local_cluster(settings, here), {"localhost": here}, settings)
     assert (gpus_to_claim(placement), placement.warnings) == ({"localhost": []}, [])
 
 
 def test_two_names_for_one_machine_claim_a_gpu_once_and_idle_gpus_are_named():
     cluster = ClusterConfig.model_validate({"jobs": {"worker": ["a", "b"]}})
     one, four = (
-        seat_replicas(cluster, dict.fromkeys("ab", machine(n)), InferenceSettings()) for n in (1, 4)
+        place_replicas(cluster, dict.fromkeys("ab", machine(n)), InferenceSettings())
+        for n in (1, 4)
     )
     assert gpus_to_claim(one) == {"a": ["cuda:0"], "b": []}
     assert gpus_to_claim(four) == {"a": ["cuda:0"], "b": ["cuda:1"]}

@@ -9,18 +9,18 @@ from hypothesis import strategies as st
 
 from dlctl.serving.http import json_body
 from dlctl.serving.http.datatypes import DATATYPES, tensor_from_json
-from dlctl.serving.http.refusal import Refusal
-from dlctl.serving.http.steps import run_at_once
+from dlctl.serving.http.errors import HTTPError
+from dlctl.serving.http.incremental import run_to_completion
 
 FP32 = DATATYPES["float32"]
 
 
 def in_pieces(text, shape):
     body = bytearray(text.encode())
-    data = run_at_once(json_body.parse_large_object(body, len(body)))["inputs"][0]["data"]
+    data = run_to_completion(json_body.parse_large_object(body, len(body)))["inputs"][0]["data"]
     if not isinstance(data, json_body.NumberArray):
         return tensor_from_json("x", FP32, shape, data).data
-    return bytes(run_at_once(data.decode("x", FP32, shape)))
+    return bytes(run_to_completion(data.decode("x", FP32, shape)))
 
 
 def at_once(text, shape):
@@ -31,7 +31,7 @@ def at_once(text, shape):
 def outcome(parse, text, shape):
     try:
         return parse(text, shape)
-    except Refusal:
+    except HTTPError:
         return None
 
 
@@ -60,12 +60,12 @@ def test_both_parsers_take_and_refuse_the_same(shape, is_flat, edits):
 
 def test_a_large_array_is_decoded_in_many_steps():
     body = bytearray(b'{"inputs": [{"data": [' + b"1," * 999_999 + b"1]}]}")
-    data = run_at_once(json_body.parse_large_object(body, len(body)))["inputs"][0]["data"]
+    data = run_to_completion(json_body.parse_large_object(body, len(body)))["inputs"][0]["data"]
     assert len(list(data.decode("x", FP32, [1_000_000]))) > 20
 
 
 @pytest.mark.parametrize("item", [b"[],", b"{},", b'"",', b"0,", b'{"data":[]},', b"1" * 30])
 def test_much_json_outside_the_tensors_is_refused_unparsed(item):
     body = bytearray(b'{"parameters": [' + item * 300_000 + b"this is not JSON")
-    with pytest.raises(Refusal, match="besides its tensors' numbers"):
-        run_at_once(json_body.parse_large_object(body, len(body)))
+    with pytest.raises(HTTPError, match="besides its tensors' numbers"):
+        run_to_completion(json_body.parse_large_object(body, len(body)))

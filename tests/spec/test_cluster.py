@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlctl
-from dlctl.spec.address import Address, TaskName
-from dlctl.spec.base import Problem
+from dlctl.spec.base import InvalidValue
+from dlctl.spec.cluster.address import Address, TaskName
 from dlctl.spec.units import parse_size
 from tests.support import ROOT
 
@@ -102,7 +102,7 @@ def test_server_def_may_leave_out_a_sole_job_and_task():
 
 @pytest.mark.parametrize("text", ["example.com/abc:2222", "127.0.0.1:2222/", "[::]:", "a b", ""])
 def test_bad_addresses(text):
-    with pytest.raises(Problem):
+    with pytest.raises(InvalidValue):
         Address.parse(text)
 
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlctl import ClusterConfig, ServerDef, SpecError
-from dlctl.spec.cluster_formats import read_cluster
-from dlctl.spec.run import RunConfig
-from dlctl.spec.run_file import load_run_file
-from dlctl.spec.yaml_text import load_yaml
+from dlctl.spec.cluster.readers import read_cluster
+from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.parse.yaml_io import load_yaml
+from dlctl.spec.run.config import RunConfig
 from tests.support import PROJECT, ROOT
 
 JOBS = {"chief": {0: "a:2222"}, "worker": {0: "b:2222", 3: "[fd00::1]:2222"}}
@@ -51,7 +51,9 @@ def test_every_form_gives_the_same_cluster(tmp_path, text, encoding):
 def test_a_server_def_keeps_its_task_and_says_what_has_no_effect(tmp_path):
     path = saved(tmp_path, TEXT_PROTO)
     assert str(ServerDef.load(path).task) == "worker:0"
-    assert read_cluster(path).notes == [f"{path}: no effect here: protocol, default_session_config"]
+    assert read_cluster(path).warnings == [
+        f"{path}: no effect here: protocol, default_session_config"
+    ]
 
 
 def test_a_hostfile_gives_a_worker_for_each_slot(tmp_path):

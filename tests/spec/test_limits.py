@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dlctl import ClusterConfig, ServerDef, SpecError
-from dlctl.spec.run_file import load_run_file
+from dlctl.spec.load.run_file import load_run_file
 from tests.support import command
 
 RUN = "model: nets.py:mlp\ndata: {train: sets.py:points}\n"

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlctl.errors import SpecError
-from dlctl.spec.limits import Expansion
-from dlctl.spec.references import named_paths
-from dlctl.spec.run import RunConfig
-from dlctl.spec.run_file import load_run_file
-from dlctl.spec.yaml_reader import parse_yaml
+from dlctl.spec.limits import SizeCounter
+from dlctl.spec.load.references import named_paths
+from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.parse.yaml_reader import parse_yaml
+from dlctl.spec.run.config import RunConfig
 from tests.support import PROJECT
 
 BASE = "model: nets.py:mlp\ndata: {train: sets.py:points}\n"
@@ -272,6 +272,6 @@ def test_no_value_gives_anything_but_a_config_or_a_spec_error(key, value):
 @given(st.text("ab1 :-[]{},&*!?|>'\"#%\n\t.<=", max_size=25))
 def test_no_text_gives_anything_but_values_or_a_spec_error(text):
     try:
-        json.dumps(Expansion().copy(parse_yaml(text, "x"), "x"))
+        json.dumps(SizeCounter().copy(parse_yaml(text, "x"), "x"))
     except SpecError as error:
         assert error.message.startswith("x")

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlctl import ClusterConfig, SpecError
-from dlctl.spec.limits import Expansion
-from dlctl.spec.run_file import load_run_file
-from dlctl.spec.yaml_reader import LONG_TEXT, parse_yaml
-from dlctl.spec.yaml_text import dump_yaml, load_yaml
+from dlctl.spec.limits import SizeCounter
+from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.parse.yaml_io import dump_yaml, load_yaml
+from dlctl.spec.parse.yaml_reader import LONG_TEXT, parse_yaml
 from tests.support import ROOT
 
 TEXTS = [
@@ -26,7 +26,7 @@ TEXTS = [
 def test_values_and_their_order_are_those_of_the_librarys_loader(is_long):
     for text in TEXTS:
         ours, theirs = parse_yaml(text, "x", is_long=is_long), load_yaml(text)
-        assert repr(Expansion().copy(ours, "x")) == repr(Expansion().copy(theirs, "x"))
+        assert repr(SizeCounter().copy(ours, "x")) == repr(SizeCounter().copy(theirs, "x"))
 
 
 def test_a_long_file_may_use_syntax_that_libyaml_lacks():

@@ -8,11 +8,11 @@ import sys
 import venv
 from typing import NamedTuple
 
-from dlctl.hosts.outfit import LIBRARIES, Outfit
-from dlctl.launch.fleet import Fleet
-from dlctl.launch.interrupts import Interrupts
-from dlctl.spec.cluster import HostSettings
-from dlctl.transport.dialer import Dialer
+from dlctl.backends.connector import Connector
+from dlctl.hosts.environment.requirements import LIBRARIES, HostRequirements
+from dlctl.hosts.fleet import Fleet
+from dlctl.signals import Interrupts
+from dlctl.spec.cluster.config import HostSettings
 
 
 class Card(NamedTuple):
@@ -116,7 +116,7 @@ class GpuHost:
 @contextlib.contextmanager
 def probed(settings, outfit=None, name="localhost"):
     """A host that a real agent on this machine has probed."""
-    fleet = Fleet({"localhost": settings}, outfit or Outfit(), Dialer(), Interrupts())
+    fleet = Fleet({"localhost": settings}, outfit or HostRequirements(), Connector(), Interrupts())
     with contextlib.closing(fleet):
         host = fleet.hosts["localhost"]
         fleet.connect(host)

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from dlctl.agent.folders import PRECIOUS
+from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError
-from dlctl.hosts.outfit import TRAINING_VARIABLES, Outfit
-from dlctl.launch.driver import Driver
-from dlctl.launch.fleet import Fleet
-from dlctl.launch.interrupts import Interrupts
-from dlctl.launch.site import Site
-from dlctl.launch.supplies import Supplies
-from dlctl.records.advice import advised_settings
+from dlctl.hosts.environment.requirements import TRAINING_VARIABLES, HostRequirements
+from dlctl.hosts.fleet import Fleet
+from dlctl.launch.prepared_cluster import PreparedCluster
+from dlctl.launch.run_provisioner import RunProvisioner
+from dlctl.launch.supervisor.driver import Driver
+from dlctl.protocol.paths import PERSISTENT_DIRS
+from dlctl.records.bottlenecks import recorded_settings
+from dlctl.records.event_writer import EventWriter
 from dlctl.records.folder import RunFolder
-from dlctl.records.recorder import Recorder
 from dlctl.records.state import RunState
-from dlctl.spec.cluster import HostSettings
-from dlctl.spec.run_file import load_run_file
-from dlctl.transport.dialer import Dialer
+from dlctl.signals import Interrupts
+from dlctl.spec.cluster.config import HostSettings
+from dlctl.spec.load.run_file import load_run_file
 from tests.support import PROJECT
 from tests.support.command import events_of
 
@@ -64,18 +64,21 @@ class WarmCluster:
     def __init__(self, folder):
         self._folder, self._runs = folder, 0
         self._fleet = Fleet(
-            {"localhost": HostSettings()}, Outfit(TRAINING_VARIABLES), Dialer(), Interrupts()
+            {"localhost": HostSettings()},
+            HostRequirements(TRAINING_VARIABLES),
+            Connector(),
+            Interrupts(),
         )
         self._host = self._fleet.hosts["localhost"]
-        self._supplies = Supplies(PROJECT, folder / "no outputs", None, None)
+        self._supplies = RunProvisioner(PROJECT, folder / "no outputs", None, None)
         self._generation = -1
 
     def __enter__(self):
         self._fleet.connect(self._host)
         self._host.probe()
-        self._host.begin_warming()
+        self._host.start_forkserver()
         self._supplies.ship_code(self._host)
-        self._host.wait_until_warm()
+        self._host.wait_for_forkserver()
         return self
 
     def __exit__(self, *exception):
@@ -93,12 +96,14 @@ class WarmCluster:
         path, self._runs = self._folder / str(self._runs), self._runs + 1
         folder = resume.folder if resume else RunFolder.claim(path, config.name)
         folder.write_run_file(config.to_yaml())
-        recorder, error = Recorder(folder), None
-        settings = advised_settings(config)
+        recorder, error = EventWriter(folder), None
+        settings = recorded_settings(config)
         recorder.record("run", name=config.name, launch="warm", project="", settings=settings)
         recorder.record("clock", host="localhost", offset=self._host.clock_offset())
         recorder.state.generation = self._generation  # the agent takes no earlier one
-        site = Site(config, {"localhost": self._host.resources}, {"localhost": "127.0.0.1"}, {})
+        site = PreparedCluster(
+            config, {"localhost": self._host.resources}, {"localhost": "127.0.0.1"}, {}
+        )
         driver = Driver(site, self._supplies, self._fleet, recorder, Interrupts())
         driver.start()
         try:
@@ -110,6 +115,6 @@ class WarmCluster:
             self._generation = recorder.state.generation
             recorder.close()
             folder.stop_request.unlink(missing_ok=True)
-            for name in PRECIOUS:
+            for name in PERSISTENT_DIRS:
                 shutil.rmtree(Path(self._host.facts["folder"], name), ignore_errors=True)
         return Trained(error, recorder.state, folder)

@@ -4,7 +4,7 @@ import sysconfig
 import zipfile
 from importlib import metadata
 
-from dlctl.hosts.outfit import LIBRARIES
+from dlctl.hosts.environment.requirements import LIBRARIES
 
 
 def write_wheel(folder, name, version, files, needs=()):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.optim import SGD, Adam
 from torch.utils.data import DataLoader
 
-from dlctl.training.strategies.averaging.tree import levels_of
+from dlctl.training.strategies.averaging.reduce import reduction_levels
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, classify, train_plainly
 
@@ -102,7 +102,7 @@ def test_bf16_rounds_the_changes_and_not_the_weights(warm):
 
 @given(st.lists(st.sampled_from("abcdefghi"), min_size=1, max_size=40), st.integers(1, 6))
 def test_a_tree_counts_each_worker_once(hosts, depth):
-    levels, held = levels_of(hosts, depth), {rank: [rank] for rank in range(len(hosts))}
+    levels, held = reduction_levels(hosts, depth), {rank: [rank] for rank in range(len(hosts))}
     assert len(levels) <= depth
     for level in levels:
         held = {group[0]: [n for rank in group for n in held[rank]] for group in level}
@@ -110,9 +110,9 @@ def test_a_tree_counts_each_worker_once(hosts, depth):
 
 
 def test_a_tree_begins_within_hosts():
-    assert levels_of("abab", 1) == [[[0, 1, 2, 3]]]
-    assert levels_of("abab", 2) == [[[0, 2], [1, 3]], [[0, 1]]]
-    assert levels_of("aabcd", 3)[1:] == [[[0, 2], [3, 4]], [[0, 3]]]
+    assert reduction_levels("abab", 1) == [[[0, 1, 2, 3]]]
+    assert reduction_levels("abab", 2) == [[[0, 2], [1, 3]], [[0, 1]]]
+    assert reduction_levels("aabcd", 3)[1:] == [[[0, 2], [3, 4]], [[0, 3]]]
 
 
 def test_streams_of_unequal_length_and_the_round_hook(warm):

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 from dlctl.errors import SettingError, SpecError
-from dlctl.spec.run_file import load_run_file
+from dlctl.spec.load.run_file import load_run_file
 from tests.support import PROJECT
 from tests.support.project import conventions, nets, sets
 from tests.support.reference import assert_same_weights, classify, train_plainly

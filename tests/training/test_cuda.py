@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import dlctl
-from dlctl.hosts.outfit import TRAINING_MODULES
-from dlctl.model import randomness
-from dlctl.serving.replicas.on_hosts import WARM_MODULES
+from dlctl.hosts.environment.requirements import TRAINING_MODULES
+from dlctl.model import seeding
+from dlctl.serving.replicas.remote import PRELOAD_MODULES
 from tests.support.command import events_of
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
@@ -31,7 +31,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("with a GPU", marks=pytest.mark.gpu)])
 def test_what_the_warm_parent_imports_leaves_cuda_to_its_children(where):
-    subprocess.run([sys.executable, "-c", FORKING, *TRAINING_MODULES, *WARM_MODULES], check=True)
+    subprocess.run([sys.executable, "-c", FORKING, *TRAINING_MODULES, *PRELOAD_MODULES], check=True)
 
 
 @pytest.mark.gpu
@@ -82,10 +82,10 @@ def test_a_hooks_state_is_on_the_gpu_after_a_fault(warm, tmp_path):
 
 @pytest.mark.gpu
 def test_seeding_that_spares_cudnns_dropout_state_still_seeds(monkeypatch):
-    monkeypatch.setattr(randomness, "_cuda_generator", None)
+    monkeypatch.setattr(seeding, "_cuda_generator", None)
     model = torch.nn.LSTM(2, 2, 2, dropout=0.5).to("cuda:0")
     torch.cuda.manual_seed(7)
     expected = torch.rand(4, device="cuda:0")
-    randomness.keep_cudnn_dropout_state(model, torch.device("cuda:0"))
-    randomness.seed_everything(7)
+    seeding.keep_cudnn_dropout_state(model, torch.device("cuda:0"))
+    seeding.seed_everything(7)
     assert torch.equal(torch.rand(4, device="cuda:0"), expected)

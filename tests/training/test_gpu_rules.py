@@ -16,25 +16,25 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from dlctl.model import randomness
+from dlctl.data import prefetch
+from dlctl.data.datasets import DataSource
+from dlctl.data.loader import BatchLoader
+from dlctl.data.sampler import BatchLayout
+from dlctl.model import seeding
 from dlctl.model.batches import tensors_in, to_device
-from dlctl.model.datasets import Examples
-from dlctl.model.learner import Batch, Learner
+from dlctl.model.engine import Batch, TrainingEngine
 from dlctl.model.optimizers import can_fuse
 from dlctl.model.tensors import FlatCopy, to_host
-from dlctl.spec.data import DataSettings
-from dlctl.spec.run_file import load_run_file
-from dlctl.training import loading
-from dlctl.training.checkpoints import contents
-from dlctl.training.checkpoints.vault import as_part, read_part
-from dlctl.training.checkpoints.worker_state import WorkerState
-from dlctl.training.feed import Feed
-from dlctl.training.order import Layout
-from dlctl.training.pulse import Pulse
-from dlctl.training.rescue import Rescue
-from dlctl.training.streams import Streams
-from dlctl.training.timeline import Timeline
-from dlctl.training.trainee import Trainee
+from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.run.data import DataSettings
+from dlctl.training.checkpoints import state_dict
+from dlctl.training.checkpoints.emergency import EmergencySaver
+from dlctl.training.checkpoints.storage import part_writer, read_part
+from dlctl.training.checkpoints.worker_state import WorkerStateDict
+from dlctl.training.runtime.cuda_streams import CudaStreams
+from dlctl.training.runtime.heartbeat import Heartbeat
+from dlctl.training.runtime.timeline import Timeline
+from dlctl.training.worker_state import Trainee
 from tests.support import PROJECT
 from tests.support.project import nets, sets
 from tests.support.project.gpu_stand_ins import StuckGpuTensor
@@ -70,11 +70,11 @@ def test_a_step_reads_from_the_device_once_after_its_backward_passes(
 def test_a_steps_own_weight_is_not_read_before_the_backward_pass():
     """Reading from the meta device raises."""
     model = nets.Tagger().to(META)
-    learner = Learner(config_with(), model, torch.device("cpu"))
-    learner.device, learner.step._custom = META, nets.divides_by_its_count
+    learner = TrainingEngine(config_with(), model, torch.device("cpu"))
+    learner.device, learner.step_function._custom = META, nets.divides_by_its_count
     batch = Batch(sets.sentences()[:4], 4)
-    with learner.training_on(batch):
-        learner.objective(batch, []).backward()
+    with learner.microbatch(batch):
+        learner.forward_loss(batch, []).backward()
     assert model.head.bias.grad.is_meta
 
 
@@ -169,14 +169,14 @@ def gpu(monkeypatch):
     stand_ins = {"Stream": stream, "Event": event, "stream": on_stream, "set_device": Mock()}
     for name, each in (stand_ins | {"current_stream": lambda _: gpu.training}).items():
         monkeypatch.setattr(torch.cuda, name, each)
-    gpu.streams = Streams(CUDA)
+    gpu.streams = CudaStreams(CUDA)
     gpu.streams.start()
     return gpu
 
 
 @pytest.mark.parametrize("stuck", ["after the commit", "in a hook"])
 def test_an_emergency_save_never_waits_behind_a_stuck_collective(gpu, stuck, monkeypatch):
-    monkeypatch.setattr("dlctl.training.rescue._LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("dlctl.training.checkpoints.emergency._LOCK_SECONDS", 0.05)
     asked, answered, saved_on = threading.Event(), threading.Event(), []
 
     def words():
@@ -184,9 +184,9 @@ def test_an_emergency_save_never_waits_behind_a_stuck_collective(gpu, stuck, mon
         yield "save"
         answered.set()
 
-    rescue = Rescue(Mock(words=words), Mock(), Mock(timeline=Timeline()), gpu.streams)
+    rescue = EmergencySaver(Mock(words=words), Mock(), Mock(timeline=Timeline()), gpu.streams)
     rescue.arm(Mock(), lambda: saved_on.append(gpu.current.stream))
-    with rescue.changing():
+    with rescue.updating():
         gpu.stuck = stuck == "in a hook"
     gpu.stuck = True
     asked.set()
@@ -206,7 +206,7 @@ def test_a_worker_that_blocks_on_the_device_reports_that_it_waits(gpu, stuck, tm
         raise OSError  # which ends the heartbeat
 
     link = SimpleNamespace(folder=tmp_path, emit=emit)
-    Pulse(link, Mock(timeline=timeline), "worker:0", "worker", gpu.streams.is_busy)
+    Heartbeat(link, Mock(timeline=timeline), "worker:0", "worker", gpu.streams.is_busy)
     assert (pulses.get(timeout=30)["waited"] > 0) == stuck
 
 
@@ -242,10 +242,10 @@ def test_batches_are_pinned_and_keep_their_types(monkeypatch, settings):
             wanted, self.pin_memory = self.pin_memory, False
             return (pin_memory(each) if wanted else each for each in super().__iter__())
 
-    monkeypatch.setattr(loading, "DataLoader", PinningLoader)
+    monkeypatch.setattr(prefetch, "DataLoader", PinningLoader)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to(META))
-    examples = Examples(sets.ragged(), sets.pad, own_share=False)
-    feed = Feed(examples, Layout(1, 4), 0, 0, DataSettings(**settings), pin=True)
+    examples = DataSource(sets.ragged(), sets.pad, own_share=False)
+    feed = BatchLoader(examples, BatchLayout(1, 4), 0, 0, DataSettings(**settings), pin=True)
     batches = [batch.data for work in feed.steps(0) for batch in work.batches]
     assert [type(each) for each in batches] == [tuple] * 6
     assert all(each.is_meta for each in tensors_in(batches))
@@ -269,8 +269,8 @@ class Averager:
 def trainee_on_meta(tmp_path):
     config = config_with(hooks=[f"{__name__}:Averager"])
     post = Mock(config=config, device=META, origin=None, rank=1, size=2, with_role=lambda _: [])
-    learner = Learner(config, nets.Remembering().to(META), torch.device("cpu"))
-    feed = Feed(Examples(sets.points(), None, False), Layout(2, 4), 1, 0, config.data)
+    learner = TrainingEngine(config, nets.Remembering().to(META), torch.device("cpu"))
+    feed = BatchLoader(DataSource(sets.points(), None, False), BatchLayout(2, 4), 1, 0, config.data)
     return Trainee(post, learner, feed, tmp_path)
 
 
@@ -284,13 +284,13 @@ def test_hooks_get_the_device_and_the_batch_on_it(tmp_path):
 def test_the_state_of_hooks_and_layers_comes_back_where_it_was(tmp_path):
     def through_a_file(name, value):
         with (tmp_path / name).open("wb") as file:
-            as_part(value)(file)
+            part_writer(value)(file)
         return read_part(tmp_path / name)
 
     before, after = trainee_on_meta(tmp_path), trainee_on_meta(tmp_path)
     state = {"best": torch.ones(2), "average": deque([StuckGpuTensor(torch.ones(2))])}
     before.hooks._hooks[0].state = before.learner.model.state = state
-    saving = WorkerState(before)
+    saving = WorkerStateDict(before)
     weights = nets.Remembering().state_dict()
     strategy = Mock(
         committed_tensors=lambda: {n: weights[n] for n in ("weight", "bias")}, state=dict
@@ -298,14 +298,14 @@ def test_the_state_of_hooks_and_layers_comes_back_where_it_was(tmp_path):
     shard = through_a_file("shard", saving.shard(strategy))
     own = through_a_file("own", saving.own())
     origin = Mock(course=saving.course(), shards=lambda: [shard], own=lambda: (own, True))
-    WorkerState(after).restore(origin)
+    WorkerStateDict(after).restore(origin)
     for restored in (after.hooks._hooks[0].state, after.learner.model.state):
         assert restored["best"].is_cpu and restored["average"][0].is_meta
 
 
 def test_state_from_a_run_on_cpus_goes_to_the_gpu_except_for_a_generators():
     state = {"average": torch.ones(2), "generator": torch.Generator().get_state()}
-    restored = contents.placed(state, contents.device_flags(state, torch.device("cpu")), META)
+    restored = state_dict.placed(state, state_dict.device_flags(state, torch.device("cpu")), META)
     assert restored["average"].is_meta and restored["generator"].is_cpu
 
 
@@ -313,11 +313,11 @@ def test_state_from_a_run_on_cpus_goes_to_the_gpu_except_for_a_generators():
 def test_cudnns_dropout_state_outlives_the_seeding_of_each_batch(monkeypatch, dropout, reseeds):
     """cuDNN rebuilds the state when the default generator itself is seeded."""
     default = Mock()
-    monkeypatch.setattr(randomness, "_cuda_generator", None)
+    monkeypatch.setattr(seeding, "_cuda_generator", None)
     monkeypatch.setattr(torch.cuda, "default_generators", [default])
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "manual_seed", default.manual_seed)
-    randomness.keep_cudnn_dropout_state(nn.Sequential(nn.LSTM(2, 2, 2, dropout=dropout)), CUDA)
-    randomness.seed_everything(7)
+    seeding.keep_cudnn_dropout_state(nn.Sequential(nn.LSTM(2, 2, 2, dropout=dropout)), CUDA)
+    seeding.seed_everything(7)
     assert default.manual_seed.called == reseeds
     assert default.graphsafe_get_state().manual_seed.called != reseeds

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import AdamW, lr_scheduler
 
-from dlctl.spec.roles import spread
+from dlctl.spec.placement.roles import assign_to_shards
 from tests.support.command import events_of
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
@@ -148,7 +148,7 @@ def test_a_nan_gradient_is_named_and_not_applied(warm):
 
 def test_tensors_are_spread_whole_and_by_size():
     sizes = {"a": 10, "b": 60, "c": 20, "d": 30}
-    assert spread(sizes, 2) == [
+    assert assign_to_shards(sizes, 2) == [
         ["b"],
         ["d", "c", "a"],
     ]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dlctl.agent.checkpoints import write_label
 from dlctl.errors import SettingError, StoppedError
+from dlctl.protocol.checkpoint_layout import write_manifest
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, classify, train_plainly
 
@@ -241,7 +241,7 @@ def test_a_run_with_no_whole_checkpoint_or_a_newer_format_is_refused(warm):
     for words in ("course.json cannot be read", "upgrade"):
         label.write_text(label.read_text().replace('"format": 1', '"format": 3'))  # one bit
         if words == "upgrade":
-            write_label(label, {"format": 2})
+            write_manifest(label, {"format": 2})
         error = warm.train(1, resume=first).error
         assert (error.exit_code, words in str(error), label.exists()) == (2, True, True)
 

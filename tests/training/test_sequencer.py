@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlctl.spec.strategy import StrategySettings
+from dlctl.spec.run.strategy import StrategySettings
 from dlctl.training.strategies.parameter_server.sequencer import Request, Sequencer
 
 

@@ -1,11 +1,11 @@
 """Logs in to a test host, and changes the ssh_config that leads there."""
 
-from dlctl.spec.cluster import HostSettings
-from dlctl.transport.dialer import Dialer
+from dlctl.backends.connector import Connector
+from dlctl.spec.cluster.config import HostSettings
 
 
 def greet(name="h1", command="echo hello", dialer=None, **settings):
-    stream = (dialer or Dialer()).open(name, HostSettings(**settings), command)
+    stream = (dialer or Connector()).open(name, HostSettings(**settings), command)
     try:
         return (stream.receive(100).lstrip() or stream.receive(100)).lstrip()
     finally:

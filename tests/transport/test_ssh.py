@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dlctl.backends.connector import Connector
 from dlctl.errors import HostError
 from dlctl.hosts.bootstrap import open_channel
-from dlctl.spec.cluster import ClusterConfig, HostSettings
-from dlctl.transport.dialer import Dialer
+from dlctl.spec.cluster.config import ClusterConfig, HostSettings
 from tests.support import wait_until
 from tests.support.sshd import OPENSSH, free_port, make_key
 from tests.transport.logins import configure, greet
@@ -79,7 +79,7 @@ def test_an_untrusted_host_is_never_logged_in_to(server, ssh, lines, words, tran
     (ssh / "known_hosts").write_text(lines.format(name=server.known_as, **values))
     logins = server.logins
     with pytest.raises(HostError, match=words):
-        greet(transport=transport, dialer=Dialer(accept_new_keys="unknown" not in words))
+        greet(transport=transport, dialer=Connector(accept_new_keys="unknown" not in words))
     assert server.logins == logins
 
 
@@ -90,13 +90,13 @@ def test_a_new_key_is_added_where_that_is_allowed_and_a_changed_one_never(
     checking = "" if how == "flag" else f"StrictHostKeyChecking {how}"
     configure(ssh, f"Host h1\n  HashKnownHosts yes\n  {checking}")
     (ssh / "known_hosts").write_text("# mine" + "\n" * (transport == "openssh"))
-    assert greet(transport=transport, dialer=Dialer(accept_new_keys=how == "flag")) == b"hello\n"
+    assert greet(transport=transport, dialer=Connector(accept_new_keys=how == "flag")) == b"hello\n"
     assert (ssh / "known_hosts").read_text().startswith("# mine\n|1|")
     find = ["ssh-keygen", "-F", server.known_as, "-f", ssh / "known_hosts"]
     assert server.host_keys["ed25519"] in subprocess.check_output(find, text=True)
     (ssh / "known_hosts").write_text(f"{server.known_as} {make_key(ssh / 'old')}\n")
     with pytest.raises(HostError, match="has changed"):
-        greet(transport=transport, dialer=Dialer(accept_new_keys=how == "flag"))
+        greet(transport=transport, dialer=Connector(accept_new_keys=how == "flag"))
 
 
 @needs_openssh
@@ -199,7 +199,7 @@ def test_a_chain_of_jump_hosts(own_lab, ssh, lines, transport):
     (ssh / "known_hosts").write_text("")
     with pytest.raises(HostError, match=r"jump host.* unknown"):
         greet(transport=transport)
-    assert greet(transport=transport, dialer=Dialer(accept_new_keys=True)) == b"hello\n"
+    assert greet(transport=transport, dialer=Connector(accept_new_keys=True)) == b"hello\n"
 
 
 @needs_openssh
@@ -240,7 +240,7 @@ def test_other_login_shells(own_lab, ssh, shell, file, transport):
     (ssh / "known_hosts").write_text(own_lab.known_hosts.read_text())
     configure(ssh, "")
     settings = HostSettings(ssh_port=server.port, transport=transport, python="python3")
-    open_channel(Dialer(), "127.0.0.1", settings, "shells", create=True).close()
+    open_channel(Connector(), "127.0.0.1", settings, "shells", create=True).close()
     assert (server.home / "read").exists()
     assert (server.home / ".cache/dlctl/agents/shells").exists()
 
@@ -249,14 +249,14 @@ def test_the_agent_starts_behind_noisy_rc_files_and_a_broken_python_is_named(ser
     (server.home / ".bashrc").write_text("printf 'Welcome'; echo careful >&2")
     try:
         stream = open_channel(
-            Dialer(), "h1", HostSettings(), f"noisy-{time.time_ns()}", create=True
+            Connector(), "h1", HostSettings(), f"noisy-{time.time_ns()}", create=True
         )
         stream.close()
         broken = tmp_path / "python"
         broken.write_text("#!/bin/sh\necho 'libpython.so: cannot open' >&2; exit 127")
         broken.chmod(0o755)
         with pytest.raises(HostError, match=r"h1: .*python did not start: libpython"):
-            open_channel(Dialer(), "h1", HostSettings(python=str(broken)), "broken", create=True)
+            open_channel(Connector(), "h1", HostSettings(python=str(broken)), "broken", create=True)
     finally:
         (server.home / ".bashrc").unlink()
 
@@ -264,7 +264,7 @@ def test_the_agent_starts_behind_noisy_rc_files_and_a_broken_python_is_named(ser
 @needs_openssh
 def test_data_that_its_tunnels_close_overtakes_cuts_off_no_other_host(own_lab, ssh, monkeypatch):
     configure(ssh, "Host h1\n  ProxyJump outer")
-    dialer, jump = Dialer(), own_lab.servers["outer"]
+    dialer, jump = Connector(), own_lab.servers["outer"]
     staying, leaving = (dialer.open("h1", HostSettings(), "cat") for _ in range(2))
     tunnel, logins = leaving._channel.transport.sock, jump.logins
     send = tunnel.transport._send_user_message

@@ -9,12 +9,12 @@ import threading
 
 import pytest
 
+from dlctl.backends.connector import Connector
 from dlctl.errors import HostError
-from dlctl.spec.cluster import HostSettings
-from dlctl.transport import ssh_options
-from dlctl.transport.dialer import Dialer
+from dlctl.spec.cluster.config import HostSettings
 from dlctl.transport.process import ProcessStream
-from dlctl.transport.ssh_config import resolve
+from dlctl.transport.ssh import config as ssh_options
+from dlctl.transport.ssh.destination import resolve
 from tests.support import wait_until
 from tests.support.sshd import OPENSSH, free_port, make_key
 from tests.transport.logins import configure, greet
@@ -29,7 +29,7 @@ def ssh_logs_in(ssh, name="h1"):
 
 
 def who_logs_in(name="h1"):
-    with contextlib.closing(Dialer().open(name, HostSettings(), "cat")) as stream:
+    with contextlib.closing(Connector().open(name, HostSettings(), "cat")) as stream:
         return "openssh" if isinstance(stream, ProcessStream) else "paramiko"
 
 
@@ -51,7 +51,7 @@ def test_revoked_host_keys_hold_for_a_host_and_its_jump_hosts(own_lab, ssh, name
     logins = revoked.logins
     assert not ssh_logs_in(ssh)
     with pytest.raises(HostError, match=f"is revoked in {path}"):
-        greet(dialer=Dialer(accept_new_keys=True))
+        greet(dialer=Connector(accept_new_keys=True))
     assert revoked.logins == logins
 
 
@@ -99,7 +99,7 @@ def test_no_option_lets_a_key_marked_revoked_in(own_lab, ssh, monkeypatch, trans
 def test_a_key_revoked_without_the_port_is_not_added_as_new(server, ssh):
     (ssh / "known_hosts").write_text(f"@revoked 127.0.0.1 {server.host_keys['ed25519']}\n")
     with pytest.raises(HostError, match="is revoked"):
-        greet(dialer=Dialer(accept_new_keys=True))
+        greet(dialer=Connector(accept_new_keys=True))
 
 
 def test_known_hosts_command_vouches_and_revokes(server, ssh):
@@ -163,7 +163,7 @@ def test_host_key_algorithms_choose_the_key_and_its_size_is_checked(
     (ssh / "known_hosts").write_text("")
     if not has_ssh:
         monkeypatch.setenv("PATH", "/nowhere")
-    assert greet(dialer=Dialer(accept_new_keys=True)) == HELLO
+    assert greet(dialer=Connector(accept_new_keys=True)) == HELLO
     assert (ssh / "known_hosts").read_text() == f"{server.known_as} {server.host_keys['rsa']}\n"
     configure(ssh, "Host *\n RequiredRSASize 3072")
     with pytest.raises(HostError, match="has only 2048 bits"):

@@ -5,7 +5,7 @@ import pytest
 
 from dlctl.views.memory_page import memory_page
 from dlctl.views.memory_summary import layer_rows
-from tests.memory.asking import report_of, shallow_settings
+from tests.memory.reports import report_of, shallow_settings
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from urllib.parse import unquote
 import httptools
 
 from dlctl.errors import DlctlError
-from dlctl.serving.http.clients import Clients
+from dlctl.serving.http.connection_limits import Clients
+from dlctl.serving.http.errors import HTTPError
 from dlctl.serving.http.messages import Request, Response
-from dlctl.serving.http.refusal import Refusal
 from dlctl.serving.http.routes import Routes, error_response
 
 _MOST_HEAD_BYTES = 1 << 16
@@ -57,7 +57,7 @@ class Connection(asyncio.Protocol):
         """Send an error without waiting for a whole request, and close."""
         if not (self._transport.is_closing() or (self._arriving and self._arriving.refusal)):
             headers = {"Retry_After": "1"} if status == 503 else {}
-            response = error_response(Refusal(problem, status, **headers))
+            response = error_response(HTTPError(problem, status, **headers))
             self._transport.write(response.head(keeps_alive=False) + response.body)
         self._transport.close()
 
@@ -92,10 +92,10 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
-            self._refuse_stream(Refusal(f"this is not an HTTP/1.1 request: {error}"))
+            self._refuse_stream(HTTPError(f"this is not an HTTP/1.1 request: {error}"))
         else:
             if self._head_bytes > _MOST_HEAD_BYTES:
-                self._refuse_stream(Refusal("the request's headers are too large", 431))
+                self._refuse_stream(HTTPError("the request's headers are too large", 431))
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -113,7 +113,7 @@ class Connection(asyncio.Protocol):
         self._url, self._headers, self._head_bytes, self._arriving = b"", {}, 0, request
         try:
             self._routes.admit(request)
-        except (Refusal, DlctlError) as refusal:
+        except (HTTPError, DlctlError) as refusal:
             request.keeps_alive &= "expect" not in request.headers  # its body may never come
             self._refuse(request, refusal)
         else:
@@ -125,7 +125,7 @@ class Connection(asyncio.Protocol):
         if (request := self._arriving) and not request.refusal:
             try:
                 request.make_room(len(request.received) + len(part))
-            except (Refusal, DlctlError) as refusal:
+            except (HTTPError, DlctlError) as refusal:
                 self._refuse(request, refusal)
             else:
                 request.received += part
@@ -141,7 +141,7 @@ class Connection(asyncio.Protocol):
         self._limits.release(request)
         self._take(request)
 
-    def _refuse_stream(self, refusal: Refusal) -> None:
+    def _refuse_stream(self, refusal: HTTPError) -> None:
         self._limits.release(self._arriving)
         request = Request("", "", {}, self._limits)
         request.keeps_alive, self._arriving = False, None
@@ -150,7 +150,7 @@ class Connection(asyncio.Protocol):
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2, and the parser then stops before the body."""
         if self._headers.pop("upgrade", None) is None:
-            return self._refuse_stream(Refusal("this is no proxy", 405))
+            return self._refuse_stream(HTTPError("this is no proxy", 405))
         lines = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         head = b"%s %s HTTP/1.1\r\n" % (self._parser.get_method(), self._url)
         self._parser, self._url, self._headers = httptools.HttpRequestParser(self), b"", {}
@@ -174,7 +174,9 @@ class Connection(asyncio.Protocol):
             response = await self._routes.answer(request)
         except Exception:
             logging.getLogger("dlctl").exception("a request could not be answered")
-            response = error_response(Refusal("dlctl failed on this request; see its output", 500))
+            response = error_response(
+                HTTPError("dlctl failed on this request; see its output", 500)
+            )
         self._send(request, response)
 
     def _send(self, request: Request, response: Response) -> None:

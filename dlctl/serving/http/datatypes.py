@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from dlctl.serving.http.refusal import Refusal, shown
+from dlctl.serving.http.errors import HTTPError, short_repr
 from dlctl.serving.tensors import RawTensor
-from dlctl.spec.example import TEXT
+from dlctl.spec.run.example import TEXT
 
 
 class Datatype(NamedTuple):
@@ -49,7 +49,9 @@ def json_of(name: str, tensor: RawTensor) -> bytes:
         try:
             return orjson.dumps([each.decode() for each in tensor.texts])
         except UnicodeDecodeError:
-            raise Refusal(f"{name} is not UTF-8, so JSON cannot hold it; ask for binary") from None
+            raise HTTPError(
+                f"{name} is not UTF-8, so JSON cannot hold it; ask for binary"
+            ) from None
     values = struct.unpack(f"<{tensor.size}{DATATYPES[tensor.dtype].code}", tensor.data)
     if b"null" in (text := orjson.dumps(values)):  # which is what orjson makes of them
         return orjson.dumps([each if math.isfinite(each) else json.dumps(each) for each in values])
@@ -61,7 +63,7 @@ def tensor_from_json(name: str, datatype: Datatype, shape: list[int], data: Any)
     count = math.prod(shape)
     if type(data) is not list:
         kind = "strings" if datatype.dtype == TEXT else "values"
-        raise Refusal(f"{name} needs `data`: a list of {count} {kind}")
+        raise HTTPError(f"{name} needs `data`: a list of {count} {kind}")
     if data and type(data[0]) is list:
         data = _flattened(name, shape, data)
     if len(data) != count:
@@ -74,7 +76,9 @@ def tensor_from_json(name: str, datatype: Datatype, shape: list[int], data: Any)
         try:
             texts.append(value.encode())
         except (AttributeError, UnicodeEncodeError):
-            raise Refusal(f"{name}: value {place} is {shown(value)}, which is not text") from None
+            raise HTTPError(
+                f"{name}: value {place} is {short_repr(value)}, which is not text"
+            ) from None
     return RawTensor(TEXT, tuple(shape), b"", texts)
 
 
@@ -84,12 +88,16 @@ def tensor_from_binary(
     """Make a tensor from the first `size` bytes of `rest`."""
     count = math.prod(shape)
     if type(size) is not int or size < 0:
-        raise Refusal(f"{name} has binary_data_size {shown(size)}; expected a count of bytes")
+        raise HTTPError(
+            f"{name} has binary_data_size {short_repr(size)}; expected a count of bytes"
+        )
     if datatype.dtype != TEXT:
         needed = count * datatype.size
         if size != needed or len(rest) < needed:
             has = size if size != needed else len(rest)
-            raise Refusal(f"{name} has {shown(has)} bytes, and its shape {shape} needs {needed}")
+            raise HTTPError(
+                f"{name} has {short_repr(has)} bytes, and its shape {shape} needs {needed}"
+            )
         return RawTensor(datatype.dtype, tuple(shape), rest[:size])
     _check_string_count(name, count)
     try:
@@ -97,10 +105,10 @@ def tensor_from_binary(
         for each in tensor.texts:
             each.decode()
     except UnicodeDecodeError as error:
-        raise Refusal(f"{name} is not UTF-8 text: {error.reason}") from None
+        raise HTTPError(f"{name} is not UTF-8 text: {error.reason}") from None
     except ValueError:
         problem = f"{name} is not the {count} strings that its shape {shape} needs"
-        raise Refusal(f"{problem}, each after its length in 4 little-endian bytes") from None
+        raise HTTPError(f"{problem}, each after its length in 4 little-endian bytes") from None
     return tensor
 
 
@@ -116,21 +124,23 @@ def packed(name: str, datatype: Datatype, values: list[Any], first_place: int = 
         values = [_NOT_FINITE.get(each, each) if type(each) is str else each for each in values]
     for place, value in enumerate(values, first_place):
         if not _fits(datatype, value):
-            raise Refusal(f"{name}: value {place} is {shown(value)}, which is not {datatype.name}")
+            raise HTTPError(
+                f"{name}: value {place} is {short_repr(value)}, which is not {datatype.name}"
+            )
     return layout.pack(*values)
 
 
-def wrong_count(name: str, shape: list[int], count: int) -> Refusal:
-    return Refusal(f"{name} has {count} values, and its shape {shape} needs {math.prod(shape)}")
+def wrong_count(name: str, shape: list[int], count: int) -> HTTPError:
+    return HTTPError(f"{name} has {count} values, and its shape {shape} needs {math.prod(shape)}")
 
 
-def badly_nested(name: str, shape: list[int]) -> Refusal:
-    return Refusal(f"{name}: its data is neither flat nor nested as its shape {shape} is")
+def badly_nested(name: str, shape: list[int]) -> HTTPError:
+    return HTTPError(f"{name}: its data is neither flat nor nested as its shape {shape} is")
 
 
 def _check_string_count(name: str, count: int) -> None:
     if count > MOST_STRINGS:
-        raise Refusal(f"{name} may have {MOST_STRINGS:,} strings; send fewer rows", 413)
+        raise HTTPError(f"{name} may have {MOST_STRINGS:,} strings; send fewer rows", 413)
 
 
 @functools.lru_cache(256)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from dlctl.agent.frames import Message
+from dlctl.protocol.frames import JsonObject
 from dlctl.serving.http.datatypes import DATATYPES, packed
-from dlctl.serving.http.refusal import Refusal, shown
+from dlctl.serving.http.errors import HTTPError, short_repr
 from dlctl.serving.tensors import RawTensor
-from dlctl.spec.example import SAMPLE_TEXT, TEXT
+from dlctl.spec.run.example import SAMPLE_TEXT, TEXT
 
 
-class Input:
+class ModelInput:
     """`facts` is the input's entry in the model's signature."""
 
-    def __init__(self, facts: Message) -> None:
+    def __init__(self, facts: JsonObject) -> None:
         self.key: str = facts["key"]
         self.name = f"input_{self.key}" if self.key.isdigit() else self.key
         self.datatype = DATATYPES[facts["dtype"]]
@@ -23,18 +23,20 @@ class Input:
         self.varies = -1 in self.shape[1:]
         self.facts = facts
 
-    def check(self, entry: Message) -> list[int]:
+    def check(self, entry: JsonObject) -> list[int]:
         """Check a request's datatype and shape, and return the shape."""
         name, shape, own = self.name, entry.get("shape"), self.shape
         if (given := entry.get("datatype")) != self.datatype.name:
-            raise Refusal(f"{name} has datatype {shown(given)}; expected {self.datatype.name}")
+            raise HTTPError(
+                f"{name} has datatype {short_repr(given)}; expected {self.datatype.name}"
+            )
         if type(shape) is not list or len(shape) != len(own):
-            raise Refusal(f"{name} has shape {shown(shape)}; expected {own}, rows first")
+            raise HTTPError(f"{name} has shape {short_repr(shape)}; expected {own}, rows first")
         for length, wanted in zip(shape, own, strict=True):
             if type(length) is not int or not (
                 0 < length < 1 << 63 if wanted < 0 else length == wanted
             ):
-                raise Refusal(f"{name} has shape {shown(shape)}; expected {own}, rows first")
+                raise HTTPError(f"{name} has shape {short_repr(shape)}; expected {own}, rows first")
         return shape
 
     @property

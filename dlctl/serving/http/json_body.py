@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from dlctl.agent.frames import Message
+from dlctl.protocol.frames import JsonObject
 from dlctl.serving.http.datatypes import Datatype, badly_nested, packed, wrong_count
-from dlctl.serving.http.refusal import Refusal
-from dlctl.serving.http.steps import Steps
+from dlctl.serving.http.errors import HTTPError
+from dlctl.serving.http.incremental import Steps
 from dlctl.serving.tensors import Bytes
 from dlctl.spec.units import format_size
 
-AT_ONCE_BYTES = 1 << 18
+SMALL_JSON_BYTES = 1 << 18
 """JSON up to this size is parsed in one call."""
 _PIECE_BYTES, _SCAN_BYTES = 1 << 16, 1 << 20
 _MOST_ARRAYS = 1000
@@ -51,7 +51,7 @@ class NumberArray(NamedTuple):
             cut = self.body.find(b",", position + _PIECE_BYTES, end)
             cut = end if cut < 0 else cut
             if cut - position > 2 * _PIECE_BYTES:
-                raise Refusal(f"{name}: its data is not a list of numbers")
+                raise HTTPError(f"{name}: its data is not a list of numbers")
             piece, position = bytes(self.body[position:cut]), cut + 1
             if is_nested:
                 found = piece.translate(None, _ALL_BUT_NESTING) + b","
@@ -59,7 +59,7 @@ class NumberArray(NamedTuple):
                     raise badly_nested(name, shape)
                 piece, checked = piece.translate(_BRACKETS_TO_SPACES), checked + len(found)
             if not (values := _loads(b"[%b]" % piece)) and (done or position <= end):
-                raise Refusal(f"the body is not JSON: the data of {name} has a stray comma")
+                raise HTTPError(f"the body is not JSON: the data of {name} has a stray comma")
             if done + len(values) <= count:
                 data += packed(name, datatype, values, first_place=done)
             done += len(values)
@@ -81,13 +81,13 @@ class NumberArray(NamedTuple):
         return items
 
 
-def parse_object(text: Bytes) -> Message:
+def parse_object(text: Bytes) -> JsonObject:
     if type(document := _loads(text)) is not dict:
-        raise Refusal('the body is not a JSON object; expected {"inputs": [...]}')
+        raise HTTPError('the body is not a JSON object; expected {"inputs": [...]}')
     return document
 
 
-def parse_large_object(body: bytearray, end: int) -> Steps[Message]:
+def parse_large_object(body: bytearray, end: int) -> Steps[JsonObject]:
     """Parse `body[:end]`, leaving each input's array of numbers as a NumberArray."""
     arrays: dict[str, NumberArray] = {}
     parts: list[Bytes] = []
@@ -114,9 +114,9 @@ def parse_large_object(body: bytearray, end: int) -> Steps[Message]:
     return document
 
 
-def _too_much(limit: str) -> Refusal:
+def _too_much(limit: str) -> HTTPError:
     problem = f"the JSON has over {limit} besides its tensors' numbers"
-    return Refusal(f"{problem}; send fewer rows, or send them as binary", 413)
+    return HTTPError(f"{problem}; send fewer rows, or send them as binary", 413)
 
 
 def _end_of_content(body: bytearray, end: int) -> Steps[int]:
@@ -158,4 +158,4 @@ def _loads(text: Bytes) -> Any:
         except orjson.JSONDecodeError:
             return json.loads(bytes(text))  # clients write a bare NaN
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"the body is not JSON: {str(error)[:200]}") from None
+        raise HTTPError(f"the body is not JSON: {str(error)[:200]}") from None

@@ -6,9 +6,9 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from dlctl.serving.http.access import Access, cannot_listen
-from dlctl.serving.http.clients import Clients
+from dlctl.serving.http.auth import Endpoint, cannot_listen
 from dlctl.serving.http.connection import Connection
+from dlctl.serving.http.connection_limits import Clients
 from dlctl.serving.http.routes import Routes
 
 _BACKLOG = 2048
@@ -16,7 +16,7 @@ _BACKLOG = 2048
 
 @contextlib.asynccontextmanager
 async def listening(
-    routes: Routes, access: Access, drain_seconds: float, warn: Callable[[str], None]
+    routes: Routes, access: Endpoint, drain_seconds: float, warn: Callable[[str], None]
 ) -> AsyncIterator[None]:
     loop, clients = asyncio.get_running_loop(), Clients(warn)
     try:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import NamedTuple
 
-from dlctl.serving.http.budget import UNCOUNTED_BYTES, Limits
-from dlctl.serving.http.refusal import Refusal, shown
-from dlctl.serving.http.steps import Steps
+from dlctl.serving.http.errors import HTTPError, short_repr
+from dlctl.serving.http.incremental import Steps
+from dlctl.serving.http.size_limits import UNCOUNTED_BYTES, SizeLimits
 from dlctl.spec.units import format_size
 
 JSON_HEADERS = {"Content-Type": "application/json"}
@@ -25,7 +25,7 @@ class Request:
 
     __slots__ = ("_limits", "headers", "keeps_alive", "method", "path", "received", "refusal")
 
-    def __init__(self, method: str, path: str, headers: dict[str, str], limits: Limits) -> None:
+    def __init__(self, method: str, path: str, headers: dict[str, str], limits: SizeLimits) -> None:
         self.method, self.path, self._limits = method, path, limits
         self.headers = headers
         """By their names in lower case."""
@@ -37,7 +37,7 @@ class Request:
     def check_size(self, size: int, form: str = "") -> None:
         if size > (most := self._limits.request_bytes):
             problem = f"the request is larger than {format_size(most)} (--max-request-size){form}"
-            raise Refusal(f"{problem}; send fewer rows of each input", 413)
+            raise HTTPError(f"{problem}; send fewer rows of each input", 413)
 
     def make_room(self, size: int, form: str = "", beside: int = 0) -> None:
         """Count the request as `size` bytes, and `beside` more for the form that it had before.
@@ -54,7 +54,9 @@ class Request:
         if (packing := self.headers.get("content-encoding", "identity").lower()) == "identity":
             return data
         if packing not in ("gzip", "deflate"):
-            raise Refusal(f"Content-Encoding is {shown(packing)}; expected gzip or deflate", 415)
+            raise HTTPError(
+                f"Content-Encoding is {short_repr(packing)}; expected gzip or deflate", 415
+            )
         unpacker, body, position = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray(), 0
         with contextlib.suppress(zlib.error):
             while not unpacker.eof:
@@ -67,7 +69,7 @@ class Request:
                 body += piece
                 yield
         if not unpacker.eof:
-            raise Refusal(f"the body is not whole {packing}, as its Content-Encoding says")
+            raise HTTPError(f"the body is not whole {packing}, as its Content-Encoding says")
         return body
 
 

@@ -11,14 +11,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dlctl.serving.batcher import BatchReport
-from dlctl.serving.engine import Engine
 from dlctl.serving.http.statistics import Statistics
+from dlctl.serving.replica_manager import ReplicaManager
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: ReplicaManager) -> None:
         self.statuses: Counter[int] = Counter({200: 0})
         self._engine, self._registry = engine, CollectorRegistry()
         self.seconds = self._histogram("request_seconds", "Of answered requests.", _SECONDS)
@@ -40,9 +40,9 @@ class Metrics(Collector):
         yield _by_label("updates", "Attempts to change the weights.", "result", results)
         yield CounterMetricFamily("dlctl_replicas_lost", "Replicas that were lost.", counts["lost"])
         gauges = {
-            "queue_requests": ("Requests that wait.", engine.batcher.waiting),
+            "queue_requests": ("Requests that wait.", engine.batcher.queue_length),
             "replicas_ready": ("Replicas that take work.", len(engine.batcher.replicas)),
-            "replicas_wanted": ("Replicas that there should be.", len(engine.seats)),
+            "replicas_wanted": ("Replicas that there should be.", len(engine.slots)),
             "model_version": ("The version that is served.", engine.version.number),
         }
         for name, (meaning, value) in gauges.items():

@@ -13,17 +13,17 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import dlctl
 from dlctl.errors import DlctlError, SpecError, UnavailableError
-from dlctl.serving.engine import Engine
-from dlctl.serving.faults import IndexRangeError
-from dlctl.serving.http.access import Access
-from dlctl.serving.http.budget import Limits
-from dlctl.serving.http.inference import Inference
-from dlctl.serving.http.json_body import AT_ONCE_BYTES, parse_object
+from dlctl.serving.errors import IndexRangeError
+from dlctl.serving.http.auth import Endpoint
+from dlctl.serving.http.errors import HTTPError, check_version, short_repr
+from dlctl.serving.http.incremental import run_cooperatively
+from dlctl.serving.http.infer_route import InferRoute
+from dlctl.serving.http.json_body import SMALL_JSON_BYTES, parse_object
+from dlctl.serving.http.kserve_v2 import KServeCodec, as_json
 from dlctl.serving.http.messages import JSON_HEADERS, Request, Response
 from dlctl.serving.http.metrics import Metrics
-from dlctl.serving.http.protocol import Protocol, as_json
-from dlctl.serving.http.refusal import Refusal, check_version, shown
-from dlctl.serving.http.steps import run_in_turns
+from dlctl.serving.http.size_limits import SizeLimits
+from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.spec.units import format_size
 
 Route = Callable[[Request, str | None], Awaitable[Response]]
@@ -39,20 +39,20 @@ class Routes:
     def __init__(
         self,
         name: str,
-        engine: Engine,
-        access: Access,
-        limits: Limits,
+        engine: ReplicaManager,
+        access: Endpoint,
+        limits: SizeLimits,
         load: Callable[[], Awaitable[object]],
         unload: Callable[[], Awaitable[object]],
     ) -> None:
         assert engine.signature
-        self.protocol, self.limits = Protocol(name, engine.signature), limits
+        self.protocol, self.limits = KServeCodec(name, engine.signature), limits
         self.is_draining = False
         self._name, self._engine, self._access = name, engine, access
         self._load_model, self._unload_model = load, unload
         self._metrics, self._usual_path = Metrics(engine), f"/v2/models/{name}/infer"
         self._turn = asyncio.Lock()
-        self._infer = Inference(self.protocol, engine, limits, self._metrics, self._turn).answer
+        self._infer = InferRoute(self.protocol, engine, limits, self._metrics, self._turn).answer
         self._table: dict[str, tuple[str, Route]] = {
             "/v2": ("GET", self._server),
             "/v2/health/live": ("GET", self._live),
@@ -76,7 +76,7 @@ class Routes:
         self._find(request.method, request.path)
         request.check_size(int(request.headers.get("content-length", 0)))
         if request.path.endswith("/infer"):
-            self._engine.batcher.check_room()
+            self._engine.batcher.check_capacity()
 
     async def answer(self, request: Request) -> Response:
         status, began = _CLIENT_LEFT, time.perf_counter()
@@ -87,7 +87,7 @@ class Routes:
                 try:
                     route, version = self._find(request.method, request.path)
                     response = await route(request, version)
-                except (Refusal, DlctlError) as error:
+                except (HTTPError, DlctlError) as error:
                     response = error_response(error)
             status = response.status
             return response
@@ -110,25 +110,25 @@ class Routes:
             start, name, version, end = found.groups()
             key = f"{start}NAME{end or ''}"
             if name != self._name:
-                raise Refusal(f"there is no model {shown(name)}; this is {self._name}", 404)
+                raise HTTPError(f"there is no model {short_repr(name)}; this is {self._name}", 404)
             check_version(version, self._engine.version.number)
         if key not in self._table:
-            raise Refusal(f"there is no {shown(path)}; see /v2/models/{self._name}", 404)
+            raise HTTPError(f"there is no {short_repr(path)}; see /v2/models/{self._name}", 404)
         allowed, route = self._table[key]
         if method != allowed and (method, allowed) != ("HEAD", "GET"):
-            raise Refusal(f"{shown(path)} takes {allowed}", 405, Allow=allowed)
+            raise HTTPError(f"{short_repr(path)} takes {allowed}", 405, Allow=allowed)
         return route, version
 
     async def _options(self, request: Request) -> dict[str, Any]:
         """Parse the small, optional JSON body of a repository route."""
-        body = await run_in_turns(request.take_body(), self._turn)
-        if len(body) > AT_ONCE_BYTES:
-            raise Refusal(f"this route takes {format_size(AT_ONCE_BYTES)} at most", 413)
+        body = await run_cooperatively(request.take_body(), self._turn)
+        if len(body) > SMALL_JSON_BYTES:
+            raise HTTPError(f"this route takes {format_size(SMALL_JSON_BYTES)} at most", 413)
         return parse_object(body) if body else {}
 
     async def _load(self, request: Request, _: str | None) -> Response:
         if any((await self._options(request)).values()):
-            raise Refusal("load takes no parameters: it reads the served run's own weights")
+            raise HTTPError("load takes no parameters: it reads the served run's own weights")
         await asyncio.shield(self._load_model())  # half an update is of use to no one
         return _json({"name": self._name, "version": str(self._engine.version.number)})
 
@@ -145,7 +145,7 @@ class Routes:
         config = self.protocol.config(engine.settings.batch_limit)
         if config["max_batch_size"] and engine.settings.inference_mode == "batched":
             config["dynamic_batching"] = {"max_queue_delay_microseconds": 0}
-        kinds = Counter("KIND_CPU" if seat.device == "cpu" else "KIND_GPU" for seat in engine.seats)
+        kinds = Counter("KIND_CPU" if seat.device == "cpu" else "KIND_GPU" for seat in engine.slots)
         config["instance_group"] = [{"kind": kind, "count": n} for kind, n in kinds.items()]
         return _json(config)
 
@@ -188,7 +188,7 @@ def _json(document: Any, status: int = 200, headers: dict[str, str] | None = Non
 
 
 def error_response(error: Exception) -> Response:
-    if isinstance(error, Refusal):
+    if isinstance(error, HTTPError):
         return _json({"error": str(error)}, error.status, error.headers)
     said = {"error": str(error).replace("\n  ", "; ")}
     if isinstance(error, UnavailableError):

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from dlctl.agent.frames import Message
+from dlctl.protocol.frames import JsonObject
 from dlctl.serving.batcher import BatchReport
 
 
@@ -21,7 +21,7 @@ class Duration:
         self.count += count
         self.seconds += seconds
 
-    def to_json(self) -> Message:
+    def to_json(self) -> JsonObject:
         return {"count": self.count, "ns": round(self.seconds * 1e9)}
 
 
@@ -47,7 +47,7 @@ class Statistics:
         self._queue.add(batch.queue_seconds, batch.requests)
         self._model.add(batch.seconds * batch.parts, batch.requests)
 
-    def to_json(self, name: str, version: int) -> Message:
+    def to_json(self, name: str, version: int) -> JsonObject:
         durations = {
             "success": self._successes,
             "fail": self.failures,

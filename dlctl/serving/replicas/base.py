@@ -10,19 +10,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dlctl.agent.frames import Message
 from dlctl.errors import DlctlError, HostError
-from dlctl.serving.faults import error_in, reports_broken_context
-from dlctl.serving.tensors import Answer, Tensors
+from dlctl.protocol.frames import JsonObject
+from dlctl.serving.errors import error_in, reports_broken_context
+from dlctl.serving.tensors import ModelOutput, RawTensors
 from dlctl.serving.weights import Weights
-from dlctl.spec.placement import PlacedTask
+from dlctl.spec.placement.tasks import PlacedTask
 from dlctl.spec.units import format_duration
 
 START_SECONDS = 3600  # the weights may be large, and the link slow
-Reply = asyncio.Future[tuple[Message, Tensors]]
+Reply = asyncio.Future[tuple[JsonObject, RawTensors]]
 
 
-class Version(NamedTuple):
+class ModelVersion(NamedTuple):
     number: int
     weights: Weights
 
@@ -40,9 +40,9 @@ class Replica(ABC):
     """It works on one batch at a time, in the order that they were sent."""
 
     def __init__(self, seat: PlacedTask, version: int, timeout: float) -> None:
-        self.seat, self.version = seat, version
-        self.signature: Message | None = None
-        self.last_seconds = math.inf
+        self.slot, self.version = seat, version
+        self.signature: JsonObject | None = None
+        self.last_batch_seconds = math.inf
         """How long its last batch took."""
         self._loop, self._timeout = asyncio.get_running_loop(), timeout
         self.ended: asyncio.Future[str] = self._loop.create_future()
@@ -53,34 +53,34 @@ class Replica(ABC):
         try:
             self.signature = _opened((await self._first)[0])["signature"]
         except ReplicaLost as loss:
-            who = f"{self.seat.name} on {self.seat.host}"
+            who = f"{self.slot.name} on {self.slot.host}"
             hint = "check the memory there, and what it printed"
             raise HostError(f"{who} {loss} while it loaded the model", hint) from None
         except BaseException:
             self.close()
             raise
 
-    async def run(self, inputs: Tensors) -> Answer:
+    async def run(self, inputs: RawTensors) -> ModelOutput:
         """Raises the model's error, or ReplicaLost."""
         if self.ended.done():
             raise ReplicaLost(self.ended.result(), had_begun=False)
         reply = self._expect(self._timeout)
         self._send(inputs)
         message, outputs = await reply
-        return Answer(outputs, _opened(message)["form"], self.version)
+        return ModelOutput(outputs, _opened(message)["form"], self.version)
 
     def close(self, how: str = "was ended", *, may_blame_batch: bool = True) -> None:
         if not self.ended.done():
             self.ended.set_result(how)
             for place in range(len(self._replies)):
-                self.hear({"lost": how, "had_begun": may_blame_batch and not place}, {})
+                self.on_reply({"lost": how, "had_begun": may_blame_batch and not place}, {})
             self._end()
 
-    def hear(self, message: Message, tensors: Tensors) -> None:
+    def on_reply(self, message: JsonObject, tensors: RawTensors) -> None:
         if not self._replies:
             return
         self._alarm.cancel()
-        self.last_seconds = time.perf_counter() - self._began
+        self.last_batch_seconds = time.perf_counter() - self._began
         if not (reply := self._replies.popleft()).done():
             reply.set_result((message, tensors))
         if self._replies:
@@ -102,13 +102,13 @@ class Replica(ABC):
         self.close(f"gave no answer in {format_duration(seconds)}")
 
     @abstractmethod
-    def _send(self, inputs: Tensors) -> None: ...
+    def _send(self, inputs: RawTensors) -> None: ...
 
     @abstractmethod
     def _end(self) -> None: ...
 
 
-def _opened(message: Message) -> Message:
+def _opened(message: JsonObject) -> JsonObject:
     if "lost" in message:
         raise ReplicaLost(message["lost"], message["had_begun"])
     if "error" in message:
@@ -116,15 +116,15 @@ def _opened(message: Message) -> Message:
     return message
 
 
-class Station(ABC):
+class ReplicaLauncher(ABC):
     """Where replicas come from."""
 
     on_failure: Callable[[DlctlError], None]
     """The engine sets this. It is called if no replica from here can ever work again."""
 
     @abstractmethod
-    async def start(self, seat: PlacedTask, version: Version) -> Replica:
+    async def start(self, seat: PlacedTask, version: ModelVersion) -> Replica:
         """One that has loaded and checked the weights."""
 
-    def forget(self, version: Version) -> None:
+    def release_version(self, version: ModelVersion) -> None:
         version.weights.close()

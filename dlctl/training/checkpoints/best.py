@@ -7,18 +7,18 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from dlctl.agent.checkpoints import BEST, Name
 from dlctl.errors import KeyPath, SettingError, did_you_mean
 from dlctl.model.safetensors_files import write_tensors
-from dlctl.training.post import Post
+from dlctl.protocol.checkpoint_layout import BEST, CheckpointId
+from dlctl.training.checkpoints.weights import model_weights
 from dlctl.training.progress import Progress
-from dlctl.training.weights import weights_of
+from dlctl.training.runtime.task import TaskRuntime
 
 
-class Best:
+class BestWeights:
     """It is the first worker's job, or for an evaluator's figures, the evaluator's."""
 
-    def __init__(self, post: Post, model: nn.Module) -> None:
+    def __init__(self, post: TaskRuntime, model: nn.Module) -> None:
         self._post, self._model, self._value = post, model, post.best_so_far
         settings = post.config.best
         by_evaluator = (
@@ -34,10 +34,10 @@ class Best:
         value = metrics.get(settings.metric)
         if value is None and complete and self._post.config.checkpoint.best:
             report_missing_metric(self._post, ("checkpoint", "best"), settings.metric, metrics)
-        if value is not None and math.isfinite(value) and settings.beats(value, self._value):
-            self._value, weights = value, weights_of(self._model)
+        if value is not None and math.isfinite(value) and settings.is_better(value, self._value):
+            self._value, weights = value, model_weights(self._model)
             self._post.vault.write(
-                f"{BEST}-{Name(self._post.generation, progress.step, progress.pauses)}",
+                f"{BEST}-{CheckpointId(self._post.generation, progress.step, progress.pauses)}",
                 {BEST: lambda file: write_tensors(file, weights, {"format": "pt"})},
                 needs=[BEST],
                 metric=settings.metric,
@@ -48,7 +48,7 @@ class Best:
 
 
 def report_missing_metric(
-    post: Post, section: KeyPath, metric: str, metrics: Mapping[str, float]
+    post: TaskRuntime, section: KeyPath, metric: str, metrics: Mapping[str, float]
 ) -> None:
     """Refuse a setting that names no metric of the run. If a hook may yet log it, only warn."""
     hint = did_you_mean(metric, metrics) or f"the run has {', '.join(metrics)}"

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dlctl import torch_compat
-from dlctl.model.learner import Batch, Learner
-from dlctl.model.tally import BatchLoss, Tally, numbers_in, tally_of
+from dlctl.distributed.collectives import all_reduce_sparse, broadcast_tensors
+from dlctl.model.engine import Batch, TrainingEngine
+from dlctl.model.step_stats import BatchLoss, StepStats, sum_losses, values_to_read
 from dlctl.model.tensors import FlatCopy, ModelTensors
-from dlctl.training.exchange import copy_from, sum_sparse
 from dlctl.training.strategies.base import Strategy, start_alike
-from dlctl.training.trainee import Trainee
+from dlctl.training.worker_state import Trainee
 
 _TALLIES = 5
 
@@ -41,11 +41,11 @@ class AllReduce(Strategy):
                 return False
             # Streams may differ in length: the epoch ends at the first step that no one can fill.
             work = trainee.next_work()
-            total, own = self._gradients(work.passes if work else trainee.feed.padding_step())
+            total, own = self._gradients(work.with_padding if work else trainee.feed.padding_step())
             if not total.examples:
                 self._learner.model.zero_grad()
                 break
-            with self._post.rescue.changing():
+            with self._post.rescue.updating():
                 trainee.update(total, own)
                 progress.advance(total)
                 progress.position = work.end if work else self._position_after_idle_step()
@@ -65,10 +65,10 @@ class AllReduce(Strategy):
     def _position_after_idle_step(self) -> int:
         return self._trainee.progress.position + self._trainee.feed.layout.step_size
 
-    def _gradients(self, batches: Sequence[Batch]) -> tuple[Tally, Tally]:
+    def _gradients(self, batches: Sequence[Batch]) -> tuple[StepStats, StepStats]:
         """Leave the step's gradient in the parameters. Returns the total tally, and the own."""
         if self._post.size == 1:
-            tally = self._learner.accumulate(batches)
+            tally = self._learner.forward_backward(batches)
             self._pause_wanted = self._trainee.wants_pause(self._trainee.progress.step)
             return tally, tally
         ddp, timeline, streams = self._wrapped(), self._trainee.timeline, self._post.streams
@@ -77,22 +77,22 @@ class AllReduce(Strategy):
         # DDP can exchange during the last backward pass, if it can see which parameters that uses.
         last = batches[-1] if batches and self._is_reentrant is False else None
         for batch in batches[:-1] if last else batches:
-            with ddp.no_sync(), self._learner.training_on(batch):
+            with ddp.no_sync(), self._learner.microbatch(batch):
                 self._backward(ddp(batch, losses, None))
-        with self._learner.training_on(last):
+        with self._learner.microbatch(last):
             objective = ddp(last, losses, self._own_sums)
             objective.register_hook(self._note_when_computed)
             objective.backward()
             del objective
         # Each worker has them as they are after this step, so any one can carry the run on.
-        copy_from(0, self._tensors.buffers().values())
+        broadcast_tensors(0, self._tensors.buffers().values())
         exchanged = streams.record_event()
 
         # This waits for the device, so nothing is committed that may still be stuck.
         count = _TALLIES + self._post.size
-        numbers = self._learner.read([ddp.module.take_mean_of_sums(), *numbers_in(losses)])
+        numbers = self._learner.read([ddp.module.take_mean_of_sums(), *values_to_read(losses)])
         sums = [mean * self._post.size for mean in numbers[:count]]
-        own = tally_of(losses, numbers[count:])
+        own = sum_losses(losses, numbers[count:])
         if self._computed and exchanged:
             timeline.communicated_only(self._computed.elapsed_time(exchanged) / 1000)
 
@@ -101,8 +101,8 @@ class AllReduce(Strategy):
         self._last_exchange = timeline.enter("compute")
         examples, weight, weighted_loss, summed, pause = sums[:_TALLIES]
         self._pause_wanted = bool(pause)
-        total = Tally(round(examples), weight, weighted_loss, bool(summed))
-        self._learner.normalise(total, averaged_over=self._post.size)
+        total = StepStats(round(examples), weight, weighted_loss, bool(summed))
+        self._learner.normalize_gradients(total, averaged_over=self._post.size)
         return total, own
 
     def _backward(self, objective: Tensor) -> None:
@@ -168,7 +168,7 @@ class _Objective(nn.Module):
     gives a worker that has no batch something to call backward on.
     """
 
-    def __init__(self, learner: Learner, workers: int) -> None:
+    def __init__(self, learner: TrainingEngine, workers: int) -> None:
         super().__init__()
         zeros = torch.zeros(_TALLIES + workers, dtype=torch.float32, device=learner.device)
         self.sums = nn.Parameter(zeros)
@@ -195,7 +195,7 @@ class _Objective(nn.Module):
         losses: list[BatchLoss],
         own_sums: Callable[[Sequence[BatchLoss]], Tensor] | None,
     ) -> Tensor:
-        loss = self._learner.objective(batch, losses) if batch else None
+        loss = self._learner.forward_loss(batch, losses) if batch else None
         objective = self.sums.dot(own_sums(losses) if own_sums else self.sums.detach())
         for weight in self.sparse_weights:  # DDP insists on a sparse gradient from every worker
             no_rows = torch.empty(0, dtype=torch.int64, device=weight.device)
@@ -229,7 +229,7 @@ def _reduce(_state: None, bucket):  # type: ignore[no-untyped-def]
         return _summed(means).then(lambda done: done.value()[0])
     future: torch.futures.Future[Tensor]
     future = torch.futures.Future(devices=[means.device] if means.is_cuda else None)
-    future.set_result(sum_sparse(means))
+    future.set_result(all_reduce_sparse(means))
     return future
 
 

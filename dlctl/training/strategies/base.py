@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from dlctl.distributed.collectives import all_gather_json, broadcast_tensors
 from dlctl.errors import TrainingError
 from dlctl.model.tensors import ModelTensors
-from dlctl.training.exchange import copy_from, share
-from dlctl.training.post import Post
+from dlctl.training.runtime.task import TaskRuntime
 
 
 class Strategy(ABC):
@@ -47,10 +47,12 @@ class Strategy(ABC):
         """There will be no more training."""
 
 
-def start_alike(post: Post, tensors: ModelTensors) -> None:
+def start_alike(post: TaskRuntime, tensors: ModelTensors) -> None:
     """A collective. A new run's workers all take the first one's weights."""
     own = tensors.all()
-    first, *others = share([f"{name} {list(t.shape)} {t.dtype}" for name, t in own.items()])
+    first, *others = all_gather_json(
+        [f"{name} {list(t.shape)} {t.dtype}" for name, t in own.items()]
+    )
     for member, other in zip(post.colleagues[1:], others, strict=True):
         if odd := sorted(set(first) ^ set(other)):
             raise TrainingError(
@@ -58,4 +60,4 @@ def start_alike(post: Post, tensors: ModelTensors) -> None:
                 "build the same model on every host, with the same versions of its libraries",
             )
     if not post.origin:
-        copy_from(0, own.values())
+        broadcast_tensors(0, own.values())

@@ -5,9 +5,9 @@ import os
 import signal
 from pathlib import Path
 
-from dlctl.agent import checkpoints
-from dlctl.training.checkpoints import vault
-from dlctl.training.checkpoints.vault import Vault
+from dlctl.protocol import checkpoint_layout
+from dlctl.training.checkpoints import storage
+from dlctl.training.checkpoints.storage import CheckpointStorage
 
 
 class DiesWhileSaving:
@@ -15,7 +15,9 @@ class DiesWhileSaving:
 
     def __init__(self, point, mark, rank=0, call=1):
         owner, _, name = point.partition(".")
-        owner = {"Vault": Vault, "checkpoints": checkpoints, "vault": vault}[owner]
+        owner = {"Vault": CheckpointStorage, "checkpoints": checkpoint_layout, "vault": storage}[
+            owner
+        ]
         real, calls = getattr(owner, name), itertools.count(1)
 
         def fatal(*args, **kwargs):

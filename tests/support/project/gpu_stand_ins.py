@@ -142,13 +142,13 @@ class SlowBackward:
     """This makes a GPU that needs `seconds` more for each backward pass, and none to exchange."""
 
     def __init__(self, seconds):
-        from dlctl.model.learner import Learner
-        from dlctl.training.streams import Streams
+        from dlctl.model.engine import TrainingEngine
+        from dlctl.training.runtime.cuda_streams import CudaStreams
 
-        read = Learner.read
-        Learner.read = lambda *args: time.sleep(seconds) or read(*args)
-        Streams.record_event = lambda self: _Event()
-        Streams.has_reached = lambda *args: True
+        read = TrainingEngine.read
+        TrainingEngine.read = lambda *args: time.sleep(seconds) or read(*args)
+        CudaStreams.record_event = lambda self: _Event()
+        CudaStreams.has_reached = lambda *args: True
 
     def on_end(self, context):
         pass

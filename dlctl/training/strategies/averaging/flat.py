@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from dlctl.training.strategies.averaging.tree import Tree
+from dlctl.training.strategies.averaging.reduce import Tree
 
 Key = TypeVar("Key")
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlctl.training.exchange import share
+from dlctl.distributed.collectives import all_gather_json
 from dlctl.training.strategies.averaging.flat import can_be_averaged, sum_over_workers
-from dlctl.training.strategies.averaging.tree import Tree
+from dlctl.training.strategies.averaging.reduce import Tree
 
 _Key = tuple[int, str]
 
@@ -35,7 +35,7 @@ def average_state(
         if isinstance(value, int | float) or (isinstance(value, Tensor) and not value.is_sparse)
     }
     holders: dict[_Key, float] = {}
-    described = share([[*key, _describe(key, value)] for key, value in own.items()])
+    described = all_gather_json([[*key, _describe(key, value)] for key, value in own.items()])
     values: dict[_Key, Any] = {}
     for worker in sorted(range(len(shares)), key=lambda worker: -shares[worker]):
         for number, name, form in described[worker]:

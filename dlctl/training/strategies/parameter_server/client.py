@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from dlctl.errors import TrainingError
-from dlctl.model.parcel import pack, unpack
-from dlctl.model.tally import Tally
-from dlctl.model.tensors import ModelTensors, differences
-from dlctl.spec.address import TaskName
+from dlctl.model.packing import pack, unpack
+from dlctl.model.step_stats import StepStats
+from dlctl.model.tensors import ModelTensors, state_mismatches
+from dlctl.spec.cluster.address import TaskName
 from dlctl.training.progress import Span
-from dlctl.training.strategies.parameter_server.holder import PARAMETERS, Connect
 from dlctl.training.strategies.parameter_server.sequencer import Kind, Order, Request
+from dlctl.training.strategies.parameter_server.server import PARAMETERS, Connect
 from dlctl.training.strategies.parameter_server.shard import Message, names_by_shard
 
 
@@ -70,7 +70,7 @@ class Client:
 
     def push(
         self,
-        tally: Tally,
+        tally: StepStats,
         rates: Sequence[Message] = (),
         *,
         position: int = 0,
@@ -110,7 +110,7 @@ class Client:
 
     def _take(self, reply: Message, check: bool) -> Message:
         values, own = reply.pop("tensors"), self._tensors.all()
-        if check and (wrong := differences({n: own[n] for n in values if n in own}, values)):
+        if check and (wrong := state_mismatches({n: own[n] for n in values if n in own}, values)):
             hint = "build the same model in every task"
             raise TrainingError(f"the first worker's model is another: {wrong[0]}", hint)
         self._tensors.load(values)

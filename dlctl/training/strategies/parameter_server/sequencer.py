@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from dlctl.spec.strategy import StrategySettings
+from dlctl.spec.run.strategy import StrategySettings
 
 Kind = Literal["join", "begin", "push", "pull", "replace", "note", "rest", "leave"]
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from dlctl.errors import TrainingError
-from dlctl.model.tally import Tally
-from dlctl.model.tensors import ModelTensors, differences
-from dlctl.spec.roles import spread
+from dlctl.model.step_stats import StepStats
+from dlctl.model.tensors import ModelTensors, state_mismatches
+from dlctl.spec.placement.roles import assign_to_shards
 
 Message = dict[str, Any]
 
 
 def names_by_shard(tensors: ModelTensors, shards: int) -> list[list[str]]:
-    return spread({name: tensor.nbytes for name, tensor in tensors.all().items()}, shards)
+    return assign_to_shards({name: tensor.nbytes for name, tensor in tensors.all().items()}, shards)
 
 
 def rates_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +41,9 @@ class Shard:
 
     def replace(self, values: Mapping[str, Tensor], sender: object) -> None:
         known = self.tensors.all()
-        if wrong := differences({name: known[name] for name in values if name in known}, values):
+        if wrong := state_mismatches(
+            {name: known[name] for name in values if name in known}, values
+        ):
             hint = "build the same model in every task"
             raise TrainingError(f"the model of {sender} is another: {wrong[0]}", hint)
         self.tensors.load(values)
@@ -63,7 +65,7 @@ class Shard:
             hint = "build the same model in every task"
             raise TrainingError(f"only one of {sender} and the ps task has {odd[0]}", hint)
 
-    def combine(self, pushes: Sequence[Message], tallies: Sequence[Tally]) -> None:
+    def combine(self, pushes: Sequence[Message], tallies: Sequence[StepStats]) -> None:
         """Leave the gradient of all these workers' batches, taken as one, in the parameters."""
         total = sum(tally.weight for tally in tallies)
         for push, tally in zip(pushes, tallies, strict=True):
@@ -81,7 +83,7 @@ class Shard:
         return float(nn.utils.get_total_norm(dense)) ** 2
 
     @torch.no_grad()
-    def update(self, pushes: Sequence[Message], tallies: Sequence[Tally], scale: float) -> None:
+    def update(self, pushes: Sequence[Message], tallies: Sequence[StepStats], scale: float) -> None:
         gradients = self._gradients()
         for gradient in gradients.values() if scale != 1 else ():
             gradient.mul_(scale)
@@ -110,7 +112,7 @@ def _laid_out_like(parameter: Tensor, gradient: Tensor, share: float) -> Tensor:
     return gradient if share == 1 else gradient.mul_(share)
 
 
-def _mean_buffers(pushes: Sequence[Message], tallies: Sequence[Tally]) -> dict[str, Tensor]:
+def _mean_buffers(pushes: Sequence[Message], tallies: Sequence[StepStats]) -> dict[str, Tensor]:
     """Over the workers that changed each. A counter is the first such worker's."""
     means: dict[str, Tensor] = {}
     examples: dict[str, float] = {}

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dlctl.distributed import Server
+from dlctl.distributed.p2p import P2PChannel
 from dlctl.errors import DlctlError, SpecError, TrainingError
 from dlctl.model.batches import tensors_in, to_device
-from dlctl.model.parcel import pack, unpack
-from dlctl.model.step import Step
-from dlctl.model.tally import Tally
-from dlctl.model.tensors import differences
-from dlctl.server import Server
-from dlctl.server.line import Line
-from dlctl.spec.address import TaskName
-from dlctl.spec.document import Document
-from dlctl.spec.roles import check_parameter_server, worker_jobs
-from dlctl.spec.strategy import PARAMETER_SERVER, StrategySettings
-from dlctl.spec.validation import validate
+from dlctl.model.packing import pack, unpack
+from dlctl.model.step_function import StepFunction
+from dlctl.model.step_stats import StepStats
+from dlctl.model.tensors import state_mismatches
+from dlctl.spec.cluster.address import TaskName
+from dlctl.spec.parse.document import Document
+from dlctl.spec.parse.validation import validate
+from dlctl.spec.placement.roles import check_parameter_server, worker_jobs
+from dlctl.spec.run.strategy import PARAMETER_SERVER, StrategySettings
 from dlctl.training.strategies.parameter_server.client import Client
-from dlctl.training.strategies.parameter_server.holder import Holder
+from dlctl.training.strategies.parameter_server.server import Holder
 from dlctl.training.strategies.parameter_server.shard import Shard
-from dlctl.training.trainee import NOT_FINITE_HINT, check_finite
+from dlctl.training.worker_state import NOT_FINITE_HINT, check_finite
 
 
 class ParameterServerTrainer:
@@ -74,7 +74,9 @@ class ParameterServerTrainer:
             raise SpecError(f"{self._name} has no part in a parameter server", hint)
         self._device = next(model.parameters(), torch.empty(0)).device
         loss = loss() if isinstance(loss, type) else loss
-        self._step = Step(None, self._device, loss=loss or nn.CrossEntropyLoss(), custom=step)
+        self._step = StepFunction(
+            None, self._device, loss=loss or nn.CrossEntropyLoss(), custom=step
+        )
         self._client = Client(
             model,
             self._name,
@@ -105,7 +107,7 @@ class ParameterServerTrainer:
             return math.nan
         examples = next((len(each) for each in tensors_in(batch) if each.ndim), 1)
         weight = examples if result.weight is None else float(result.weight)
-        loss, tally = float(result.loss.detach()), Tally(examples, weight, 0, result.summed)
+        loss, tally = float(result.loss.detach()), StepStats(examples, weight, 0, result.summed)
         if weight:
             tally.weighted_loss = loss * (1 if result.summed else weight)
             check_finite(tally, tally)
@@ -119,7 +121,7 @@ class ParameterServerTrainer:
         """Replace the weights on the ps tasks by those of this model or state_dict."""
         client = self._as_worker("update_model")
         values = model.state_dict() if isinstance(model, nn.Module) else model
-        if wrong := differences(self._model.state_dict(), values):
+        if wrong := state_mismatches(self._model.state_dict(), values):
             raise SpecError(f"update_model was given another model: {wrong[0]}", *wrong[1:5])
         client.replace(values)
 
@@ -171,6 +173,6 @@ class ParameterServerTrainer:
         trainable = [each for each in self._model.parameters() if each.requires_grad]
         return (self._optimizer or torch.optim.AdamW)(trainable)
 
-    def _connect(self, first: TaskName, second: TaskName, purpose: str) -> Line:
+    def _connect(self, first: TaskName, second: TaskName, purpose: str) -> P2PChannel:
         patience = timedelta(seconds=self._timeout)
         return self._server.line(first, second, purpose, timeout=self._timeout, patience=patience)

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlctl import torch_compat
+from dlctl.data.loader import StepBatches
+from dlctl.distributed.collectives import any_rank
 from dlctl.errors import TrainingError
-from dlctl.model.tally import Tally
-from dlctl.training.checkpoints.contents import groups_of
-from dlctl.training.data import takes_from_a_queue
-from dlctl.training.exchange import anyone
-from dlctl.training.feed import Work
+from dlctl.model.step_stats import StepStats
+from dlctl.training.checkpoints.state_dict import groups_of
+from dlctl.training.dataloaders import takes_from_a_queue
 from dlctl.training.strategies.base import Strategy
 from dlctl.training.strategies.parameter_server.client import Client
 from dlctl.training.strategies.parameter_server.sequencer import Order
 from dlctl.training.strategies.parameter_server.shard import Message, rates_of
-from dlctl.training.trainee import NOT_FINITE_HINT, Trainee, check_finite
+from dlctl.training.worker_state import NOT_FINITE_HINT, Trainee, check_finite
 
 
 class ParameterServerWorker(Strategy):
@@ -40,7 +40,7 @@ class ParameterServerWorker(Strategy):
         trainee, client = self._trainee, self._client
         trainee.timeline.enter("waiting")
         order, through = client.ask("begin", until=until), False
-        with trainee.post.rescue.changing():
+        with trainee.post.rescue.updating():
             self._catch_up()
         while order.go and not trainee.context.stop_wanted:
             if (work := self._next_work()) is None:
@@ -49,14 +49,14 @@ class ParameterServerWorker(Strategy):
             order = self._step(work)
         trainee.timeline.enter("waiting")
         order = client.ask("rest", empty=through, pause=trainee.context.stop_wanted)
-        with trainee.post.rescue.changing():
+        with trainee.post.rescue.updating():
             self._catch_up()
         return order.through or trainee.epoch_is_through
 
     def note_pause(self, course: Callable[[], dict[str, Any]], save: bool) -> None:
         if self._trainee.post.rank == 0:
             self._client.ask("note", facts={"course": course(), "save": save})
-        anyone(True)  # no gradient may come before the note
+        any_rank(True)  # no gradient may come before the note
 
     def finish(self) -> None:
         self._client.ask("leave")
@@ -69,7 +69,7 @@ class ParameterServerWorker(Strategy):
             with trainee.post.rescue.reading():
                 trainee.hooks.call("post_update")
             trainee.context.step, trainee.hooked_step = trainee.progress.step, step
-        anyone(True)  # nothing is saved before all have done so
+        any_rank(True)  # nothing is saved before all have done so
 
     def _last_unconfirmed_step(self) -> int | None:
         """Return this worker's last counted step, unless its hooks are known to have run."""
@@ -78,13 +78,13 @@ class ParameterServerWorker(Strategy):
         step = steps.get(str(post.name))
         is_missing = step is not None and trainee.hooked_step < step
         if not self._is_async:  # hooks may use collectives, so all run them or none
-            [is_missing] = anyone(is_missing)
+            [is_missing] = any_rank(is_missing)
             step = max(steps.values(), default=None)
         return step if is_missing else None
 
-    def _next_work(self) -> Work | None:
+    def _next_work(self) -> StepBatches | None:
         trainee = self._trainee
-        queued = takes_from_a_queue(trainee.feed.examples, trainee.post)
+        queued = takes_from_a_queue(trainee.feed.source, trainee.post)
         numbers = (
             self._from_the_queue() if queued else self._not_yet_taken(trainee.progress.position)
         )
@@ -103,9 +103,9 @@ class ParameterServerWorker(Strategy):
         while True:
             yield (number := max(number + 1, (progress.position - start) // size))
 
-    def _step(self, work: Work) -> Order:
+    def _step(self, work: StepBatches) -> Order:
         trainee, client = self._trainee, self._client
-        own = trainee.learner.accumulate(work.passes)
+        own = trainee.learner.forward_backward(work.with_padding)
         self._prepare_gradients(own)
         trainee.timeline.enter("communication")
         order = client.push(
@@ -117,11 +117,11 @@ class ParameterServerWorker(Strategy):
         )
         trainee.timeline.enter("compute")
         trainee.timeline.waited(client.reply["held"])
-        with trainee.post.rescue.changing():
+        with trainee.post.rescue.updating():
             self._catch_up()
             if order.applied:
                 trainee.context.loss = own.loss if self._is_async else client.reply["loss"]
-            counted = own if order.applied else Tally()
+            counted = own if order.applied else StepStats()
             trainee.stepped(trainee.progress.step, counted, call_hooks=order.applied)
             trainee.hooked_step = trainee.progress.step
         return order
@@ -139,13 +139,13 @@ class ParameterServerWorker(Strategy):
             sent.append({key: rates[key] for key in self._set_here & rates.keys()})
         return sent
 
-    def _prepare_gradients(self, own: Tally) -> None:
+    def _prepare_gradients(self, own: StepStats) -> None:
         trainee, learner = self._trainee, self._trainee.learner
         check_finite(own, own)
         trainee.context.loss = own.loss
         if not learner.has_gradients():
             return
-        learner.clip() if self._is_async else learner.scaler.unscale_(learner.optimizer)
+        learner.clip_gradients() if self._is_async else learner.scaler.unscale_(learner.optimizer)
         trainee.hooks.call("pre_update")
         if not self._client.gradients_are_finite():
             if not learner.scaler.is_enabled():

@@ -1,5 +1,0 @@
-"""Tells an error that is likely only the effect of another task's failure."""
-
-import re
-
-LOST_PEER = re.compile(r"gloo/transport|Connection (reset|closed) by peer|NCCL error|Gloo connect")

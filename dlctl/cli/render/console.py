@@ -1,0 +1,76 @@
+"""Where a command's words go. With --json, stdout is kept for the one document."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from dlctl.errors import DlctlError, StoppedError
+from dlctl.records.paths import display_path
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mKA]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that stays text: no markup, and no control codes for the terminal to obey."""
+    return Text(without_control_codes(str(text)), style=style)
+
+
+def without_control_codes(text: str) -> str:
+    """Drops colours, and spells out the other control characters."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+
+
+def shell_path(path: Path) -> str:
+    """A path as a command's argument."""
+    return shlex.quote(display_path(path))
+
+
+def make_console(*, stderr: bool) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    # FORCE_COLOR, which CI services set, must not turn redrawing on.
+    interactive = None if stream.isatty() else False
+    return Console(
+        stderr=stderr, markup=False, highlight=False, emoji=False, force_interactive=interactive
+    )
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False), flush=True)
+
+
+def print_next_commands(console: Console, commands: Sequence[tuple[str, str]]) -> None:
+    width = max(len(command) for command, _ in commands)
+    console.print("\nnext:")
+    for command, purpose in commands:
+        remark = f"  # {purpose}" if purpose and width + len(purpose) + 6 <= console.width else ""
+        line = Text.assemble("  ", plain(command.ljust(width if remark else 0)), (remark, "dim"))
+        console.print(line, soft_wrap=True)
+
+
+def warning_text(warning: str) -> Text:
+    return Text.assemble(("warning: ", "bold yellow"), plain(warning))
+
+
+def print_warning(warning: str) -> None:
+    make_console(stderr=True).print(warning_text(warning), soft_wrap=True)
+
+
+def print_error(error: DlctlError) -> None:
+    console = make_console(stderr=True)
+    for each in (error, *error.others):
+        if each.traceback:
+            console.print(plain(each.traceback.rstrip()), soft_wrap=True)
+        label = "" if isinstance(each, StoppedError) else "error: "
+        console.print(Text.assemble((label, "bold red"), plain(each.message)), soft_wrap=True)
+        for hint in each.hints:
+            console.print(plain(f"  {hint}"), soft_wrap=True)

@@ -1,0 +1,59 @@
+"""A run's figures in words, shared by the live view, the plain lines and the summary."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dlctl.records.state import Event, RunState
+from dlctl.spec.units import format_duration, format_size
+
+STATUS_STYLES = {
+    "running": "cyan",
+    "waiting": "yellow",
+    "succeeded": "green",
+    "failed": "red",
+    "stopped": "yellow",
+}
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(
+        f"{name} {float('nan') if value is None else value:.4g}" for name, value in metrics.items()
+    )
+
+
+def metrics_line(event: Event) -> str:
+    return f"epoch {event['epoch'] + 1}  step {event['step']:,}  {format_metrics(event['values'])}"
+
+
+def format_step(state: RunState) -> str:
+    return f"step {state.step:,}" + (f"/{state.total_steps:,}" if state.total_steps else "")
+
+
+def format_time_left(state: RunState) -> str:
+    return "" if state.seconds_left is None else f"{format_duration(state.seconds_left)} left"
+
+
+def format_speed(examples_per_second: float | None) -> str:
+    if examples_per_second is None:
+        return ""
+    return f"{examples_per_second:,.{0 if examples_per_second >= 100 else 1}f} examples/s"
+
+
+def progress_line(state: RunState) -> str:
+    loss = format_metrics({"loss": state.losses[-1]}) if state.losses else ""
+    parts = [
+        format_step(state),
+        loss,
+        format_speed(state.examples_per_second),
+        format_time_left(state),
+    ]
+    return "  ".join(filter(None, parts))
+
+
+def memory_line(report: Mapping[str, Any]) -> str:
+    needed = f"a worker needs about {format_size(report['required_bytes'])}"
+    if not report["fits"] or not report["budget_bytes"]:
+        return f"memory: {needed}"
+    return f"memory: fits; {needed} of {format_size(report['budget_bytes'])}"

@@ -1,0 +1,93 @@
+"""Draws how a run stands: its phase, progress, loss, speed and tasks."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from statistics import fmean
+
+from rich.console import ConsoleDimensions, Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from dlctl.cli.render.console import plain
+from dlctl.cli.render.format import format_speed, format_step, format_time_left
+from dlctl.records.state import RunState
+from dlctl.spec.units import format_duration, format_size
+
+_BARS = "▁▂▃▄▅▆▇█"
+_ASCII_BARS = "_.-=+*#@"
+_SAMPLES_PER_BAR = 16
+_ACTIVITY_STYLES = dict.fromkeys(["training", "running", "finished"], "green")
+_ACTIVITY_STYLES |= {"failed": "red", "ended": "red"}
+_LINES_BESIDE_TASKS = 8
+
+
+def live_view(state: RunState, size: ConsoleDimensions, ascii_only: bool = False) -> RenderableType:
+    parts: list[RenderableType] = [Text(), _heading(state)]
+    if state.tasks:
+        parts += [] if state.script else [_progress(state), _loss(state, size.width, ascii_only)]
+        parts += [Text(), task_table(state, max(1, size.height - _LINES_BESIDE_TASKS))]
+    return Group(*parts)
+
+
+def sparkline(values: Sequence[float], width: int, bars: str = _BARS) -> str:
+    """The whole series in at most `width` characters, each the mean of its stretch."""
+    count = min(len(values), width)
+    stretches = [(n * len(values) // count, (n + 1) * len(values) // count) for n in range(count)]
+    means = [fmean(values[a : b : math.ceil((b - a) / _SAMPLES_PER_BAR)]) for a, b in stretches]
+    low, high = min(means, default=0), max(means, default=0)
+    return "".join(bars[round((m - low) / (high - low or 1) * (len(bars) - 1))] for m in means)
+
+
+def _heading(state: RunState) -> Text:
+    phase = state.phase
+    if phase == "training" and state.tasks:
+        phase = next(iter(state.tasks.values())).activity
+    elapsed = format_duration(time.time() - state.launched_at) if state.launched_at else ""
+    return Text.assemble(
+        plain(state.name, "bold"), "  ", plain(phase, "cyan"), "  ", (elapsed, "dim"), no_wrap=True
+    )
+
+
+def _progress(state: RunState) -> Table:
+    epoch = f"epoch {state.epoch + 1}" + (f"/{state.total_epochs}" if state.total_epochs else "")
+    row = Table.grid(padding=(0, 2), expand=True)
+    row.add_column(ratio=1)
+    row.add_column(no_wrap=True)
+    words = "  ".join(filter(None, [format_step(state), epoch, format_time_left(state)]))
+    row.add_row(ProgressBar(state.total_steps, state.step), Text(words))
+    return row
+
+
+def _loss(state: RunState, width: int, ascii_only: bool) -> Text:
+    if not state.losses:
+        return Text()
+    latest, rate = f"loss {state.losses[-1]:<7.4g} ", f"  {format_speed(state.examples_per_second)}"
+    room = max(1, min(60, width - len(latest) - len(rate)))
+    line = sparkline(state.losses, room, _ASCII_BARS if ascii_only else _BARS)
+    return Text.assemble(latest, (line, "cyan"), rate, no_wrap=True)
+
+
+def task_table(state: RunState, room: int) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", caption_justify="left")
+    for name in ("task", "host", "device", "state"):
+        table.add_column(name, no_wrap=True, max_width=20)
+    for name in () if state.script else ("step", "examples", "peak memory"):
+        table.add_column(name, no_wrap=True, justify="right")
+    tasks = list(state.tasks.items())
+    if len(tasks) > room:
+        tasks.sort(key=lambda each: (each[1].activity != "failed", each[1].step))
+        table.caption = f"and {len(tasks) - room} more"
+    for name, task in tasks[:room]:
+        peak = format_size(task.peak_bytes) if task.peak_bytes else ""
+        table.add_row(
+            plain(name),
+            plain(task.host),
+            plain(task.device),
+            plain(task.activity, _ACTIVITY_STYLES.get(task.activity, "yellow")),
+            *(() if state.script else (f"{task.step:,}", f"{task.examples:,}", peak)),
+        )
+    return table

@@ -1,0 +1,193 @@
+"""A run in a few lines: its plan, how it stands or its result, and what to type next."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from dlctl.cli.render.console import (
+    plain,
+    print_next_commands,
+    print_warning,
+    shell_path,
+    warning_text,
+)
+from dlctl.cli.render.format import (
+    STATUS_STYLES,
+    format_metrics,
+    format_speed,
+    format_step,
+    memory_line,
+    progress_line,
+)
+from dlctl.cli.render.live_view import task_table
+from dlctl.launch.detached.status import NEVER_STARTED
+from dlctl.launch.launcher import Plan
+from dlctl.records.folder import RunFolder
+from dlctl.records.paths import display_path
+from dlctl.records.state import RunState
+from dlctl.spec.cluster.address import LOCALHOST
+from dlctl.spec.placement.roles import AnyConfig, nproc_per_node, run_hosts
+from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.units import format_duration, format_size, pluralize
+
+_MOST_TASKS = 40
+_UNCHECKED = "not checked; scripts get no memory check"
+
+
+def print_plan(console: Console, plan: Plan) -> None:
+    result, config = plan.result(), plan.verdict.config
+    settings = run_hosts(config)
+    chooses = isinstance(config, ScriptConfig) or config.training.device == "auto"
+    lines = [f"{config.name}: {_work_of(config, len(plan.placement.workers))}"]
+    for task in plan.placement.tasks:
+        is_unknown = plan.placement.hosts[task.host].gpus is None
+        found_later = is_unknown and chooses
+        may_have_gpu = task.device == "cpu" and task.role != "ps"
+        device = "a GPU if it has one" if found_later and may_have_gpu else task.device
+        is_uncounted = (
+            is_unknown and nproc_per_node(config) == "gpu" and not settings[task.host].devices
+        )
+        if is_uncounted and task.role == "worker":
+            device = "and one more for each further GPU"
+        lines.append(f"  {task.name} on {task.host}, {device}")
+    files = plan.selection.files
+    lines.append(f"ships {pluralize(len(files), 'file') if files else 'the saved code'}")
+    left_out = list(plan.selection.excluded.items())
+    lines += [f"  not {name}: {reason}" for name, reason in left_out[:10]]
+    lines += [f"  and {len(left_out) - 10} more left out"] if left_out[10:] else []
+    lines += [memory_line(result.memory)] if result.memory else []
+    lines += [f"memory: {_UNCHECKED}"] if isinstance(config, ScriptConfig) else []
+    console.print(plain("\n".join(lines)), soft_wrap=True)
+    for warning in result.warnings:
+        print_warning(warning)
+    console.print("Nothing was started. To train, run the same command without --dry-run.")
+
+
+def _work_of(config: AnyConfig, workers: int) -> str:
+    if isinstance(config, ScriptConfig):
+        each = ", once for each GPU" if config.script.nproc_per_node == "gpu" else ""
+        return shlex.join(["python", *config.script.command]) + each
+    training = config.training
+    length = (
+        pluralize(training.steps, "step") if training.steps else pluralize(training.epochs, "epoch")
+    )
+    together = 1 if config.strategy.is_async else workers
+    per_step = pluralize(together * training.batch_size * training.accumulate, "example")
+    if training.nproc_per_node == "gpu":
+        each = pluralize(training.batch_size * training.accumulate, "example")
+        return f"{config.strategy.kind} for {length}, a worker on each GPU with {each} a step"
+    return f"{config.strategy.kind} for {length}, {per_step} a step"
+
+
+def _print_script_ending(console: Console, state: RunState) -> None:
+    folder, hosts = RunFolder(state.folder), {task.host for task in state.tasks.values()}
+    took = format_duration(state.last_event_at - state.launched_at)
+    where = f"{pluralize(len(state.tasks), 'task')} on {pluralize(len(hosts), 'host')}"
+    heading = Text.assemble(("succeeded", "bold green"), plain(f" in {took}: {where}"))
+    rows = {"memory": _UNCHECKED, "restarts": str(state.restarts or "")}
+    rows["outputs"] = display_path(folder.outputs) if folder.outputs.exists() else ""
+    rows["logs"] = display_path(folder.logs)
+    console.print(Text("\n").join([Text(), heading, *_rows(rows)]), soft_wrap=True)
+
+
+def print_result(console: Console, state: RunState, run_file: Path | None = None) -> None:
+    if state.script:
+        _print_script_ending(console, state)
+        return
+    folder = RunFolder(state.folder)
+    seconds = state.training_seconds
+    rate = format_speed(state.trained_examples / seconds if seconds else None)
+    took = format_duration(state.last_event_at - state.launched_at)
+    work = f"{pluralize(state.step, 'step')}, {pluralize(state.examples, 'example')}, {rate}"
+    rows = {"metrics": format_metrics(state.metrics), "memory": _memory(state)}
+    rows["restarts"] = str(state.restarts or "")
+    rows["model"] = display_path(folder.model)
+    if state.best:
+        rows["best"] = f"{display_path(folder.best)} ({_best(state)})"
+    rows["outputs"] = display_path(folder.outputs) if folder.outputs.exists() else ""
+    rows["report"] = display_path(folder.report)
+    heading = Text.assemble(("succeeded", "bold green"), f" in {took}: {work}")
+    lines = _rows(rows)
+    if advice := state.advice:
+        lines += [Text(), plain("\n  ".join(advice), "yellow")]
+    console.print(Text("\n").join([Text(), heading, *lines]), soft_wrap=True)
+
+    training = state.settings.get("training", {"epochs": state.total_epochs or 1})
+    unit = "steps" if training.get("steps") else "epochs"
+    longer = (
+        f"dlctl train --resume {shell_path(folder.path)} --set training.{unit}={2 * training[unit]}"
+    )
+    commands = [(f"dlctl serve {shell_path(folder.path)}", "answer requests"), (longer, "train on")]
+    if state.best and state.best["step"] != state.step:
+        score = format_metrics({state.best["metric"]: state.best["value"]})
+        commands.insert(0, (f"{commands[0][0]} --weights best", f"answer requests, at {score}"))
+        commands[1] = commands[1][0], "the same, with the last weights"
+    if run_file and all(task.host == LOCALHOST for task in state.tasks.values()):
+        commands.append(
+            (f"dlctl train {shell_path(run_file)} --hosts HOST1,HOST2", "on your machines")
+        )
+    if run_file:
+        commands.append((f"dlctl memory-report {shell_path(run_file)}", "what else would fit"))
+    if folder.tensorboard.exists():
+        commands.append((f"tensorboard --logdir {shell_path(folder.tensorboard)}", ""))
+    print_next_commands(console, commands)
+
+
+def print_detached(console: Console, state: RunState) -> None:
+    run = shell_path(state.folder)
+    console.print(plain(f"{run} is running, and goes on without this terminal"), soft_wrap=True)
+    purposes = {"attach": "watch it", "status": "see how it stands", "stop": "save and end it"}
+    print_next_commands(
+        console, [(f"dlctl {verb} {run}", purpose) for verb, purpose in purposes.items()]
+    )
+
+
+def print_status(console: Console, state: RunState) -> None:
+    detail = "" if state.phase in (state.status, "training") else f" ({state.phase})"
+    status = (state.status, f"bold {STATUS_STYLES[state.status]}")
+    heading = Text.assemble(plain(state.folder.name, "bold"), "  ", status, plain(detail))
+    rows = {"progress": progress_line(state) if state.status == "running" else format_step(state)}
+    rows = {"script": state.script} if state.script else rows
+    rows |= {"metrics": format_metrics(state.metrics), "restarts": str(state.restarts or "")}
+    rows["best"] = _best(state)
+    rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""
+    rows["error"] = state.failure["message"] if state.failure and state.status == "failed" else ""
+    console.print(Text("\n").join([heading, *_rows(rows)]), soft_wrap=True)
+    for warning in state.warnings:
+        console.print(warning_text(warning), soft_wrap=True)
+    run = shell_path(state.folder)
+    if state.status in ("running", "waiting"):
+        console.print(task_table(state, _MOST_TASKS))
+        print_next_commands(
+            console, [(f"dlctl attach {run}", "watch it"), (f"dlctl stop {run}", "")]
+        )
+    elif state.phase == NEVER_STARTED:
+        console.print("There is nothing to resume. Run the same `dlctl train` command again.")
+    elif state.status != "succeeded":
+        print_next_commands(
+            console, [(f"dlctl train --resume {run}", "go on"), (f"dlctl logs {run}", "")]
+        )
+
+
+def _best(state: RunState) -> str:
+    best = state.best_result
+    return f"{format_metrics(best['metrics'])}, step {best['step']:,}" if best else ""
+
+
+def _rows(rows: dict[str, str]) -> list[Text]:
+    return [plain(f"  {label:<8} {value}") for label, value in rows.items() if value]
+
+
+def _memory(state: RunState) -> str:
+    workers = (task for task in state.tasks.values() if task.role == "worker")
+    if not (task := max(workers, key=lambda task: task.peak_bytes or 0, default=None)):
+        return ""
+    measured = f"{format_size(task.peak_bytes or 0)} at a worker's peak"
+    if not task.predicted_bytes:
+        return measured
+    aside = ", data set aside" if task.device == "cpu" else ", with CUDA's context"
+    return f"{measured}; {format_size(task.predicted_bytes)} predicted{aside}"

@@ -1,0 +1,274 @@
+"""One task's server: a key-value store on its address, through which process groups form."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from dlctl import torch_compat
+from dlctl.agent import network
+from dlctl.agent.socket_interface import interface_defaults
+from dlctl.distributed.addresses import listen_host, task_address
+from dlctl.distributed.p2p import P2PChannel
+from dlctl.distributed.process_groups import destroy_group, make_gloo_backend, make_group
+from dlctl.distributed.scheduling import non_preempting_threads
+from dlctl.errors import DlctlError, HostError, LostPeerError, SpecError
+from dlctl.spec.cluster.address import Address, TaskName
+from dlctl.spec.cluster.config import ClusterConfig, ServerDef
+
+JOIN_SECONDS = 120.0
+_DIAL_SECONDS = 5
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+class Server:
+    """An in-process server for one task of a cluster.
+
+    It listens on the task's address only, and has no authentication. `listener` is a socket that
+    is listening already. Servers meet only those with the same `key_prefix`.
+    """
+
+    def __init__(
+        self,
+        server_def: ServerDef,
+        *,
+        start: bool = True,
+        devices: Sequence[str] | None = None,
+        listener: socket.socket | None = None,
+        key_prefix: str = "dlctl",
+    ) -> None:
+        if not isinstance(server_def, ServerDef):
+            hint = "make one with cluster.server_def(job, task)"
+            raise SpecError(f"a Server needs a ServerDef, not {type(server_def).__name__}", hint)
+        self.server_def = server_def
+        self._devices = devices
+        self._listener = listener
+        self._key_prefix = key_prefix
+        self._port = server_def.address.port if server_def.port is None else server_def.port
+        self._host = self._bound = task_address(server_def.cluster, server_def.task).host
+        self._store: dist.TCPStore | None = None
+        self._groups: dict[tuple[TaskName, ...], dist.ProcessGroup] = {}
+        self._lines: Counter[str] = Counter()
+        self._default: dist.ProcessGroup | None = None
+        self._closed = False
+        self._changing = threading.RLock()
+        self._stopped = threading.Event()
+        self._stopped.set()
+        if start:
+            self.start()
+
+    @classmethod
+    def local(cls, *, start: bool = True) -> Server:
+        """The one task of a cluster of its own, on a free loopback port."""
+        return cls(ClusterConfig(jobs={"worker": {0: "127.0.0.1"}}).server_def(), start=start)
+
+    @classmethod
+    def from_env(cls, *, start: bool = True) -> Server:
+        """The task that the variable TF_CONFIG describes."""
+        if not os.environ.get("TF_CONFIG"):
+            hint = "set it to the cluster and this task, or use Server(cluster.server_def(...))"
+            raise SpecError("TF_CONFIG is not set", hint)
+        return cls(ServerDef.from_tf_config(os.environ["TF_CONFIG"]), start=start)
+
+    @property
+    def target(self) -> str:
+        """`tcp://host:port`, where a stock TCPStore client can connect."""
+        if not self._port:
+            raise DlctlError(f"{self.server_def.task} has no port until it starts", "call start()")
+        return f"tcp://{Address(self._host, self._port)}"
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """This task's share of its host's devices, which are handed out in task order."""
+        if self._devices is not None:
+            return [torch.device(name) for name in self._devices]
+        cluster, here = self.server_def.cluster, self.server_def.address
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        offered = cluster.settings_for(here).devices or gpus
+        sharing = [task for task, address in cluster.tasks().items() if address.host == here.host]
+        own = offered[sharing.index(self.server_def.task) :: len(sharing)]
+        return [torch.device(name) for name in own or ["cpu"]]
+
+    def start(self) -> None:
+        """Begin to listen. A server that was stopped may be started again, but not once closed."""
+        with self._changing:
+            if self._closed:
+                raise DlctlError(
+                    f"the server of {self.server_def.task} is closed", "make a new one"
+                )
+            if self._store is None:
+                listener, self._listener = self._listener or self._listen(), None
+                self._bound, self._port = listener.getsockname()[:2]
+                self._store = torch_compat.store_on(listener)
+                self._stopped.clear()
+
+    def stop(self) -> None:
+        """End this server's groups and free its port. What its store held is lost."""
+        with self._changing:
+            while self._groups:
+                destroy_group(self._groups.popitem()[1])
+            if self._default is not None and self._default is dist.group.WORLD:
+                dist.destroy_process_group()
+            self._default = self._store = None
+            self._lines.clear()
+            self._stopped.set()
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Wait until the server is stopped. False if `timeout` seconds pass first."""
+        return self._stopped.wait(timeout)
+
+    def close(self) -> None:
+        with self._changing:
+            self._closed = True
+            self.stop()
+            if self._listener:
+                self._listener.close()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def process_group(self, *jobs: str, timeout: float = JOIN_SECONDS) -> dist.ProcessGroup:
+        """A gloo group over these jobs or the whole cluster, once each member has asked for it.
+
+        Ranks go to the chief, the workers, then other jobs by name. If the process has no default
+        group yet, this becomes it.
+        """
+        members = self._members(jobs)
+        if members not in self._groups:
+            store = self._meet(members, "group", timeout)
+            rank = members.index(self.server_def.task)
+            group = make_group(
+                store, rank, self._global_ranks(members), self._bound, COLLECTIVE_TIMEOUT
+            )
+            self._groups[members] = group
+            group.barrier().wait()  # the first member's store may stop only when all are through
+        return self._groups[members]
+
+    def init_process_group(
+        self,
+        *jobs: str,
+        backend: str = "gloo",
+        timeout: float = JOIN_SECONDS,
+        patience: timedelta = COLLECTIVE_TIMEOUT,
+    ) -> None:
+        """Set up torch's own default group over these jobs, on any backend that it takes."""
+        members = self._members(jobs)
+        store = self._meet(members, "default", timeout)
+        for name, value in interface_defaults(self._bound).items():
+            os.environ.setdefault(name, value)
+        rank = members.index(self.server_def.task)
+        with non_preempting_threads():
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=len(members), timeout=patience
+            )
+        self._default = dist.group.WORLD
+
+    def line(
+        self,
+        first: TaskName,
+        second: TaskName,
+        purpose: str,
+        *,
+        timeout: float = JOIN_SECONDS,
+        patience: timedelta = COLLECTIVE_TIMEOUT,
+    ) -> P2PChannel:
+        """A private line between two tasks, once both have asked for it. They meet at `first`."""
+        members = (first, second)
+        key = f"line/{purpose}/{first}/{second}"
+        self._lines[key] += 1  # the store still holds what an earlier one met by
+        store = self._meet(members, f"{key}/{self._lines[key]}", timeout)
+        rank = members.index(self.server_def.task)
+        return P2PChannel(
+            make_gloo_backend(store, rank, 2, self._bound, patience), members[1 - rank]
+        )
+
+    def _listen(self) -> socket.socket:
+        self._host = listen_host(self.server_def)
+        try:
+            return network.listen(self._host, self._port or 0)
+        except OSError as error:
+            task, where = self.server_def.task, Address(self._host, self._port)
+            raise HostError(
+                f"{task} cannot listen on {where}: {str(error.strerror).lower()}",
+                "it needs a free port, on an address of the machine that it runs on",
+                task=str(task),
+                host=self.server_def.address.host,
+            ) from None
+
+    def _members(self, jobs: Sequence[str]) -> tuple[TaskName, ...]:
+        task, members = self.server_def.task, tuple(self.server_def.cluster.tasks(*jobs))
+        if self._stopped.is_set():
+            raise DlctlError(f"the server of {task} is not running", "call start() first")
+        if task not in members:
+            hint = f"only its members ask for a group; add {task.job} to it"
+            raise SpecError(f"{task} is not in a group of {', '.join(jobs)}", hint)
+        return members
+
+    def _global_ranks(self, members: tuple[TaskName, ...]) -> list[int]:
+        """The members' ranks in the default group, as dist.broadcast's `src` counts them."""
+        for world, group in self._groups.items():
+            if group is dist.group.WORLD and set(members) <= set(world):
+                return [world.index(member) for member in members]
+        return list(range(len(members)))
+
+    def _meet(self, members: tuple[TaskName, ...], purpose: str, timeout: float) -> dist.Store:
+        """A part of the first member's store, once all members have reached it."""
+        deadline = time.monotonic() + timeout
+        host, port = self._store_address(members[0])
+        # Its own store must not stop while it is being dialled.
+        own = self._changing if members[0] == self.server_def.task else contextlib.nullcontext()
+        while True:
+            with own:
+                if (client := _dial(host, port, deadline)) is not None:
+                    break
+            self._pause(deadline, f"{members[0]} to listen on {Address(host, port)}", timeout)
+        client.set_timeout(timedelta(seconds=timeout))
+        jobs = ",".join(dict.fromkeys(member.job for member in members))
+        store = dist.PrefixStore(f"{self._key_prefix}/{purpose}/{jobs}", client)
+        absent = [str(member) for member in members]
+        try:
+            store.set(str(self.server_def.task), "here")
+            while absent := [name for name in absent if not store.check([name])]:
+                self._pause(deadline, f"{', '.join(absent[:8])} to ask for the same group", timeout)
+        except dist.DistError:
+            problem = f"the server of {members[0]} stopped while its group was forming"
+            raise LostPeerError(problem, "keep it running until all have joined") from None
+        return store
+
+    def _store_address(self, first: TaskName) -> tuple[str, int]:
+        if first == self.server_def.task:
+            return self._bound, self._port or 0
+        address = task_address(self.server_def.cluster, first)
+        if not address.port:
+            hint = f"give it one in the cluster, like {address}:2222"
+            raise SpecError(f"{first} has no port, so its peers cannot find it", hint)
+        return address.host, address.port
+
+    def _pause(self, deadline: float, awaited: str, timeout: float) -> None:
+        task = self.server_def.task
+        if self._stopped.wait(0.01):
+            raise DlctlError(f"the server of {task} was stopped while it waited for {awaited}")
+        if time.monotonic() > deadline:
+            hint = "check that each is running, and that no firewall stands between them"
+            raise HostError(f"{task} waited {timeout:g} s for {awaited}", hint, task=str(task))
+
+
+def _dial(host: str, port: int, deadline: float) -> dist.TCPStore | None:
+    # TCPStore's own retries log a stack trace each, and overrun their timeout.
+    seconds = min(2.0, max(0.1, deadline - time.monotonic()))
+    with contextlib.suppress(OSError, dist.DistError):
+        socket.create_connection((host, port), seconds).close()
+        return dist.TCPStore(host, port, timeout=timedelta(seconds=_DIAL_SECONDS))
+    return None

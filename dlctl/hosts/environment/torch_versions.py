@@ -1,0 +1,71 @@
+"""Matches requirements to torch, and to its companions torchvision and torchaudio."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dlctl.agent.probe.torch_builds import base_version, release_of
+
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
+
+COMPANIONS = ("torchvision", "torchaudio")
+
+
+def companion_versions(torch: str) -> dict[str, str]:
+    """The version specifier of each companion that works with this torch.
+
+    Their own metadata cannot be relied on: torchaudio 2.11.0 names no torch, and needs 2.11.
+    """
+    major, minor = (*release_of(torch), 0, 0)[:2]
+    if major < 2:
+        return {}
+    # From these releases on they use torch's stable ABI, and work with all later ones.
+    return {
+        "torchvision": ">=0.29" if (major, minor) >= (2, 14) else f"==0.{minor + 15}.*",
+        "torchaudio": ">=2.11" if (major, minor) >= (2, 11) else f"==2.{minor}.*",
+    }
+
+
+def is_companion_of(name: str, version: str, torch: str) -> bool:
+    """A vendor's pre-release builds are taken to match, as they are numbered in their own way."""
+    from packaging.specifiers import SpecifierSet
+
+    if _is_prerelease(version) or _is_prerelease(torch):
+        return True
+    return SpecifierSet(companion_versions(torch).get(name, "")).contains(base_version(version))
+
+
+def satisfies(version: str, wanted: SpecifierSet) -> bool:
+    """A vendor's 2.8.0a0 satisfies `>=2.8`, but not the exact pin `==2.8.0`."""
+    from packaging.version import InvalidVersion
+
+    if not (exact_pin(wanted) and _is_prerelease(version)):
+        forms = [version, as_released(version)]
+    else:
+        forms = [version]
+    try:
+        return any(wanted.contains(form, prereleases=True) for form in forms)
+    except InvalidVersion:
+        return False
+
+
+def exact_pin(wanted: SpecifierSet) -> str | None:
+    pins = (each.version for each in wanted if each.operator in ("==", "==="))
+    return next((pin for pin in pins if not pin.endswith("*")), None)
+
+
+def as_released(version: str) -> str:
+    """Gives 2.8.0+nv25.5 for 2.8.0a0+nv25.05: the form that other packages' requirements accept."""
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        local = Version(version).local
+    except InvalidVersion:
+        local = None
+    return base_version(version) + (f"+{local}" if local else "")
+
+
+def _is_prerelease(version: str) -> bool:
+    rest = version.partition("+")[0].removeprefix(base_version(version))
+    return bool(rest) and not rest.startswith(".post")

@@ -1,0 +1,178 @@
+"""A script's outputs as the run folder keeps them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dlctl.protocol import file_tree
+from dlctl.protocol.file_tree import FILE, FOLDER, LINK, FileEntries, FileEntry, parents_of
+from dlctl.protocol.files import remove_tree, safe_join, write_atomically
+from dlctl.records.folder import RunFolder
+
+_FILES, _MANIFEST = "files", "manifest.json"
+
+
+@dataclass
+class Manifest:
+    """The outputs as the script left them, and which hosts' changes they include."""
+
+    entries: FileEntries = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+    """What the script deleted, which a shipped project or a returning host may still have."""
+    outward_links: list[str] = field(default_factory=list)
+    """Links that lead out of the outputs. Hosts get them, but the run folder does not."""
+    fetched: dict[str, str] = field(default_factory=dict)
+    """The last listing that was merged from each host."""
+    run_id: str = ""
+    """Names the working directories. It is kept here too, as events can be damaged."""
+    attempt: str = ""
+    ranks: dict[str, int] = field(default_factory=dict)
+    """For each name that changed in that attempt, the place of the host whose change counts."""
+
+    def merge(
+        self, attempt: str, rank: int, listed: FileEntries, changed: list[str], removed: list[str]
+    ) -> None:
+        """Takes in one host's changes, unless a host before it changed the same name."""
+        if attempt != self.attempt and (changed or removed):
+            self.attempt, self.ranks = attempt, {}
+        settled = {name for name, theirs in self.ranks.items() if theirs < rank}
+        needed = {parent for name in settled & self.entries.keys() for parent in parents_of(name)}
+        gone = set(self.removed)
+        merged = {name: entry for name, entry in listed.items() if name not in gone} | self.entries
+        for name in (name for name in [*removed, *changed] if name not in settled):
+            if name in listed and (name not in needed or listed[name].kind == FOLDER):
+                merged[name], self.ranks[name] = listed[name], rank
+            elif name not in needed:
+                merged.pop(name, None)
+                self.ranks[name] = rank
+                gone.add(name)
+        self.entries = {
+            n: e for n, e in merged.items() if not file_tree.is_below_non_folder(n, merged)
+        }
+        in_use = {parent for name in self.entries for parent in parents_of(name)}
+        self.removed = sorted(gone - self.entries.keys() - in_use)
+
+
+class OutputStore:
+    """outputs/ and its manifest, which change together or not at all.
+
+    outputs/ decides what there is, so that a user may add or delete a checkpoint before resuming.
+    The manifest has what a copy of the folder loses, such as times and hard links.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.outputs
+        self._manifest = folder.path / ".outputs.json"
+        self._downloads = folder.path / ".outputs.downloads"
+        self._staging = folder.path / ".outputs.partial"
+        self._committed = folder.path / ".outputs.next"
+        self._digests = file_tree.DigestCache()
+
+    def stored_manifest(self) -> Manifest:
+        """A run of dlctl 0.1.0 has none, and a damaged one is done without."""
+        self._finish_commit()
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+            stored = json.loads(self._manifest.read_text())
+            return Manifest(**stored | {"entries": file_tree.parse(stored["entries"])})
+        return Manifest()
+
+    def load(self) -> Manifest:
+        """Returns the manifest, brought up to date with what outputs/ holds now."""
+        manifest = self.stored_manifest()
+        known = manifest.entries
+        found = file_tree.describe(
+            self.path, file_tree.scan(self.path), self._digests, str(self.path)
+        )
+        manifest.entries = {
+            name: known[name] if name in known and _same_content(known[name], entry) else entry
+            for name, entry in found.items()
+        }
+        folders = {name for name, entry in found.items() if entry.kind == FOLDER}
+        manifest.outward_links = [
+            name
+            for name in manifest.outward_links
+            if name in known and name not in found and folders.issuperset(parents_of(name))
+        ]
+        manifest.entries |= {name: known[name] for name in manifest.outward_links}
+        manifest.removed = [name for name in manifest.removed if name not in manifest.entries]
+        return manifest
+
+    def files_by_digest(self, manifest: Manifest) -> dict[str, Path]:
+        """`manifest` is one that was just loaded."""
+        return {
+            e.content: self.path / name for name, e in manifest.entries.items() if e.kind == FILE
+        }
+
+    def commit(
+        self, before: Manifest, after: Manifest, download: Callable[[str, FileEntry, Path], None]
+    ) -> None:
+        """Builds the new outputs beside the old, and then swaps them."""
+        remove_tree(self._staging)
+        self._staging.mkdir()
+        if after.entries != before.entries:
+            sources = self.files_by_digest(before)
+            for name, entry in after.entries.items():
+                if entry.kind == FILE and entry.content not in sources:
+                    sources[entry.content] = path = safe_join(self._downloads, _hex(entry.content))
+                    if not path.exists():
+                        download(name, entry, path)
+            after.outward_links = self._build(self._staging / _FILES, after.entries, sources)
+        write_atomically(self._staging / _MANIFEST, json.dumps(dataclasses.asdict(after)).encode())
+        self._staging.rename(self._committed)  # from here on, a later launcher would finish it
+        self._finish_commit()
+        self._digests.remember(self.path, after.entries)
+
+    def _build(self, root: Path, wanted: FileEntries, sources: dict[str, Path]) -> list[str]:
+        """Returns the links that were left out."""
+        root.mkdir()
+        local = {name: _for_the_run_folder(entry) for name, entry in wanted.items()}
+        file_tree.create(root, local, sources)
+        links = [name for name, entry in local.items() if entry.kind == LINK]
+        outward = [name for name in links if _leads_out(root, name)]
+        for name in outward:
+            (root / name).unlink()
+            del local[name]
+        file_tree.set_metadata(root, local)
+        return outward
+
+    def _finish_commit(self) -> None:
+        if not self._committed.exists():
+            return
+        if (self._committed / _FILES).exists():
+            if os.path.lexists(self.path):
+                self.path.rename(self._committed / "old")
+            (self._committed / _FILES).rename(self.path)
+        if (self._committed / _MANIFEST).exists():
+            (self._committed / _MANIFEST).replace(self._manifest)
+        remove_tree(self._downloads)
+        remove_tree(self._committed)
+
+
+def check_names(names: Collection[str]) -> None:
+    for name in names:
+        safe_join(Path(), name)
+
+
+def _same_content(first: FileEntry, second: FileEntry) -> bool:
+    return (first.kind, first.content) == (second.kind, second.content)
+
+
+def _for_the_run_folder(entry: FileEntry) -> FileEntry:
+    """The launcher can always read it, a host makes nothing set-user-ID, and links can move."""
+    own = 0o700 if entry.kind == FOLDER else 0o600
+    return entry._replace(mode=entry.mode & 0o777 | own, is_absolute=False)
+
+
+def _leads_out(root: Path, link: str) -> bool:
+    return not Path(os.path.realpath(root / link)).is_relative_to(os.path.realpath(root))
+
+
+def _hex(digest: str) -> str:
+    """Raises ValueError unless it is fit to be a file's name."""
+    return bytes.fromhex(digest).hex()

@@ -1,0 +1,251 @@
+"""Finds settings under which a run fits. Each remedy that is named has been traced."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dlctl.errors import DlctlError
+from dlctl.memory import accounting
+from dlctl.memory.accounting import MemoryRequirement, WorkerFootprint
+from dlctl.memory.analysis.sizing import Sizing
+from dlctl.memory.trace.step_trace import UPDATE, Trace
+from dlctl.model.factories import parameter_names, resolve
+from dlctl.spec.run.config import RunConfig
+from dlctl.spec.units import format_size
+
+_MOST_ACCUMULATIONS_TRIED = 3
+_STATE = ("parameters", "parameter_gradients", "updater_state")
+
+
+class Change(NamedTuple):
+    """This is some settings for `--set`, and what they do in the field's words."""
+
+    settings: dict[str, Any]
+    note: str = ""
+
+
+def find_remedies(base: Sizing, largest_batch: int) -> list[str]:
+    """Return lines that name settings which fit, or else that say why there are none."""
+    state = sum(map(base.given.trace.bytes_of, _STATE))
+    floor = _without_activations(base, state)
+    if accounting.worst_excess(floor, base.question.seats, headroom=False) > 0:
+        return _too_large(base, floor)
+    search = _Search(base)
+    ways = list(search.single_changes(largest_batch)) or search.combination()
+    if not ways:
+        return search.failure()
+    return [f"{'or' if n else 'it fits'} with {_in_words(way)}" for n, way in enumerate(ways)]
+
+
+class _Search:
+    """This tries single changes, and then ever larger combinations of them."""
+
+    def __init__(self, base: Sizing) -> None:
+        self._base = base
+        self._changes = list(_changes_of(base))
+        self._closest = base.excess(base.chosen.trace), base.needs(base.chosen.trace)
+
+    def single_changes(self, largest_batch: int) -> Iterator[list[Change]]:
+        base = self._base
+        if largest_batch:
+            yield [_batch(largest_batch)]
+            yield from self._accumulation(largest_batch)
+        if not base.is_auto and (plan := self._plan(base, base.size)):
+            yield [plan]
+        for change in self._changes:
+            if (sizing := self._changed([change])) and self._fits(sizing, sizing.chosen.trace):
+                yield [change]
+
+    def combination(self) -> list[list[Change]]:
+        for count in range(len(self._changes) + 1):
+            for changes in itertools.combinations(self._changes, count):
+                sizing = self._changed(changes) if changes else self._base
+                if sizing and (more := self._batch_and_plan(sizing)) is not None:
+                    return [[*changes, *more]]
+        return []
+
+    def failure(self) -> list[str]:
+        base, (_, needs) = self._base, self._closest
+        claim = _tightest_claim(base, needs)
+        tried = ["activation checkpointing"] * base.training + [c.note for c in self._changes]
+        hint = "use shorter or smaller examples, a smaller model, or a device with more memory"
+        if "metric_outputs" in claim.parts:
+            hint = "metrics keep every output: set training.eval_steps, or return less from `step`"
+        elif claim.phase == "evaluation":
+            hint = "make data.eval's examples smaller, or give an evaluator task more memory"
+        elif claim.phase == "loading":
+            hint = "build the model in its final dtype, and load its weights with mmap=True"
+        return [
+            f"no batch size fits, even with {' and '.join(tried)}: "
+            f"at best {claim.phase} needs {format_size(claim.required_bytes)}",
+            hint,
+        ]
+
+    def _accumulation(self, largest_batch: int) -> Iterator[list[Change]]:
+        """Yield a smaller batch that keeps the examples of each update, if there is one."""
+        base = self._base
+        total = base.size * base.config.training.accumulate
+        sizes = (size for size in range(largest_batch, 0, -1) if total % size == 0)
+        for size in itertools.islice(sizes, _MOST_ACCUMULATIONS_TRIED if base.training else 0):
+            note = f"gradient accumulation, still {total:,} examples for each update"
+            changes = [_batch(size), Change({"training.accumulate": total // size}, note)]
+            if (sizing := self._changed(changes)) and self._fits(sizing, sizing.chosen.trace):
+                yield changes
+                return
+
+    def _batch_and_plan(self, sizing: Sizing) -> list[Change] | None:
+        """Return what else these settings need in order to fit, or None if nothing is enough."""
+        if not _update_fits(sizing):
+            self._fits(sizing, sizing.given.trace)
+            return None
+        chosen = sizing.chosen
+        if self._fits(sizing, chosen.trace):
+            return []
+        if not sizing.is_auto and (plan := self._plan(sizing, sizing.size)):
+            return [plan]
+        if sizing.size == 1:
+            return None
+        if sizing is not self._base:
+            larger = sizing.try_trace(sizing.size + 1, chosen.cache)
+            if size := sizing.largest_batch(chosen, larger):
+                return [_batch(size)]
+        # BatchNorm cannot train on a single example.
+        size = 1 if (trace := sizing.try_trace(1, chosen.cache)) else 2
+        if trace and self._fits(sizing, trace):
+            return [_batch(1)]
+        plan = self._plan(sizing, size)
+        return [_batch(size), plan] if plan else None
+
+    def _plan(self, sizing: Sizing, size: int) -> Change | None:
+        if not sizing.training or not _update_fits(sizing):
+            return None
+        try:
+            planned = sizing.planned(size)
+        except DlctlError:
+            return None
+        if not self._fits(sizing, planned.trace):
+            return None
+        summary = sizing.planner(size).describe(planned).summary
+        kind = "checkpointing" if "none" in str(planned.cache.model_dump()) else "offloading"
+        return Change({"cache.default": "auto"}, f"activation {kind}: {summary}")
+
+    def _changed(self, changes: Sequence[Change]) -> Sizing | None:
+        data = self._base.config.to_data()
+        for key, value in (pair for change in changes for pair in change.settings.items()):
+            *path, last = key.split(".")
+            section = data
+            for part in path:
+                section = section.setdefault(part, {})
+            section[last] = value
+        try:
+            return self._base.with_config(RunConfig.model_validate(data))
+        except DlctlError:
+            return None  # the model does not run with these settings
+
+    def _fits(self, sizing: Sizing, trace: Trace) -> bool:
+        needs = sizing.needs(trace)
+        if self._closest[1].evaluation and not needs.evaluation:
+            return False  # evaluation fails with these settings
+        excess = sizing.excess(trace)
+        if excess < self._closest[0]:
+            self._closest = excess, needs
+        return excess <= 0
+
+
+def _changes_of(base: Sizing) -> Iterator[Change]:
+    """Yield the changes beside batch size and cache modes, the least intrusive first."""
+    training = base.config.training
+    if base.training:
+        yield from _optimizer_changes(base)
+    if training.precision == "fp32":
+        yield Change({"training.precision": "bf16"}, "mixed precision")
+    else:  # autocast keeps a copy of each weight, which can outweigh what it saves
+        yield Change({"training.precision": "fp32"}, "no mixed precision")
+    if base.training and training.accumulate > 1:
+        yield Change({"training.accumulate": 1}, "no gradient accumulation")
+
+
+def _optimizer_changes(base: Sizing) -> Iterator[Change]:
+    optimizer = base.source.tracer.workload.optimizer
+    if any(group.get("fused") for group in optimizer.param_groups):
+        return
+    args = base.config.optimizer.args
+    names = parameter_names(resolve(base.config.optimizer, ("optimizer",)))
+    one_at_a_time = {"optimizer.args.foreach": False}
+    # torch's Adagrad has a fused kernel for the CPU alone.
+    has_kernel = base.question.device == "cpu" or not isinstance(optimizer, torch.optim.Adagrad)
+    if "fused" in names and has_kernel:
+        settings = {"optimizer.args.fused": True} | (one_at_a_time if args.get("foreach") else {})
+        yield Change(settings, "a fused optimizer")
+    elif "foreach" in names and args.get("foreach", base.question.device == "cuda") is not False:
+        yield Change(one_at_a_time, "an optimizer that updates one tensor at a time")
+
+
+def _update_fits(sizing: Sizing) -> bool:
+    """Say whether the optimizer's update fits, which no batch size or cache mode changes."""
+    trace = sizing.given.trace
+    held = trace.curve(block for block in trace.device_blocks if block.role != "batch")
+    update = [int(held[n]) for n, each in enumerate(trace.operators) if each.phase == UPDATE]
+    needs = _without_activations(sizing, max(update, default=0))
+    return accounting.worst_excess(needs, sizing.question.seats, headroom=False) <= 0
+
+
+def _without_activations(sizing: Sizing, tensor_bytes: int) -> WorkerFootprint:
+    return dataclasses.replace(
+        sizing.needs(sizing.given.trace),
+        peak_bytes=tensor_bytes,
+        allocator_bytes=0,
+        untouched_bytes=0,
+        waiting_batch_bytes=0,
+        offloaded_bytes=0,
+        evaluation=None,
+    )
+
+
+def _too_large(base: Sizing, floor: WorkerFootprint) -> list[str]:
+    claim = _tightest_claim(base, floor)
+    least = format_size(claim.required_bytes)
+    if claim.phase == "loading" and claim.memory == "RAM":
+        return [
+            f"no batch size fits: building the model and loading its weights needs {least}",
+            "build it in its final dtype, load its weights with mmap=True, or give it more RAM",
+        ]
+    what = "weights, gradients and optimizer state" if base.training else "weights"
+    hint = "keep the weights in bfloat16, or use a smaller model or more memory"
+    if claim.excess(headroom=False) >= floor.peak_bytes:
+        hint = "give the task more memory, as even a tiny model would not fit"
+    elif base.training:
+        hint = (
+            "train fewer parameters (freeze layers, or use LoRA), keep the weights in bfloat16, "
+            "or choose an optimizer with less state"
+        )
+    return [
+        f"no batch size fits: the task needs {least} before any activations, "
+        f"and the {what} take {format_size(floor.peak_bytes)}",
+        hint,
+    ]
+
+
+def _tightest_claim(sizing: Sizing, needs: WorkerFootprint) -> MemoryRequirement:
+    claims = (
+        claim
+        for seat in sizing.question.seats
+        for claim in accounting.task_requirements(needs, seat)
+    )
+    return max(claims, key=lambda claim: claim.excess(headroom=False))
+
+
+def _batch(size: int) -> Change:
+    return Change({"training.batch_size": size})
+
+
+def _in_words(changes: Sequence[Change]) -> str:
+    settings = {key: value for change in changes for key, value in change.settings.items()}
+    flags = " ".join(f"--set {key}={str(value).lower()}" for key, value in settings.items())
+    notes = "; ".join(change.note for change in changes if change.note)
+    return f"{flags} ({notes})" if notes else flags

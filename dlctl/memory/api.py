@@ -1,0 +1,80 @@
+"""The memory report of a run file. It connects to nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dlctl.errors import DlctlError, SpecError, did_you_mean
+from dlctl.memory.accounting import task_budgets
+from dlctl.memory.client import EstimatorClient
+from dlctl.memory.messages import EstimateRequest, StepMode
+from dlctl.memory.report import MemoryReport
+from dlctl.memory.torch_release import pin_warnings
+from dlctl.spec.cluster.config import ClusterConfig
+from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.load.spec_file import PathLike
+from dlctl.spec.placement.api import place_offline
+from dlctl.spec.units import parse_size_flag
+
+
+def memory_report(
+    run_file: PathLike,
+    *,
+    batch_size: int | None = None,
+    mode: StepMode = "training",
+    device: str | None = None,
+    budget: int | str | None = None,
+    cluster: PathLike | ClusterConfig | None = None,
+    overrides: Iterable[str] | Mapping[str, Any] = (),
+    verify: bool = False,
+) -> MemoryReport:
+    """What a run would need. A run that does not fit is no error here: see `fits`.
+
+    `budget` is the memory of each task's device, as bytes or like "24GiB". `overrides` are those
+    of `--set`. With `verify`, real steps run too, and their peak is `measured_peak_bytes`.
+    """
+    _check_choice("mode", mode, ("training", "inference"))
+    if device is not None:
+        _check_choice("device", device, ("cpu", "cuda"))
+    flags = {"training.batch_size": batch_size, "training.device": device}
+    given = {key: value for key, value in flags.items() if value is not None}
+    if isinstance(overrides, Mapping):
+        overrides = {**overrides, **given}
+    else:
+        overrides = [*overrides, *(f"{key}={value}" for key, value in given.items())]
+    if isinstance(budget, str) and budget.isdecimal() and int(budget) < 1024:
+        raise SpecError(f"--budget {budget} is a count of bytes", f"did you mean {budget}GiB?")
+    budget_bytes = None if budget is None else parse_size_flag("--budget", budget)
+    run = load_run_file(run_file, cluster=cluster, overrides=overrides)
+    run.check_forwarded_variables()
+    try:
+        placement = place_offline(run.config)
+        if mode == "inference":
+            placement = dataclasses.replace(placement, tasks=placement.workers)
+        question = EstimateRequest(
+            config=run.config.to_yaml(),
+            mode=mode,
+            device=placement.device_type,
+            threads=placement.tasks[0].threads,
+            seats=task_budgets(placement, run.config, budget_bytes),
+            find_max_batch=True,
+            verify=verify,
+        )
+        local = EstimatorClient(run, mode)
+        try:
+            report = MemoryReport(local.estimate(question), question.seats)
+        finally:
+            local.close()
+    except DlctlError as error:
+        raise run.locate(error) from None
+    report.warnings[:0] = [*run.cluster_document.warnings, *placement.warnings]
+    report.warnings += pin_warnings(report, run)
+    return report
+
+
+def _check_choice(name: str, word: str, choices: tuple[str, str]) -> None:
+    if word not in choices:
+        hint = did_you_mean(word, choices) or f"use {' or '.join(choices)}"
+        raise SpecError(f"--{name} {word}: not a choice", hint)

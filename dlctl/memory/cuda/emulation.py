@@ -1,0 +1,150 @@
+"""Makes a CPU trace take the kernels that CUDA would. Built from torch's rules, with no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from dlctl.memory.cuda.autocast import HALF_DTYPES, cast_tensors, cuda_autocast
+from dlctl.memory.ops.signature import OpSignature
+from dlctl.model import optimizers
+
+aten = torch.ops.aten
+
+ASSUMPTIONS = (
+    "CUDA's memory comes from a profile of its kernels and allocator, not from a GPU",
+    "the GPU is Ampere or newer, with flash and memory-efficient attention",
+)
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+@contextlib.contextmanager
+def emulating_cuda(computing: bool) -> Iterator[None]:
+    """With `computing`, values matter, so the fused kernels that a CPU lacks are left out."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of overriding a kernel
+        library.impl("dropout", _dropout, "AutogradCPU")
+        if not computing:
+            library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
+            for name in _GATES:
+                library.impl(f"{name}.input", functools.partial(_recurrent, name), "AutogradCPU")
+    fuses_on_cuda = functools.partial(optimizers.can_fuse, device_type="cuda")
+    try:
+        with (
+            patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]),
+            patch.object(optimizers, "can_fuse", fuses_on_cuda),
+            cuda_autocast(computing),
+            # It refuses CPU tensors, and keeps what BatchNorm keeps but for a few statistics.
+            patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm1d.forward),
+            patch.multiple(Tensor, cuda=_stay, to=_to_cpu(Tensor.to)),
+            patch.multiple(nn.Module, cuda=_stay, to=_to_cpu(nn.Module.to)),
+        ):
+            yield
+    finally:
+        library._destroy()
+
+
+def cuda_workspace_bytes(kernel: OpSignature) -> int:
+    """cuDNN's workspace varies with its algorithm; most reorder the operands once."""
+    if kernel.name.startswith("convolution"):
+        return sum(layout.nbytes for layout in kernel.inputs)
+    if kernel.name.startswith("_scaled_dot_product") and kernel.name.endswith("backward"):
+        return 4 * kernel.inputs[1].elements  # the query's gradient is summed in float32
+    if "softmax" in kernel.name and "backward" in kernel.name and "log" not in kernel.name:
+        return kernel.inputs[0].nbytes  # gradient × output
+    return 0
+
+
+def _stay(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return self
+
+
+def _to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
+    def here(value: Any) -> Any:
+        named = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+        return "cpu" if named else value
+
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return move(self, *map(here, args), **{name: here(v) for name, v in kwargs.items()})
+
+    return to
+
+
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """The fused kernel keeps one byte for each element."""
+    return aten.native_dropout(input, p, True)[0] if train and p > 0 else input
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, float("-inf"))
+    fused = query.ndim == 4 and query.dtype != torch.float64 and query.shape[-1] % 4 == 0
+    flash = (
+        query.dtype in HALF_DTYPES and mask is None and query.shape[-1] == value.shape[-1] <= 256
+    )
+    if fused and flash and torch.backends.cuda.flash_sdp_enabled():
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout, causal)[0]
+    if fused and query.shape[1] == key.shape[1] and torch.backends.cuda.mem_efficient_sdp_enabled():
+        bias = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+        return aten._scaled_dot_product_efficient_attention(
+            query, key, value, bias, torch.is_grad_enabled(), dropout, causal
+        )[0]
+    return aten._scaled_dot_product_attention_math(
+        query, key, value, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _recurrent(name: str, sequence: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+    _, layers, _, _, bidirectional, _ = options
+    states = list(state) if name == "lstm" else [state]
+    if torch.is_autocast_enabled("cpu"):
+        sequence, states, weights = cast_tensors(
+            [sequence, states, weights], (torch.float32,), torch.half
+        )
+    shape = (_GATES[name], layers, 1 + bidirectional, len(states))
+    return _CudnnRecurrent.apply(shape, sequence, *states, *weights)
+
+
+class _CudnnRecurrent(torch.autograd.Function):
+    """cuDNN keeps the gates and states of every step in a reserve, and needs as much to work."""
+
+    @staticmethod
+    def forward(ctx: Any, shape: tuple[int, ...], sequence: Tensor, *rest: Tensor) -> Any:
+        gates, layers, directions, count = shape
+        states, steps = rest[:count], sequence.shape[:2]
+        output = sequence.new_empty(*steps, directions * states[0].shape[-1])
+        cells = steps.numel() * directions * states[-1].shape[-1]
+        workspace = sequence.new_empty(cells * (gates + 1))
+        if any(ctx.needs_input_grad):
+            reserve = sequence.new_empty(cells * layers * (gates + 2))
+            ctx.save_for_backward(reserve, output, sequence, *rest)
+        results = (output, *map(torch.empty_like, states))
+        del workspace
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        reserve, _, *inputs = ctx.saved_tensors
+        workspace = torch.empty_like(reserve)
+        wanted = zip(inputs, ctx.needs_input_grad[1:], strict=True)
+        results = [torch.empty_like(each) if needed else None for each, needed in wanted]
+        del workspace
+        return None, *results

@@ -1,0 +1,141 @@
+"""Judges whether a run fits, before any of its tasks starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dlctl.errors import DlctlError, DoesNotFitError, SettingError
+from dlctl.memory.accounting import task_budgets
+from dlctl.memory.client import EstimatorClient
+from dlctl.memory.messages import Estimate, EstimateRequest, StepMode
+from dlctl.memory.report import NO_BUDGET_HINT, MemoryReport
+from dlctl.memory.torch_release import (
+    depends_on_release,
+    other_release_warning,
+    pin_warnings,
+    same_release,
+)
+from dlctl.spec.load.run_file import RunFile
+from dlctl.spec.placement.roles import AnyConfig
+from dlctl.spec.placement.tasks import Placement
+
+OnHost = Callable[[str, dict[str, Any]], dict[str, Any]]
+_ENTRY = "dlctl.memory.analysis.estimator:answer"
+
+
+@dataclass
+class MemoryCheckResult:
+    report: MemoryReport | None
+    """None if the model could be traced nowhere."""
+    warnings: list[str]
+    config: AnyConfig
+    """The run's, with its auto plan and its `example` resolved."""
+
+
+class MemoryCheck:
+    """Made early, so that torch is imported while hosts connect."""
+
+    def __init__(self, run: RunFile, *, require_fit: bool, mode: StepMode = "training") -> None:
+        self._run, self._config, self._mode = run, run.config, mode
+        self._require_fit = require_fit
+        self._local = EstimatorClient(run, mode)
+        self._release_warnings: list[str] = []
+
+    def check_arguments(self) -> None:
+        """Raise a SettingError if a factory has a wrong argument. It needs no host."""
+        self._local.check_arguments()
+
+    def run(
+        self, placement: Placement, on_host: OnHost | None = None, host_torch: str | None = None
+    ) -> MemoryCheckResult:
+        """Trace the run and judge it, which blocks until the trace ends.
+
+        `on_host` calls a function of dlctl's on the first host, inside the project. `host_torch`
+        is the version of that host's torch.
+        """
+        question = EstimateRequest(
+            config=self._config.to_yaml(),
+            mode=self._mode,
+            device=placement.device_type,
+            threads=placement.tasks[0].threads,
+            seats=task_budgets(placement, self._config),
+        )
+        try:
+            estimate = self._estimate(question, on_host, host_torch)
+        except SettingError:
+            raise
+        except DlctlError as error:
+            return self._without_estimate(error)
+        finally:
+            self.close()
+        report = MemoryReport(estimate, question.seats)
+        if report.fits is False:
+            refusal = report.does_not_fit_error()
+            refusal.hints += self._release_warnings
+            raise refusal
+        if self._require_fit and report.hosts_without_budget:
+            hosts = ", ".join(report.hosts_without_budget)
+            raise DoesNotFitError(f"--require-fit: no memory budget for {hosts}", NO_BUDGET_HINT)
+        cache = estimate.plan.cache if estimate.plan else self._config.cache
+        config = self._config.model_copy(update={"example": estimate.example, "cache": cache})
+        return MemoryCheckResult(report, [*report.warnings, *self._release_warnings], config)
+
+    def close(self) -> None:
+        self._local.close()
+
+    def _estimate(
+        self, question: EstimateRequest, on_host: OnHost | None, host_torch: str | None
+    ) -> Estimate:
+        """Trace here, and on the host if that fails or its torch could change the verdict."""
+        try:
+            estimate = self._local.estimate(question)
+        except DlctlError as error:
+            if on_host is None or self._local.closed or isinstance(error, SettingError):
+                raise
+            return _traced_on_host(question, on_host, f"here {error.message}")
+        report = MemoryReport(estimate, question.seats)
+        if on_host is None or host_torch is None:
+            self._release_warnings = pin_warnings(report, self._run)
+            return estimate
+        may_differ = not same_release(estimate.torch_version, host_torch)
+        may_differ &= depends_on_release(report)
+        if not may_differ and not estimate.lacks_eval_data:
+            return estimate
+        self.close()  # the tracing process may hold memory that the host's trace needs
+        try:
+            reason = f"this machine has torch {estimate.torch_version}"
+            if estimate.lacks_eval_data:
+                reason = "data.eval cannot be built here"
+            return _traced_on_host(question, on_host, reason)
+        except DlctlError as error:
+            if _ends_the_run(error):
+                raise
+            if may_differ:
+                warning = other_release_warning(report, f"torch {host_torch}")
+                host = question.seats[0].host
+                self._release_warnings = [f"{warning}; on {host}, {error.message}"]
+            return estimate
+
+    def _without_estimate(self, error: DlctlError) -> MemoryCheckResult:
+        if _ends_the_run(error):
+            raise error
+        if self._require_fit:
+            raise DoesNotFitError(
+                f"--require-fit: memory could not be checked: {error.message}",
+                *error.hints,
+                traceback=error.traceback,
+            )
+        return MemoryCheckResult(None, [f"memory was not checked: {error.message}"], self._config)
+
+
+def _traced_on_host(question: EstimateRequest, on_host: OnHost, reason: str) -> Estimate:
+    estimate = Estimate.model_validate(on_host(_ENTRY, question.model_dump(mode="json")))
+    estimate.assumptions.append(f"traced on {question.seats[0].host}, because {reason}")
+    return estimate
+
+
+def _ends_the_run(error: DlctlError) -> bool:
+    """Say whether this is more than a failed trace, such as a lost host or a signal."""
+    return error.exit_code not in (DlctlError.exit_code, DoesNotFitError.exit_code)

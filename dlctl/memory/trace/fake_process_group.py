@@ -1,0 +1,123 @@
+"""A process group with no peers, so that a model with collectives is traced as one worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dlctl import torch_compat
+
+_BACKEND = "dlctl_trace"
+
+
+@contextlib.contextmanager
+def fake_process_group(workers: int) -> Iterator[None]:
+    """Make this process rank 0 of so many workers, until the block ends."""
+    if dist.is_initialized():
+        yield
+        return
+    _register_backend()
+    dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=0, world_size=workers)
+    try:
+        yield
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+@functools.cache
+def _register_backend() -> None:
+    for alias, name in torch_compat.COLLECTIVE_ALIASES.items():
+        setattr(FakeProcessGroup, alias, getattr(FakeProcessGroup, name))
+    dist.Backend.register_backend(
+        _BACKEND, lambda store, rank, size, timeout: FakeProcessGroup(rank, size), devices=["cpu"]
+    )
+
+
+class FakeProcessGroup(dist.ProcessGroup):
+    """This group answers each collective as if every peer held the same tensors as this process.
+
+    It uses ordinary operators, so the trace sees what is written and which values can be trusted.
+    """
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self._name = ""
+
+    def getBackendName(self) -> str:
+        return _BACKEND
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
+    @torch.no_grad()
+    def allreduce(self, tensors: Any, options: Any = None, *more: Any) -> Any:
+        if options is None or options.reduceOp == dist.ReduceOp.SUM:
+            for tensor in tensors:
+                if tensor.dtype != torch.bool:
+                    tensor.mul_(self.size())
+        return _done(tensors)
+
+    def allgather(self, outputs: Any, inputs: Any, *options: Any) -> Any:
+        for gathered, own in zip(outputs, inputs, strict=True):
+            for output in gathered:
+                _copy(output, own)
+        return _done(outputs)
+
+    def all_gather_single(self, output: Any, own: Any, *options: Any) -> Any:
+        for part in output.detach().view(self.size(), own.numel()).unbind():
+            _copy(part, own)
+        return _done([output])
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any) -> Any:
+        for output, parts in zip(outputs, inputs, strict=True):
+            _copy(output, parts[self.rank()])
+        return self.allreduce(outputs, *options)
+
+    def reduce_scatter_single(self, output: Any, whole: Any, *options: Any) -> Any:
+        return self.reduce_scatter([output], [whole.chunk(self.size())], *options)
+
+    def alltoall(self, outputs: Any, inputs: Any, *options: Any) -> Any:
+        for output in outputs:
+            _copy(output, inputs[self.rank()])
+        return _done(outputs)
+
+    def all_to_all_single(self, output: Any, own: Any, *options: Any) -> Any:
+        _copy(output, own)
+        return _done([output])
+
+    def scatter(self, outputs: Any, inputs: Any, *options: Any) -> Any:
+        for output, parts in zip(outputs, inputs, strict=False):
+            _copy(output, parts[self.rank()])
+        return _done(outputs)
+
+    def gather(self, outputs: Any, inputs: Any, *options: Any) -> Any:
+        return self.allgather(outputs, inputs if outputs else [])
+
+    def broadcast(self, *arguments: Any, **options: Any) -> Any:
+        return _done([])
+
+    reduce = allreduce_coalesced = allreduce  # type: ignore[assignment]
+    barrier = send = recv = broadcast
+
+
+def _copy(output: Tensor, source: Tensor) -> None:
+    """Copy the values, unless the peer's part has another size than this process's."""
+    if output.numel() == source.numel():
+        output.detach().copy_(source.detach().reshape(output.shape))
+
+
+def _done(result: Any) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]

@@ -1,0 +1,150 @@
+"""Finds the layers that a cache setting is about."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from dlctl import torch_compat
+from dlctl.errors import SettingError
+from dlctl.spec.run.activations import CacheMode, CacheSettings
+
+
+@dataclass(frozen=True)
+class CacheUnit:
+    """What one mode acts on: a layer, or a segment of a Sequential's children."""
+
+    name: str
+    module: nn.Module
+    span: range | None = None
+    """For a segment, the positions of its layers in `module`."""
+
+    def layers(self) -> list[tuple[str, nn.Module]]:
+        if self.span is None:
+            return [(self.name, self.module)]
+        return children(self.name.rpartition(".")[0], self.module)[self.span.start : self.span.stop]
+
+
+def children(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """With full names. Unlike named_children, it repeats a layer that is listed twice."""
+    named = torch_compat.child_modules(module).items()
+    return [(f"{name}.{key}" if name else key, child) for key, child in named if child is not None]
+
+
+def is_sequential(module: nn.Module) -> bool:
+    return _class_forward(module) is nn.Sequential.forward
+
+
+def is_container(module: nn.Module) -> bool:
+    """True for a ModuleList and its kin, which are never called."""
+    return _class_forward(module) is nn.Module.forward
+
+
+def _class_forward(module: nn.Module) -> object:
+    return inspect.getattr_static(type(module), "forward")  # TorchScript's raises when read
+
+
+def default_units(model: nn.Module) -> list[CacheUnit]:
+    """The outermost repeated blocks, else the root's children, else the root."""
+    layers = list(_repeated_blocks("", model)) or children("", model) or [("", model)]
+    return [unit for name, layer in layers for unit in _callable_units(name, layer)]
+
+
+def choose_modes(model: nn.Module, settings: CacheSettings) -> list[tuple[CacheUnit, CacheMode]]:
+    """Each unit with its mode, weakest claim first, so that applying them in order is right."""
+    chosen = [
+        (unit, CacheMode(settings.layers[pattern]))
+        for pattern in sorted(settings.layers, key=_specificity)
+        for unit in matching_units(model, pattern)
+    ]
+    if settings.default in ("device", "auto"):
+        return chosen
+    named = {inner for unit, _ in chosen for _, layer in unit.layers() for inner in layer.modules()}
+    rest = [unit for unit in default_units(model) if unit.module not in named]
+    return [(unit, CacheMode(settings.default)) for unit in rest] + chosen
+
+
+def matching_units(model: nn.Module, pattern: str) -> list[CacheUnit]:
+    """`*` stands for one part of a name, and `2-5` for those adjacent layers.
+
+    As the last part, a range of a Sequential's children is one segment.
+    """
+    *leading, last = pattern.split(".")
+    parents = [("", model)]
+    for part in leading:
+        parents = [found for parent in parents for found in _named(*parent, part)]
+    units: list[CacheUnit] = []
+    for name, parent in parents:
+        span = _span(parent, last)
+        if len(span) > 1 and is_sequential(parent):
+            units.append(CacheUnit(f"{name}.{last}" if name else last, parent, span))
+        else:
+            units += [
+                unit for each in _named(name, parent, last) for unit in _callable_units(*each)
+            ]
+    if not units:
+        raise SettingError(("cache", "layers", pattern), "matches no layer", _hint(model, pattern))
+    return units
+
+
+def _named(name: str, parent: nn.Module, part: str) -> list[tuple[str, nn.Module]]:
+    layers = children(name, parent)
+    if span := _span(parent, part):
+        return layers[span.start : span.stop]
+    keyed = [(full.rpartition(".")[2], full, child) for full, child in layers]
+    return [(full, child) for key, full, child in keyed if key == part or fnmatchcase(key, part)]
+
+
+def _span(parent: nn.Module, part: str) -> range:
+    keys = [key for key, _ in children("", parent)]
+    for cut, character in enumerate("" if part in keys else part):
+        if character == "-" and part[:cut] in keys and part[cut + 1 :] in keys:
+            return range(keys.index(part[:cut]), keys.index(part[cut + 1 :]) + 1)
+    return range(0)
+
+
+def _callable_units(name: str, module: nn.Module) -> list[CacheUnit]:
+    if not is_container(module):
+        return [CacheUnit(name, module)]
+    return [unit for child in children(name, module) for unit in _callable_units(*child)]
+
+
+def _repeated_blocks(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    layers = children(name, module)
+    listed = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    kinds = Counter(type(layer) for _, layer in layers)
+    for full, layer in layers:
+        # The two Linear layers of a small head are alike, but they are not the model's blocks.
+        if (
+            listed
+            and kinds[type(layer)] > 1
+            and (torch_compat.child_modules(layer) or len(kinds) == 1)
+        ):
+            yield full, layer
+        else:
+            yield from _repeated_blocks(full, layer)
+
+
+def _specificity(pattern: str) -> tuple[int, ...]:
+    parts = pattern.split(".")
+    literal = [not set(part) & set("*?[") for part in parts]
+    return (len(parts), sum(literal), -pattern.count("-"), len(pattern.replace("*", "")))
+
+
+def _hint(model: nn.Module, pattern: str) -> str:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    if not names:
+        return "the model has no layers; cache.default applies to it as a whole"
+    starred = {".".join("*" if p.isdigit() else p for p in name.split(".")): 0 for name in names}
+    known = list(starred) if "*" in pattern else names
+    deeper = [name for name in known if fnmatchcase(name, f"*.{pattern}")]
+    close = sorted(deeper, key=len)[:3] or difflib.get_close_matches(pattern, known, n=3)
+    if close:
+        return f"did you mean {' or '.join(close)}?"
+    return f"the model has {', '.join(sorted(starred, key=lambda name: name.count('.'))[:8])}"

@@ -1,0 +1,100 @@
+"""Nested values as JSON and tensors, so that they can be sent or stored without pickle."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SERIALIZABLE_TYPES = "tensors, arrays, numbers, text and bytes, in lists, tuples, sets and mappings"
+
+
+class NotSerializableError(TypeError):
+    def __init__(self, value: object) -> None:
+        super().__init__(type(value).__name__)
+
+
+def to_json_tree(value: Any, tensors: list[Tensor]) -> Any:
+    """The value as JSON. Its tensors are added to the list, dense and not copied."""
+
+    def each(items: Any) -> list[Any]:
+        return [to_json_tree(item, tensors) for item in items]
+
+    if isinstance(value, Tensor):
+        return _tensor(value.detach(), tensors)
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind not in "biufc":
+            return to_json_tree(value.tolist(), tensors)
+        copy = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {kind: _tensor(torch.from_numpy(copy), tensors)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, tuple):
+        fields = getattr(value, "_fields", None)
+        return {"named": [list(fields), each(value)]} if fields else {"tuple": each(value)}
+    if isinstance(value, set | frozenset):
+        return {"set": each(value)}
+    if isinstance(value, collections.deque):
+        return {"deque": [each(value), value.maxlen]}
+    if isinstance(value, Mapping):
+        kind = "counter" if isinstance(value, collections.Counter) else "dict"
+        return {kind: [each(pair) for pair in value.items()]}
+    raise NotSerializableError(value)
+
+
+def from_json_tree(form: Any, tensors: Sequence[Tensor]) -> Any:
+    if isinstance(form, list):
+        return [from_json_tree(item, tensors) for item in form]
+    if not isinstance(form, dict):
+        return form
+    [(kind, inner)] = form.items()
+    inner = from_json_tree(inner, tensors)
+    return tensors[inner] if kind == "tensor" else _MAKERS[kind](inner)
+
+
+def _tensor(tensor: Tensor, tensors: list[Tensor]) -> Any:
+    if tensor.is_sparse:
+        tensor = tensor.cpu().coalesce()  # an emergency save may run no kernel
+        parts = [_tensor(part, tensors) for part in (tensor.indices(), tensor.values())]
+        return {"sparse": [*parts, list(tensor.shape)]}
+    if tensor.is_complex():
+        return {"complex": _tensor(torch.view_as_real(tensor.resolve_conj()), tensors)}
+    if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
+        raise NotSerializableError(tensor)
+    tensors.append(tensor)
+    return {"tensor": len(tensors) - 1}
+
+
+@functools.cache
+def _named_tuple(*fields: str) -> Any:
+    return collections.namedtuple("Named", fields)
+
+
+_MAKERS: dict[str, Any] = {
+    "array": Tensor.numpy,
+    "bytes": base64.b64decode,
+    "complex": torch.view_as_complex,
+    "counter": lambda pairs: collections.Counter(dict(pairs)),
+    "deque": lambda parts: collections.deque(*parts),
+    "dict": dict,
+    "float": float,
+    "named": lambda parts: _named_tuple(*parts[0])(*parts[1]),
+    "scalar": lambda tensor: tensor.numpy()[()],
+    "set": set,
+    "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
+    "tuple": tuple,
+}

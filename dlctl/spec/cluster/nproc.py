@@ -1,0 +1,50 @@
+"""`--nproc-per-node`: turns a count for each host into the tasks of a cluster."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainValidator
+
+from dlctl.errors import KeyPath, SettingError
+from dlctl.spec.base import InvalidValue
+from dlctl.spec.cluster.address import Address
+from dlctl.spec.cluster.config import MAX_TASKS, ClusterConfig
+from dlctl.spec.units import pluralize
+
+
+def _processes(value: Any) -> int | str:
+    text = str(value).strip().lower()
+    if text == "gpu":
+        return text
+    if not re.fullmatch("[1-9][0-9]{0,3}", text):
+        raise InvalidValue(f"{value} is not a count of processes", "write gpu, or a number from 1")
+    return int(text)
+
+
+ProcessCount = Annotated[int | Literal["gpu"], PlainValidator(_processes, int | Literal["gpu"])]
+
+
+def with_processes(
+    cluster: ClusterConfig, counts: Mapping[str, int], key: KeyPath
+) -> ClusterConfig:
+    """With so many training tasks on each host, and their ranks host by host. Errors name `key`."""
+    jobs = cluster.training_jobs()
+    listed = Counter(address.host for address in cluster.tasks(*jobs).values())
+    if sum(counts.values()) > MAX_TASKS:
+        raise SettingError(key, f"a job may have {MAX_TASKS:,} tasks at most")
+    job = "worker" if jobs[-1] == "chief" else jobs[-1]
+    own: dict[str, list[str]] = {host: [] for host in listed}
+    users = {address.host: address.user for address in cluster.tasks().values()}
+    for text in cluster.jobs.get(job, {}).values():
+        own[Address.parse(text).host].append(text)
+    for host, count in listed.items():
+        if count > counts[host]:
+            problem = f"gives {host} {pluralize(counts[host], 'task')}, and the cluster {count}"
+            raise SettingError(key, problem, "leave it out, or name each host once")
+        own[host] += [str(Address(host, user=users[host]))] * (counts[host] - count)
+    workers = dict(enumerate(text for each in own.values() for text in each))
+    return cluster.model_copy(update={"jobs": cluster.jobs | ({job: workers} if workers else {})})

@@ -1,0 +1,88 @@
+"""Makes a run's settings from a script's name and the command line."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dlctl.errors import SettingError, SpecError, did_you_mean
+from dlctl.spec.load.overrides import Override
+from dlctl.spec.load.spec_file import CliOverrides, PathLike, SpecFile, as_run_name, build_spec_file
+from dlctl.spec.parse.document import Document
+from dlctl.spec.run.script import ScriptConfig
+
+ScriptFile = SpecFile[ScriptConfig]
+_SET_BY_DLCTL = {"MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "TF_CONFIG"}
+
+
+def script_flag_overrides(
+    nproc_per_node: int | str | None,
+    max_restarts: int | None,
+    outputs: Sequence[PathLike],
+    args: Sequence[object],
+) -> list[Override]:
+    """The settings that torchrun's users know as flags."""
+    flags = [
+        Override(("script", "nproc_per_node"), nproc_per_node, "--nproc-per-node"),
+        Override(("recovery", "max_restarts"), max_restarts, "--max-restarts"),
+        Override(("script", "outputs"), list(map(_relative, outputs)), "--outputs"),
+        Override(("script", "args"), list(map(str, args)), "what follows --"),
+    ]
+    return [flag for flag in flags if flag.value not in (None, [])]
+
+
+def run_file_flag_overrides(flags: Sequence[Override]) -> list[Override]:
+    """The same flags as a run file's settings. Those that only a script takes are refused."""
+    remedies = {
+        "outputs": "a hook writes into context.output_dir",
+        "args": "change its settings with --set",
+    }
+    for flag in (flag for flag in flags if flag.key[1] in remedies):
+        raise SpecError(f"{flag.flag} is for a script, not a run file", remedies[flag.key[1]])
+    return [
+        replace(flag, key=("training", *flag.key[1:])) if flag.key[0] == "script" else flag
+        for flag in flags
+    ]
+
+
+def load_script(name: str, is_module: bool, **changes: Any) -> ScriptFile:
+    """The current folder is its project."""
+    if not is_module:
+        _check_path(name)
+    data = {
+        "name": as_run_name(name if is_module else Path(name).stem),
+        "script": {"module": name} if is_module else {"path": _relative(name)},
+        "recovery": {"max_restarts": 0},  # as under torchrun: the script may not know how to go on
+    }
+    document = Document("the command line", data)
+    return build_spec_file(
+        ScriptConfig, document, Path(), Path.cwd(), CliOverrides(**changes), check_script
+    )
+
+
+def check_script(config: ScriptConfig, project: Path) -> Iterator[SettingError]:
+    for name in _SET_BY_DLCTL & {*config.environment.variables, *config.environment.forward}:
+        problem = f"{name} would have no effect, as each start sets it"
+        yield SettingError(("environment",), problem, "leave it out")
+    if config.script.path and not (project / config.script.path).is_file():
+        yield SettingError(("script", "path"), f"{project} has no {config.script.path}")
+
+
+def _check_path(name: str) -> None:
+    path = Path(name)
+    if not path.is_file():
+        hint = did_you_mean(name, map(str, path.parent.glob("*.py"))) or "check the path"
+        raise SpecError(f"{name} does not exist", hint)
+    if not path.resolve().is_relative_to(Path.cwd()):
+        problem = f"{name} is not below the current folder, which is what hosts get"
+        raise SpecError(problem, "run dlctl from the project's own folder")
+
+
+def _relative(path: PathLike) -> str:
+    """Where it is in the current folder. Any other path is left as it was typed."""
+    whole = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    is_inside = os.path.isabs(path) and whole.is_relative_to(Path.cwd())
+    return os.path.relpath(whole) if is_inside else os.fspath(path)

@@ -1,0 +1,72 @@
+"""The two kinds of run, a run file's and a script's, for code that handles both."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ruamel.yaml import YAMLError
+
+from dlctl.agent.probe import hardware
+from dlctl.errors import SpecError
+from dlctl.spec.cluster.address import LOCALHOST
+from dlctl.spec.load.spec_file import SpecFile
+from dlctl.spec.parse.yaml_io import load_yaml
+from dlctl.spec.placement.roles import (
+    AnyConfig,
+    hosts_on_gpus,
+    min_workers,
+    nproc_per_node,
+    run_hosts,
+)
+from dlctl.spec.placement.script import place_script
+from dlctl.spec.placement.task_counts import expand_tasks
+from dlctl.spec.placement.tasks import Placement, Resources, place_run_file
+from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import ScriptConfig
+
+AnyFile = SpecFile[AnyConfig]
+
+
+def parse_stored_config(text: str) -> AnyConfig:
+    try:
+        data = load_yaml(text)
+        return (ScriptConfig if "script" in data else RunConfig).model_validate(data)
+    except (ValueError, TypeError, YAMLError):
+        hint = "`dlctl train --resume RUN --dry-run` names the line"
+        raise SpecError("the run folder's run.yaml is damaged", hint) from None
+
+
+def place_tasks(config: AnyConfig, probed: Mapping[str, Resources]) -> Placement:
+    return (
+        place_run_file(config, probed)
+        if isinstance(config, RunConfig)
+        else place_script(config, probed)
+    )
+
+
+def resolve_min_workers(config: AnyConfig, probed: Mapping[str, Resources]) -> int:
+    return min_workers(expand_tasks(config, probed))
+
+
+def place_offline(config: AnyConfig) -> Placement:
+    """Judged by what the spec declares, and by this machine for localhost."""
+    counts_gpus = nproc_per_node(config) == "gpu"
+    needs_gpus = isinstance(config, RunConfig) and config.training.device == "cuda"
+    settings, warnings = run_hosts(config), []
+    found = {host: Resources(machine=host) for host in settings}
+    if LOCALHOST in found:
+        variables = config.environment.resolve_variables() | settings[LOCALHOST].variables
+        here = Resources(**hardware.resources(variables))
+        # Tasks may get another torch than this process has, so the host's own probe decides.
+        if here.gpu_error and LOCALHOST in hosts_on_gpus(config):
+            warnings.append(f"{LOCALHOST}: {here.gpu_error[0]}")
+        # Planning for a GPU on a machine without one is allowed; starting there is not.
+        may_get_gpus = here.gpu_error and settings[LOCALHOST].devices
+        is_planned = (counts_gpus or needs_gpus or may_get_gpus) and not here.gpus
+        here = replace(here, gpu_error=(), unusable=here.unusable if here.gpus else {})
+        found[LOCALHOST] = replace(here, gpus=None) if is_planned else here
+    if not counts_gpus:
+        resolve_min_workers(config, found)
+    placement = place_tasks(config, found)
+    return replace(placement, warnings=[*warnings, *placement.warnings])

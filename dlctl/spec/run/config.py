@@ -1,0 +1,124 @@
+"""The run file's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator, model_validator
+
+from dlctl.errors import KeyPath
+from dlctl.spec.base import Count, Index, InvalidValue, Positive, Settings, one_of
+from dlctl.spec.cluster.nproc import ProcessCount
+from dlctl.spec.run.activations import CacheSettings
+from dlctl.spec.run.common import LaunchConfig
+from dlctl.spec.run.data import DataSettings
+from dlctl.spec.run.example import Example
+from dlctl.spec.run.factory import Factory, Function, OptimizerFactory
+from dlctl.spec.run.recovery import BestSettings, CheckpointSettings
+from dlctl.spec.run.scheduler import EarlyStopping, Scheduler
+from dlctl.spec.run.strategy import StrategySettings
+
+DEFAULT_LOSS = "torch.nn:CrossEntropyLoss"
+
+
+def _threads(value: Any) -> int | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    if type(value) is not int or value < 1:
+        raise InvalidValue(f"{value} is not a count of threads", "write auto, or a number from 1")
+    return value
+
+
+class TrainingSettings(Settings):
+    batch_size: Count = 32
+    epochs: Count = 1
+    steps: Count | None = None
+    seed: Annotated[Index, Field(lt=2**63)] = 0
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], one_of("fp32", "bf16", "fp16")] = "fp32"
+    accumulate: Count = 1
+    clip_norm: Positive | None = None
+    compile: bool = False
+    device: Annotated[Literal["auto", "cpu", "cuda"], one_of("auto", "cpu", "cuda")] = "auto"
+    nproc_per_node: ProcessCount | None = None
+    threads: Annotated[int | Literal["auto"], PlainValidator(_threads, int | Literal["auto"])] = (
+        "auto"
+    )
+    eval_every: Count | None = None
+    eval_steps: Count | None = None
+
+
+class RunConfig(LaunchConfig):
+    model: Factory = Field(examples=["model.py:build"])
+    data: DataSettings = Field(default_factory=DataSettings)
+    example: Example | None = None
+    loss: Function | None = None
+    step: Function | None = None
+    metrics: dict[str, Function] = {}
+    predict: Function | None = None
+    optimizer: OptimizerFactory = Field(default_factory=lambda: OptimizerFactory(args={"lr": 1e-3}))
+    scheduler: Scheduler | None = None
+    early_stopping: EarlyStopping | None = None
+    training: TrainingSettings = Field(default_factory=TrainingSettings)
+    cache: CacheSettings = Field(default_factory=CacheSettings)
+    strategy: StrategySettings = Field(default_factory=StrategySettings)
+    hooks: list[Factory] = []
+    stats: bool = False
+    tensorboard: bool = False
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_loss(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("loss") is None and data.get("step") is None:
+            return {**data, "loss": DEFAULT_LOSS}
+        return data
+
+    @model_validator(mode="after")
+    def _every_setting_has_effect(self) -> RunConfig:
+        if self.step and self.loss and self.loss != Function.model_validate(DEFAULT_LOSS):
+            raise InvalidValue(
+                "has no effect, as step replaces it", "remove one of them", at=["loss"]
+            )
+        best, stopping = self.checkpoint.best, self.early_stopping
+        needs_eval_data = {
+            ("metrics",): self.metrics,
+            ("training", "eval_every"): self.training.eval_every,
+            ("training", "eval_steps"): self.training.eval_steps,
+            ("checkpoint", "best"): best and best.metric.startswith("eval_") and not self.hooks,
+            ("early_stopping",): stopping and stopping.metric.startswith("eval_"),
+            ("scheduler", "interval"): getattr(self.scheduler, "interval", None) == "eval",
+        }
+        for key, value in needs_eval_data.items():
+            if value and not self.data.eval:
+                raise InvalidValue("has no effect without data.eval", "set data.eval too", at=key)
+        if self.training.nproc_per_node == "gpu" and self.training.device == "cpu":
+            problem = "is gpu, and training.device is cpu"
+            raise InvalidValue(
+                problem, "give a number of workers", at=["training", "nproc_per_node"]
+            )
+        if "loss" in self.metrics:
+            raise InvalidValue("eval_loss is taken", "choose another name", at=["metrics", "loss"])
+        return self
+
+    @property
+    def best(self) -> BestSettings | None:
+        """This says which weights are kept as the best. Early stopping keeps them too."""
+        return self.checkpoint.best or self.early_stopping
+
+    def factories(self) -> Iterator[tuple[KeyPath, Factory]]:
+        """Every reference to user code, with its key."""
+        named: dict[KeyPath, object] = {
+            ("model",): self.model,
+            ("data", "train"): self.data.train,
+            ("data", "eval"): self.data.eval,
+            ("data", "collate"): self.data.collate,
+            ("loss",): self.loss,
+            ("step",): self.step,
+            ("predict",): self.predict,
+            ("optimizer",): self.optimizer,
+            ("scheduler",): self.scheduler,
+            **{("metrics", name): metric for name, metric in self.metrics.items()},
+            **{("hooks", position): hook for position, hook in enumerate(self.hooks)},
+        }
+        return ((key, factory) for key, factory in named.items() if isinstance(factory, Factory))

@@ -1,0 +1,63 @@
+"""When a run saves its state, and how it goes on after a fault."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainSerializer, PlainValidator
+
+from dlctl.spec.base import Count, Index, InvalidValue, Settings, one_of
+from dlctl.spec.units import parse_duration
+
+
+def _written(value: Any) -> Any:
+    return f"{value:f}".rstrip("0").rstrip(".") + "s" if isinstance(value, float) else value
+
+
+def _auto_or_duration(value: Any) -> str | float:
+    return "auto" if str(value).strip().lower() == "auto" else parse_duration(value)
+
+
+def _every(value: Any) -> str | float | int:
+    text = str(value).strip().lower().removesuffix("steps").strip()
+    if text.isascii() and text.isdigit() and int(text):
+        return int(text)
+    if text == "auto" or text[-1:].isalpha():
+        return _auto_or_duration(text)
+    raise InvalidValue(
+        f"{value} is not how often", "write auto, a duration like 10m, or a count of steps"
+    )
+
+
+Seconds = Annotated[float, PlainValidator(parse_duration, float | str), PlainSerializer(_written)]
+
+
+class BestSettings(Settings):
+    metric: str = Field(examples=["eval_loss"])
+    mode: Annotated[Literal["min", "max"], one_of("min", "max")] = Field(examples=["min (or max)"])
+
+    def is_better(self, value: float, other: float | None) -> bool:
+        return other is None or (value < other if self.mode == "min" else value > other)
+
+
+class CheckpointSettings(Settings):
+    every: Annotated[
+        Literal["auto"] | float | int, PlainValidator(_every, int | str), PlainSerializer(_written)
+    ] = "auto"
+    """A float is seconds, and an int is steps."""
+    keep: Count = 3
+    best: BestSettings | None = None
+    fetch: Annotated[Literal["latest", "final"], one_of("latest", "final")] = "latest"
+
+
+class RecoverySettings(Settings):
+    max_restarts: Index = 3
+    min_workers: Count | None = None
+    host_timeout: Annotated[Seconds, Field(ge=1)] = 5.0
+    hang_timeout: Annotated[
+        Literal["auto"] | float,
+        PlainValidator(_auto_or_duration, float | str),
+        PlainSerializer(_written),
+    ] = "auto"
+    launcher_timeout: Annotated[Seconds, Field(ge=1)] = 600.0
+    return_timeout: Seconds = 300.0

@@ -1,0 +1,68 @@
+"""The settings of a run that starts the user's own script on each task, as torchrun does."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated
+
+from pydantic import AfterValidator, model_validator
+
+from dlctl.spec.base import InvalidValue, Settings
+from dlctl.spec.cluster.nproc import ProcessCount
+from dlctl.spec.run.common import LaunchConfig
+
+
+def _in_the_project(path: str) -> str:
+    name = os.path.normpath(path)
+    if "\0" in name or os.path.isabs(name) or name.split("/")[0] in (".", ".."):
+        hint = "name a file or folder below the current folder, which is where the script runs"
+        raise InvalidValue(f"{path} is not inside the project", hint)
+    return name
+
+
+def _module(name: str) -> str:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InvalidValue(f"{name} is not a module's name", "write it like package.train")
+    return name
+
+
+ProjectPath = Annotated[str, AfterValidator(_in_the_project)]
+
+
+class ScriptSettings(Settings):
+    path: ProjectPath | None = None
+    module: Annotated[str, AfterValidator(_module)] | None = None
+    args: list[str] = []
+    nproc_per_node: ProcessCount | None = None
+    outputs: list[ProjectPath] = []
+    all_jobs: bool = False
+    """Jobs beside the workers are started too, for a script that reads TF_CONFIG."""
+
+    @model_validator(mode="after")
+    def _one_program(self) -> ScriptSettings:
+        if (self.path is None) == (self.module is None):
+            raise InvalidValue("needs a path or a module, and not both")
+        return self
+
+    @property
+    def title(self) -> str:
+        return self.path or self.module or ""
+
+    @property
+    def command(self) -> list[str]:
+        """What follows `python`."""
+        if self.module:
+            return ["-m", self.module, *self.args]
+        return [f"./{self.path}" if self.title.startswith("-") else self.title, *self.args]
+
+
+class ScriptConfig(LaunchConfig):
+    script: ScriptSettings
+
+    @model_validator(mode="after")
+    def _every_setting_has_effect(self) -> ScriptConfig:
+        if self.recovery.hang_timeout != "auto":
+            hint = "give init_process_group a timeout"
+            problem = "has no effect, as a script's steps cannot be seen"
+            raise InvalidValue(problem, hint, at=["recovery", "hang_timeout"])
+        return self

@@ -1,0 +1,20 @@
+"""Decides when a metric has stopped improving."""
+
+from __future__ import annotations
+
+import math
+
+from dlctl.spec.run.scheduler import EarlyStopping
+from dlctl.training.progress import Progress
+
+
+def is_out_of_patience(settings: EarlyStopping, value: float, progress: Progress) -> bool:
+    """Count one evaluation in `progress`, and say whether the run should stop."""
+    metric, best = progress.best_score or (None, None)
+    if math.isfinite(value) and settings.is_better(
+        value, best if metric == settings.metric else None
+    ):
+        progress.best_score, progress.evaluations_since_best = [settings.metric, value], 0
+    else:
+        progress.evaluations_since_best += 1
+    return progress.evaluations_since_best >= settings.patience
