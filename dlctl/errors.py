@@ -5,7 +5,10 @@ from __future__ import annotations
 import difflib
 import signal
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from dlctl.protocol.events import ErrorRecord
 
 KeyPath = tuple[str | int, ...]
 
@@ -36,7 +39,7 @@ class DlctlError(Exception):
         own = "\n  ".join([self.message, *self.hints])
         return "\n".join([own, *map(str, self.others)])
 
-    def to_record(self) -> dict[str, Any]:
+    def to_record(self) -> ErrorRecord:
         """The error as JSON, to cross a process boundary or stand in events.jsonl."""
         return {
             "kind": next(k.__name__ for k in type(self).__mro__ if k.__module__ == __name__),
@@ -91,7 +94,7 @@ class SettingError(SpecError):
         self.key: KeyPath = tuple(key)
         self.problem = problem
 
-    def to_record(self) -> dict[str, Any]:
+    def to_record(self) -> ErrorRecord:
         return {**super().to_record(), "key": list(self.key), "problem": self.problem}
 
 
@@ -141,7 +144,7 @@ _KINDS = {
 }
 
 
-def error_from_record(record: dict[str, Any]) -> DlctlError:
+def error_from_record(record: ErrorRecord | dict[str, Any]) -> DlctlError:
     error: DlctlError
     if "key" in record:
         error = SettingError(record["key"], record["problem"], *record["hints"])

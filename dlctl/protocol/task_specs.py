@@ -1,0 +1,146 @@
+"""Task specs: what the launcher tells a task to do when it starts the task.
+
+A spec travels as JSON, through the agent, to the task's entry point. Its keys are frozen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypedDict, final
+
+from .events import GenerationMember, Role
+
+
+class ClusterDump(TypedDict):
+    """The address of every task, by job name and task index."""
+
+    jobs: dict[str, dict[int, str]]
+
+
+class ServerDefDump(TypedDict):
+    """The fields of the `ServerDef` that a task starts its server from."""
+
+    cluster: ClusterDump
+    job_name: str
+    task_index: int
+
+
+class TaskMemoryEntry(TypedDict, total=False):
+    """The keys that the launcher and a task read from the task's entry in the memory report."""
+
+    required_bytes: int
+    pools_memory: bool
+    """Whether the estimate assumes that malloc keeps freed memory. Older reports lack this."""
+
+
+class ResumeSpec(TypedDict):
+    """The checkpoint that a generation resumes from, and how each task gets its parts."""
+
+    name: str
+    resumed: bool
+    """True after `--resume`, and false after a restart that a fault caused."""
+    parts: dict[str, str]
+    """For each part to load, the name of the checkpoint folder that holds it."""
+    shards: list[str]
+    """The parts that hold the model and the optimizer state."""
+    own: dict[str, str]
+    """For each worker, the part that holds its per-rank state."""
+    transfers: list[list[str]]
+    """The copies to make before loading, each as [sender, receiver, checkpoint, part]."""
+
+
+class TrainingTaskSpec(TypedDict):
+    """The spec of a worker, a parameter server or an evaluator that a run file describes."""
+
+    task: str
+    generation: int
+    config: str
+    """The resolved run file, as YAML."""
+    members: list[GenerationMember]
+    server_def: ServerDefDump
+    key_prefix: str
+    """A random prefix for the keys in this generation's rendezvous store."""
+    device: str
+    threads: int
+    memory: TaskMemoryEntry | None
+    origin: ResumeSpec | None
+    """The checkpoint to resume from, or None to train from the start."""
+    best: float | None
+    """The score of the best weights that the run folder already has."""
+
+
+class ScriptTaskSpec(TypedDict):
+    """The spec of the wrapper that runs one rank of a user's script."""
+
+    command: list[str]
+    """The arguments for the Python interpreter."""
+    name: str
+    """The script's name, for messages."""
+    role: Role
+    address: str
+    """The address at which other hosts reach this host."""
+    gpus: list[int] | None
+    """The indexes of the GPUs that the script may see, or None to leave that unchanged."""
+    defaults: dict[str, str]
+    """Environment variables that apply only if the user has not set them."""
+    neighbour: tuple[str, int] | None
+    """The address and port of the next host, which this task probes to detect a partition."""
+    token: str
+    """The secret that those probes carry."""
+
+
+class RemoteCallSpec(TypedDict):
+    """The spec of a task that calls one of dlctl's functions and sends back the result."""
+
+    entry: str
+    """The function, as `module:function`."""
+    request: Mapping[str, object]
+    """The function's only argument."""
+    project: str | None
+    """The folder to run in, or None for the shipped project."""
+
+
+class ExportRequest(TypedDict):
+    """The request of the remote call that writes a data set out as shards."""
+
+    config: str
+    workers: int
+    folder: str
+
+
+@final
+class RunFileModelSource(TypedDict):
+    """Tells a replica to build its model from a run file, given as YAML."""
+
+    config: str
+
+
+@final
+class CallerModelSource(TypedDict):
+    """Tells a replica to build its model with the pickled functions of a Python caller."""
+
+    folder: str
+    """The caller's working directory."""
+    path: list[str]
+    """The caller's `sys.path`."""
+
+
+ModelSource = RunFileModelSource | CallerModelSource
+
+
+class ReplicaTaskSpec(TypedDict):
+    """The spec of a task that serves one replica of a model."""
+
+    recipe: ModelSource
+    files: dict[str, str]
+    """The path of each weights file, relative to the agent's folder."""
+    origin: str
+    """Where the weights came from, for messages."""
+    socket: str
+    """The name of the Unix socket to listen on."""
+    device: str
+    threads: int
+    batch_limit: int
+
+
+TaskSpec = TrainingTaskSpec | ScriptTaskSpec | RemoteCallSpec | ReplicaTaskSpec
