@@ -1,1 +1,5 @@
-"""The host side. Standard library and relative imports only: it is sent as source."""
+"""The agent: the process on each host that carries out the launcher's calls and runs the tasks.
+
+The launcher sends this package and `protocol` to a host as source, so both may import only each
+other and the standard library.
+"""

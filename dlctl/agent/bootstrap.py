@@ -1,31 +1,47 @@
-# Run by `python -c`, in whatever Python the host has, so it must parse in very old ones too.
-# It reads the agent's sources from stdin, and runs them without touching the disk.
+"""The first code to run on a host. It loads the agent's source from stdin, and starts the relay.
+
+`python -c` runs this file in whatever Python the host has, so it must parse in very old versions
+too. Its arguments are a marker to print and the oldest Python version that will do. The source is
+imported from memory, and never touches the disk.
+"""
+
 import os
 import sys
 
+marker, oldest_python = sys.argv[1:3]
 sys.path[:] = [folder for folder in sys.path if folder]
-if sys.version_info[:2] < tuple(map(int, sys.argv[2].split("."))):
-    sys.exit(os.write(1, (sys.argv[1] + " old " + sys.version.split()[0] + "\n").encode()) and 1)
+if sys.version_info[:2] < tuple(map(int, oldest_python.split("."))):
+    os.write(1, (marker + " old " + sys.version.split()[0] + "\n").encode())
+    sys.exit(1)
 
 import importlib.util
 import json
 import zlib
 
 
-class Sources(dict):
+class MemoryImporter:
+    """Imports modules from `sources`, in which a package's name ends in `.__init__`."""
+
+    def __init__(self, sources):
+        self.sources = sources
+
     def find_spec(self, name, path=None, target=None):
-        if name not in self:
+        is_package = name + ".__init__" in self.sources
+        if not is_package and name not in self.sources:
             return None
-        return importlib.util.spec_from_loader(name, self, is_package="." not in name)
+        return importlib.util.spec_from_loader(name, self, is_package=is_package)
 
     def create_module(self, spec):
         return None
 
     def exec_module(self, module):
-        exec(compile(self[module.__name__], module.__name__, "exec"), vars(module))
+        name = module.__name__
+        source = self.sources[name if name in self.sources else name + ".__init__"]
+        exec(compile(source, name, "exec"), vars(module))
 
 
-os.write(1, (sys.argv[1] + " ready\n").encode())
-parcel = json.loads(zlib.decompress(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
-sys.meta_path.insert(0, Sources(parcel.pop("sources")))
-importlib.import_module("dlctl_agent.relay").main(**parcel)
+os.write(1, (marker + " ready\n").encode())
+stdin = sys.stdin.buffer
+size, relay_arguments = json.loads(stdin.readline())
+sys.meta_path.insert(0, MemoryImporter(json.loads(zlib.decompress(stdin.read(size)))))
+importlib.import_module("dlctl.agent.relay").main(**relay_arguments)

@@ -12,7 +12,7 @@ import sysconfig
 import zlib
 from pathlib import Path
 
-from dlctl import agent
+import dlctl
 from dlctl.backends.connector import Connector, is_this_machine
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
@@ -27,7 +27,7 @@ PYTHON_HINT = "name another with `python: PATH` under the cluster spec's default
 # All that the login shell sees, whichever it is. The rest goes to sh by stdin, unseen by ps.
 _COMMAND = "exec /bin/sh"
 _RUN_FIRST_STAGE = 'import os; exec(os.environ.pop("DLCTL_FIRST_STAGE"))'
-_AGENT = Path(agent.__file__).parent
+_PACKAGE = Path(dlctl.__file__).parent
 
 
 class AgentGoneError(HostError):
@@ -68,7 +68,7 @@ def start_script(python: str, marker: str) -> str:
         "setting": python,
         "own": sys.executable,
         "own_libraries": sysconfig.get_path("purelib"),
-        "DLCTL_FIRST_STAGE": (_AGENT / "first_stage.py").read_text(),
+        "DLCTL_FIRST_STAGE": (_PACKAGE / "agent/bootstrap.py").read_text(),
     }
     # One compound command, so that sh has read it all before Python takes over stdin.
     return "\n".join(
@@ -95,8 +95,8 @@ def _attach(stream: Stream, host: str, python: str, order: JsonObject) -> None:
         if word == "old":
             problem = f"its Python is {version}, and dlctl needs {OLDEST_PYTHON} or newer"
             raise HostError(f"{host}: {problem}", PYTHON_HINT, host=host)
-        parcel = zlib.compress(json.dumps(order | {"sources": _agent_sources()}).encode())
-        stream.send(b"%d\n%s" % (len(parcel), parcel))
+        sources = _compressed_sources()
+        stream.send(json.dumps([len(sources), order]).encode() + b"\n" + sources)
         answer, _ = read_frame(stream.receive)
     except (EOFError, OSError) as error:
         raise HostError(
@@ -130,8 +130,11 @@ def _after_marker(stream: Stream, marker: str) -> str:
 
 
 @functools.cache
-def _agent_sources() -> dict[str, str]:
-    return {
-        f"dlctl_agent.{path.stem}".removesuffix(".__init__"): path.read_text(encoding="utf-8")
-        for path in _AGENT.glob("*.py")
-    }
+def _compressed_sources() -> bytes:
+    """Return the source of the `agent` and `protocol` packages, for agent/bootstrap.py."""
+    sources = {"dlctl.__init__": ""}  # the real one imports the rest of dlctl
+    for package in ("agent", "protocol"):
+        for path in (_PACKAGE / package).rglob("*.py"):
+            module = ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts)
+            sources[module] = path.read_text(encoding="utf-8")
+    return zlib.compress(json.dumps(sources).encode())

@@ -1,0 +1,1 @@
+"""Finds out what hardware and packages a host has, without importing torch."""

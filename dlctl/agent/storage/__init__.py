@@ -1,0 +1,1 @@
+"""What an agent keeps on disk: shipped files, Python environments and scripts' outputs."""

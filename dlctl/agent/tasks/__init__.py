@@ -1,0 +1,1 @@
+"""Forks the tasks on a host, monitors them, and kills them."""
