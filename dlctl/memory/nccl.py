@@ -1,4 +1,4 @@
-"""The GPU memory that NCCL allocates outside torch's allocator. It is estimated, not measured."""
+"""Estimates the GPU memory that NCCL allocates outside torch's allocator, from its defaults."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ _KIB, _MIB = 1 << 10, 1 << 20
 _PAGE_BYTES = 2 * _MIB
 # The default buffers of the protocols Simple, LL128 and LL, from NCCL's src/init.cc.
 _PROTOCOL_BYTES = 4 * _MIB + 4800 * _KIB + 512 * _KIB
-# The receiver holds those buffers in whole pages, and the sender holds one page.
+# The receiver holds those buffers rounded up to pages, and the sender holds one page.
 _CONNECTION_BYTES = -(-_PROTOCOL_BYTES // _PAGE_BYTES) * _PAGE_BYTES + _PAGE_BYTES
 # A GPU connects to its neighbours in the ring and the tree, however many workers there are.
 _MOST_PEERS = 3
-# NCCL opens more channels for faster links. GPUs in one machine are taken to have NVSwitch.
+# NCCL opens more channels for faster links. GPUs in one machine are assumed to have NVSwitch.
 _NVSWITCH_CHANNELS, _NETWORK_CHANNELS = 24, 2
 
 

@@ -1,128 +1,148 @@
-"""The tensors that a task holds because of its role and the strategy. No torch."""
+"""The memory that a task holds because of its role and the run's strategy.
+
+What a strategy adds to a worker is in its `StrategyTraits`. This module adds what ps tasks, the
+evaluator's snapshots and NCCL take. It imports no torch.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from dlctl.memory.nccl import nccl_buffer_bytes
 from dlctl.spec.placement.roles import Role, assign_to_shards
 from dlctl.spec.placement.tasks import PlacedTask, Placement
-from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, StrategySettings
+from dlctl.spec.run.strategy import StrategySettings, WorkerSizes
 
-if TYPE_CHECKING:
-    from dlctl.memory.accounting import WorkerFootprint
+
+class Footprint(Protocol):
+    """The fields of a traced worker's footprint that this module reads."""
+
+    @property
+    def device(self) -> str: ...
+    @property
+    def training(self) -> bool: ...
+    @property
+    def peak_bytes(self) -> int: ...
+    @property
+    def untouched_bytes(self) -> int: ...
+    @property
+    def parameter_bytes(self) -> int: ...
+    @property
+    def gradient_bytes(self) -> int: ...
+    @property
+    def state_bytes(self) -> int: ...
+    @property
+    def tensor_bytes(self) -> tuple[int, ...]: ...
 
 
 @dataclass(frozen=True)
 class TaskRole:
+    """A task's role in its cluster, with the facts about the cluster that affect its memory."""
+
     role: Role = "worker"
     workers: int = 1
-    kind: str = ALL_REDUCE
-    compressed: bool = False
-    has_outer: bool = False
-    averages_state: bool = False
+    strategy: StrategySettings = field(default_factory=StrategySettings)
     shards: int = 0
+    """The number of ps tasks."""
     shard: int = 0
-    sends_snapshots: bool = False
+    """For a ps task, its index among the ps tasks."""
     shares_machine: bool = False
-    """Some machine has several workers, which makes NCCL open more channels for them all."""
+    """Whether some machine has several workers, which makes NCCL open more channels on all."""
     has_evaluator: bool = False
     is_first: bool = True
-    """It is rank 0 of its role."""
+    """Whether the task is rank 0 of its role."""
 
     @classmethod
     def for_each_task(
         cls, placement: Placement, strategy: StrategySettings
     ) -> dict[PlacedTask, TaskRole]:
-        holders = [task for task in placement.tasks if task.role == "ps"]
+        ps_tasks = [task for task in placement.tasks if task.role == "ps"]
         has_evaluator = any(task.role == "evaluator" for task in placement.tasks)
         workers = len(placement.workers)
         machines = {placement.hosts[task.host].machine for task in placement.workers}
         return {
             task: cls(
-                task.role,
-                workers,
-                strategy.kind,
-                strategy.compression == "bf16",
-                strategy.outer is not None,
-                strategy.optimizer_state == "average",
-                len(holders),
-                holders.index(task) if task.role == "ps" else 0,
-                has_evaluator and task.rank == 0,
-                len(machines) < workers,
-                has_evaluator,
-                task.rank == 0,
+                role=task.role,
+                workers=workers,
+                strategy=strategy,
+                shards=len(ps_tasks),
+                shard=ps_tasks.index(task) if task.role == "ps" else 0,
+                shares_machine=len(machines) < workers,
+                has_evaluator=has_evaluator,
+                is_first=task.rank == 0,
             )
             for task in placement.tasks
         }
 
 
-def on_device(needs: WorkerFootprint, duty: TaskRole) -> dict[str, int]:
-    step = {"tensors": needs.peak_bytes - needs.untouched_bytes}
-    gradients, weights = needs.gradient_bytes, needs.parameter_bytes
-    halved = gradients // 2 * duty.compressed
-    if not needs.training:
+def on_device(footprint: Footprint, task: TaskRole) -> dict[str, int]:
+    """Return what the task holds on its device at the peak of a step, by purpose."""
+    step = {"tensors": _step_bytes(footprint)}
+    if not footprint.training:
         return step
-    if duty.role == "ps":
-        return _holding(needs, duty)
-    if duty.kind == ALL_REDUCE:
-        return step | {"gradient_buckets": gradients + halved if duty.workers > 1 else 0}
-    if duty.kind != AVERAGING:
-        # A gradient leaves as one message for each ps task, once the activations are gone.
-        sending = weights + gradients + _message_bytes(needs, duty) * (needs.device == "cpu")
-        return step | {"messages": max(0, sending - step["tensors"])}
-    flat = gradients + (needs.state_bytes if duty.averages_state else halved)
-    averaging = weights + needs.state_bytes + flat * (duty.workers > 1 or duty.has_outer)
-    return step | {
-        "averaging_copies": gradients + max(0, averaging - step["tensors"]),
-        "outer_momentum": gradients * duty.has_outer,
-    }
+    if task.role == "ps":
+        return _ps_task_memory(footprint, task)
+    return step | task.strategy.traits.step_memory(_worker_sizes(footprint, task))
 
 
-def between_steps(needs: WorkerFootprint, duty: TaskRole) -> dict[str, int]:
+def between_steps(footprint: Footprint, task: TaskRole) -> dict[str, int]:
     """Return what a worker's strategy keeps on the device while no step runs."""
-    gradients = needs.gradient_bytes
-    if duty.kind == AVERAGING:
-        return {"averaging_copies": gradients, "outer_momentum": gradients * duty.has_outer}
-    return {"gradient_buckets": gradients * (duty.kind == ALL_REDUCE and duty.workers > 1)}
+    return task.strategy.traits.idle_memory(_worker_sizes(footprint, task))
 
 
-def nccl_bytes(needs: WorkerFootprint, duty: TaskRole) -> int:
+def nccl_bytes(footprint: Footprint, task: TaskRole) -> int:
     """Return the size of NCCL's buffers, for the strategies whose workers run collectives."""
-    uses_nccl = needs.training and duty.role == "worker" and duty.kind in (ALL_REDUCE, AVERAGING)
-    return nccl_buffer_bytes(duty.workers, duty.shares_machine) if uses_nccl else 0
+    uses_nccl = footprint.training and task.role == "worker" and task.strategy.traits.uses_nccl
+    return nccl_buffer_bytes(task.workers, task.shares_machine) if uses_nccl else 0
 
 
-def in_ram(needs: WorkerFootprint, duty: TaskRole) -> dict[str, int]:
-    if not needs.training:
+def in_ram(footprint: Footprint, task: TaskRole) -> dict[str, int]:
+    """Return what the task holds in host RAM for messages to the evaluator and the ps tasks."""
+    if not footprint.training:
         return {}
-    # One snapshot is on its way while the next waits.
-    snapshots = 2 * duty.sends_snapshots + (duty.role == "evaluator")
-    parts = {"snapshots": snapshots * needs.parameter_bytes}
-    if duty.role == "worker" and duty.shards and needs.device != "cpu":
-        parts["messages"] = _message_bytes(needs, duty)
+    # The first worker has one snapshot in transit and the next one waiting. The evaluator has one.
+    snapshots = 2 * (task.has_evaluator and task.is_first) + (task.role == "evaluator")
+    parts = {"snapshots": snapshots * footprint.parameter_bytes}
+    if task.role == "worker" and task.shards and footprint.device != "cpu":
+        parts["messages"] = _message_bytes(footprint, task)
     return parts
 
 
-def _holding(needs: WorkerFootprint, duty: TaskRole) -> dict[str, int]:
-    own = _shards(needs, duty)[duty.shard]
-    share = sum(own) / sum(needs.tensor_bytes)
+def _step_bytes(footprint: Footprint) -> int:
+    return footprint.peak_bytes - footprint.untouched_bytes
+
+
+def _worker_sizes(footprint: Footprint, task: TaskRole) -> WorkerSizes:
+    builds_messages_on_device = task.shards and footprint.device == "cpu"
+    return WorkerSizes(
+        workers=task.workers,
+        step_bytes=_step_bytes(footprint),
+        parameter_bytes=footprint.parameter_bytes,
+        gradient_bytes=footprint.gradient_bytes,
+        optimizer_state_bytes=footprint.state_bytes,
+        message_bytes=_message_bytes(footprint, task) if builds_messages_on_device else 0,
+    )
+
+
+def _ps_task_memory(footprint: Footprint, task: TaskRole) -> dict[str, int]:
+    tensors = _tensor_bytes_by_shard(footprint, task)[task.shard]
+    share = sum(tensors) / sum(footprint.tensor_bytes)
     parts = {
-        "tensors": int(share * (needs.parameter_bytes + needs.state_bytes)),
-        # Each worker has a gradient waiting, or new weights on their way.
-        "messages": int(share * needs.gradient_bytes * (duty.workers + 1)),
-        "update": 2 * max(own, default=0),
+        "tensors": int(share * (footprint.parameter_bytes + footprint.state_bytes)),
+        # Each worker has a gradient waiting here, or new weights in transit to it.
+        "messages": int(share * footprint.gradient_bytes * (task.workers + 1)),
+        "update": 2 * max(tensors, default=0),
     }
-    # The optimizer's factory needs the whole model, until the shard's first values have come.
-    building = needs.parameter_bytes + sum(own)
+    # The optimizer's factory needs the full model, which stays until the shard's values arrive.
+    building = footprint.parameter_bytes + sum(tensors)
     return parts | {"model_being_built": max(0, building - sum(parts.values()))}
 
 
-def _message_bytes(needs: WorkerFootprint, duty: TaskRole) -> int:
-    return min(max(map(sum, _shards(needs, duty))), needs.gradient_bytes)
+def _message_bytes(footprint: Footprint, task: TaskRole) -> int:
+    return min(max(map(sum, _tensor_bytes_by_shard(footprint, task))), footprint.gradient_bytes)
 
 
-def _shards(needs: WorkerFootprint, duty: TaskRole) -> list[list[int]]:
-    sizes = dict(enumerate(needs.tensor_bytes))
-    return [[sizes[each] for each in own] for own in assign_to_shards(sizes, duty.shards)]
+def _tensor_bytes_by_shard(footprint: Footprint, task: TaskRole) -> list[list[int]]:
+    sizes = dict(enumerate(footprint.tensor_bytes))
+    return [[sizes[index] for index in shard] for shard in assign_to_shards(sizes, task.shards)]

@@ -62,11 +62,12 @@ class TrainingEngine:
         model: nn.Module,
         device: torch.device,
         read: Callable[[Any], float] | None = None,
+        kernel_device: str | None = None,
     ) -> None:
         self.model = model
         self.device = device
         self.step_function = StepFunction(config, device)
-        self.optimizer = build_optimizer(config, model)
+        self.optimizer = build_optimizer(config, model, kernel_device)
         set_training(self.optimizer, True)
         self.scaler = torch.amp.GradScaler(device.type, enabled=config.training.precision == "fp16")
         self._read = read

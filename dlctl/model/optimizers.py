@@ -1,4 +1,4 @@
-"""Builds the run file's optimizer, and keeps to what unusual optimizers expect."""
+"""Builds the run file's optimizer, and meets the needs of fused and schedule-free optimizers."""
 
 from __future__ import annotations
 
@@ -12,20 +12,28 @@ from dlctl.errors import SettingError
 from dlctl.model.factories import build, parameter_names, resolve
 from dlctl.spec.placement.roles import has_several_workers
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.strategy import AVERAGING, PARAMETER_SERVER
 
 _KEY = ("optimizer",)
 
 
-def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(
+    config: RunConfig, model: nn.Module, kernel_device: str | None = None
+) -> torch.optim.Optimizer:
+    """Build the optimizer over the model's trainable parameters.
+
+    `kernel_device` is the device type to choose a fused kernel for, if it is not that of the
+    parameters. The memory trace passes it, because it traces a GPU's step on a CPU.
+    """
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         hint = "at least one needs requires_grad=True"
         raise SettingError(("model",), "the model has no parameters to train", hint)
     factory = resolve(config.optimizer, _KEY)
     wants_model = parameter_names(factory)[:1] == ["model"]
-    faster = {"fused": True} if can_fuse(factory, config, trainable) else {}
-    optimizer = build(config.optimizer, _KEY, model if wants_model else trainable, **faster)
+    fused = (
+        {"fused": True} if can_fuse(factory, config, trainable, device_type=kernel_device) else {}
+    )
+    optimizer = build(config.optimizer, _KEY, model if wants_model else trainable, **fused)
     if not hasattr(optimizer, "param_groups"):
         problem = f"{config.optimizer.factory} returned {type(optimizer).__name__}"
         raise SettingError(
@@ -36,43 +44,40 @@ def build_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimize
 
 
 def has_train_eval_modes(optimizer: torch.optim.Optimizer) -> bool:
-    """Say whether it has `train()` and `eval()`, as schedule-free optimizers do."""
+    """Return whether the optimizer has `train()` and `eval()`, as schedule-free optimizers do."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 def set_training(optimizer: Any, training: bool) -> None:
+    """Call the optimizer's `train()` or `eval()`, if it has them."""
     if has_train_eval_modes(optimizer):
         optimizer.train() if training else optimizer.eval()
 
 
 def _refuse_unsupported(optimizer: torch.optim.Optimizer, config: RunConfig) -> None:
-    name, strategy = type(optimizer).__name__, config.strategy
-    own_loop = "choose another optimizer, or run your own loop with `dlctl train script.py`"
+    name = type(optimizer).__name__
+    hint = "choose another optimizer, or run your own loop with `dlctl train script.py`"
     closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if (closure and closure.default is closure.empty) or hasattr(optimizer, "second_step"):  # SAM
-        raise SettingError(
-            _KEY, f"{name}.step needs a closure, which dlctl does not give", own_loop
-        )
+    # Sharpness-aware minimization (SAM) needs a closure too, and is known by its `second_step`.
+    if (closure and closure.default is closure.empty) or hasattr(optimizer, "second_step"):
+        raise SettingError(_KEY, f"{name}.step needs a closure, which dlctl does not give", hint)
     if hasattr(optimizer, "fused_backward"):
         problem = f"{name} updates in its own fused_backward, before gradients can be combined"
-        raise SettingError(_KEY, problem, own_loop)
+        raise SettingError(_KEY, problem, hint)
     if not has_train_eval_modes(optimizer):
         return
     problem = f"{name} has train() and eval(), which need the same optimizer state on all workers"
-    if strategy.kind == PARAMETER_SERVER:
-        raise SettingError(_KEY, problem, "use all-reduce or parameter averaging")
-    is_shared = strategy.optimizer_state == "average" or not has_several_workers(config)
-    if strategy.kind == AVERAGING and not is_shared:
-        raise SettingError(_KEY, problem, "set strategy.optimizer_state: average")
+    if remedy := config.strategy.traits.optimizer_sharing_hint(has_several_workers(config)):
+        raise SettingError(_KEY, problem, remedy)
 
 
 def can_fuse(
     factory: Any, config: RunConfig, parameters: list[nn.Parameter], device_type: str | None = None
 ) -> bool:
-    """Say whether to use torch's fused Adam, which is faster and makes no temporary copies.
+    """Return whether to use torch's fused Adam, which is faster and makes no temporary copies.
 
-    Fusing changes the rounding, so one worker on a CPU does not fuse: it then gives exactly plain
-    PyTorch's result. `device_type` stands in for that of the parameters.
+    Fusing changes the rounding. A single worker on a CPU does not fuse, so that it gives exactly
+    plain PyTorch's result. `device_type` overrides the parameters' device type.
     """
     chosen = config.optimizer.args.keys() & {"fused", "foreach", "differentiable", "capturable"}
     if chosen or factory not in (torch.optim.Adam, torch.optim.AdamW):
@@ -89,13 +94,21 @@ def can_fuse(
 
 
 def match_strides(parameter: Tensor, state: dict[str, Any]) -> None:
-    """A fused kernel takes its tensors to have one layout, with no gaps; a hook may set any."""
-    is_plain = parameter.is_contiguous()
-    if not is_plain and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+    """Give a parameter, its gradient and its optimizer state the same dense memory layout.
+
+    A fused kernel assumes that layout, but a hook may have given the parameter any other.
+    """
+    is_contiguous = parameter.is_contiguous()
+    if (
+        not is_contiguous
+        and torch.empty_like(parameter, device="meta").stride() != parameter.stride()
+    ):
         parameter.data = parameter.data.clone()
 
     def differs(value: Any) -> bool:
-        if not isinstance(value, Tensor) or value.is_sparse or (is_plain and value.is_contiguous()):
+        if not isinstance(value, Tensor) or value.is_sparse:
+            return False
+        if is_contiguous and value.is_contiguous():
             return False
         return value.shape == parameter.shape and value.stride() != parameter.stride()
 

@@ -36,7 +36,11 @@ def emulating_cuda(computing: bool) -> Iterator[None]:
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             for name in _GATES:
                 library.impl(f"{name}.input", functools.partial(_recurrent, name), "AutogradCPU")
-    fuses_on_cuda = functools.partial(optimizers.can_fuse, device_type="cuda")
+    can_fuse = optimizers.can_fuse
+
+    def fuses_on_cuda(*arguments: Any, device_type: str | None) -> bool:
+        return can_fuse(*arguments, device_type="cuda")  # type: ignore[misc]
+
     try:
         with (
             patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]),
