@@ -1,10 +1,10 @@
-"""The frames on every channel: two lengths, a JSON object, then raw bytes."""
+"""The framing on every channel. A frame is two lengths, a JSON object, and then raw bytes."""
 
 from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 JsonObject = dict[str, Any]
@@ -14,16 +14,19 @@ LENGTHS = struct.Struct(">II")
 
 
 class BrokenFrame(EOFError):
-    """The stream holds something else, so nothing after it can be trusted."""
+    """The stream holds something that is not a frame, so nothing after it can be trusted."""
 
 
-def encode_frame(message: JsonObject, blob: bytes = b"") -> bytes:
+def encode_frame(message: Mapping[str, object], blob: bytes = b"") -> bytes:
     text = json.dumps(message, separators=(",", ":")).encode()
     return LENGTHS.pack(len(text), len(blob)) + text + blob
 
 
-def read_frame(receive: Callable[[int], bytes]) -> tuple[JsonObject, bytes]:
-    """`receive(n)` gives up to n bytes, and none at the end, which raises EOFError here."""
+def read_frame(receive: Callable[[int], bytes]) -> tuple[Any, bytes]:
+    """Return the next frame's JSON object and bytes. The caller declares the object's type.
+
+    `receive(n)` returns up to n bytes, or none at the end of the stream, which raises EOFError.
+    """
     text_length, blob_length = LENGTHS.unpack(_read_exactly(receive, LENGTHS.size))
     if text_length + blob_length > MAX_FRAME_BYTES:
         raise BrokenFrame("the stream holds something other than frames")

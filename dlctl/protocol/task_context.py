@@ -1,4 +1,4 @@
-"""A task's line to its agent."""
+"""A task's connection to its agent, and the timeouts that both ends and the supervisor share."""
 
 from __future__ import annotations
 
@@ -9,42 +9,58 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+
+if TYPE_CHECKING:  # the agent imports this module, and starts sooner without compiling these
+    from .commands import TaskCommand
+    from .events import TaskMessage
+    from .task_specs import TaskSpec
 
 HALT_ACK_SECONDS = 2
-"""How long a task that is told to halt has to say that it is saving."""
+"""How long a task has, after the `halt` command, to report that it is saving."""
 SAVE_TIMEOUT_SECONDS = 600
+"""How long such a save may take before the task is killed."""
 DETACHED_TIMEOUT_SECONDS = 7 * 24 * 3600
 """How long a detached run waits for a supervisor."""
-STACK_SIGNAL = signal.SIGURG  # ignored by a process that does not expect it
+STACK_SIGNAL = signal.SIGURG
+"""Makes a task write its stacks to `stack_file`. A process without a handler ignores it."""
+
+Spec = TypeVar("Spec", bound="TaskSpec", covariant=True)
 
 
 def stack_file(folder: Path, task: str) -> Path:
     return folder / f"stack-{task}"
 
 
-class TaskContext:
+class TaskContext(Generic[Spec]):
+    """The argument of a task's entry point: the task's spec, and its socket to the agent."""
+
     def __init__(
-        self,
-        connection: socket.socket,
-        listener: socket.socket | None,
-        folder: Path,
-        order: dict[str, Any],
+        self, connection: socket.socket, listener: socket.socket | None, folder: Path, spec: Spec
     ) -> None:
         self.listener = listener
-        """The socket that the agent reserved for this task's server."""
+        """The listening socket that the agent reserved for this task's server."""
         self.folder = folder
         """The agent's folder, which holds the shipped project and what the launcher fetches."""
-        self.spec = order
-        """What the launcher asks of this task."""
+        self.spec = spec
+        """What the launcher asks this task to do."""
         self._connection = connection
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
-    def commands(self) -> Iterator[str]:
-        """What the agent says: `pause`, `halt` or `save`."""
-        return map(str.strip, self._connection.makefile())
+    def commands(self) -> Iterator[TaskCommand]:
+        """Yield the agent's commands as they arrive, until the agent closes the socket."""
+        return cast("Iterator[TaskCommand]", map(str.strip, self._connection.makefile()))
 
-    def emit(self, type: str, **fields: Any) -> None:
-        line = json.dumps({"time": time.time(), "type": type, **fields}).encode() + b"\n"
-        with self._sending:
+    @overload
+    def emit(self, message: TaskMessage, /) -> None: ...
+
+    @overload
+    def emit(self, type: str, /, **fields: Any) -> None: ...
+
+    def emit(self, message: Any, /, **fields: Any) -> None:
+        """Send an event or a heartbeat to the agent. Any thread may call this."""
+        if isinstance(message, str):
+            message = {"type": message, **fields}
+        line = json.dumps({"time": time.time(), **message}).encode() + b"\n"
+        with self._send_lock:
             self._connection.sendall(line)

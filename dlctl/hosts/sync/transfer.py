@@ -1,8 +1,12 @@
-"""Moves files over a channel in chunks, a few at a time, so that other frames get their turn."""
+"""Uploads files to a host and downloads files from it.
+
+Files travel in chunks, a few at a time, so that events and heartbeats can pass between them.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import threading
 import time
@@ -12,39 +16,44 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dlctl.errors import HostError
 from dlctl.hosts.agent_client import AgentClient, LinkDownError
 from dlctl.protocol.files import CHUNK_BYTES
+from dlctl.protocol.rpc import Call, ListFiles, ReadChunk, Reply, WriteChunk
 
-_CHUNKS_UNDER_WAY = 4
-_SMALLEST_CHUNK = 1 << 14
-_CHUNK_SECONDS = 0.1
+logger = logging.getLogger(__name__)
+
+_CHUNKS_IN_FLIGHT = 4
+_MIN_CHUNK_BYTES = 1 << 14
+_TARGET_CHUNK_SECONDS = 0.1
 
 
 class ChecksumError(HostError):
-    """A file's bytes are not those that its checksum stands for."""
+    """A downloaded file does not match its checksum."""
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file on a host. Its path is relative to the agent's folder."""
+
     path: str
     size: int
     digest: str
 
 
-def upload(connection: AgentClient, path: str, parts: Iterable[bytes]) -> int:
-    """Write these bytes to a file in the agent's folder. Returns their count."""
+def upload(client: AgentClient, path: str, parts: Iterable[bytes]) -> int:
+    """Write these bytes to a file in the agent's folder, and return how many there were."""
     size = 0
 
-    def writes() -> Iterator[Future[Any]]:
+    def writes() -> Iterator[WriteChunk]:
         nonlocal size
-        for chunk in _in_chunks(parts):
-            yield connection.call_async("write_chunk", _deflated(chunk), path=path, offset=size)
+        for chunk in _join_into_chunks(parts):
+            yield WriteChunk(path=path, offset=size, blob=_compress(chunk))
             size += len(chunk)
 
-    deque(_results(connection, "write_chunk", writes()), maxlen=0)
+    deque(_pipeline(client, writes(), "write chunk"), maxlen=0)
+    logger.debug("%s: uploaded %s (%d bytes)", client.host, path, size)
     return size
 
 
@@ -54,23 +63,23 @@ def read_chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def list_remote(connection: AgentClient, folder: str) -> dict[str, RemoteFile]:
-    """The files below a folder of the agent's, by their paths within it."""
+def list_remote(client: AgentClient, folder: str) -> dict[str, RemoteFile]:
+    """Return the files below a folder of the agent, by their paths within that folder."""
     return {
         name: RemoteFile(f"{folder}/{name}", size, digest)
-        for name, (size, digest) in connection.call("list_files", folder=folder).items()
+        for name, (size, digest) in client.call(ListFiles(folder=folder)).items()
     }
 
 
 def download(
-    connection: AgentClient,
+    client: AgentClient,
     remote: RemoteFile,
     destination: Path,
     cancelled: threading.Event | None = None,
 ) -> None:
-    """The destination appears whole and checked, or not at all.
+    """Download a file. The destination appears only once it is complete and verified.
 
-    If the link goes down or it is cancelled, the next call for the same file goes on from there.
+    If the link goes down or the download is cancelled, the next call for the same file resumes it.
     """
     destination.parent.mkdir(parents=True, exist_ok=True)
     partial = destination.with_name(f".{remote.digest[:16].encode().hex()}.partial")
@@ -79,9 +88,7 @@ def download(
         with partial.open("ab") as file:
             for chunk in read_chunks(partial):
                 digest.update(chunk)
-            for chunk in _results(
-                connection, "read_chunk", _reads(connection, remote, file.tell())
-            ):
+            for chunk in _pipeline(client, _reads(remote, file.tell()), "read chunk"):
                 digest.update(chunk)
                 file.write(chunk)
                 if cancelled and cancelled.is_set():
@@ -89,33 +96,35 @@ def download(
             file.flush()
             os.fsync(file.fileno())
         if digest.hexdigest() != remote.digest:
-            problem = f"{connection.host}: {remote.path} fails its checksum"
-            raise ChecksumError(problem, host=connection.host)
+            problem = f"{client.host}: {remote.path} fails its checksum"
+            raise ChecksumError(problem, host=client.host)
         partial.replace(destination)
     except BaseException as error:
         if not isinstance(error, LinkDownError):
             partial.unlink(missing_ok=True)
         raise
+    logger.debug("%s: downloaded %s (%d bytes)", client.host, remote.path, remote.size)
 
 
-def _reads(connection: AgentClient, remote: RemoteFile, offset: int) -> Iterator[Future[Any]]:
-    """Chunks grow with the link's speed, so that none holds an event up for long."""
-    size = _SMALLEST_CHUNK
+def _reads(remote: RemoteFile, offset: int) -> Iterator[ReadChunk]:
+    """Yield reads whose size follows the link's speed, so that none delays an event for long."""
+    size = _MIN_CHUNK_BYTES
     while offset < remote.size:
-        asked = time.monotonic()
-        yield connection.call_async("read_chunk", path=remote.path, offset=offset, size=size)
+        started = time.monotonic()
+        yield ReadChunk(path=remote.path, offset=offset, size=size)
         offset += size
-        is_quick = time.monotonic() - asked < _CHUNK_SECONDS
-        size = min(2 * size, CHUNK_BYTES) if is_quick else max(size // 2, _SMALLEST_CHUNK)
+        is_fast = time.monotonic() - started < _TARGET_CHUNK_SECONDS
+        size = min(2 * size, CHUNK_BYTES) if is_fast else max(size // 2, _MIN_CHUNK_BYTES)
 
 
-def _deflated(chunk: bytes) -> bytes:
-    """Weights hardly shrink, and trying takes longer than sending them."""
-    sample = chunk[len(chunk) // 2 :][:_SMALLEST_CHUNK]
-    return zlib.compress(chunk, int(len(zlib.compress(sample, 1)) < 0.8 * len(sample)))
+def _compress(chunk: bytes) -> bytes:
+    """Compress a chunk only if a sample of it shrinks. Weights are faster to send as they are."""
+    sample = chunk[len(chunk) // 2 :][:_MIN_CHUNK_BYTES]
+    is_compressible = len(zlib.compress(sample, 1)) < 0.8 * len(sample)
+    return zlib.compress(chunk, level=1 if is_compressible else 0)
 
 
-def _in_chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
+def _join_into_chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
     chunk = bytearray()
     for part in parts:
         chunk += part
@@ -125,11 +134,12 @@ def _in_chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(chunk)
 
 
-def _results(connection: AgentClient, call: str, replies: Iterable[Future[Any]]) -> Iterator[Any]:
-    under_way: deque[Future[Any]] = deque()
-    for reply in replies:
-        under_way.append(reply)
-        if len(under_way) == _CHUNKS_UNDER_WAY:
-            yield connection.result(under_way.popleft(), call)
-    while under_way:
-        yield connection.result(under_way.popleft(), call)
+def _pipeline(client: AgentClient, calls: Iterable[Call[Reply]], action: str) -> Iterator[Reply]:
+    """Yield the replies to these calls in order, with a few calls in flight at a time."""
+    in_flight: deque[Future[Reply]] = deque()
+    for call in calls:
+        in_flight.append(client.call_async(call))
+        if len(in_flight) == _CHUNKS_IN_FLIGHT:
+            yield client.result(in_flight.popleft(), action)
+    while in_flight:
+        yield client.result(in_flight.popleft(), action)

@@ -1,0 +1,431 @@
+"""The calls that a launcher can make to an agent, each with the type of its reply.
+
+`AgentClient.call(ListFiles(folder="outputs"))` sends a call, and agent/rpc_handlers.py carries it
+out. A path in a call is relative to the agent's folder. session.py has the frames that carry calls,
+and those in which an agent streams events, heartbeats and log lines.
+
+The method names and JSON keys are frozen, because a newer launcher takes over the agents of older
+releases. The Python names are not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar
+
+from .checkpoint_layout import CheckpointListing, PartManifest
+from .file_tree import FileEntries
+from .host_facts import HostFacts
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+
+    from .commands import TaskCommand
+    from .task_specs import TaskSpec
+else:
+
+    def dataclass_transform(**options):  # in `typing` from Python 3.11
+        return lambda cls: cls
+
+
+Reply = TypeVar("Reply")
+
+_CALLS_BY_METHOD: dict[str, type[Call[Any]]] = {}
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Call(Generic[Reply]):
+    """The base class of all calls. To a type checker, a subclass is a frozen dataclass.
+
+    Real dataclasses would add about 30 ms to the start of every agent. A subclass names its
+    `method`, and in `keys` the JSON key of each field that has another name there.
+    """
+
+    method: ClassVar[str]
+    _keys: ClassVar[Mapping[str, str]]
+
+    def __init_subclass__(cls, method: str, keys: Mapping[str, str] | None = None) -> None:
+        super().__init_subclass__()
+        cls.method, cls._keys = method, keys or {}
+        _CALLS_BY_METHOD[method] = cls
+
+    def __init__(self, **fields: object) -> None:
+        vars(self).update(fields)
+
+    def to_wire(self) -> tuple[dict[str, object], bytes]:
+        """Return the JSON arguments, and the `blob` field, which travels as raw bytes."""
+        fields = dict(vars(self))
+        blob = fields.pop("blob", b"")
+        return {self._keys.get(name, name): value for name, value in fields.items()}, blob
+
+    @staticmethod
+    def from_wire(method: str, arguments: Mapping[str, object], blob: bytes) -> Call[Any]:
+        """Rebuild the call that `to_wire` took apart."""
+        if method not in _CALLS_BY_METHOD:
+            raise ValueError(f"the agent has no call named {method}")
+        kind = _CALLS_BY_METHOD[method]
+        names = {key: name for name, key in kind._keys.items()}
+        fields = {names.get(key, key): value for key, value in arguments.items()}
+        return kind(**fields, **({"blob": blob} if blob else {}))
+
+
+# The host and its Python
+
+
+class ProbeHost(Call[HostFacts], method="probe", keys={"secret_names": "hidden"}):
+    """Describes the host, as tasks with these extra environment variables would find it."""
+
+    libraries: list[str]
+    """The modules to look for."""
+    variables: Mapping[str, str]
+    secret_names: list[str]
+    """The variables whose values the agent must redact from now on."""
+    logs_in: bool
+    """Whether this call and all later ones use the environment of the user's login shell."""
+
+
+class ReadClock(Call[float], method="clock"):
+    """Returns the host's monotonic clock, or its wall clock."""
+
+    wall: bool = False
+
+
+class _OptionalInstallFields(TypedDict, total=False):
+    local: str
+    """The digest of the project files that `lines` name, so that an edit causes a new install."""
+
+
+class InstallSpec(_OptionalInstallFields):
+    """What to install into one virtual environment. Equal specs share a cached environment."""
+
+    lines: list[str]
+    """The lines of a requirements file."""
+    constraints: list[str]
+    """The lines of a constraints file."""
+    kept: dict[str, str]
+    """The versions of the host's own packages that the installer must not replace."""
+    installs_torch: bool
+
+
+class InstallPackages(Call[None], method="install", keys={"spec": "order"}):
+    """Builds a virtual environment on top of the current Python, and makes tasks run in it."""
+
+    spec: InstallSpec
+    pip: str | None
+    """The digest of a cached tree that holds pip, for a Python that has none."""
+    variables: Mapping[str, str]
+
+
+class ReadInstallProgress(Call[str], method="install_progress"):
+    """Returns the last line that the installer has printed."""
+
+
+class ClaimGpus(Call[list[str]], method="claim_gpus"):
+    """Locks these GPUs until the agent exits. Returns those that another run holds."""
+
+    devices: list[str]
+
+
+# Files
+
+
+PackContents = list[tuple[str, int]]
+"""The digest and size of each file in a pack, which is the files' bytes end to end."""
+
+
+class WriteChunk(Call[None], method="write_chunk"):
+    """Writes bytes into a file, and creates the file and its folders if needed."""
+
+    path: str
+    offset: int
+    blob: bytes
+    """The bytes, compressed with zlib."""
+
+
+class ReadChunk(Call[bytes], method="read_chunk"):
+    """Returns up to `size` bytes of a file."""
+
+    path: str
+    offset: int
+    size: int
+
+
+class ListFiles(Call[dict[str, tuple[int, str]]], method="list_files"):
+    """Returns the size and digest of each file below a folder."""
+
+    folder: str
+
+
+class RemoveFolder(Call[None], method="discard"):
+    """Removes a folder and its contents, if it exists."""
+
+    folder: str
+
+
+class UnpackFiles(Call[None], method="unpack"):
+    """Moves the files of an uploaded pack into the host's blob store."""
+
+    pack: str
+    contents: PackContents
+
+
+class CheckOutTree(Call[list[str]], method="check_out"):
+    """Copies a tree of files out of the blob store, or returns the digests that the store lacks."""
+
+    tree: str
+    """The digest of the tree's listing."""
+    destination: str
+    read_only: bool
+    """Whether the files may be hard links into the store."""
+
+
+class CacheTree(Call[list[str]], method="shelve"):
+    """Like `CheckOutTree`, but into the build cache, where later runs reuse the compiled files."""
+
+    tree: str
+
+
+# The network
+
+
+BeaconAddress = tuple[str, int, str]
+"""The address, port and token of a beacon: a listener by which hosts test their links."""
+
+
+class OpenBeacon(Call[tuple[str, int]], method="open_beacon"):
+    """Opens the host's one beacon on a free port. Returns its address and port."""
+
+    address: str
+    token: str
+
+
+class CloseBeacon(Call[None], method="close_beacon"):
+    """Closes the host's beacon, if it has one."""
+
+
+class ReachBeacons(Call[list[str | None]], method="reach"):
+    """Connects to each beacon. Returns why each one cannot be reached, or None where it can."""
+
+    beacons: Sequence[BeaconAddress]
+    seconds: float
+
+
+class MeasureLink(Call[float], method="measure_link"):
+    """Sends data to a beacon for this long. Returns the speed in bytes a second."""
+
+    beacon: BeaconAddress
+    seconds: float
+
+
+class ReservePort(Call[int], method="reserve_port"):
+    """Listens on a port until the task next starts and inherits the socket. Returns the port."""
+
+    task: str
+    address: str
+    port: int
+    """0 picks a free port."""
+
+
+class ReleasePorts(Call[None], method="release_ports"):
+    """Closes these tasks' reserved ports, so that a script can bind them itself."""
+
+    tasks: list[str]
+
+
+# Tasks
+
+
+class StartForkServer(Call[None], method="warm_up"):
+    """Starts the fork server unless it is running, and replies once it has imported `modules`."""
+
+    library: str
+    """The digest of the cached tree that holds dlctl's code."""
+    modules: list[str]
+    variables: Mapping[str, str]
+
+
+class StartTask(Call[None], method="start_task", keys={"spec": "order"}):
+    """Kills the tasks of earlier generations, and forks a new task."""
+
+    task: str
+    generation: int
+    entry: str
+    """The function to run, as `module:function`. Its argument is a `TaskContext`."""
+    spec: TaskSpec
+    variables: Mapping[str, str]
+    gpus: Sequence[int] | None = None
+    """The indexes of the GPUs that the task sees, in order, or None for all."""
+
+
+class SignalTasks(Call[None], method="tell_tasks", keys={"command": "word"}):
+    """Sends a command to all tasks of generation `up_to` and earlier."""
+
+    command: TaskCommand
+    up_to: int
+
+
+class KillTasks(Call[None], method="kill_tasks"):
+    """Kills tasks, by default all, and waits a few seconds for them to end."""
+
+    up_to: int | None = None
+    """The last generation to kill, so that a call that arrives late spares newer tasks."""
+    names: Sequence[str] | None = None
+
+
+class DumpStack(Call[str], method="stack_of"):
+    """Returns the stacks of a task's threads, as faulthandler prints them."""
+
+    task: str
+
+
+# Checkpoints
+
+
+class ListCheckpoints(Call[CheckpointListing], method="list_checkpoints"):
+    """Returns the manifests of all checkpoint parts on the host."""
+
+
+class VerifyCheckpointPart(Call[str | None], method="check_part"):
+    """Returns what is wrong with a part, or None. Removes a damaged part to make way for a copy."""
+
+    checkpoint: str
+    part: str
+
+
+class WritePartManifest(Call[None], method="label_part", keys={"manifest": "label"}):
+    """Completes an uploaded checkpoint part by writing its manifest."""
+
+    checkpoint: str
+    part: str
+    manifest: PartManifest
+
+
+class RemoveCheckpoints(Call[None], method="remove_checkpoints"):
+    """Removes these checkpoints from the host."""
+
+    names: list[str]
+
+
+# A script's working directory and outputs
+
+
+class OpenWorkdir(Call[bool], method="open_workplace", keys={"name": "work_name"}):
+    """Moves the working directory to the run's stable path, and restores what a script left there.
+
+    Returns false if another copy of the run is using that path.
+    """
+
+    name: str
+    """The last part of the stable path."""
+    is_copy: bool
+    """True for a copy of a run, which must share no file with the original."""
+
+
+class FindMissingOutputs(Call[list[str]], method="lacking_outputs"):
+    """Returns the digests of the files that must be sent before `ReplaceOutputs`."""
+
+    wanted: FileEntries
+    removed: list[str]
+
+
+class ReceiveOutputs(Call[None], method="receive_outputs"):
+    """Unpacks an uploaded pack of files for `ReplaceOutputs` to use."""
+
+    pack: str
+    contents: PackContents
+
+
+class ReplaceOutputs(Call[None], method="replace_outputs", keys={"keep_local": "keep_own"}):
+    """Makes the script's outputs exactly `wanted`, or with `keep_local` adds only absent ones."""
+
+    paths: list[str]
+    """The paths given to `--outputs`."""
+    wanted: FileEntries
+    removed: list[str]
+    """The shipped files that the script has deleted."""
+    keep_local: bool
+
+
+class ScriptAttempt(TypedDict):
+    """Identifies one start of a script on all of its hosts."""
+
+    generation: int
+    id: str
+
+
+class BeginAttempt(Call[None], method="begin_work"):
+    """Records the state of the outputs just before the script starts."""
+
+    paths: list[str]
+    attempt: ScriptAttempt
+
+
+class OutputListing(TypedDict):
+    """A script's outputs on one host, and how the script changed them."""
+
+    folder: str
+    """The working directory, relative to the agent's folder."""
+    attempt: str | None
+    """The ID of the attempt that wrote the outputs, or None if they are not listed."""
+    entries: Mapping[str, Sequence[Any]]
+    """The fields of a `FileEntry` for each output. Read them with `file_tree.parse`."""
+    changed: list[str]
+    removed: list[str]
+    too_large: bool
+    others: list[str]
+    """Up to 100 new files that are not among the listed outputs."""
+
+
+class ListOutputs(Call[OutputListing | None], method="list_written"):
+    """Lists a script's outputs, or returns None if no script has run on the host.
+
+    Outputs that were being replaced, or that are older than `generation`, are not listed.
+    """
+
+    paths: list[str]
+    """The paths given to `--outputs`. With none, the outputs are all new files."""
+    most_bytes: int
+    """The limit on the total size of those new files."""
+    generation: int
+
+
+# Other agents on the same host, each given by its name
+
+
+class InheritFiles(Call[bool], method="inherit"):
+    """Takes over the checkpoints and outputs that the run's earlier agents left.
+
+    Returns false if one of those agents is still running after `seconds`.
+    """
+
+    agents: list[str]
+    seconds: float
+
+
+class StopAgents(Call[None], method="dismiss"):
+    """Stops agents that were disconnected when their runs ended, and so are still waiting."""
+
+    agents: list[str]
+
+
+class RemoveAgentFolders(Call[None], method="forget"):
+    """Removes the folders of these agents, except for any that is still running."""
+
+    agents: list[str]
+
+
+class CleanResult(TypedDict):
+    """What `CleanHost` did."""
+
+    removed: int
+    """The number of agent folders removed."""
+    running: int
+    """The number of agent folders kept."""
+    bytes: int
+
+
+class CleanHost(Call[CleanResult], method="clean"):
+    """Removes the folders of ended agents and, if no agent is left, the caches."""
+
+    spared: list[str]
+    """The agents of runs that have not ended. Their folders stay even if the agents have exited."""
