@@ -1,88 +1,81 @@
-"""Opens a stream to any host, by the transport that its settings choose."""
+"""Chooses the backend for each host."""
 
 from __future__ import annotations
 
-import threading
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TypedDict
 
-from dlctl.errors import HostError
-from dlctl.spec.cluster.address import LOCALHOST
+from dlctl.backends.base import Backend, LoginOptions
+from dlctl.backends.local import LocalBackend
+from dlctl.backends.ssh import SshBackend
 from dlctl.spec.cluster.config import HostSettings
-from dlctl.transport.process import ProcessStream
 from dlctl.transport.prompter import Prompter
-from dlctl.transport.ssh.config import has_openssh
-from dlctl.transport.ssh.fallback import NeedsOpenSshError
-from dlctl.transport.ssh.openssh import open_with_openssh
 from dlctl.transport.stream import Stream
 
-if TYPE_CHECKING:
-    from dlctl.transport.ssh.paramiko_client import ParamikoClient
+BACKENDS: tuple[type[Backend], ...] = (LocalBackend, SshBackend)
+"""A host gets the first backend that handles it. SSH handles every host, so it comes last."""
 
 
-def is_this_machine(host: str, settings: HostSettings) -> bool:
-    return host == LOCALHOST and not (settings.ssh_port or settings.user)
+class UnattendedLogin(TypedDict):
+    """The keywords with which a detached supervisor makes its `Connector`."""
+
+    accept_new_keys: bool
+    passphrases: dict[str, str]
 
 
 class Connector:
-    """One for each command, so that a question is asked once and a jump host is shared."""
+    """The backends of one command.
+
+    A command makes only one connector, so that the user is asked each question once and hosts
+    share the connection to a jump host.
+    """
 
     def __init__(
         self,
-        terminal: Prompter | None = None,
+        prompter: Prompter | None = None,
         *,
         accept_new_keys: bool = False,
         passphrases: dict[str, str] | None = None,
     ) -> None:
-        self._passphrases = passphrases or {}
-        """Of the key files that have been unlocked."""
-        self.prompter, self._accept_new_keys = terminal, accept_new_keys
-        self._client: ParamikoClient | None = None
-        self._handed_over: set[str] = set()
-        """Hosts that the system's ssh has logged in to, because paramiko could not."""
-        self._making = threading.Lock()
+        self.prompter = prompter
+        self._login = LoginOptions(prompter, accept_new_keys, passphrases or {})
+        self._backends = [backend(self._login) for backend in BACKENDS]
 
-    def login_options(self) -> dict[str, Any]:
-        """The keywords for a Dialer that is to do as much with no terminal."""
-        return {"accept_new_keys": self._accept_new_keys, "passphrases": self._passphrases}
+    def backend_for(self, host: str, settings: HostSettings) -> Backend:
+        return next(backend for backend in self._backends if backend.handles(host, settings))
 
-    def check_unattended(self, host: str, settings: HostSettings) -> None:
-        """The system's ssh may have been given a password, which no other process has."""
-        if self.prompter and (settings.transport == "openssh" or host in self._handed_over):
-            try:
-                Connector(**self.login_options()).open(host, settings, "exit").close()
-            except HostError as error:
-                error.hints = [
-                    "a detached run must be able to log in with no questions",
-                    "put the key into ssh-agent, or keep a connection open with ControlPersist",
-                ]
-                raise
+    def allocate(self, launch_id: str, hosts: Mapping[str, HostSettings]) -> None:
+        """Have each backend allocate its share of these hosts."""
+        for backend, its_hosts in self._by_backend(hosts).items():
+            backend.allocate(launch_id, its_hosts)
 
     def open(self, host: str, settings: HostSettings, command: str) -> Stream:
-        if is_this_machine(host, settings):
-            return ProcessStream(["/bin/sh", "-c", command])
-        if settings.transport == "openssh":
-            return open_with_openssh(host, settings, command, self.prompter, self._accept_new_keys)
-        try:
-            return self._paramiko().open(host, settings, command)
-        except NeedsOpenSshError as error:
-            if not has_openssh():
-                raise
-            reason = error.reason
-        self._handed_over.add(host)
-        try:
-            return open_with_openssh(host, settings, command, self.prompter, self._accept_new_keys)
-        except HostError as error:
-            error.hints.append(f"the system's ssh was used, as {reason} needs it")
-            raise
+        """Run a shell command on the host, and return a stream to its stdin and stdout."""
+        return self.backend_for(host, settings).open(host, settings, command)
 
-    def _paramiko(self) -> ParamikoClient:
-        with self._making:
-            if self._client is None:
-                from dlctl.transport.ssh.paramiko_client import (
-                    ParamikoClient,  # paramiko is slow to import
-                )
+    def release(self, launch_id: str, hosts: Mapping[str, HostSettings]) -> None:
+        """Give these hosts back to their backends."""
+        for backend in self._by_backend(hosts):
+            backend.release(launch_id)
 
-                self._client = ParamikoClient(
-                    self.prompter, self._accept_new_keys, self._passphrases
-                )
-            return self._client
+    def check_unattended(self, host: str, settings: HostSettings) -> None:
+        """Raise HostError unless a process with no terminal could reach this host too."""
+        self.backend_for(host, settings).check_unattended(host, settings)
+
+    def login_options(self) -> UnattendedLogin:
+        """Return the user's answers so far, for a process that has no terminal."""
+        login = self._login
+        return {"accept_new_keys": login.accept_new_keys, "passphrases": login.passphrases}
+
+    def _by_backend(
+        self, hosts: Mapping[str, HostSettings]
+    ) -> dict[Backend, dict[str, HostSettings]]:
+        groups: dict[Backend, dict[str, HostSettings]] = defaultdict(dict)
+        for host, settings in hosts.items():
+            groups[self.backend_for(host, settings)][host] = settings
+        return groups
+
+
+def is_this_machine(host: str, settings: HostSettings) -> bool:
+    return Connector().backend_for(host, settings).is_local
