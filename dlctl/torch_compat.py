@@ -1,7 +1,8 @@
-"""All that differs between the torch releases that dlctl supports, and torch's private names.
+"""This module holds all code that differs between torch releases, and torch's private names.
 
-Only the memory tracer, which is built on torch's internals, uses a private name elsewhere. When a
-new release breaks dlctl, this is the file to change.
+When a new release breaks dlctl, this is the file to change. Private names are used in two other
+places: in the memory tracer, which is built on torch's internals, and in the list of modules that
+hosts preload, because the launcher reads that list and must not import torch.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_iter as tree_iter
+from torch.utils._pytree import tree_map as tree_map
 
-_c10d: Any = distributed_c10d  # its private names come and go, and so do their annotations
+_c10d: Any = distributed_c10d  # its private names and annotations vary between releases
 
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -33,7 +36,7 @@ COLLECTIVE_ALIASES = {
 
 
 def store_on(listener: socket.socket) -> dist.TCPStore:
-    """Start a TCPStore that takes over this socket. By itself, it would bind every address."""
+    """Start a TCPStore on this socket. Without a socket, a TCPStore binds every address."""
     host, port = listener.getsockname()[:2]
     return dist.TCPStore(
         host,
@@ -41,14 +44,14 @@ def store_on(listener: socket.socket) -> dist.TCPStore:
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        use_libuv=RELEASE >= (2, 9),  # it learned to take a socket during the work on 2.8
+        use_libuv=RELEASE >= (2, 9),  # libuv gained support for a given socket during 2.8
     )
 
 
 def gloo_backend(
     store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
 ) -> dist.ProcessGroupGloo:
-    """Make a gloo backend that listens on this address. torch would go by the host's name."""
+    """Make a gloo backend that listens on `address`. By default, torch uses the host's name."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
     options._timeout = timeout
@@ -107,13 +110,13 @@ def ddp_without_broadcasts(module: nn.Module, **options: Any) -> DistributedData
 
 
 def after_backward(callback: Callable[[], object]) -> None:
-    """Call this when the backward pass that is running has computed its last gradient."""
+    """Call `callback` when the running backward pass has computed its last gradient."""
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(callback)
 
 
 def has_scale(scaler: torch.amp.GradScaler) -> bool:
-    """Say whether a scaler has made its scale, which it does at its first loss."""
+    """Return whether a scaler has created its scale, which it does at its first loss."""
     return scaler._scale is not None
 
 
@@ -143,11 +146,12 @@ def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 @functools.cache
 def tracing_dispatch_key() -> str:
-    """Name the dispatch key that the memory tracer switches on to see every operator.
+    """Return the dispatch key that the memory tracer enables in order to see every operator.
 
-    The key Fake was unused until torch moved fake tensors to C++. Since then, backward formulas
-    avoid in-place operators while it is on, so a traced step would need more than a real one.
-    The key Negative only marks the imaginary part of a conjugate, and torch never switches it on.
+    The Fake key is unused in releases whose fake tensors are written in Python. In releases that
+    implement them in C++, backward formulas avoid in-place operators while Fake is enabled, so a
+    traced step would need more memory than a real one. There the tracer uses the Negative key,
+    which only marks the imaginary part of a conjugate and which torch never enables.
     """
     fake: Any = torch._C._parse_dispatch_key("Fake")
     return "Negative" if torch._C._dispatch_has_backend_fallback(fake) else "Fake"
