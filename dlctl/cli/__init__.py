@@ -1,1 +1,1 @@
-"""One file per command: parse, call, print."""
+"""The command line. Each command has one file, which parses, calls and prints."""

@@ -1,4 +1,4 @@
-"""The dlctl command, and the one place that turns errors into output and exit codes."""
+"""The entry point of the dlctl command. It turns errors into messages and exit codes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import gc
 import io
 import signal
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -30,12 +30,7 @@ from dlctl.cli.usage import usage_error
 from dlctl.errors import DlctlError, StoppedError
 from dlctl.records.result import RunResult
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for each in (
+_COMMANDS = (
     init,
     train,
     memory_report,
@@ -48,8 +43,16 @@ for each in (
     report,
     clean,
     schema,
-):
-    app.command(each.__name__.replace("_", "-"))(each)
+)
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # typer's rich help shows <bool> after a flag, as if it took a value
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _command in _COMMANDS:
+    app.command(_command.__name__.replace("_", "-"))(_command)
 app.add_typer(cluster, name="cluster")
 
 
@@ -63,43 +66,40 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
     ] = False,
 ) -> None:
-    """Train PyTorch models on the SSH machines you already have."""
+    """Train PyTorch models on the SSH machines you already have.
+
+    To start, run `dlctl init my-project`. Every command takes --help.
+    """
 
 
-def _without_flag_types(command: Any) -> Any:
-    """typer's help shows <bool> after a flag, as if it took a value."""
-    for parameter in command.params:
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""
-    for inner in getattr(command, "commands", {}).values():
-        _without_flag_types(inner)
-    return command
-
-
-def _stop(number: int, _frame: object) -> NoReturn:
+def _raise_stopped(number: int, _frame: object) -> NoReturn:
     raise StoppedError.from_signal(number)
 
 
 def main() -> NoReturn:
-    gc.set_threshold(50_000)  # importing makes many objects and little garbage
-    # paramiko would spend 0.1 s importing it, for a feature that `ssh -G` stands in for.
+    """Run the command in `sys.argv`, and exit with its code."""
+    gc.set_threshold(50_000)  # imports allocate many objects and leave little garbage
+    # paramiko would spend 0.1 s importing invoke for `Match exec`, which `ssh -G` handles for us.
     sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     arguments = sys.argv[1:] or ["--help"]
-    for_script: list[str] = []
+    script_args: list[str] = []
     if arguments[0] == "train" and "--" in arguments:
         dashes = arguments.index("--")
-        arguments, for_script = arguments[:dashes], arguments[dashes + 1 :]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the letters of a user's name
+        arguments, script_args = arguments[:dashes], arguments[dashes + 1 :]
+    # The locale's encoding may lack characters that occur in the user's names and paths.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGINT, _raise_stopped)
+    signal.signal(signal.SIGTERM, _raise_stopped)
     error: DlctlError
     try:
-        command = _without_flag_types(typer.main.get_command(app))
-        sys.exit(command(arguments, prog_name="dlctl", standalone_mode=False, obj=for_script))
+        command = typer.main.get_command(app)
+        sys.exit(command(arguments, prog_name="dlctl", standalone_mode=False, obj=script_args))
     except DlctlError as known:
         error = known
     except typer.TyperException as usage:

@@ -1,4 +1,4 @@
-"""dlctl attach"""
+"""The `dlctl attach` command, which watches a detached run."""
 
 from __future__ import annotations
 
@@ -9,8 +9,12 @@ from dlctl.errors import StoppedError
 
 
 def attach(run: RunArgument, json: JsonOption = False) -> None:
-    """Watch a run to its end, taking over if it has no supervisor. Ctrl-C leaves it running."""
-    from dlctl.cli.prompts import make_dialer
+    """Watch a detached run until it ends.
+
+    RUN is a run folder, or its name under runs/. If the run has no supervisor, this command starts
+    one. Ctrl-C leaves the run running.
+    """
+    from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.display import run_display
     from dlctl.cli.render.summary import print_result
     from dlctl.launch.detached.attach import follow_run
@@ -18,23 +22,23 @@ def attach(run: RunArgument, json: JsonOption = False) -> None:
     from dlctl.records.folder import NEVER_STARTED_HINT, RunFolder
 
     folder, console = RunFolder.find(run), make_console(stderr=json)
-    dialer = make_dialer()
-    state = run_status(folder, dialer)
+    connector = make_connector()
+    state = run_status(folder, connector)
     if state.status == "stopped" and not state.has_ended:
-        hint = (
-            f"go on from its last checkpoint with: dlctl train --resume {shell_path(folder.path)}"
-        )
-        hint = NEVER_STARTED_HINT if folder.never_started else hint
+        resume = f"dlctl train --resume {shell_path(folder.path)}"
+        hint = f"go on from its last checkpoint with: {resume}"
+        if folder.never_started:
+            hint = NEVER_STARTED_HINT
         stopped = StoppedError("the run stopped when its launcher ended", hint)
         stopped.result = state.result()
         raise stopped
-    with run_display(console, dialer) as display:
+    with run_display(console, connector) as display:
         try:
-            state = follow_run(folder, display, dialer)
-        except StoppedError as left:
-            left.message = "no longer watching; the run goes on"
-            left.hints = [f"to end it: dlctl stop {shell_path(folder.path)}"]
-            left.result = display.state.result()
+            state = follow_run(folder, display, connector)
+        except StoppedError as interrupt:
+            interrupt.message = "no longer watching; the run goes on"
+            interrupt.hints = [f"to end it: dlctl stop {shell_path(folder.path)}"]
+            interrupt.result = display.state.result()
             raise
     if state.status == "succeeded":
         print_result(console, state)

@@ -1,4 +1,4 @@
-"""dlctl clean"""
+"""The `dlctl clean` command, which removes what ended runs left on hosts."""
 
 from __future__ import annotations
 
@@ -13,20 +13,24 @@ def clean(
     accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Remove what ended runs left on those hosts. Run folders are never touched."""
-    from dlctl.cli.prompts import make_dialer
+    """Remove the files that ended runs left on hosts.
+
+    SPEC is a cluster spec or a run file. You may name the hosts with --hosts instead. Run
+    folders on this machine are never changed.
+    """
+    from dlctl.cli.prompts import make_connector
     from dlctl.launch.clean import clean as clean_hosts
     from dlctl.spec.load.spec_file import load_cluster
     from dlctl.spec.units import format_size, pluralize
 
     cluster, _ = load_cluster(spec, hosts)
-    cleaned, errors = clean_hosts(cluster, make_dialer(accept_new_host_keys))
-    for host, found in cleaned.items():
-        line = f"{host}: freed {format_size(found['bytes'])}"
-        line += (
-            f", with what {pluralize(found['removed'], 'run')} had left" if found["removed"] else ""
-        )
-        line += f"; {pluralize(found['running'], 'run')} still going" if found["running"] else ""
+    cleaned, errors = clean_hosts(cluster, make_connector(accept_new_host_keys))
+    for host, result in cleaned.items():
+        line = f"{host}: freed {format_size(result['bytes'])}"
+        if result["removed"]:
+            line += f", with what {pluralize(result['removed'], 'run')} had left"
+        if result["running"]:
+            line += f"; {pluralize(result['running'], 'run')} still going"
         make_console(stderr=json).print(plain(line), soft_wrap=True)
     if errors:
         raise combine_errors(errors)

@@ -1,4 +1,4 @@
-"""dlctl cluster"""
+"""The `dlctl cluster show` and `dlctl cluster check` commands."""
 
 from __future__ import annotations
 
@@ -18,21 +18,29 @@ if TYPE_CHECKING:
 
 _FORMATS = ("table", "yaml", "json", "pbtxt", "tf-config")
 _COLUMNS = ("task", "rank", "address", "settings")
-_MOST_FOLDED_ROWS = 500
-_MOST_FOLDED_CHARACTERS = 100_000
+# Larger tables are printed without rich, which is slow to lay them out.
+_MAX_RICH_ROWS = 500
+_MAX_RICH_CHARACTERS = 100_000
+_LINES_PER_WRITE = 1000
 
-cluster = typer.Typer(help="Look at a cluster spec, or check its hosts.")
+cluster = typer.Typer(help="Show a cluster spec, or check its hosts.")
 
 
 @cluster.command()
 def show(
-    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A cluster spec, or a run file.")],
-    format: Annotated[str, typer.Option(metavar="|".join(_FORMATS))] = "table",
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", hidden=True)],
+    format: Annotated[
+        str, typer.Option(metavar="NAME", help=f"Print in this format: {', '.join(_FORMATS)}.")
+    ] = "table",
     task: Annotated[
-        str | None, typer.Option(metavar="JOB:N", help="Write this task's ServerDef or TF_CONFIG.")
+        str | None,
+        typer.Option(metavar="JOB:N", help="Print only this task's row, ServerDef or TF_CONFIG."),
     ] = None,
 ) -> None:
-    """Check a cluster spec of any form, and write it in another. Connects to no host."""
+    """Validate a cluster spec, and print it in any format.
+
+    SPEC is a cluster spec in any supported format, or a run file. This command connects to no host.
+    """
     from dlctl.spec.cluster import writers as cluster_text
     from dlctl.spec.load.spec_file import load_cluster
     from dlctl.spec.parse.yaml_io import dump_yaml
@@ -42,21 +50,23 @@ def show(
         raise SpecError(f"--format {format}: not a choice", hint)
     if task and format == "yaml":
         raise SpecError("--task has no effect on yaml", "use pbtxt, json, tf-config or table")
-    config, notes = load_cluster(spec, None)
-    own = _task_in(config, task) if task else None
-    for note in notes:
-        print_warning(note)
+    config, warnings = load_cluster(spec, None)
+    selected = _find_task(config, task) if task else None
+    for warning in warnings:
+        print_warning(warning)
     match format:
         case "table":
-            _print_table(config, own)
+            _print_table(config, selected)
         case "yaml":
             print(dump_yaml(config.to_data()), end="")
         case "json":
-            print_json(cluster_text.as_definition(config, own) if own else config.to_data())
+            print_json(
+                cluster_text.as_definition(config, selected) if selected else config.to_data()
+            )
         case "pbtxt":
-            print(cluster_text.as_text_proto(config, own), end="")
+            print(cluster_text.as_text_proto(config, selected), end="")
         case "tf-config":
-            print(cluster_text.as_tf_config(config, own))
+            print(cluster_text.as_tf_config(config, selected))
 
 
 @cluster.command()
@@ -66,27 +76,31 @@ def check(
     accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Connect, and report how fit each host is, and the links between them. Trains nothing."""
-    from dlctl.cli.prompts import make_dialer, spinner
+    """Test each host, and the links between the hosts.
+
+    SPEC is a cluster spec or a run file. You may name the hosts with --hosts instead. This
+    command connects, reports each host's Python, torch and GPUs, and trains nothing.
+    """
+    from dlctl.cli.prompts import make_connector, spinner
     from dlctl.cli.render.cluster_check import print_cluster_check
     from dlctl.hosts.cluster_check import check_cluster
     from dlctl.spec.load.spec_file import load_cluster
 
-    config, notes = load_cluster(spec, hosts)
-    with spinner("checking the hosts", dialer := make_dialer(accept_new_host_keys)):
-        found = check_cluster(config, dialer)
-    found.warnings[:0] = notes
-    print_cluster_check(make_console(stderr=json), found)
-    for warning in found.warnings:
+    config, warnings = load_cluster(spec, hosts)
+    with spinner("checking the hosts", connector := make_connector(accept_new_host_keys)):
+        result = check_cluster(config, connector)
+    result.warnings[:0] = warnings
+    print_cluster_check(make_console(stderr=json), result)
+    for warning in result.warnings:
         print_warning(warning)
-    if found.error:
-        found.error.result = found
-        raise found.error
+    if result.error:
+        result.error.result = result
+        raise result.error
     if json:
-        print_json(found.to_json())
+        print_json(result.to_json())
 
 
-def _task_in(config: ClusterConfig, text: str) -> TaskName:
+def _find_task(config: ClusterConfig, text: str) -> TaskName:
     from dlctl.spec.base import InvalidValue
     from dlctl.spec.cluster.address import TaskName
 
@@ -102,7 +116,7 @@ def _print_table(config: ClusterConfig, only: TaskName | None) -> None:
 
     rows = _rows(config, only)
     size = sum(len(cell) for row in rows for cell in row)
-    if len(rows) > _MOST_FOLDED_ROWS or size > _MOST_FOLDED_CHARACTERS:
+    if len(rows) > _MAX_RICH_ROWS or size > _MAX_RICH_CHARACTERS:
         _print_long_table(rows)
         return
     table = Table(*_COLUMNS, box=None, pad_edge=False, header_style="dim")
@@ -114,15 +128,15 @@ def _print_table(config: ClusterConfig, only: TaskName | None) -> None:
 
 
 def _print_long_table(rows: list[tuple[str, ...]]) -> None:
-    """Print in plain columns, as rich is slow. An address's settings are shown once."""
+    """Print the rows as plain columns. The settings of each address are shown only once."""
     widths = [max(len(row[column]) for row in [_COLUMNS, *rows]) for column in range(3)]
-    form = "  ".join(f"{{:{width}}}" for width in widths) + "  {}"
+    template = "  ".join(f"{{:{width}}}" for width in widths) + "  {}"
     seen, lines = set(), []
     for task, rank, address, settings in [_COLUMNS, *rows]:
         shown = "" if not settings else "as above" if address in seen else plain(settings).plain
-        lines.append(form.format(task, rank, address, shown).rstrip())
+        lines.append(template.format(task, rank, address, shown).rstrip())
         seen.add(address)
-        if len(lines) == 1000:  # few writes, and no second copy of the whole table
+        if len(lines) == _LINES_PER_WRITE:  # avoids a second copy of the whole table
             print("\n".join(lines))
             lines.clear()
     if lines:
@@ -133,21 +147,23 @@ def _rows(config: ClusterConfig, only: TaskName | None) -> list[tuple[str, ...]]
     from dlctl.spec.cluster.address import LOCALHOST
 
     training, ranks = set(config.training_jobs()), itertools.count()
-    described: dict[tuple[str | None, str | None], str] = {}
+    descriptions: dict[tuple[str | None, str | None], str] = {}
     rows: list[tuple[str, ...]] = []
     for name, address in config.tasks().items():
         rank = str(next(ranks)) if name.job in training else ""
-        # All hosts without settings of their own have the same ones.
-        is_own = address.host in config.hosts or address.host == LOCALHOST
-        if (kind := (address.host if is_own else None, address.user)) not in described:
-            given = config.settings_for(address).model_dump(exclude_defaults=True)
-            described[kind] = ", ".join(f"{key} {_shown(key, v)}" for key, v in given.items())
+        # Hosts that have no entry under `hosts` all share the defaults, so describe those once.
+        has_entry = address.host in config.hosts or address.host == LOCALHOST
+        if (cache_key := (address.host if has_entry else None, address.user)) not in descriptions:
+            settings = config.settings_for(address).model_dump(exclude_defaults=True)
+            descriptions[cache_key] = ", ".join(
+                f"{key} {_format_setting(key, v)}" for key, v in settings.items()
+            )
         if only is None or only == name:
-            rows.append((str(name), rank, str(address), described[kind]))
+            rows.append((str(name), rank, str(address), descriptions[cache_key]))
     return rows
 
 
-def _shown(key: str, value: object) -> str:
+def _format_setting(key: str, value: object) -> str:
     from dlctl.spec.units import format_size
 
     if isinstance(value, int) and key.endswith("memory"):

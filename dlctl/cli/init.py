@@ -1,4 +1,4 @@
-"""dlctl init"""
+"""The `dlctl init` command, which writes a starter project from the files in starter/."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from dlctl.errors import SpecError
 _STARTER_FILES = ("run.yaml", "model.py", "data.py", "sample.py")
 
 
-def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
-) -> None:
-    """Write a small project that trains at once, offline."""
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)] = Path()) -> None:
+    """Write a small example project that trains offline.
+
+    DIR is the folder to write it in, and defaults to the current one. No file is overwritten.
+    """
     starter = resources.files("dlctl.cli") / "starter"
     files = {name: (starter / name).read_text(encoding="utf-8") for name in _STARTER_FILES}
     files["text.txt"] = _python_manual()
-    if taken := [name for name in files if os.path.lexists(folder / name)]:
+    if existing := [name for name in files if os.path.lexists(folder / name)]:
         raise SpecError(
-            f"{folder / taken[0]} exists, and init overwrites nothing",
+            f"{folder / existing[0]} exists, and init overwrites nothing",
             "name a new folder, like dlctl init my-project",
         )
     if not os.path.lexists(folder / ".gitignore"):
@@ -50,7 +51,7 @@ def init(
 
 
 def _python_manual() -> str:
-    """The language reference that help() shows, which comes with Python."""
+    """Return the training text: the language reference that comes with Python, for help()."""
     try:
         from pydoc_data.topics import topics
     except ImportError:

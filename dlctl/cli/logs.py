@@ -1,4 +1,4 @@
-"""dlctl logs"""
+"""The `dlctl logs` command, which prints the output of a run's tasks."""
 
 from __future__ import annotations
 
@@ -15,13 +15,17 @@ from dlctl.errors import SpecError, did_you_mean
 def logs(
     run: RunArgument,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing until the run ends.")
+        bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")
     ] = False,
     task: Annotated[
-        str | None, typer.Option(metavar="JOB:N", help="Only this task's, with no prefix.")
+        str | None,
+        typer.Option(metavar="JOB:N", help="Print only this task's output, with no prefix."),
     ] = None,
 ) -> None:
-    """Print what a run's tasks printed."""
+    """Print the output of a run's tasks.
+
+    RUN is a run folder, or its name under runs/.
+    """
     from dlctl.cli.render.display import print_task_output
     from dlctl.records.event_log import read_state
     from dlctl.records.folder import RunFolder
@@ -36,8 +40,8 @@ def logs(
     reader = LogReader(folder, name)
     while True:
         is_supervised = folder.is_supervised
-        for printer, text in reader:
-            print_task_output(console, None if name else printer, text)
+        for task_name, text in reader:
+            print_task_output(console, None if name else task_name, text)
         if not (follow and is_supervised):
             break
         time.sleep(0.1)

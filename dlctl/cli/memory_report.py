@@ -1,4 +1,4 @@
-"""dlctl memory-report"""
+"""The `dlctl memory-report` command, which predicts a run's memory use."""
 
 from __future__ import annotations
 
@@ -7,36 +7,43 @@ from typing import Annotated, Literal
 
 import typer
 
-from dlctl.cli.options import ClusterOption, JsonOption, RunFileArgument, SetOption
+from dlctl.cli.options import ClusterOption, JsonOption, SetOption
 from dlctl.cli.render.console import make_console, plain, print_json, print_warning
 from dlctl.errors import SpecError
 
 
 def memory_report(
-    run_file: RunFileArgument,
+    run_file: Annotated[Path, typer.Argument(metavar="RUN_FILE", hidden=True)],
     batch_size: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Examples in each worker's batch.")
+        int | None, typer.Option(min=1, metavar="N", help="Use this batch size for each worker.")
     ] = None,
     mode: Annotated[
-        Literal["training", "inference"], typer.Option(help="The step to report on.")
+        Literal["training", "inference"],
+        typer.Option(metavar="training|inference", help="Report on this kind of step."),
     ] = "training",
     device: Annotated[
-        Literal["cpu", "cuda"] | None, typer.Option(help="cuda needs no GPU on this machine.")
+        Literal["cpu", "cuda"] | None,
+        typer.Option(metavar="cpu|cuda", help="Report on this device. cuda needs no GPU here."),
     ] = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The memory of each device, like 24GiB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Assume that each device has this much, like 24GiB."),
     ] = None,
     cluster: ClusterOption = None,
     overrides: SetOption = None,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Run real steps too, and show their peak.")
+        bool, typer.Option("--verify", help="Also run real steps, and show their measured peak.")
     ] = False,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the report as one offline page.")
+        Path | None, typer.Option(metavar="FILE", help="Also write the report as one offline page.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Say how much memory a run needs, and whether it fits. Connects to no host."""
+    """Predict a run's memory use, and whether it fits.
+
+    RUN_FILE is a run file in YAML, JSON or TOML. This command connects to no host. It exits with 3
+    if the run does not fit, and then lists settings that would fit.
+    """
     from dlctl.cli.render.memory_table import print_report, print_verdict
     from dlctl.memory.api import memory_report as make_report
 
@@ -66,12 +73,12 @@ def memory_report(
         console.print(plain(f"wrote {html}"), soft_wrap=True)
     for warning in report.warnings:
         print_warning(warning)
-    # On a terminal the error says the same, and a saved report must still end on its verdict.
+    # On a terminal, the error below repeats the verdict. A redirected report needs its own copy.
     if not as_json and not (report.fits is False and console.is_terminal):
         print_verdict(console, report)
     if report.fits is False:
-        refusal = report.does_not_fit_error()
-        refusal.result = report
-        raise refusal
+        not_fitting = report.does_not_fit_error()
+        not_fitting.result = report
+        raise not_fitting
     if as_json:
         print_json(report.to_json())

@@ -1,4 +1,8 @@
-"""Arguments that several commands share."""
+"""Arguments and options that several commands share.
+
+Arguments are `hidden`, because typer would list each one with a raw type such as `<path>`. They
+still appear in the usage line, and each command's docstring explains its own.
+"""
 
 from __future__ import annotations
 
@@ -7,41 +11,47 @@ from typing import Annotated
 
 import typer
 
-RunFileArgument = Annotated[
-    Path, typer.Argument(metavar="RUN_FILE", help="The run file: YAML, JSON or TOML.")
-]
-RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run folder, or its name under runs/.")
-]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", hidden=True)]
+SpecArgument = Annotated[Path | None, typer.Argument(metavar="SPEC", hidden=True)]
 ClusterOption = Annotated[
     Path | None,
-    typer.Option("--cluster", metavar="FILE", help="A cluster spec, in place of the run file's."),
+    typer.Option(
+        "--cluster", metavar="FILE", help="Use this cluster spec in place of the run file's."
+    ),
 ]
 HostsOption = Annotated[
     str | None,
-    typer.Option("--hosts", metavar="H1,H2", help="A cluster with one worker on each host."),
+    typer.Option("--hosts", metavar="H1,H2", help="Use these hosts, with one worker on each."),
 ]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting; the value is YAML."),
-]
-JsonOption = Annotated[
-    bool, typer.Option("--json", help="Print one JSON document on stdout, and all else on stderr.")
-]
-AcceptKeysOption = Annotated[
-    bool,
     typer.Option(
-        "--accept-new-host-keys", help="Trust hosts that are not in known_hosts, and add them."
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting, as in training.epochs=3. The value is read as YAML.",
     ),
-]
-SpecArgument = Annotated[
-    Path | None, typer.Argument(metavar="SPEC", help="A cluster spec, or a run file.")
 ]
 EnvOption = Annotated[
     list[str] | None,
     typer.Option(
         "--env",
         metavar="NAME[=VALUE]",
-        help="A variable for the tasks. With no value, this shell's is sent and not stored.",
+        help="Set an environment variable for the tasks. "
+        "With no value, this shell's value is sent and is not stored.",
     ),
+]
+NoMemoryCheckOption = Annotated[
+    bool,
+    typer.Option("--no-memory-check", help="Start without checking that the model fits in memory."),
+]
+AcceptKeysOption = Annotated[
+    bool,
+    typer.Option(
+        "--accept-new-host-keys",
+        help="Trust hosts that are not in known_hosts, and add their keys.",
+    ),
+]
+JsonOption = Annotated[
+    bool,
+    typer.Option("--json", help="Print one JSON document on stdout, and other output on stderr."),
 ]

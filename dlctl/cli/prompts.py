@@ -1,4 +1,4 @@
-"""Asks the person at the terminal, from whichever thread is logging in."""
+"""Asks the user SSH's questions on the terminal, and pauses any live display meanwhile."""
 
 from __future__ import annotations
 
@@ -18,30 +18,33 @@ from dlctl.backends.connector import Connector
 from dlctl.cli.render.console import make_console, plain
 
 
-class Prompter:
+class TerminalPrompter:
+    """Asks about host keys and passphrases. Any thread that is logging in may call it."""
+
     def __init__(self) -> None:
         self.live: Live | None = None
-        """The display that has to make way."""
-        self._turn = threading.RLock()
-        self._modes = termios.tcgetattr(sys.stdin)
+        """The live display to pause while a question is on the screen."""
+        self._lock = threading.RLock()
+        self._terminal_modes = termios.tcgetattr(sys.stdin)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        with self._turn:
+        with self._lock:
             live = self.live if self.live and self.live.is_started else None
             if live:
                 live.stop()
-            atexit.register(self._echo_again)  # Ctrl-C ends the process under a waiting thread
+            # Ctrl-C can end the process while this thread is in getpass, with echo turned off.
+            atexit.register(self._restore_echo)
             try:
                 yield
             finally:
-                atexit.unregister(self._echo_again)
+                atexit.unregister(self._restore_echo)
                 if live and live is self.live:
                     live.start()
 
     def confirm(self, question: str) -> bool:
         print(f"{plain(question).plain} [y/N] ", end="", file=sys.stderr, flush=True)
-        # Not sys.stdin, whose lock this thread would hold while the interpreter exits.
+        # Reading sys.stdin would hold its lock, which the interpreter needs when it exits.
         return os.read(sys.stdin.fileno(), 1024).strip().lower() in (b"y", b"yes")
 
     def secret(self, question: str) -> str:
@@ -50,19 +53,21 @@ class Prompter:
         except EOFError:
             return ""
 
-    def _echo_again(self) -> None:
+    def _restore_echo(self) -> None:
         with contextlib.suppress(termios.error):
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, self._modes)
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, self._terminal_modes)
 
 
-def make_dialer(accept_new_keys: bool = False) -> Connector:
+def make_connector(accept_new_keys: bool = False) -> Connector:
+    """Make a connector that asks the user its questions, if there is a terminal."""
     has_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-    return Connector(Prompter() if has_terminal else None, accept_new_keys=accept_new_keys)
+    return Connector(TerminalPrompter() if has_terminal else None, accept_new_keys=accept_new_keys)
 
 
 @contextlib.contextmanager
-def pausable_live(live: Live, dialer: Connector) -> Iterator[None]:
-    prompter = dialer.prompter if isinstance(dialer.prompter, Prompter) else None
+def pausable_live(live: Live, connector: Connector) -> Iterator[None]:
+    """Show a live display, and let the connector pause it to ask a question."""
+    prompter = connector.prompter if isinstance(connector.prompter, TerminalPrompter) else None
     with live:
         if prompter:
             prompter.live = live
@@ -73,7 +78,8 @@ def pausable_live(live: Live, dialer: Connector) -> Iterator[None]:
                 prompter.live = None
 
 
-def spinner(words: str, dialer: Connector) -> contextlib.AbstractContextManager[None]:
+def spinner(text: str, connector: Connector) -> contextlib.AbstractContextManager[None]:
+    """Show a spinner with this text, if stderr is a terminal."""
     if not (console := make_console(stderr=True)).is_interactive:
         return contextlib.nullcontext()
-    return pausable_live(Live(Spinner("dots", words), console=console, transient=True), dialer)
+    return pausable_live(Live(Spinner("dots", text), console=console, transient=True), connector)

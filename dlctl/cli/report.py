@@ -1,4 +1,4 @@
-"""dlctl report"""
+"""The `dlctl report` command, which writes a run's HTML report."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ from dlctl.records.paths import display_path
 
 
 def report(run: RunArgument, json: JsonOption = False) -> None:
-    """Write a run's curves, timeline, memory and faults as one offline page."""
+    """Write a run's report as one offline HTML page.
+
+    RUN is a run folder, or its name under runs/. The page shows the run's curves, timeline, memory
+    and faults.
+    """
     from dlctl.records.folder import RunFolder
     from dlctl.views.run_report import write_report
 

@@ -1,4 +1,4 @@
-"""dlctl runs"""
+"""The `dlctl runs` command, which lists the runs under runs/."""
 
 from __future__ import annotations
 
@@ -7,9 +7,15 @@ import time
 from dlctl.cli.options import JsonOption
 from dlctl.cli.render.console import make_console, plain, print_json
 
+_MAIN_METRICS = ("eval_accuracy", "eval_loss", "loss")
+"""The table shows the first of these that a run has."""
+
 
 def runs(json: JsonOption = False) -> None:
-    """List the runs under runs/, the latest last. Connects to no host."""
+    """List the runs under runs/, oldest first.
+
+    This command connects to no host.
+    """
     from rich.table import Table
 
     from dlctl.cli.render.format import STATUS_STYLES, format_metrics
@@ -23,14 +29,12 @@ def runs(json: JsonOption = False) -> None:
     if not states:
         return console.print("There are no runs under runs/. `dlctl train` makes one.")
     table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in ("run", "status", "steps", "last heard", "result"):
+    for name in ("run", "status", "steps", "last seen", "result"):
         justify = "right" if name == "steps" else "left"
         table.add_column(name, no_wrap=name != "result", justify=justify, overflow="fold")  # type: ignore[arg-type]
     for state in states:
-        chief = next(
-            (n for n in ("eval_accuracy", "eval_loss", "loss") if n in state.metrics), None
-        )
-        shown: dict[str, float] = {chief: state.metrics[chief]} if chief else {}
+        main = next((name for name in _MAIN_METRICS if name in state.metrics), None)
+        shown: dict[str, float] = {main: state.metrics[main]} if main else {}
         if best := state.best:
             shown[f"best.{best['metric']}"] = best["value"]
         table.add_row(

@@ -1,4 +1,4 @@
-"""dlctl schema"""
+"""The `dlctl schema` command, which prints the JSON Schema of dlctl's files."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from dlctl.cli.render.console import print_json
 from dlctl.errors import SpecError
 
 
-def schema(kind: Annotated[str, typer.Argument(metavar="run|cluster")]) -> None:
-    """Print the JSON Schema of a run file or a cluster spec, for editors."""
+def schema(kind: Annotated[str, typer.Argument(metavar="run|cluster", hidden=True)]) -> None:
+    """Print a JSON Schema for your editor.
+
+    Give `run` for the schema of a run file, or `cluster` for the schema of a cluster spec.
+    """
     from dlctl.spec.cluster.config import ClusterConfig
     from dlctl.spec.run.config import RunConfig
 

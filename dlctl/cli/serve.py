@@ -1,4 +1,4 @@
-"""dlctl serve"""
+"""The `dlctl serve` command, which serves a trained run over HTTP."""
 
 from __future__ import annotations
 
@@ -7,63 +7,92 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from dlctl.cli.options import AcceptKeysOption, EnvOption, RunArgument, SetOption
+from dlctl.cli.options import (
+    AcceptKeysOption,
+    EnvOption,
+    NoMemoryCheckOption,
+    RunArgument,
+    SetOption,
+)
 
-_NETWORK, _REPLICAS = "Network", "Replicas"
 
-
-def _option(panel: str, metavar: str | None, help: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel, **more)
+def _option(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **more)
 
 
 def serve(
     run: RunArgument,
     weights: Annotated[
-        Literal["last", "best"], typer.Option(case_sensitive=False, help="Which to serve.")
+        Literal["last", "best"], _option("last|best", "Serve these weights.", case_sensitive=False)
     ] = "last",
     watch: Annotated[
-        bool, typer.Option("--watch", help="Take up new weights as the run writes them.")
+        bool, typer.Option("--watch", help="Load new weights as the run writes them.")
     ] = False,
     update_code: Annotated[
-        bool, typer.Option("--update-code", help="Serve the project's code as it is now.")
+        bool,
+        typer.Option("--update-code", help="Use the project's current code in place of the run's."),
     ] = False,
     overrides: SetOption = None,
     env: EnvOption = None,
-    no_memory_check: Annotated[
-        bool, typer.Option("--no-memory-check", help="Start without checking that it fits.")
-    ] = False,
-    bind: Annotated[str, _option(_NETWORK, "ADDRESS", "Any other needs a token.")] = "127.0.0.1",
-    port: Annotated[int, _option(_NETWORK, "N", "0 takes a free one.", min=0, max=65535)] = 8000,
+    no_memory_check: NoMemoryCheckOption = False,
+    bind: Annotated[
+        str, _option("ADDRESS", "Listen on this address. Any address but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, _option("N", "Listen on this port. 0 picks a free port.", min=0, max=65535)
+    ] = 8000,
     token_file: Annotated[
-        Path | None, _option(_NETWORK, "FILE", "The bearer token, in place of DLCTL_TOKEN.")
+        Path | None, _option("FILE", "Read the bearer token from this file, not from DLCTL_TOKEN.")
     ] = None,
     no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Ask for no token.", rich_help_panel=_NETWORK)
+        bool, typer.Option("--no-auth", help="Accept requests without a token.")
     ] = False,
     max_request_size: Annotated[
-        str, _option(_NETWORK, "SIZE", "Also once unpacked and decoded.")
+        str, _option("SIZE", "Refuse a request that is larger, as sent, decompressed or decoded.")
     ] = "64MiB",
     workers: Annotated[
-        int | None, _option(_REPLICAS, "N", "On this machine; one for each device.")
+        int | None,
+        _option("N", "Start N replicas on this machine. The default is one for each device."),
     ] = None,
-    cluster: Annotated[Path | None, _option(_REPLICAS, "FILE", "One on each worker task.")] = None,
-    hosts: Annotated[str | None, _option(_REPLICAS, "H1,H2", "One on each host.")] = None,
+    cluster: Annotated[
+        Path | None, _option("FILE", "Start one replica on each worker task of this cluster spec.")
+    ] = None,
+    hosts: Annotated[
+        str | None, _option("H1,H2", "Start one replica on each of these hosts.")
+    ] = None,
     accept_new_host_keys: AcceptKeysOption = False,
     inference_mode: Annotated[
-        str, _option(_REPLICAS, "MODE", "batched, sequential or inplace.")
+        str,
+        _option(
+            "MODE",
+            "Join requests into batches (batched), run each alone (sequential), or run each "
+            "alone on a thread of the server (inplace).",
+        ),
     ] = "batched",
-    load_balance: Annotated[str, _option(_REPLICAS, "MODE", "fifo or round-robin.")] = "fifo",
-    batch_limit: Annotated[int, _option(_REPLICAS, "N", "Rows in a batch.")] = 32,
-    queue_limit: Annotated[int, _option(_REPLICAS, "N", "Requests that may wait.")] = 64,
+    load_balance: Annotated[
+        str,
+        _option(
+            "MODE",
+            "Use the replica that has been free the longest (fifo), or each in turn (round-robin).",
+        ),
+    ] = "fifo",
+    batch_limit: Annotated[int, _option("N", "Put at most N rows in a batch.")] = 32,
+    queue_limit: Annotated[int, _option("N", "Let at most N requests wait.")] = 64,
     queue_timeout: Annotated[
-        str | None, _option(_REPLICAS, "DURATION", "The longest wait for a free replica.")
+        str | None, _option("DURATION", "Refuse a request that waits this long for a replica.")
     ] = None,
-    timeout: Annotated[str, _option(_REPLICAS, "TIME", "After which one counts as hung.")] = "60s",
-    device: Annotated[str, _option(_REPLICAS, "KIND", "auto, cpu or cuda.")] = "auto",
-    threads: Annotated[int | None, _option(_REPLICAS, "N", "Of torch, in each.")] = None,
+    timeout: Annotated[
+        str, _option("DURATION", "Treat a replica as hung if a batch takes this long.")
+    ] = "60s",
+    device: Annotated[str, _option("auto|cpu|cuda", "Run the replicas on this device.")] = "auto",
+    threads: Annotated[int | None, _option("N", "Give each replica N torch threads.")] = None,
 ) -> None:
-    """Serve a trained run over HTTP, by the Open Inference Protocol."""
-    from dlctl.cli.prompts import make_dialer
+    """Serve a trained model over HTTP.
+
+    RUN is a run folder, or its name under runs/. The server speaks the Open Inference Protocol
+    (KServe v2), and prints a curl command to try. It executes the run's code.
+    """
+    from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.serve_log import ServeLog
     from dlctl.records.folder import RunFolder
     from dlctl.serving.http.auth import Endpoint
@@ -85,19 +114,19 @@ def serve(
         device=device,
         threads=threads,
     )
-    most_bytes = parse_size_flag("--max-request-size", max_request_size)
-    access = Endpoint(bind, port, token_file, no_auth)
-    news = ServeLog(access)
+    max_request_bytes = parse_size_flag("--max-request-size", max_request_size)
+    endpoint = Endpoint(bind, port, token_file, no_auth)
+    log = ServeLog(endpoint)
     ModelServer(
         folder,
         CliOverrides(cluster, hosts, overrides or (), env or ()),
         settings,
-        access,
-        news,
-        news.show_endpoint,
+        endpoint,
+        log,
+        log.show_endpoint,
         use_best_weights=weights == "best",
         watch=watch,
         update_code=update_code,
         memory_check=not no_memory_check,
-        max_request_bytes=most_bytes,
-    ).run(make_dialer(accept_new_host_keys))
+        max_request_bytes=max_request_bytes,
+    ).run(make_connector(accept_new_host_keys))

@@ -1,4 +1,4 @@
-"""dlctl status"""
+"""The `dlctl status` command, which shows a run's status and progress."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from dlctl.cli.render.console import make_console, print_json
 
 
 def status(run: RunArgument, json: JsonOption = False) -> None:
-    """Show how a run stands."""
-    from dlctl.cli.prompts import make_dialer
+    """Show a run's status and progress.
+
+    RUN is a run folder, or its name under runs/. If the run has no supervisor, this command asks
+    the run's hosts.
+    """
+    from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.summary import print_status
     from dlctl.launch.detached.status import run_status
     from dlctl.records.folder import RunFolder
 
-    state = run_status(RunFolder.find(run), make_dialer())
+    state = run_status(RunFolder.find(run), make_connector())
     if json:
         print_json(state.result().to_json())
     else:

@@ -1,4 +1,4 @@
-"""dlctl stop"""
+"""The `dlctl stop` command, which makes a run save a checkpoint and end."""
 
 from __future__ import annotations
 
@@ -9,8 +9,12 @@ from dlctl.records.result import RunResult
 
 
 def stop(run: RunArgument, json: JsonOption = False) -> None:
-    """Have a run save a checkpoint and end. It can be resumed."""
-    from dlctl.cli.prompts import make_dialer, spinner
+    """Save a checkpoint, and stop a run.
+
+    RUN is a run folder, or its name under runs/. To continue the run later, use
+    `dlctl train --resume RUN`.
+    """
+    from dlctl.cli.prompts import make_connector, spinner
     from dlctl.cli.render.summary import print_status
     from dlctl.launch.detached.attach import follow_run
     from dlctl.launch.detached.status import run_status
@@ -21,9 +25,9 @@ def stop(run: RunArgument, json: JsonOption = False) -> None:
     is_supervised, state = folder.is_supervised, read_state(folder)
     if is_supervised or (state.tasks and state.launches and not state.has_ended):
         folder.stop_request.touch()
-        with spinner("saving and stopping", dialer := make_dialer()):
+        with spinner("saving and stopping", connector := make_connector()):
             try:
-                state = follow_run(folder, lambda *_: None, dialer, stopping=True)
+                state = follow_run(folder, lambda *_: None, connector, stopping=True)
             except DlctlError:
                 if folder.events.exists():
                     raise

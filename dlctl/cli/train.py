@@ -1,4 +1,4 @@
-"""dlctl train"""
+"""The `dlctl train` command, which starts or resumes a run file or a torchrun script."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from dlctl.cli.options import (
     EnvOption,
     HostsOption,
     JsonOption,
+    NoMemoryCheckOption,
     SetOption,
 )
 from dlctl.cli.render import github
@@ -21,73 +22,83 @@ from dlctl.errors import DlctlError, RequirementError
 from dlctl.records.paths import display_path
 from dlctl.records.result import RunResult
 
-_SCRIPTS = "For a script"
-
 
 def train(
     context: typer.Context,
     run_file: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="RUN_FILE|SCRIPT.py [-- ARGS]",
-            help="A run file in YAML, JSON or TOML, or a script as torchrun takes it.",
-        ),
+        Path | None, typer.Argument(metavar="RUN_FILE | SCRIPT.py [-- ARGS]", hidden=True)
     ] = None,
-    resume: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Go on with this run, from its checkpoint.")
-    ] = None,
-    update_code: Annotated[
-        bool, typer.Option("--update-code", help="Resume with the project as it is now.")
-    ] = False,
     cluster: ClusterOption = None,
     hosts: HostsOption = None,
+    nproc_per_node: Annotated[
+        str | None,
+        typer.Option(metavar="N|gpu", help="Start N workers on each host, or one for each GPU."),
+    ] = None,
     overrides: SetOption = None,
+    env: EnvOption = None,
     run_dir: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="The run folder, in place of runs/NAME-TIMESTAMP."),
+        typer.Option(metavar="DIR", help="Use this run folder in place of runs/NAME-TIMESTAMP."),
     ] = None,
-    env: EnvOption = None,
+    resume: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", help="Continue this run from its latest checkpoint."),
+    ] = None,
+    update_code: Annotated[
+        bool, typer.Option("--update-code", help="Resume with the project's current code.")
+    ] = False,
+    detach: Annotated[
+        bool,
+        typer.Option("--detach", help="Return once the run has started, and leave it running."),
+    ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check and show the plan; connect to nothing.")
+        bool, typer.Option("--dry-run", help="Check the run and show the plan. Connect to no host.")
     ] = False,
-    no_memory_check: Annotated[
-        bool, typer.Option("--no-memory-check", help="Start without checking that it fits.")
-    ] = False,
+    no_memory_check: NoMemoryCheckOption = False,
     require_fit: Annotated[
-        bool, typer.Option("--require-fit", help="Start only if it is known to fit.")
+        bool, typer.Option("--require-fit", help="Start only if the run is known to fit in memory.")
     ] = False,
     require: Annotated[
         list[str] | None,
-        typer.Option(metavar="'METRIC>=NUMBER'", help="Exit with 5 unless the result meets this."),
-    ] = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Return once it has started, and leave it running.")
-    ] = False,
-    accept_new_host_keys: AcceptKeysOption = False,
-    json: JsonOption = False,
-    module: Annotated[
-        bool,
-        typer.Option("--module", "-m", help="It is a module's name.", rich_help_panel=_SCRIPTS),
-    ] = False,
-    nproc_per_node: Annotated[
-        str | None,
-        typer.Option(metavar="N|gpu", help="Workers on each host, or one for each GPU."),
+        typer.Option(
+            metavar="'METRIC>=NUMBER'", help="Exit with 5 unless the result meets this condition."
+        ),
     ] = None,
     max_restarts: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Starts after a failure; 0.", rich_help_panel=_SCRIPTS),
+        typer.Option(
+            metavar="N",
+            help="Restart up to N times after faults. "
+            "The default is 3 for a run file, and 0 for a script.",
+        ),
     ] = None,
+    module: Annotated[
+        bool, typer.Option("--module", "-m", help="Treat the script's name as a module's name.")
+    ] = False,
     outputs: Annotated[
         list[str] | None,
         typer.Option(
             metavar="PATH",
-            help="What it writes: copied to all hosts before a restart, and fetched at the end.",
-            rich_help_panel=_SCRIPTS,
+            help="Name a file or folder that the script writes. "
+            "It is copied to all hosts before a restart, and is fetched at the end.",
         ),
     ] = None,
+    accept_new_host_keys: AcceptKeysOption = False,
+    json: JsonOption = False,
 ) -> None:
-    """Check that a run fits in memory, then train it on its cluster. Or run a torchrun script."""
-    from dlctl.cli.prompts import make_dialer
+    """Train a run file, or run a torchrun script.
+
+    RUN_FILE is a run file in YAML, JSON or TOML. dlctl checks that the run fits in memory, trains
+    it on its cluster, and fetches the model. SCRIPT.py is a script that was written for torchrun,
+    and ARGS are passed to it.
+
+    \b
+    Examples:
+      dlctl train run.yaml --hosts gpu1,gpu2 --nproc-per-node gpu
+      dlctl train train.py --hosts gpu1,gpu2 -- --lr 1e-3
+      dlctl train --resume RUN
+    """
+    from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.display import run_display
     from dlctl.cli.render.summary import print_detached, print_plan, print_result
     from dlctl.launch.api import load_run
@@ -95,30 +106,29 @@ def train(
     from dlctl.spec.load.script import script_flag_overrides
 
     args = list(context.obj or ())
-    if args and run_file is None and resume is None:  # a name that starts with a dash
+    if args and run_file is None and resume is None:  # a file name that starts with a dash
         run_file = Path(args.pop(0))
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
     flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), args)
-    file, past = load_run(run_file, resume, update_code, module, flags=flags, **changes)
-    check = not no_memory_check
-    run = Launcher(
+    file, previous = load_run(run_file, resume, update_code, module, flags=flags, **changes)
+    launcher = Launcher(
         file,
         run_dir=run_dir,
-        memory_check=check,
+        memory_check=not no_memory_check,
         require_fit=require_fit,
-        past=past,
+        past=previous,
         require=require or (),
     )
     console = make_console(stderr=json)
     try:
         if dry_run:
-            plan = run.plan()
+            plan = launcher.plan()
             print_plan(console, plan)
             result = plan.result()
         else:
-            dialer = make_dialer(accept_new_host_keys)
-            with run_display(console, dialer) as display:
-                result = run.train(dialer, display, detach=detach)
+            connector = make_connector(accept_new_host_keys)
+            with run_display(console, connector) as display:
+                result = launcher.train(connector, display, detach=detach)
             if display.state.has_ended:
                 print_result(console, display.state, run_file)
             else:

@@ -1,4 +1,4 @@
-"""Errors for a command line that cannot be parsed, with a hint for the usual slips."""
+"""Turns a command line that cannot be parsed into an error, with hints for common mistakes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dlctl.errors import SpecError
 
 
 def usage_error(usage: typer.TyperException, arguments: Sequence[str]) -> SpecError:
+    """Convert typer's exception to an error that exits with 2."""
     context, message = getattr(usage, "ctx", None), usage.format_message()
     command = context.command_path if context else "dlctl"
     return SpecError(message, _hint(command, message, arguments), f"see `{command} --help`")

@@ -27,7 +27,7 @@ def test_set() -> Subset:
 
 
 def _digits() -> TensorDataset:
-    from sklearn.datasets import load_digits  # here, so that the model loads without it
+    from sklearn.datasets import load_digits  # imported here, so the model loads without it
 
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16

@@ -1,5 +1,5 @@
-# An asynchronous parameter server: a ps task applies each worker's gradient as it comes, and an
-# evaluator scores the model while they train on.
+# An asynchronous parameter server: a ps task applies each worker's gradient as it arrives, and an
+# evaluator evaluates the model while the workers continue to train.
 #   dlctl train examples/digits/parameter-server.yaml
 
 cluster:

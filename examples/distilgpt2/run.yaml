@@ -1,11 +1,11 @@
 # Fine-tunes DistilGPT2 (Hugging Face, Apache 2.0) on the language reference that comes with Python.
-# Each host needs `pip install transformers`, and downloads the model (350 MB) once.
+# dlctl installs transformers on a host that lacks it. Each host downloads the model (350 MB) once.
 #   dlctl memory-report examples/distilgpt2/run.yaml
 #   dlctl train examples/distilgpt2/run.yaml
 
 model:
   factory: transformers:AutoModelForCausalLM.from_pretrained
-  # Training has no use for the cache of keys and values that speeds up generating.
+  # The key-value cache speeds up generation, and training has no use for it.
   args: {pretrained_model_name_or_path: distilbert/distilgpt2, use_cache: false}
 
 data:
@@ -18,8 +18,8 @@ optimizer:
 
 cache:
   layers:
-    "transformer.h.*": none     # each block is computed again in the backward pass,
-    "transformer.h.5": device   # but for the last, whose activations are needed at once
+    "transformer.h.*": none     # activation checkpointing: recompute each block in the backward pass
+    "transformer.h.5": device   # except the last block, whose activations are needed at once
 
 training:
   batch_size: 4

@@ -41,9 +41,11 @@ def _download(name: str) -> Path:
             with urllib.request.urlopen(f"{SOURCE}/{name}", timeout=60) as response:
                 packed = response.read()
         except OSError as error:
-            remedy = "on Debian or Ubuntu, `apt install dataset-fashion-mnist` serves instead"
+            remedy = (
+                "on Debian or Ubuntu, `apt install dataset-fashion-mnist` provides the same files"
+            )
             raise OSError(f"cannot download {SOURCE}/{name} ({error}); {remedy}") from None
-        gzip.decompress(packed)  # checks its checksum, so that a broken download is not kept
+        gzip.decompress(packed)  # verifies the checksum, so that a broken download is not kept
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         partial.write_bytes(packed)

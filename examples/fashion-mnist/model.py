@@ -1,3 +1,5 @@
+"""An MLP that classifies 28 × 28 images."""
+
 from collections.abc import Sequence
 from itertools import pairwise
 

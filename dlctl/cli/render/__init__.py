@@ -1,0 +1,1 @@
+"""Everything that the commands print: live views, tables, summaries and errors."""

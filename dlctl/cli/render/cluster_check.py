@@ -1,4 +1,4 @@
-"""What `dlctl cluster check` found, for a terminal."""
+"""Prints the result of `dlctl cluster check` as tables of hosts, GPUs and links."""
 
 from __future__ import annotations
 
@@ -15,32 +15,32 @@ from dlctl.spec.units import format_duration, format_size
 _EXAMPLE_GRADIENT_BYTES = 4 * 25_000_000
 
 
-def print_cluster_check(console: Console, found: ClusterCheck) -> None:
+def print_cluster_check(console: Console, check: ClusterCheck) -> None:
     hosts = _table("host", "ssh", "python", "cores", "memory", "disk", "clock")
-    for name, facts in found.hosts.items():
+    for name, facts in check.hosts.items():
         hosts.add_row(
-            plain(name), *map(plain, _cells(facts)) if facts else [plain("failed", "red")]
+            plain(name), *map(plain, _host_cells(facts)) if facts else [plain("failed", "red")]
         )
     console.print(hosts)
-    _print_gpus(console, found)
-    if found.links:
+    _print_gpus(console, check)
+    if check.links:
         links = _table("from", "to", "address", "bandwidth")
-        for (first, second), speed in found.links.items():
-            address = (found.hosts[second] or {})["address"]
-            links.add_row(plain(first), plain(second), plain(address), _rate(speed))
+        for (first, second), speed in check.links.items():
+            address = (check.hosts[second] or {})["address"]
+            links.add_row(plain(first), plain(second), plain(address), _format_bandwidth(speed))
         console.print("", links)
-    if strategy := found.strategy:
+    if strategy := check.strategy:
         console.print()
-        if found.links:
-            count, slowest = len(found.hosts), min(found.links.values())
+        if check.links:
+            count, slowest = len(check.hosts), min(check.links.values())
             took = format_duration(2 * (count - 1) / count * _EXAMPLE_GRADIENT_BYTES / slowest)
             console.print(f"Summing the gradients of 25 million parameters would take {took}.")
         settings = ", ".join(f"{key}: {value}" for key, value in strategy.items())
         console.print(plain(f"This suits the cluster:\n  strategy: {{{settings}}}"), soft_wrap=True)
 
 
-def _print_gpus(console: Console, found: ClusterCheck) -> None:
-    probed = {name: facts for name, facts in found.hosts.items() if facts}
+def _print_gpus(console: Console, check: ClusterCheck) -> None:
+    probed = {name: facts for name, facts in check.hosts.items() if facts}
     if not probed:
         return
     table = _table("host", "torch", "driver", "gpus", "free", "works")
@@ -49,7 +49,7 @@ def _print_gpus(console: Console, found: ClusterCheck) -> None:
         table.add_row(plain(name), *map(plain, _gpu_cells(facts)), verdict)
     console.print("", table)
     if sum(not facts["problem"] for facts in probed.values()) > 1:
-        can = "work" if found.builds_match else "cannot work"
+        can = "work" if check.builds_match else "cannot work"
         which = "the other" if any(facts["problem"] for facts in probed.values()) else "these"
         console.print(f"The torch builds of {which} hosts {can} together.")
 
@@ -72,7 +72,7 @@ def _gpu_cells(facts: JsonObject) -> list[str]:
 
 
 def _free_memory(gpus: list[JsonObject]) -> str:
-    """That of the fullest and of the emptiest GPU."""
+    """Format the range of free memory, from the fullest GPU to the emptiest."""
     free = sorted(gpu["free_bytes"] for gpu in gpus if gpu["free_bytes"] is not None)
     return " to ".join(dict.fromkeys(map(format_size, free[:1] + free[-1:]))) or "unknown"
 
@@ -84,7 +84,7 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _cells(facts: JsonObject) -> list[str]:
+def _host_cells(facts: JsonObject) -> list[str]:
     return [
         f"{facts['ssh_seconds']:.2f}s",
         facts["python_version"],
@@ -95,6 +95,6 @@ def _cells(facts: JsonObject) -> list[str]:
     ]
 
 
-def _rate(speed: float) -> str:
+def _format_bandwidth(speed: float) -> str:
     gigabits = speed / GIGABIT
     return f"{gigabits:.1f} Gbit/s" if gigabits >= 1 else f"{1000 * gigabits:.3g} Mbit/s"

@@ -1,4 +1,4 @@
-"""Where a command's words go. With --json, stdout is kept for the one document."""
+"""Basic output: consoles, escaped text, JSON, warnings and errors."""
 
 from __future__ import annotations
 
@@ -21,23 +21,24 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text that stays text: no markup, and no control codes for the terminal to obey."""
+    """Make text that is safe to print: it has no markup and no terminal control codes."""
     return Text(without_control_codes(str(text)), style=style)
 
 
 def without_control_codes(text: str) -> str:
-    """Drops colours, and spells out the other control characters."""
+    """Remove colour codes, and replace other control characters with their escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
 
 
 def shell_path(path: Path) -> str:
-    """A path as a command's argument."""
+    """Shorten and quote a path, for a command that the user may paste into a shell."""
     return shlex.quote(display_path(path))
 
 
 def make_console(*, stderr: bool) -> Console:
+    """Make a console. With --json, commands pass `stderr=True` to keep stdout for the JSON."""
     stream = sys.stderr if stderr else sys.stdout
-    # FORCE_COLOR, which CI services set, must not turn redrawing on.
+    # CI services set FORCE_COLOR, which would make rich redraw live views into their logs.
     interactive = None if stream.isatty() else False
     return Console(
         stderr=stderr, markup=False, highlight=False, emoji=False, force_interactive=interactive
@@ -49,6 +50,7 @@ def print_json(document: Any) -> None:
 
 
 def print_next_commands(console: Console, commands: Sequence[tuple[str, str]]) -> None:
+    """Suggest commands to type next, each with its purpose as a comment if there is room."""
     width = max(len(command) for command, _ in commands)
     console.print("\nnext:")
     for command, purpose in commands:

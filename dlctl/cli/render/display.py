@@ -1,4 +1,4 @@
-"""Shows a run as it goes: a live view in a terminal, and plain lines elsewhere."""
+"""Shows a run while it trains: as a live view on a terminal, and as plain lines elsewhere."""
 
 from __future__ import annotations
 
@@ -22,24 +22,26 @@ from dlctl.records.state import Event, RunState
 from dlctl.spec.units import format_duration, pluralize
 
 _PLAIN_PROGRESS_SECONDS = 10
-# torch says this wherever an address has no reverse DNS name. It stays in the task's log.
-_HARMLESS = "[c10d] The hostname of the client socket cannot be retrieved"
+# torch prints this for any address that has no reverse DNS name. The task's log still has it.
+_HARMLESS_WARNING = "[c10d] The hostname of the client socket cannot be retrieved"
 
 
 class RunDisplay:
-    """What has happened is printed as lines; in a terminal, how things stand is drawn below."""
+    """Prints a run's events as lines. On a terminal, a live view is drawn below those lines."""
 
     def __init__(self, console: Console, live: bool) -> None:
         self.state = RunState(Path())
         self._console, self._live = console, live
-        self._progress_shown = 0.0
+        self._last_progress_time = 0.0
 
     def __call__(self, event: Event, state: RunState) -> None:
         self.state = state
-        # A reader that has left, as `head` does, is no reason to end the training.
+        # Training continues if the reader of our output closes the pipe, as `head` does.
         with contextlib.suppress(OSError):
             if event["type"] == "output":
-                shown = [line for line in _shown_lines(event["text"]) if _HARMLESS not in line]
+                shown = [
+                    line for line in _visible_lines(event["text"]) if _HARMLESS_WARNING not in line
+                ]
                 _print_lines(self._console, event["task"], shown)
             elif lines := list(self._lines(event, state)):
                 self._console.print(Text("\n").join(lines), soft_wrap=True)
@@ -51,11 +53,8 @@ class RunDisplay:
         match event["type"]:
             case "fault" if event["goes_on"]:
                 error = event["error"]
-                yield from (
-                    [plain(error["traceback"].rstrip())]
-                    if event["is_hang"] and error["traceback"]
-                    else []
-                )
+                if event["is_hang"] and error["traceback"]:
+                    yield plain(error["traceback"].rstrip())
                 yield Text.assemble(("fault: ", "bold yellow"), plain(error["message"]))
             case "regrouping" if event["why"] == "stopping":
                 how = "sending SIGTERM" if state.script else "saving a checkpoint"
@@ -90,25 +89,25 @@ class RunDisplay:
                 for name, task in state.tasks.items():
                     yield plain(f"{name} on {task.host}, {task.device}")
             case "progress" if not self._live:
-                if event["time"] - self._progress_shown >= _PLAIN_PROGRESS_SECONDS:
-                    self._progress_shown = event["time"]
+                if event["time"] - self._last_progress_time >= _PLAIN_PROGRESS_SECONDS:
+                    self._last_progress_time = event["time"]
                     yield plain(progress_line(state))
 
 
 def print_task_output(console: Console, task: str | None, text: str) -> None:
-    """Prints what a task printed, with the task's name before each line."""
-    _print_lines(console, task, _shown_lines(text))
+    """Print a task's output, with the task's name before each line."""
+    _print_lines(console, task, _visible_lines(text))
 
 
-def _shown_lines(text: str) -> list[str]:
+def _visible_lines(text: str) -> list[str]:
     text = text.removesuffix("\n")
-    if "\r" in text:  # of a progress bar, only what was drawn last is shown
+    if "\r" in text:  # show only the last state of a progress bar
         text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
     return without_control_codes(text).split("\n")
 
 
 def _print_lines(console: Console, task: str | None, lines: list[str]) -> None:
-    """Hands rich one finished string, as laying out each line is far too slow for a long log."""
+    """Give rich one finished string, because laying out each line is too slow for a long log."""
     prefix = f"[{task}] " if task else ""
     if console.color_system:
         prefix = Style(dim=True).render(prefix)
@@ -118,7 +117,8 @@ def _print_lines(console: Console, task: str | None, lines: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def run_display(console: Console, dialer: Connector) -> Iterator[RunDisplay]:
+def run_display(console: Console, connector: Connector) -> Iterator[RunDisplay]:
+    """Yield a listener for a run's events. On a terminal, show the live view meanwhile."""
     display = RunDisplay(console, live=console.is_interactive)
     if not console.is_interactive:
         with workflow_commands_disabled(console.file):
@@ -132,5 +132,5 @@ def run_display(console: Console, dialer: Connector) -> Iterator[RunDisplay]:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    with pausable_live(live, dialer):
+    with pausable_live(live, connector):
         yield display

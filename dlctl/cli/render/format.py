@@ -1,4 +1,4 @@
-"""A run's figures in words, shared by the live view, the plain lines and the summary."""
+"""Formats a run's numbers for the live view, the plain lines and the summary."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Draws how a run stands: its phase, progress, loss, speed and tasks."""
+"""Draws the live view of a run: its phase, progress, loss, speed and tasks."""
 
 from __future__ import annotations
 
@@ -22,22 +22,22 @@ _ASCII_BARS = "_.-=+*#@"
 _SAMPLES_PER_BAR = 16
 _ACTIVITY_STYLES = dict.fromkeys(["training", "running", "finished"], "green")
 _ACTIVITY_STYLES |= {"failed": "red", "ended": "red"}
-_LINES_BESIDE_TASKS = 8
+_NON_TASK_LINES = 8
 
 
 def live_view(state: RunState, size: ConsoleDimensions, ascii_only: bool = False) -> RenderableType:
     parts: list[RenderableType] = [Text(), _heading(state)]
     if state.tasks:
         parts += [] if state.script else [_progress(state), _loss(state, size.width, ascii_only)]
-        parts += [Text(), task_table(state, max(1, size.height - _LINES_BESIDE_TASKS))]
+        parts += [Text(), task_table(state, max(1, size.height - _NON_TASK_LINES))]
     return Group(*parts)
 
 
 def sparkline(values: Sequence[float], width: int, bars: str = _BARS) -> str:
-    """The whole series in at most `width` characters, each the mean of its stretch."""
+    """Draw the whole series in at most `width` characters, each the mean of one bucket."""
     count = min(len(values), width)
-    stretches = [(n * len(values) // count, (n + 1) * len(values) // count) for n in range(count)]
-    means = [fmean(values[a : b : math.ceil((b - a) / _SAMPLES_PER_BAR)]) for a, b in stretches]
+    buckets = [(n * len(values) // count, (n + 1) * len(values) // count) for n in range(count)]
+    means = [fmean(values[a : b : math.ceil((b - a) / _SAMPLES_PER_BAR)]) for a, b in buckets]
     low, high = min(means, default=0), max(means, default=0)
     return "".join(bars[round((m - low) / (high - low or 1) * (len(bars) - 1))] for m in means)
 
@@ -57,8 +57,8 @@ def _progress(state: RunState) -> Table:
     row = Table.grid(padding=(0, 2), expand=True)
     row.add_column(ratio=1)
     row.add_column(no_wrap=True)
-    words = "  ".join(filter(None, [format_step(state), epoch, format_time_left(state)]))
-    row.add_row(ProgressBar(state.total_steps, state.step), Text(words))
+    label = "  ".join(filter(None, [format_step(state), epoch, format_time_left(state)]))
+    row.add_row(ProgressBar(state.total_steps, state.step), Text(label))
     return row
 
 
@@ -66,22 +66,23 @@ def _loss(state: RunState, width: int, ascii_only: bool) -> Text:
     if not state.losses:
         return Text()
     latest, rate = f"loss {state.losses[-1]:<7.4g} ", f"  {format_speed(state.examples_per_second)}"
-    room = max(1, min(60, width - len(latest) - len(rate)))
-    line = sparkline(state.losses, room, _ASCII_BARS if ascii_only else _BARS)
+    line_width = max(1, min(60, width - len(latest) - len(rate)))
+    line = sparkline(state.losses, line_width, _ASCII_BARS if ascii_only else _BARS)
     return Text.assemble(latest, (line, "cyan"), rate, no_wrap=True)
 
 
-def task_table(state: RunState, room: int) -> Table:
+def task_table(state: RunState, max_rows: int) -> Table:
+    """Tabulate the tasks. If there are too many, show the failed and the slowest ones."""
     table = Table(box=None, pad_edge=False, header_style="dim", caption_justify="left")
     for name in ("task", "host", "device", "state"):
         table.add_column(name, no_wrap=True, max_width=20)
     for name in () if state.script else ("step", "examples", "peak memory"):
         table.add_column(name, no_wrap=True, justify="right")
     tasks = list(state.tasks.items())
-    if len(tasks) > room:
+    if len(tasks) > max_rows:
         tasks.sort(key=lambda each: (each[1].activity != "failed", each[1].step))
-        table.caption = f"and {len(tasks) - room} more"
-    for name, task in tasks[:room]:
+        table.caption = f"and {len(tasks) - max_rows} more"
+    for name, task in tasks[:max_rows]:
         peak = format_size(task.peak_bytes) if task.peak_bytes else ""
         table.add_row(
             plain(name),

@@ -1,4 +1,4 @@
-"""The memory report for a terminal: where the memory goes, then the verdict."""
+"""Prints the memory report as tables, followed by its verdict."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from dlctl.memory.report import MemoryReport
 from dlctl.spec.units import format_size
 from dlctl.views.memory_summary import CACHE_LEGEND, facts, label, layer_rows, task_groups, verdict
 
-_MOST_LAYERS = 24
-_MOST_TASKS = 12
+_MAX_LAYERS = 24
+_MAX_TASKS = 12
 _BAR_WIDTH = 30
 _VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
 
@@ -68,7 +68,7 @@ def _layers(report: MemoryReport) -> list[Table | Text]:
     table = _table("Layer", "Parameters", "At peak", "Kept", "Cache", right=(1, 2, 3))
     table.columns[-1].no_wrap = True
     notes: list[str] = []
-    for row in layer_rows(report, _MOST_LAYERS):
+    for row in layer_rows(report, _MAX_LAYERS):
         note = None if (row.cache_note or "").startswith("in the segment") else row.cache_note
         if note and note not in notes:
             notes.append(note)
@@ -89,7 +89,7 @@ def _layers(report: MemoryReport) -> list[Table | Text]:
 def _tasks(report: MemoryReport) -> Table:
     table = _table("Task", "Host", "Memory", "Required", "Budget", "Fits", right=(3, 4))
     groups = sorted(task_groups(report), key=lambda group: group[1].fits is not False)
-    for name, task in groups[:_MOST_TASKS]:
+    for name, task in groups[:_MAX_TASKS]:
         for position, claim in enumerate(task.claims):
             table.add_row(
                 plain("" if position else name),
@@ -99,8 +99,8 @@ def _tasks(report: MemoryReport) -> Table:
                 "unknown" if claim.budget_bytes is None else format_size(claim.budget_bytes),
                 {True: Text("yes", "green"), False: Text("no", "red"), None: Text("?")}[claim.fits],
             )
-    if groups[_MOST_TASKS:]:
-        table.add_row(f"{len(groups) - _MOST_TASKS} more in --json")
+    if groups[_MAX_TASKS:]:
+        table.add_row(f"{len(groups) - _MAX_TASKS} more in --json")
     return table
 
 

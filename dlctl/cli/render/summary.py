@@ -1,4 +1,4 @@
-"""A run in a few lines: its plan, how it stands or its result, and what to type next."""
+"""Prints a run in a few lines: its plan, its status or its result, and what to type next."""
 
 from __future__ import annotations
 
@@ -34,40 +34,41 @@ from dlctl.spec.placement.roles import AnyConfig, nproc_per_node, run_hosts
 from dlctl.spec.run.script import ScriptConfig
 from dlctl.spec.units import format_duration, format_size, pluralize
 
-_MOST_TASKS = 40
-_UNCHECKED = "not checked; scripts get no memory check"
+_MAX_TASKS = 40
+_NO_MEMORY_CHECK = "not checked; scripts get no memory check"
 
 
 def print_plan(console: Console, plan: Plan) -> None:
+    """Print what a dry run would start and ship."""
     result, config = plan.result(), plan.verdict.config
     settings = run_hosts(config)
-    chooses = isinstance(config, ScriptConfig) or config.training.device == "auto"
-    lines = [f"{config.name}: {_work_of(config, len(plan.placement.workers))}"]
+    picks_device = isinstance(config, ScriptConfig) or config.training.device == "auto"
+    lines = [f"{config.name}: {_describe_work(config, len(plan.placement.workers))}"]
     for task in plan.placement.tasks:
-        is_unknown = plan.placement.hosts[task.host].gpus is None
-        found_later = is_unknown and chooses
+        are_gpus_unknown = plan.placement.hosts[task.host].gpus is None
+        is_device_unknown = are_gpus_unknown and picks_device
         may_have_gpu = task.device == "cpu" and task.role != "ps"
-        device = "a GPU if it has one" if found_later and may_have_gpu else task.device
-        is_uncounted = (
-            is_unknown and nproc_per_node(config) == "gpu" and not settings[task.host].devices
+        device = "a GPU if it has one" if is_device_unknown and may_have_gpu else task.device
+        is_count_unknown = (
+            are_gpus_unknown and nproc_per_node(config) == "gpu" and not settings[task.host].devices
         )
-        if is_uncounted and task.role == "worker":
+        if is_count_unknown and task.role == "worker":
             device = "and one more for each further GPU"
         lines.append(f"  {task.name} on {task.host}, {device}")
     files = plan.selection.files
     lines.append(f"ships {pluralize(len(files), 'file') if files else 'the saved code'}")
-    left_out = list(plan.selection.excluded.items())
-    lines += [f"  not {name}: {reason}" for name, reason in left_out[:10]]
-    lines += [f"  and {len(left_out) - 10} more left out"] if left_out[10:] else []
+    excluded = list(plan.selection.excluded.items())
+    lines += [f"  not {name}: {reason}" for name, reason in excluded[:10]]
+    lines += [f"  and {len(excluded) - 10} more left out"] if excluded[10:] else []
     lines += [memory_line(result.memory)] if result.memory else []
-    lines += [f"memory: {_UNCHECKED}"] if isinstance(config, ScriptConfig) else []
+    lines += [f"memory: {_NO_MEMORY_CHECK}"] if isinstance(config, ScriptConfig) else []
     console.print(plain("\n".join(lines)), soft_wrap=True)
     for warning in result.warnings:
         print_warning(warning)
     console.print("Nothing was started. To train, run the same command without --dry-run.")
 
 
-def _work_of(config: AnyConfig, workers: int) -> str:
+def _describe_work(config: AnyConfig, workers: int) -> str:
     if isinstance(config, ScriptConfig):
         each = ", once for each GPU" if config.script.nproc_per_node == "gpu" else ""
         return shlex.join(["python", *config.script.command]) + each
@@ -75,39 +76,40 @@ def _work_of(config: AnyConfig, workers: int) -> str:
     length = (
         pluralize(training.steps, "step") if training.steps else pluralize(training.epochs, "epoch")
     )
-    together = 1 if config.strategy.is_async else workers
-    per_step = pluralize(together * training.batch_size * training.accumulate, "example")
+    workers_per_step = 1 if config.strategy.is_async else workers
+    per_step = pluralize(workers_per_step * training.batch_size * training.accumulate, "example")
     if training.nproc_per_node == "gpu":
         each = pluralize(training.batch_size * training.accumulate, "example")
         return f"{config.strategy.kind} for {length}, a worker on each GPU with {each} a step"
     return f"{config.strategy.kind} for {length}, {per_step} a step"
 
 
-def _print_script_ending(console: Console, state: RunState) -> None:
+def _print_script_result(console: Console, state: RunState) -> None:
     folder, hosts = RunFolder(state.folder), {task.host for task in state.tasks.values()}
     took = format_duration(state.last_event_at - state.launched_at)
     where = f"{pluralize(len(state.tasks), 'task')} on {pluralize(len(hosts), 'host')}"
     heading = Text.assemble(("succeeded", "bold green"), plain(f" in {took}: {where}"))
-    rows = {"memory": _UNCHECKED, "restarts": str(state.restarts or "")}
+    rows = {"memory": _NO_MEMORY_CHECK, "restarts": str(state.restarts or "")}
     rows["outputs"] = display_path(folder.outputs) if folder.outputs.exists() else ""
     rows["logs"] = display_path(folder.logs)
     console.print(Text("\n").join([Text(), heading, *_rows(rows)]), soft_wrap=True)
 
 
 def print_result(console: Console, state: RunState, run_file: Path | None = None) -> None:
+    """Print the result of a run that has succeeded."""
     if state.script:
-        _print_script_ending(console, state)
+        _print_script_result(console, state)
         return
     folder = RunFolder(state.folder)
     seconds = state.training_seconds
     rate = format_speed(state.trained_examples / seconds if seconds else None)
     took = format_duration(state.last_event_at - state.launched_at)
     work = f"{pluralize(state.step, 'step')}, {pluralize(state.examples, 'example')}, {rate}"
-    rows = {"metrics": format_metrics(state.metrics), "memory": _memory(state)}
+    rows = {"metrics": format_metrics(state.metrics), "memory": _describe_memory(state)}
     rows["restarts"] = str(state.restarts or "")
     rows["model"] = display_path(folder.model)
     if state.best:
-        rows["best"] = f"{display_path(folder.best)} ({_best(state)})"
+        rows["best"] = f"{display_path(folder.best)} ({_describe_best(state)})"
     rows["outputs"] = display_path(folder.outputs) if folder.outputs.exists() else ""
     rows["report"] = display_path(folder.report)
     heading = Text.assemble(("succeeded", "bold green"), f" in {took}: {work}")
@@ -121,17 +123,22 @@ def print_result(console: Console, state: RunState, run_file: Path | None = None
     longer = (
         f"dlctl train --resume {shell_path(folder.path)} --set training.{unit}={2 * training[unit]}"
     )
-    commands = [(f"dlctl serve {shell_path(folder.path)}", "answer requests"), (longer, "train on")]
+    commands = [
+        (f"dlctl serve {shell_path(folder.path)}", "serve the model"),
+        (longer, "train for longer"),
+    ]
     if state.best and state.best["step"] != state.step:
         score = format_metrics({state.best["metric"]: state.best["value"]})
-        commands.insert(0, (f"{commands[0][0]} --weights best", f"answer requests, at {score}"))
-        commands[1] = commands[1][0], "the same, with the last weights"
+        commands.insert(
+            0, (f"{commands[0][0]} --weights best", f"serve the best weights, with {score}")
+        )
+        commands[1] = commands[1][0], "serve the last weights"
     if run_file and all(task.host == LOCALHOST for task in state.tasks.values()):
         commands.append(
             (f"dlctl train {shell_path(run_file)} --hosts HOST1,HOST2", "on your machines")
         )
     if run_file:
-        commands.append((f"dlctl memory-report {shell_path(run_file)}", "what else would fit"))
+        commands.append((f"dlctl memory-report {shell_path(run_file)}", "see what else would fit"))
     if folder.tensorboard.exists():
         commands.append((f"tensorboard --logdir {shell_path(folder.tensorboard)}", ""))
     print_next_commands(console, commands)
@@ -140,20 +147,21 @@ def print_result(console: Console, state: RunState, run_file: Path | None = None
 def print_detached(console: Console, state: RunState) -> None:
     run = shell_path(state.folder)
     console.print(plain(f"{run} is running, and goes on without this terminal"), soft_wrap=True)
-    purposes = {"attach": "watch it", "status": "see how it stands", "stop": "save and end it"}
+    purposes = {"attach": "watch it", "status": "show its status", "stop": "save and stop it"}
     print_next_commands(
         console, [(f"dlctl {verb} {run}", purpose) for verb, purpose in purposes.items()]
     )
 
 
 def print_status(console: Console, state: RunState) -> None:
+    """Print the status of a run, whether it is running or has ended."""
     detail = "" if state.phase in (state.status, "training") else f" ({state.phase})"
     status = (state.status, f"bold {STATUS_STYLES[state.status]}")
     heading = Text.assemble(plain(state.folder.name, "bold"), "  ", status, plain(detail))
     rows = {"progress": progress_line(state) if state.status == "running" else format_step(state)}
     rows = {"script": state.script} if state.script else rows
     rows |= {"metrics": format_metrics(state.metrics), "restarts": str(state.restarts or "")}
-    rows["best"] = _best(state)
+    rows["best"] = _describe_best(state)
     rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""
     rows["error"] = state.failure["message"] if state.failure and state.status == "failed" else ""
     console.print(Text("\n").join([heading, *_rows(rows)]), soft_wrap=True)
@@ -161,7 +169,7 @@ def print_status(console: Console, state: RunState) -> None:
         console.print(warning_text(warning), soft_wrap=True)
     run = shell_path(state.folder)
     if state.status in ("running", "waiting"):
-        console.print(task_table(state, _MOST_TASKS))
+        console.print(task_table(state, _MAX_TASKS))
         print_next_commands(
             console, [(f"dlctl attach {run}", "watch it"), (f"dlctl stop {run}", "")]
         )
@@ -169,11 +177,11 @@ def print_status(console: Console, state: RunState) -> None:
         console.print("There is nothing to resume. Run the same `dlctl train` command again.")
     elif state.status != "succeeded":
         print_next_commands(
-            console, [(f"dlctl train --resume {run}", "go on"), (f"dlctl logs {run}", "")]
+            console, [(f"dlctl train --resume {run}", "resume it"), (f"dlctl logs {run}", "")]
         )
 
 
-def _best(state: RunState) -> str:
+def _describe_best(state: RunState) -> str:
     best = state.best_result
     return f"{format_metrics(best['metrics'])}, step {best['step']:,}" if best else ""
 
@@ -182,12 +190,12 @@ def _rows(rows: dict[str, str]) -> list[Text]:
     return [plain(f"  {label:<8} {value}") for label, value in rows.items() if value]
 
 
-def _memory(state: RunState) -> str:
+def _describe_memory(state: RunState) -> str:
     workers = (task for task in state.tasks.values() if task.role == "worker")
     if not (task := max(workers, key=lambda task: task.peak_bytes or 0, default=None)):
         return ""
     measured = f"{format_size(task.peak_bytes or 0)} at a worker's peak"
     if not task.predicted_bytes:
         return measured
-    aside = ", data set aside" if task.device == "cpu" else ", with CUDA's context"
-    return f"{measured}; {format_size(task.predicted_bytes)} predicted{aside}"
+    note = ", not counting the data set" if task.device == "cpu" else ", with CUDA's context"
+    return f"{measured}; {format_size(task.predicted_bytes)} predicted{note}"

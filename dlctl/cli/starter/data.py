@@ -1,4 +1,4 @@
-"""Windows of a text file. Each target is its input, moved on by one byte."""
+"""Splits a text file into windows. Each target is its input, shifted by one byte."""
 
 from pathlib import Path
 

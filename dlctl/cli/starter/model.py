@@ -12,19 +12,19 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.merge = nn.Linear(width, width)
-        self.think = nn.Sequential(
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.project = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, hidden: Tensor) -> Tensor:
         query, key, value = (
-            self.attend(hidden).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+            self.qkv(hidden).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         )
-        seen = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        hidden = hidden + self.merge(seen.transpose(1, 2).flatten(2))
-        return hidden + self.think(hidden)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        hidden = hidden + self.project(attended.transpose(1, 2).flatten(2))
+        return hidden + self.mlp(hidden)
 
 
 class CharTransformer(nn.Module):
@@ -39,7 +39,7 @@ class CharTransformer(nn.Module):
             nn.init.normal_(embedding.weight, std=0.05)
 
     def forward(self, text: Tensor) -> Tensor:
-        """Scores for each next byte, as (batch, VOCABULARY, length), which the loss expects."""
-        places = torch.arange(text.shape[1], device=text.device)
-        hidden = self.blocks(self.characters(text) + self.positions(places))
+        """Return the logits for each next byte as (batch, VOCABULARY, length), for the loss."""
+        indices = torch.arange(text.shape[1], device=text.device)
+        hidden = self.blocks(self.characters(text) + self.positions(indices))
         return self.head(self.norm(hidden)).transpose(1, 2)

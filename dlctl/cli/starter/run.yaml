@@ -24,11 +24,11 @@ training:
 
 hooks: [sample.py:WriteSample]
 
-# With no cluster, one worker trains on this machine. Any host that `ssh` reaches will do:
+# With no cluster, one worker trains on this machine. To use any hosts that `ssh` reaches:
 # cluster:
 #   jobs:
 #     worker: [gpu1, gpu2]
 
-# To trade time for memory, recompute layers in the backward pass:
+# To trade time for memory, recompute layers in the backward pass (activation checkpointing):
 # cache:
 #   layers: {"blocks.*": none}

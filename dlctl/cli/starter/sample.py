@@ -1,4 +1,4 @@
-"""A hook that shows what the model has learnt."""
+"""A hook that writes a sample of the model's text when training ends."""
 
 import torch
 from model import CONTEXT
