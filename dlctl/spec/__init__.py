@@ -1,1 +1,1 @@
-"""The pydantic models of what users write, and the files they are read from. No torch."""
+"""This package holds the settings that users write, and reads them. It imports no torch."""

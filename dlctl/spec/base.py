@@ -1,4 +1,4 @@
-"""What all settings models share: strictness, and the common kinds of value."""
+"""This module has the base class of all settings, and the value types that they share."""
 
 from __future__ import annotations
 
@@ -14,35 +14,38 @@ from dlctl.errors import did_you_mean
 on_invalid_value: ContextVar[Callable[[InvalidValue], None] | None] = ContextVar(
     "on_problem", default=None
 )
-"""Called with each new Problem. It may raise, to end a validation that pydantic would continue."""
+"""This callback gets each new InvalidValue. It can raise to stop pydantic from going on."""
 
 
 class InvalidValue(ValueError):
-    """Raised in a validator. `at` leads from the value being validated to the wrong part."""
+    """A validator raises this error for a wrong value, with hints on how to correct it.
+
+    `at` is the path from the value being validated to the part that is wrong.
+    """
 
     def __init__(self, text: str, *hints: str, at: Sequence[str | int] = ()) -> None:
         super().__init__("; ".join([text, *filter(None, hints)]))
         self.text = text
         self.hints = hints
         self.at = tuple(at)
-        if watch := on_invalid_value.get():
-            watch(self)
+        if callback := on_invalid_value.get():
+            callback(self)
 
 
 class Settings(BaseModel):
-    """A section of a spec. An unknown key is an error."""
+    """This is the base class of every section of a spec. An unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _empty_section(cls, value: Any) -> Any:
-        # A heading whose lines are all commented out reads as null.
+        # YAML reads a section whose lines are all commented out as null.
         return {} if value is None else value
 
 
 def one_of(*choices: str) -> BeforeValidator:
-    """Accept these words in any letter case."""
+    """Return a validator that accepts these words in any letter case."""
 
     def choose(value: Any) -> str:
         word = str(getattr(value, "value", value)).strip().lower().replace("_", "-")

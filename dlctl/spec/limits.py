@@ -1,4 +1,4 @@
-"""The limits on a spec, which keep the time and memory of reading any input small."""
+"""These limits bound the time and memory that reading any spec can take."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ MAX_DEPTH = 64
 MAX_TASKS = 100_000
 MAX_JOBS = 50_000
 MAX_RUN_TASKS = 20_000
-"""A run plans each task, which takes longer than reading it."""
+"""This is lower than MAX_TASKS, because placing a task takes longer than parsing it."""
 MAX_VALUES = 1_000_000
-"""Counted with aliases expanded, as is MAX_CHARACTERS."""
+"""Values and characters are counted after YAML aliases are expanded."""
 MAX_CHARACTERS = 16_000_000
 MAX_TOKENS = 210_000
-"""The keys and values that YAML may write out. A mapping of MAX_TASKS tasks has 200,000."""
+"""This bounds the keys and values in a YAML text. A mapping of MAX_TASKS tasks has 200,000."""
 MAX_SETTINGS = 100_000
-"""The values outside `jobs` and a factory's `args`, each of which is validated."""
+"""This bounds the values that pydantic validates: all but `jobs` and a factory's `args`."""
 MAX_SETTING_LENGTH = 4096
 MAX_NAME_LENGTH = 320
-"""Of a job or an address, which every task repeats. A DNS name has at most 253 characters."""
+"""Every task repeats its job's name and its address. A DNS name has at most 253 characters."""
 _MAX_ADDED_VALUES = 30_000
-_CHARACTERS_PER_VALUE = 50  # in the time that they take to write as YAML and read back
+_CHARACTERS_PER_VALUE = 50  # so many take as long to dump and load as one value
 _MAX_INTEGER_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
 
 
@@ -43,7 +43,7 @@ def too_long_a_number(name: str) -> SpecError:
 
 
 def check_aliases(settings: Any, written_characters: int, name: str) -> None:
-    """Bound what aliases add to a run's settings, as every process gets them written out."""
+    """Refuse settings that YAML aliases make much larger, since every task gets them expanded."""
     (size := SizeCounter()).copy(settings, name)
     added = size.values + size.characters // _CHARACTERS_PER_VALUE - written_characters
     if added > _MAX_ADDED_VALUES:
@@ -53,13 +53,16 @@ def check_aliases(settings: Any, written_characters: int, name: str) -> None:
 
 @dataclass
 class SizeCounter:
-    """Counts the values and characters that one or more inputs have expanded to."""
+    """This counts the values and characters in a spec, and raises when one exceeds its limit."""
 
     values: int = 0
     characters: int = 0
 
     def copy(self, value: Any, name: str, depth: int = 0) -> Any:
-        """A copy in JSON's types, with aliases expanded so that an override changes one place."""
+        """Count a value, and return a deep copy of it in JSON's types.
+
+        The copy has its aliases expanded, so that an override changes only one place.
+        """
         if depth > MAX_DEPTH:
             raise too_deep(name)
         if isinstance(value, dict | list | tuple):

@@ -1,4 +1,4 @@
-"""Sizes and durations as people write and read them."""
+"""This module parses and formats sizes and durations."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SECONDS_IN = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_size(value: Any) -> int:
-    """Bytes in `24GiB` or `24G` (powers of 1024), `24 GB` (powers of 1000), or a plain count."""
+    """Return the bytes in `24GiB` or `24G` (base 1024), `24 GB` (base 1000) or a plain number."""
     match = _SIZE.fullmatch(str(value).strip())
     if not match or not 0 < float(match[1]) < 1e100:
         raise InvalidValue(f"{value} is not a size", "write it like 24GiB or 512MB")
@@ -35,7 +35,7 @@ def parse_size_flag(flag: str, value: int | str) -> int:
 
 
 def parse_duration(value: Any) -> float:
-    """Seconds in `90s`, `10 min`, `1h30m` or a plain number."""
+    """Return the seconds in `90s`, `10 min`, `1h30m` or a plain number."""
     text = str(value).strip().lower()
     parts = _DURATION_PART.findall(text) if _DURATION.fullmatch(text) else []
     seconds = sum(

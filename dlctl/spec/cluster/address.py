@@ -1,4 +1,4 @@
-"""How a task is named (`worker:1`) and where it runs (`gpu1:2222`)."""
+"""This module parses task names (`worker:1`) and addresses (`gpu1:2222`)."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _TASK = re.compile(
 
 @dataclass(frozen=True, order=True)
 class TaskName:
+    """A task's name is its job and its index in that job, written `worker:1`."""
+
     job: str
     index: int
 
@@ -44,12 +46,14 @@ class TaskName:
 
 @dataclass(frozen=True)
 class Address:
+    """An address is a host with an optional port and SSH user, written `user@gpu1:2222`."""
+
     host: str
     port: int | None = None
     user: str | None = None
 
     @classmethod
-    @functools.lru_cache(MAX_TASKS)  # every walk over a cluster's tasks parses them again
+    @functools.lru_cache(MAX_TASKS)  # ClusterConfig.tasks() parses every address on each call
     def parse(cls, text: str) -> Address:
         text = text.strip()
         if len(text) > MAX_NAME_LENGTH:

@@ -1,4 +1,4 @@
-"""The cluster spec: jobs, their tasks, and the hosts they run on."""
+"""This module defines the cluster spec: its jobs, their tasks, and the hosts they run on."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ Devices = Annotated[list[Annotated[str, BeforeValidator(_device)]], AfterValidat
 
 
 class HostSettings(Settings):
-    """How to reach and use one host. ~/.ssh/config fills in what is left out."""
+    """These settings say how to reach and use one host. ~/.ssh/config fills in the rest."""
 
     user: Annotated[str, AfterValidator(_user)] | None = None
     ssh_port: Annotated[Count, Field(le=65535)] | None = None
@@ -76,7 +76,7 @@ class HostSettings(Settings):
 
 
 class ClusterConfig(Settings):
-    """Job names mapped to numbered tasks, each with an address."""
+    """A cluster spec maps each job's name to its numbered tasks, and each task to an address."""
 
     jobs: dict[str, dict[int, str]] = Field(examples=["{worker: [gpu1, gpu2]}"])
     defaults: HostSettings = Field(default_factory=HostSettings)
@@ -88,21 +88,23 @@ class ClusterConfig(Settings):
 
     @classmethod
     def from_document(cls, document: Document, folder: Path) -> ClusterConfig:
-        """`folder` is what relative key files are relative to."""
+        """Validate a parsed spec. Relative `identity_file` paths are resolved against `folder`."""
         if isinstance(document.data, dict) and "model" in document.data:
             raise SpecError(
                 f"{document.name} is a run file, not a cluster spec", "name its cluster's file"
             )
         cluster = validate(cls, document)
 
-        def anchored(settings: HostSettings) -> HostSettings:
+        def with_absolute_key(settings: HostSettings) -> HostSettings:
             key = settings.identity_file
             if key is None or key.startswith("~"):
                 return settings
             return settings.model_copy(update={"identity_file": os.path.abspath(folder / key)})
 
-        hosts = {name: anchored(settings) for name, settings in cluster.hosts.items()}
-        return cluster.model_copy(update={"defaults": anchored(cluster.defaults), "hosts": hosts})
+        hosts = {name: with_absolute_key(settings) for name, settings in cluster.hosts.items()}
+        return cluster.model_copy(
+            update={"defaults": with_absolute_key(cluster.defaults), "hosts": hosts}
+        )
 
     @field_validator(
         "jobs", mode="before", json_schema_input_type=dict[str, list[str] | dict[str, str] | str]
@@ -180,7 +182,7 @@ class ClusterConfig(Settings):
         return self
 
     def tasks(self, *jobs: str) -> dict[TaskName, Address]:
-        """The tasks of these jobs, or of all, in rank order: chief, workers, then by job name."""
+        """Return the tasks of these jobs, or of all, in rank order: chief, workers, other jobs."""
         for job in jobs:
             if job not in self.jobs:
                 hint = did_you_mean(job, self.jobs) or f"its jobs are {', '.join(self.jobs)}"
@@ -195,31 +197,33 @@ class ClusterConfig(Settings):
         }
 
     def training_jobs(self) -> list[str]:
-        """The jobs whose tasks get ranks. A sole job is the workers, whatever its name."""
+        """Return the jobs whose tasks get ranks. A cluster's only job trains, whatever its name."""
         if len(self.jobs) == 1:
             return list(self.jobs)
         return [job for job in ("chief", "worker") if job in self.jobs]
 
     def settings_for(self, address: Address) -> HostSettings:
-        """The host's own settings over the defaults."""
+        """Return the host's settings, merged over the cluster's defaults."""
         if address.host not in self.hosts and address.host != LOCALHOST and not address.user:
             return self.defaults
-        own = self.hosts.get(address.host) or HostSettings()
-        given = own.model_dump(exclude_unset=True, exclude_none=True)
-        if address.host == LOCALHOST:  # it is reached by SSH only if its own settings say how
+        overrides = self.hosts.get(address.host) or HostSettings()
+        given = overrides.model_dump(exclude_unset=True, exclude_none=True)
+        if address.host == LOCALHOST:  # the defaults' SSH settings do not apply to localhost
             given = {"user": None, "ssh_port": None} | given
-        given["variables"] = self.defaults.variables | own.variables
+        given["variables"] = self.defaults.variables | overrides.variables
         if address.user:
             given["user"] = address.user
         return self.defaults.model_copy(update=given)
 
     def to_data(self) -> dict[str, Any]:
-        """What was set, in the form of a cluster spec."""
+        """Return the settings that differ from their defaults, as a cluster spec writes them."""
         data = self.model_dump(exclude_defaults=True, exclude={"defaults"})
         defaults = self.defaults.model_dump(exclude_defaults=True)
-        for host, own in self.hosts.items():
-            if "transport" in own.model_fields_set:  # it may undo that of the defaults
-                data["hosts"][host]["transport"] = own.transport
+        for host, overrides in self.hosts.items():
+            if (
+                "transport" in overrides.model_fields_set
+            ):  # even "paramiko" may override the defaults
+                data["hosts"][host]["transport"] = overrides.transport
         return data | ({"defaults": defaults} if defaults else {})
 
     def host_settings(self) -> dict[str, HostSettings]:
@@ -227,7 +231,7 @@ class ClusterConfig(Settings):
         return {host: self.settings_for(address) for host, address in addresses.items()}
 
     def server_def(self, job_name: str | None = None, task_index: int | None = None) -> ServerDef:
-        """One task's ServerDef. Job and task may be left out where there is only one."""
+        """Return one task's ServerDef. The job or task may be left out if there is only one."""
         given = {"job_name": job_name, "task_index": task_index}
         data = {"cluster": self} | {key: value for key, value in given.items() if value is not None}
         return validate(ServerDef, Document("server_def", data))
@@ -253,19 +257,19 @@ def _check_job_name(job: Any) -> None:
 
 
 def _tasks_of(job: str, entries: Any) -> Iterator[tuple[str | int, range, Address]]:
-    """Each entry's place in the file, the numbers of its tasks, and their address."""
+    """Yield each entry's key or list index, the indexes of its tasks, and their address."""
     entries = [entries] if isinstance(entries, str) else entries
     if not isinstance(entries, list | tuple | dict) or not entries:
         raise InvalidValue("expected a list of hosts", f"like {job}: [gpu1, gpu2]", at=[job])
-    following = 0
+    next_index = 0
     for place, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):
         try:
-            first = _task_number(place) if isinstance(entries, dict) else following
+            first = _task_number(place) if isinstance(entries, dict) else next_index
             address, count = _repeated_address(entry)
-            following = first + count
+            next_index = first + count
         except InvalidValue as problem:
             raise InvalidValue(problem.text, *problem.hints, at=[job, place]) from None
-        yield place, range(first, following), address
+        yield place, range(first, next_index), address
 
 
 def _task_number(key: Any) -> int:
@@ -286,18 +290,18 @@ def _repeated_address(entry: Any) -> tuple[Address, int]:
 
 
 class ServerDef(Settings):
-    """One task's place in a cluster: what a Server is made from."""
+    """A ServerDef names one task of a cluster. `dlctl.Server` is built from it."""
 
     cluster: ClusterConfig
     job_name: str
     task_index: Index
     protocol: Annotated[Literal["tcp"], one_of("tcp")] = "tcp"
     port: Annotated[Index, Field(le=65535)] | None = None
-    """Overrides the port in the task's address; 0 asks for a free one."""
+    """This overrides the port in the task's address. 0 asks for a free port."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> ServerDef:
-        """From a ServerDef in text protobuf or JSON, or a TF_CONFIG file."""
+        """Read a ServerDef in text protobuf or JSON, or a TF_CONFIG file."""
         return cls._from_cluster(read_cluster(Path(path)), Path(path).parent)
 
     @classmethod
@@ -317,22 +321,22 @@ class ServerDef(Settings):
         return validate(cls, Document(document.name, data))
 
     def to_tf_config(self) -> str:
-        return as_tf_config(self._with_own_port(), self.task)
+        return as_tf_config(self._cluster_with_port(), self.task)
 
     def to_pbtxt(self) -> str:
-        return as_text_proto(self._with_own_port(), self.task)
+        return as_text_proto(self._cluster_with_port(), self.task)
 
     def to_json(self) -> dict[str, Any]:
-        return as_definition(self._with_own_port(), self.task)
+        return as_definition(self._cluster_with_port(), self.task)
 
-    def _with_own_port(self) -> ClusterConfig:
+    def _cluster_with_port(self) -> ClusterConfig:
         address = dataclasses.replace(self.address, port=self.port or self.address.port)
-        own = self.cluster.jobs[self.job_name] | {self.task_index: str(address)}
-        return self.cluster.model_copy(update={"jobs": self.cluster.jobs | {self.job_name: own}})
+        tasks = self.cluster.jobs[self.job_name] | {self.task_index: str(address)}
+        return self.cluster.model_copy(update={"jobs": self.cluster.jobs | {self.job_name: tasks}})
 
     @model_validator(mode="before")
     @classmethod
-    def _sole_job_and_task(cls, data: Any) -> Any:
+    def _default_job_and_task(cls, data: Any) -> Any:
         if not isinstance(data, dict) or "cluster" not in data:
             return data
         data = {**data, "cluster": ClusterConfig.model_validate(data["cluster"])}

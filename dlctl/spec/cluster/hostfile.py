@@ -1,4 +1,4 @@
-"""The hostfiles of MPI and DeepSpeed, as a cluster spec's values."""
+"""This module reads an MPI or DeepSpeed hostfile as a cluster spec."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dlctl.spec.limits import MAX_SETTING_LENGTH, MAX_TASKS, too_large
 _CONTENT = re.compile(r"(?m)^[^\S\n]*([^#\s][^#\n]*)")
 _LINE = re.compile(r"([^\s={}\"',]*[^\s={}\"',:])((?:\s+[\w-]+\s*=\s*\S+)*)")
 _OPTION = re.compile(r"([\w-]+)\s*=\s*(\S+)")
-_MPICH = re.compile(r"([^:]+):([0-9]{1,3})")  # its count of slots; a task's port is 1024 or more
+_MPICH = re.compile(r"([^:]+):([0-9]{1,3})")  # MPICH's host:slots; a port has more digits
 _OPTIONS = ("slots", "max_slots", "port", "username")
 
 
@@ -27,7 +27,7 @@ def is_hostfile(text: str) -> bool:
 
 
 def parse_hostfile(text: str, name: str) -> dict[str, Any]:
-    """One worker for each slot."""
+    """Return a cluster spec with one worker for each slot in the hostfile."""
     workers: list[str] = []
     hosts: dict[str, dict[str, str]] = {}
     for count, (number, line) in enumerate(_lines(text)):
@@ -43,9 +43,9 @@ def parse_hostfile(text: str, name: str) -> dict[str, Any]:
         if not re.fullmatch(r"[0-9]{1,9}", slots):
             raise SpecError(f"{where}: slots={slots} is not a count", "write it like slots=4")
         workers += [f"{host}*{int(slots)}"] if int(slots) else []
-        for theirs, ours in ("port", "ssh_port"), ("username", "user"):
-            if theirs in options and int(slots):
-                hosts.setdefault(host.rpartition("@")[2], {})[ours] = options[theirs]
+        for option, setting in ("port", "ssh_port"), ("username", "user"):
+            if option in options and int(slots):
+                hosts.setdefault(host.rpartition("@")[2], {})[setting] = options[option]
     return {"jobs": {"worker": workers}, "hosts": hosts}
 
 
@@ -54,7 +54,7 @@ def _parse_line(line: str) -> re.Match[str] | None:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that hold more than a comment, with their numbers."""
+    """Yield each line that is not blank or a comment, with its line number."""
     number, counted_to = 1, 0
     for found in _CONTENT.finditer(text):
         number, counted_to = number + text.count("\n", counted_to, found.start()), found.start()

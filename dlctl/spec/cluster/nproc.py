@@ -1,4 +1,4 @@
-"""`--nproc-per-node`: turns a count for each host into the tasks of a cluster."""
+"""This module adds tasks to a cluster for `--nproc-per-node`."""
 
 from __future__ import annotations
 
@@ -31,20 +31,23 @@ ProcessCount = Annotated[int | Literal["gpu"], PlainValidator(_processes, int | 
 def with_processes(
     cluster: ClusterConfig, counts: Mapping[str, int], key: KeyPath
 ) -> ClusterConfig:
-    """With so many training tasks on each host, and their ranks host by host. Errors name `key`."""
+    """Return the cluster with `counts[host]` training tasks on each host, ranked host by host.
+
+    Errors name the setting `key`.
+    """
     jobs = cluster.training_jobs()
     listed = Counter(address.host for address in cluster.tasks(*jobs).values())
     if sum(counts.values()) > MAX_TASKS:
         raise SettingError(key, f"a job may have {MAX_TASKS:,} tasks at most")
     job = "worker" if jobs[-1] == "chief" else jobs[-1]
-    own: dict[str, list[str]] = {host: [] for host in listed}
+    by_host: dict[str, list[str]] = {host: [] for host in listed}
     users = {address.host: address.user for address in cluster.tasks().values()}
     for text in cluster.jobs.get(job, {}).values():
-        own[Address.parse(text).host].append(text)
+        by_host[Address.parse(text).host].append(text)
     for host, count in listed.items():
         if count > counts[host]:
             problem = f"gives {host} {pluralize(counts[host], 'task')}, and the cluster {count}"
             raise SettingError(key, problem, "leave it out, or name each host once")
-        own[host] += [str(Address(host, user=users[host]))] * (counts[host] - count)
-    workers = dict(enumerate(text for each in own.values() for text in each))
+        by_host[host] += [str(Address(host, user=users[host]))] * (counts[host] - count)
+    workers = dict(enumerate(text for each in by_host.values() for text in each))
     return cluster.model_copy(update={"jobs": cluster.jobs | ({job: workers} if workers else {})})

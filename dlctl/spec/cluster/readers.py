@@ -1,4 +1,4 @@
-"""Reads a cluster in any of the forms that people have, told apart by content."""
+"""This module reads a cluster in any supported format, and detects the format by content."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _IGNORED_KEYS = (
 
 
 def read_cluster(path: Path) -> Document:
-    """With the values of dlctl's own form, unless the file is a run file."""
+    """Read a file, and convert it to dlctl's cluster format. A run file is returned unchanged."""
     text, name = read_text(path), str(path)
     if _TEXT_PROTO.search(text) or path.suffix.lower() in (".pbtxt", ".textproto", ".txtpb"):
         from dlctl.spec.cluster.text_proto import parse_text_proto  # protobuf is slow to import
@@ -42,6 +42,7 @@ def _refuse_fence(text: str, name: str) -> None:
 
 
 def to_native_format(document: Document) -> Document:
+    """Convert a TensorFlow cluster, or a bare mapping of jobs, to dlctl's cluster format."""
     data = document.data
     if not isinstance(data, dict) or "model" in data or _NATIVE_KEYS & data.keys():
         return document
@@ -53,7 +54,7 @@ def to_native_format(document: Document) -> Document:
 
 
 def from_tensorflow(data: dict[str, Any], name: str, text: str) -> Document:
-    """From a TF_CONFIG, or a ClusterDef or ServerDef in JSON's form."""
+    """Convert a TF_CONFIG, or a ClusterDef or ServerDef in protobuf's JSON form."""
     data = {_known_key(key, name): value for key, value in data.items()}
     cluster = data.get("cluster", {"job": data.get("job", [])})
     if not isinstance(cluster, dict):
@@ -64,15 +65,17 @@ def from_tensorflow(data: dict[str, Any], name: str, text: str) -> Document:
     is_definition = cluster.get("job") == [] or _is_job_list(cluster.get("job"))
     jobs = _jobs_of(cluster["job"], name) if is_definition else dict(cluster)
     task = data["task"] if isinstance(data.get("task"), dict) else {}
-    own = {"job_name": task.get("type", data.get("job_name"))}
-    own["task_index"] = task.get(
+    server_task = {"job_name": task.get("type", data.get("job_name"))}
+    server_task["task_index"] = task.get(
         "index", data.get("task_index", 0 if data.get("job_name") else None)
     )
-    if "master" in jobs and "chief" not in jobs:  # its older name
+    if "master" in jobs and "chief" not in jobs:  # TensorFlow's older name for chief
         jobs = {"chief" if job == "master" else job: tasks for job, tasks in jobs.items()}
-        own["job_name"] = "chief" if own["job_name"] == "master" else own["job_name"]
+        server_task["job_name"] = (
+            "chief" if server_task["job_name"] == "master" else server_task["job_name"]
+        )
     if data.get("port") and is_definition:
-        _move_port(jobs, own, data["port"])
+        _apply_port(jobs, server_task, data["port"])
     unused = [key for key in _IGNORED_KEYS if data.get(key) not in (None, "tcp")]
     return Document(
         name,
@@ -80,7 +83,7 @@ def from_tensorflow(data: dict[str, Any], name: str, text: str) -> Document:
         text,
         is_converted=True,
         warnings=[f"{name}: no effect here: {', '.join(unused)}"] if unused else [],
-        server_task={key: value for key, value in own.items() if value is not None},
+        server_task={key: value for key, value in server_task.items() if value is not None},
     )
 
 
@@ -115,7 +118,7 @@ def _jobs_of(definitions: list[dict[str, Any]], name: str) -> dict[str, Any]:
 
 
 def _numbered(entries: list[dict[str, Any]], job: str, name: str) -> dict[str, Any]:
-    """Printers leave a key of 0 out."""
+    """Turn protobuf map entries into a dict. Protobuf printers omit a key that is 0."""
     tasks: dict[str, Any] = {}
     for entry in entries:
         if (key := str(entry.get("key", 0))) in tasks:
@@ -124,9 +127,9 @@ def _numbered(entries: list[dict[str, Any]], job: str, name: str) -> dict[str, A
     return tasks
 
 
-def _move_port(jobs: dict[str, Any], own: dict[str, Any], port: object) -> None:
-    """A ServerDef's port overrides that of its task."""
-    job = own["job_name"] or (next(iter(jobs)) if len(jobs) == 1 else None)
-    tasks, index = jobs.get(str(job)), str(own["task_index"] or 0)
+def _apply_port(jobs: dict[str, Any], server_task: dict[str, Any], port: object) -> None:
+    """Write a ServerDef's `port` into its task's address, which that port overrides."""
+    job = server_task["job_name"] or (next(iter(jobs)) if len(jobs) == 1 else None)
+    tasks, index = jobs.get(str(job)), str(server_task["task_index"] or 0)
     if isinstance(tasks, dict) and isinstance(tasks.get(index), str):
         tasks[index] = f"{re.sub(r':[0-9]+$', '', tasks[index])}:{port}"

@@ -1,4 +1,4 @@
-"""TensorFlow's ClusterDef and ServerDef in text protobuf, as their JSON form and back."""
+"""This module reads and writes TensorFlow's ClusterDef and ServerDef in text protobuf."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from google.protobuf import (
 from dlctl.errors import SpecError
 from dlctl.spec.limits import MAX_SETTING_LENGTH, MAX_TOKENS, too_large
 
-# Tasks are a list of entries and not a map, which would let a number that is given twice through.
+# Tasks are a repeated field, because a protobuf map would hide a task index that is given twice.
 _MESSAGES = {
     "Task": [("key", "int32"), ("value", "string")],
     "Job": [("name", "string"), ("tasks", "*Task")],
@@ -28,7 +28,7 @@ _MESSAGES = {
         *(("task_index", "int32"), ("protocol", "string"), ("port", "int32"), ("replica", "int32")),
     ],
 }
-_UNREAD = ("default_session_config", "cluster_device_filters")
+_IGNORED_BLOCKS = ("default_session_config", "cluster_device_filters")
 # Closing quotes are optional, so that an unclosed string is not scanned again and again.
 _TOKEN = re.compile(
     r"""#[^\n]*|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|[\w.+-]+|\S|\n"""
@@ -37,7 +37,7 @@ _MAX_TOKENS = 320_000  # a task takes 10 to 15, with its line ends
 
 
 def parse_text_proto(text: str, name: str) -> dict[str, Any]:
-    text, unread = _without_unread(text, name)
+    text, ignored = _drop_ignored_blocks(text, name)
     try:
         message = text_format.Parse(text, _server_class()())
     except text_format.ParseError as error:
@@ -46,20 +46,20 @@ def parse_text_proto(text: str, name: str) -> dict[str, Any]:
         hint = 'write it like job { name: "worker" tasks { key: 1 value: "gpu1:2222" } }'
         raise SpecError(f"{where}: not a ClusterDef or ServerDef: {problem}", hint) from None
     data = json_format.MessageToDict(message, preserving_proto_field_name=True)
-    return data | dict.fromkeys(unread, True)
+    return data | dict.fromkeys(ignored, True)
 
 
 def format_text_proto(data: dict[str, Any]) -> str:
     return text_format.MessageToString(json_format.ParseDict(data, _server_class()()))
 
 
-def _without_unread(text: str, name: str) -> tuple[str, list[str]]:
-    """Drop comments and the blocks that mean nothing here, so that the rest is parsed strictly."""
+def _drop_ignored_blocks(text: str, name: str) -> tuple[str, list[str]]:
+    """Drop comments and the blocks that dlctl ignores, so that the rest can be parsed strictly."""
     kept: list[str] = []
-    unread, depth, is_skipping, has_skipped = [], 0, False, False
+    ignored, depth, is_skipping, has_skipped = [], 0, False, False
     for token in _tokens(text, name):
-        if token in _UNREAD and not depth:
-            unread.append(token)
+        if token in _IGNORED_BLOCKS and not depth:
+            ignored.append(token)
             is_skipping = True
         depth += (token in ("{", "<")) - (token in ("}", ">"))
         if token == "\n" or not (is_skipping or (has_skipped and token in (",", ";"))):
@@ -67,17 +67,17 @@ def _without_unread(text: str, name: str) -> tuple[str, list[str]]:
         has_skipped = is_skipping and not depth and token in ("}", ">")
         is_skipping = is_skipping and not has_skipped
     if is_skipping:
-        raise SpecError(f"{name}: {unread[-1]} is not a whole block", "close it with }")
-    return " ".join(kept), unread
+        raise SpecError(f"{name}: {ignored[-1]} is not a whole block", "close it with }")
+    return " ".join(kept), ignored
 
 
 def _tokens(text: str, name: str) -> Iterator[str]:
-    refusal = too_large(name, "it has too many tokens for text protobuf; JSON takes more")
+    too_many = too_large(name, "it has too many tokens for text protobuf; JSON takes more")
     if text.count("\\") > MAX_TOKENS:
-        raise refusal
+        raise too_many
     for count, found in enumerate(_TOKEN.finditer(text)):
         if count > _MAX_TOKENS:
-            raise refusal
+            raise too_many
         if not (token := found[0]).startswith("#"):
             if len(token) > MAX_SETTING_LENGTH:
                 raise too_large(name, f"a value may have {MAX_SETTING_LENGTH:,} characters")

@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`: changes to a document, made before it is validated."""
+"""This module applies `--set KEY=VALUE` to a document, before the document is validated."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ _MAX_CHARACTERS = 250_000
 
 @dataclass(frozen=True)
 class Override:
+    """An override is one setting given on the command line."""
+
     key: tuple[str, ...]
     value: Any
     flag: str
-    """How errors name it."""
+    """This is the flag as the user typed it, for error messages."""
 
 
 def parse_overrides(given: Iterable[str] | Mapping[str, Any]) -> list[Override]:
-    """From `KEY=VALUE` texts, or from a mapping of dotted keys to values."""
+    """Parse `KEY=VALUE` strings, or a mapping of dotted keys to values."""
     if isinstance(given, Mapping):
         return [Override(_split(key), value, f"--set {key}") for key, value in given.items()]
     texts, overrides = list(given), []
@@ -59,7 +61,7 @@ def _split(key: str) -> tuple[str, ...]:
         raise too_deep(f"--set {key}")
     if not all(parts) or len(key) > MAX_SETTING_LENGTH:
         raise SpecError(f"--set {key}: not a key", "write it like --set training.epochs=3")
-    # Layer patterns and host names have dots of their own.
+    # Layer patterns and host names contain dots, which do not separate keys.
     if parts[:2] == ["cache", "layers"] and parts[2:]:
         return ("cache", "layers", ".".join(parts[2:]).strip("\"'"))
     if parts[:2] == ["cluster", "hosts"]:
@@ -76,36 +78,36 @@ def apply_overrides(document: Document, overrides: Iterable[Override]) -> None:
 
 
 def _apply(document: Document, override: Override, expansion: SizeCounter) -> None:
-    holder: Any = document.data
+    parent: Any = document.data
     path: list[str | int] = []
     for depth, part in enumerate(override.key):
-        slot: Any = _slot(holder, part, override, path)
+        slot: Any = _slot(parent, part, override, path)
         path.append(slot)
-        present = holder[slot] if isinstance(holder, list) else holder.get(slot)
+        present = parent[slot] if isinstance(parent, list) else parent.get(slot)
         if depth == len(override.key) - 1:
-            holder[slot] = expansion.copy(override.value, override.flag, depth + 1)
+            parent[slot] = expansion.copy(override.value, override.flag, depth + 1)
             document.flags[tuple(path)] = override.flag
         elif present is None:
-            holder[slot] = {}
+            parent[slot] = {}
             document.flags[tuple(path)] = override.flag
         elif isinstance(present, str) and override.key[depth + 1] in (
             "factory",
             "args",
             "interval",
         ):
-            holder[slot] = {"factory": present}
-        holder = holder[slot]
+            parent[slot] = {"factory": present}
+        parent = parent[slot]
 
 
-def _slot(holder: Any, part: str, override: Override, path: list[str | int]) -> str | int:
-    if isinstance(holder, dict):
-        return int(part) if part.isdecimal() and int(part) in holder else part
+def _slot(parent: Any, part: str, override: Override, path: list[str | int]) -> str | int:
+    if isinstance(parent, dict):
+        return int(part) if part.isdecimal() and int(part) in parent else part
     name = format_key(path) or "the file"
-    if not isinstance(holder, list):
+    if not isinstance(parent, list):
         raise SpecError(f"{override.flag}: {name} has no parts", f"set {name} as a whole")
-    if not part.isdecimal() or int(part) >= len(holder):
+    if not part.isdecimal() or int(part) >= len(parent):
         raise SpecError(
-            f"{override.flag}: {name} is a list of {len(holder)}",
+            f"{override.flag}: {name} is a list of {len(parent)}",
             "name an item by its number, from 0, or set the whole list",
         )
     return int(part)

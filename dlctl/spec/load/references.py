@@ -1,4 +1,4 @@
-"""Finds the project files that a run file names, and checks them without running them."""
+"""This module finds the project files that a run file names, and checks them without import."""
 
 from __future__ import annotations
 
@@ -26,18 +26,18 @@ _MAX_PATHS = 50_000
 
 def check_factories(config: RunConfig, project: Path) -> Iterator[SettingError]:
     names_in = functools.cache(_top_level_names)
-    sound: set[str] = set()
+    checked: set[str] = set()
     for key, factory in config.factories():
-        if not factory.is_file or factory.factory in sound:
+        if not factory.is_file or factory.factory in checked:
             continue
-        if len(sound) == _MAX_FILE_REFERENCES:
+        if len(checked) == _MAX_FILE_REFERENCES:
             problem = f"a run may name {_MAX_FILE_REFERENCES:,} functions and classes in files"
             yield SettingError(key, problem, "call the others from one of them")
             return
         if error := _check_file(key, factory, project, names_in):
             yield error
         else:
-            sound.add(factory.factory)
+            checked.add(factory.factory)
 
 
 def check_references(config: RunConfig, project: Path) -> Iterator[SettingError]:
@@ -45,8 +45,8 @@ def check_references(config: RunConfig, project: Path) -> Iterator[SettingError]
     for which, source in config.data.sources().items():
         key = ("data", which, "paths")
         patterns = source.project_patterns() if isinstance(source, ShardFiles) else []
-        wild = sum(map(glob.has_magic, patterns))
-        if wild > _MAX_WILDCARD_PATTERNS or len(patterns) > _MAX_PATHS:
+        wildcards = sum(map(glob.has_magic, patterns))
+        if wildcards > _MAX_WILDCARD_PATTERNS or len(patterns) > _MAX_PATHS:
             problem = f"{len(patterns):,} paths are too many to look up"
             yield SettingError(key, problem, 'match them with one pattern, like "shards/*.npz"')
             continue
@@ -56,7 +56,7 @@ def check_references(config: RunConfig, project: Path) -> Iterator[SettingError]
 
 
 def named_paths(config: RunConfig, project: Path) -> set[str]:
-    """Files and folders of the project that the run file names, and that hosts need."""
+    """Return the project's files and folders that the run file names, and that hosts need."""
     names: set[str] = set()
     exported = {("data", which) for which in config.data.sources()}
     if config.data.delivery == "direct":
@@ -127,8 +127,8 @@ def _check_file(
         )
     if not os.path.isfile(path):
         found = glob.glob("*.py", root_dir=path.parent)
-        beside = [os.path.relpath(path.parent / other, project) for other in found]
-        hint = did_you_mean(factory.source, beside) or "paths are relative to the run file"
+        siblings = [os.path.relpath(path.parent / other, project) for other in found]
+        hint = did_you_mean(factory.source, siblings) or "paths are relative to the run file"
         return SettingError(key, f"{factory.source} does not exist", hint)
     defined = names_in(path.resolve())
     wanted = factory.attribute.split(".")[0]
@@ -139,14 +139,14 @@ def _check_file(
 
 
 def _top_level_names(path: Path) -> set[str] | None:
-    """What the file binds, or None where only running it would tell."""
+    """Return the names that a file defines, or None if only running it would tell."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(path.read_bytes())
             table = symtable.symtable(ast.unparse(tree), str(path), "exec")
     except (SyntaxError, ValueError, OSError, RecursionError):
-        return None  # a host's Python may be newer; if not, it reports the line
+        return None  # a host's newer Python may accept the file; otherwise the host reports it
     names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
     for node in ast.walk(tree):
         match node:

@@ -1,4 +1,4 @@
-"""Loads a run file."""
+"""This module loads a run file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ RunFile = SpecFile[RunConfig]
 
 
 def load_run_file(path: PathLike, *, project: Path | None = None, **changes: Any) -> RunFile:
-    """`project` is the file's own folder, unless it is one that a run folder stored."""
+    """Load and check a run file. `project` defaults to the file's folder."""
     path = Path(path)
     project = (project or path.parent).resolve()
     document = _read(path)

@@ -1,4 +1,4 @@
-"""Makes a run's settings from a script's name and the command line."""
+"""This module builds a script run's settings from the script's name and the command line."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def script_flag_overrides(
     outputs: Sequence[PathLike],
     args: Sequence[object],
 ) -> list[Override]:
-    """The settings that torchrun's users know as flags."""
+    """Turn the flags that dlctl shares with torchrun into overrides of a script's settings."""
     flags = [
         Override(("script", "nproc_per_node"), nproc_per_node, "--nproc-per-node"),
         Override(("recovery", "max_restarts"), max_restarts, "--max-restarts"),
@@ -35,7 +35,7 @@ def script_flag_overrides(
 
 
 def run_file_flag_overrides(flags: Sequence[Override]) -> list[Override]:
-    """The same flags as a run file's settings. Those that only a script takes are refused."""
+    """Point those overrides at a run file's settings, and refuse flags that need a script."""
     remedies = {
         "outputs": "a hook writes into context.output_dir",
         "args": "change its settings with --set",
@@ -49,13 +49,13 @@ def run_file_flag_overrides(flags: Sequence[Override]) -> list[Override]:
 
 
 def load_script(name: str, is_module: bool, **changes: Any) -> ScriptFile:
-    """The current folder is its project."""
+    """Build the settings for a script or module. The current folder is its project."""
     if not is_module:
         _check_path(name)
     data = {
         "name": as_run_name(name if is_module else Path(name).stem),
         "script": {"module": name} if is_module else {"path": _relative(name)},
-        "recovery": {"max_restarts": 0},  # as under torchrun: the script may not know how to go on
+        "recovery": {"max_restarts": 0},  # as in torchrun, since a script may be unable to resume
     }
     document = Document("the command line", data)
     return build_spec_file(
@@ -82,7 +82,7 @@ def _check_path(name: str) -> None:
 
 
 def _relative(path: PathLike) -> str:
-    """Where it is in the current folder. Any other path is left as it was typed."""
-    whole = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    is_inside = os.path.isabs(path) and whole.is_relative_to(Path.cwd())
-    return os.path.relpath(whole) if is_inside else os.fspath(path)
+    """Make an absolute path inside the current folder relative. Leave any other path unchanged."""
+    resolved = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    is_inside = os.path.isabs(path) and resolved.is_relative_to(Path.cwd())
+    return os.path.relpath(resolved) if is_inside else os.fspath(path)

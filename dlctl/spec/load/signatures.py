@@ -1,4 +1,4 @@
-"""Checks a factory's arguments against its signature, which is read without running any code."""
+"""This module checks a factory's arguments against its signature, without running any code."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NUMBERS = ("int", "float", "int | None", "float | None", "Optional[int]", "Opti
 
 
 def supplied_by_dlctl(key: KeyPath) -> tuple[int, tuple[str, ...]]:
-    """Return how many leading arguments this setting's factory gets, and the names it may take."""
+    """Return how many positional arguments dlctl gives a factory, and the keywords it offers."""
     if key == ("scheduler",):
         return 1, ("total_steps", "num_training_steps")
     if key in (("data", "train"), ("data", "eval")):
@@ -62,7 +62,7 @@ def check_in_source(key: KeyPath, factory: Factory, project: Path) -> bool:
         return False
     signature = inspect.Signature(_parameters(definition.args)[is_class:])
     check_signature(signature, factory, key, *supplied_by_dlctl(key))
-    # The file may know a word that stands for a number, such as "auto".
+    # The factory may accept a word such as "auto" for a number, if its file has that string.
     words = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
     check_numbers(signature, factory, key, words)
     return True
@@ -86,8 +86,8 @@ def _initializer(node: ast.ClassDef) -> ast.FunctionDef | ast.ClassDef | None:
     """Return the `__init__` that decides a class's arguments, if the file shows it."""
     if node.keywords:  # a metaclass
         return None
-    has_own = any(_may_bind(each, "__init__") for each in ast.walk(node))
-    if not has_own and {ast.unparse(base) for base in node.bases} <= {"dlctl.Hook"}:
+    defines_init = any(_may_bind(each, "__init__") for each in ast.walk(node))
+    if not defines_init and {ast.unparse(base) for base in node.bases} <= {"dlctl.Hook"}:
         return _sole_definition(ast.parse("def __init__(self): ...").body, "__init__")
     return _sole_definition(node.body, "__init__")
 

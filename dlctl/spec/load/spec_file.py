@@ -1,4 +1,4 @@
-"""A run's settings with its cluster and the command line's changes, and where each came from."""
+"""This module merges a run's settings, its cluster spec and the command line's overrides."""
 
 from __future__ import annotations
 
@@ -30,26 +30,28 @@ Kind = TypeVar("Kind", bound=LaunchConfig, covariant=True)
 
 @dataclass(frozen=True)
 class CliOverrides:
-    """What the command line says."""
+    """These are the command-line flags that change a run's settings."""
 
     cluster: PathLike | ClusterConfig | None = None
     hosts: str | Sequence[str] | None = None
     overrides: Iterable[str] | Mapping[str, Any] = ()
     env: Iterable[str] = ()
     flags: Sequence[Override] = ()
-    """Settings that have a flag of their own."""
+    """These come from dedicated flags such as --max-restarts, rather than from --set."""
 
 
 @dataclass(frozen=True)
 class SpecFile(Generic[Kind]):
+    """This is a run's validated settings, with their source text for locating errors."""
+
     config: Kind
     document: Document
     cluster_document: Document
     project: Path
-    """The folder that is shipped to hosts."""
+    """This is the folder that is shipped to hosts."""
 
     def locate(self, error: DlctlError) -> DlctlError:
-        """The same error, with the file and line of its setting if it has one."""
+        """Add the file and line to an error about a setting. Return other errors unchanged."""
         if not isinstance(error, SettingError):
             return error
         if error.key[:1] == ("cluster",):
@@ -67,7 +69,7 @@ class SpecFile(Generic[Kind]):
             raise self.locate(error) from None
 
     def variables(self) -> dict[str, str]:
-        """What tasks get in their environment."""
+        """Return the environment variables that tasks get, including forwarded ones."""
         self.check_forwarded_variables()
         return self.config.environment.resolve_variables()
 
@@ -90,7 +92,10 @@ def build_spec_file(
     changes: CliOverrides,
     check: Callable[[Config, Path], Iterable[SettingError]] | None,
 ) -> SpecFile[Config]:
-    """`folder` is what a cluster's path is relative to. `check` looks at the project's files."""
+    """Apply the overrides to a document, validate it, and report all its errors together.
+
+    A cluster spec's path is relative to `folder`. `check` checks the files of the project.
+    """
     overrides = [*parse_overrides(changes.overrides), *changes.flags]
     apply_overrides(document, (change for change in overrides if not _is_in_cluster(change)))
     cluster, cluster_folder = _choose_cluster(document, folder, changes.cluster, changes.hosts)
@@ -130,7 +135,7 @@ def _is_in_cluster(change: Override) -> bool:
 
 
 def load_cluster(path: Path | None, hosts: str | None) -> tuple[ClusterConfig, list[str]]:
-    """From a cluster spec, a run file or --hosts, with its warnings."""
+    """Load a cluster from a cluster spec, a run file or --hosts. Return it with its warnings."""
     if (path is None) == (hosts is None):
         raise SpecError("give a SPEC or --hosts, and not both", "like cluster.yaml, or --hosts a,b")
     document, folder = _choose_cluster(Document("", {}), Path(), path, hosts)
@@ -148,7 +153,7 @@ def _choose_cluster(
     cluster: PathLike | ClusterConfig | None,
     hosts: str | Sequence[str] | None,
 ) -> tuple[Document, Path]:
-    """The cluster's document, and the folder that its paths are relative to."""
+    """Return the cluster's document, and the folder that its paths are relative to."""
     if cluster is not None and hosts is not None:
         raise SpecError("--cluster and --hosts both give the cluster", "keep one of them")
     if hosts is not None:

@@ -1,4 +1,4 @@
-"""A YAML, JSON or TOML file as plain values, which remembers where each key came from."""
+"""This module reads a YAML, JSON or TOML file, and finds the line of any key in it."""
 
 from __future__ import annotations
 
@@ -27,22 +27,24 @@ from dlctl.spec.units import format_size
 
 @dataclass
 class Document:
+    """A document is a parsed spec with its source text, so that errors can name a line."""
+
     name: str
     data: Any
     text: str = ""
     prefix: KeyPath = ()
-    """Where `data` stands in `text`, when it is one section of a file."""
+    """This is the key path of `data` in `text`, when the document is one section of a file."""
     flags: dict[KeyPath, str] = field(default_factory=dict)
-    """The command-line flag that set each overridden key."""
+    """This maps each overridden key to the command-line flag that set it."""
     is_converted: bool = False
-    """The text has another form than `data`, so a value's line is found by the value."""
+    """If true, `text` is in another tool's format, so lines are found by searching for values."""
     warnings: list[str] = field(default_factory=list)
-    """Warnings of what the text says in vain."""
+    """These warn of settings in the text that have no effect."""
     server_task: dict[str, Any] = field(default_factory=dict)
-    """The `job_name` and `task_index` that a ServerDef or TF_CONFIG gave."""
+    """This holds the `job_name` and `task_index` from a ServerDef or TF_CONFIG."""
 
     def where(self, key: KeyPath) -> str:
-        """`run.yaml:14`, or the flag that gave this key its value."""
+        """Return the key's file and line, like `run.yaml:14`, or the flag that set the key."""
         for flagged, flag in reversed(self.flags.items()):
             if key and key[: len(flagged)] == flagged:
                 return flag
@@ -64,7 +66,7 @@ class Document:
         return self.text.count("\n", 0, place) + 1 if place >= 0 else None
 
     def error(self, key: KeyPath, sentence: str, *hints: str) -> SpecError:
-        """An error about `key`. The sentence follows the key's name: `: ...` or ` is ...`."""
+        """Return an error about `key`. `sentence` follows the key's name: `: ...` or ` is ...`."""
         message = f"{format_key(self.prefix + key)}{sentence}".lstrip(": ")
         return SpecError(f"{self.where(key)}: {message}", *hints)
 
@@ -102,14 +104,13 @@ def _parse_json(text: str, name: str) -> Any:
         mapping: dict[str, Any] = {}
         for key, value in pairs:
             if key in mapping:
-                parse_yaml(
-                    text.replace("\t", " "), name
-                )  # finds the same fault, and knows its line
+                # The YAML reader raises for the same duplicate, and knows its line.
+                parse_yaml(text.replace("\t", " "), name)
                 raise SpecError(f"{name}: {key} is given twice", "keep one of them")
             mapping[key] = value
         return mapping
 
-    # An upper bound, which saves building a million lists that would then be refused.
+    # Counting brackets avoids building a million lists only to refuse them.
     if text.count("[") + text.count("{") > MAX_VALUES // 2:
         raise too_large(name, f"it has more than {MAX_VALUES // 2:,} lists and mappings")
     try:
@@ -128,8 +129,8 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
-        beside = [str(other) for other in path.parent.glob("*.*")]
-        hint = did_you_mean(path, beside) or "check the path"
+        siblings = [str(other) for other in path.parent.glob("*.*")]
+        hint = did_you_mean(path, siblings) or "check the path"
         raise SpecError(f"{path} does not exist", hint) from None
     except OSError as error:
         raise SpecError(f"cannot read {path}: {error.strerror}", "name a spec file") from None
@@ -137,9 +138,9 @@ def read_text(path: Path) -> str:
         raise SpecError(f"{str(path)!r} is not a file's name", "name a spec file") from None
     if len(raw) > MAX_BYTES:
         raise _too_many_bytes(path)
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise SpecError(f"{path}:{line}: not UTF-8 text", "save the file as UTF-8") from None

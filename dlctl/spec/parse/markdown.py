@@ -1,4 +1,4 @@
-"""Recognises a spec that was pasted with its Markdown code fence."""
+"""This module detects a spec that was pasted with its Markdown code fence."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ _FENCE = re.compile(r"\A\s*(```|~~~)|^(```|~~~)", re.MULTILINE)
 
 
 def fence_error(text: str, name: str) -> SpecError | None:
-    """Ask this only of a text that is wrong anyway, as a long string may hold a fence."""
+    """Return an error if the text has a code fence.
+
+    Call this only for a text that failed to parse, since a valid string may contain a fence.
+    """
     if not (fence := _FENCE.search(text)):
         return None
     line = text.count("\n", 0, fence.end()) + 1

@@ -1,4 +1,4 @@
-"""Reads TOML within the limits on a spec, and finds a key's line in it."""
+"""This module reads TOML within the limits on a spec, and finds a key's line in it."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ def parse_toml(text: str, name: str) -> Any:
 
 
 def _check_size(text: str, name: str) -> None:
-    """tomllib has no limits, and its work grows with the square of a dotted key's length."""
-    refusal = too_large(name, "it has too many lines, keys and values for TOML; JSON takes more")
+    """Refuse huge input first: tomllib has no limits, and is quadratic in a dotted key's length."""
+    too_many = too_large(name, "it has too many lines, keys and values for TOML; JSON takes more")
     if sum(map(text.count, "\n\\\"'")) > 2 * MAX_TOKENS:
-        raise refusal
+        raise too_many
     bare = _STRING_OR_COMMENT.sub("", text)
     # A key or a table takes about three times the work of a list's item.
     if bare.count(",") + 3 * sum(map(bare.count, "=[{.")) > 1.7 * MAX_TOKENS:
-        raise refusal
+        raise too_many
     if _DOTTED_TOO_DEEP.search(bare):
         raise too_deep(name)
     if _LONG_NUMBER.search(bare):

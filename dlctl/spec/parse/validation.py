@@ -1,4 +1,4 @@
-"""Validates a document, and turns pydantic's findings into errors with a line and a remedy."""
+"""This module validates a document, and turns pydantic's errors into ones with line and remedy."""
 
 from __future__ import annotations
 
@@ -44,14 +44,14 @@ def validate(model: type[Model], document: Document) -> Model:
             many = f"{document.name} has more than {_MAX_PROBLEMS:,} mistakes"
             raise SpecError(f"{many}. The first: {problems[0].text}", *problems[0].hints)
 
-    watching = on_invalid_value.set(stop_if_many)
+    token = on_invalid_value.set(stop_if_many)
     try:
         return model.model_validate(document.data)
     except ValidationError as invalid:
-        findings = itertools.islice(_drop_duplicates(invalid.errors(include_url=False)), MAX_ERRORS)
-        raise combine_errors([_explain(finding, model, document) for finding in findings]) from None
+        details = itertools.islice(_drop_duplicates(invalid.errors(include_url=False)), MAX_ERRORS)
+        raise combine_errors([_explain(detail, model, document) for detail in details]) from None
     finally:
-        on_invalid_value.reset(watching)
+        on_invalid_value.reset(token)
 
 
 def check_keys(model: type[Settings], document: Document) -> None:
@@ -62,7 +62,7 @@ def check_keys(model: type[Settings], document: Document) -> None:
 
 
 def _check_size(document: Document) -> None:
-    """Bound pydantic's work, as it goes on after an error and keeps every one."""
+    """Refuse a huge document first, because pydantic keeps going after errors and stores all."""
     count = 0
 
     def visit(value: Any, key: KeyPath) -> None:
@@ -90,30 +90,30 @@ def _may_be_long(key: KeyPath) -> bool:
 
 
 def _is_arguments(value: Any, key: KeyPath) -> bool:
-    """Whether this is a factory's `args`, whose values pydantic does not look at."""
+    """Return whether the value is a factory's `args`, which pydantic does not validate."""
     if len(key) < 2 or key[-1] != "args" or not isinstance(value, dict):
         return False
     is_chosen_name = key[-2] in ("hosts", "metrics", "example") and len(key) == 2
     return not is_chosen_name and all(isinstance(name, str) for name in value)
 
 
-def _drop_duplicates(findings: list[ErrorDetails]) -> Iterator[ErrorDetails]:
-    """A misspelt required key is one mistake, not an unknown key and a missing one."""
+def _drop_duplicates(details: list[ErrorDetails]) -> Iterator[ErrorDetails]:
+    """Drop the "missing key" error for a required key that is present but misspelt."""
     unknown = defaultdict(list)
-    for finding in findings:
-        if finding["type"] == "extra_forbidden":
-            unknown[finding["loc"][:-1]].append(finding["loc"][-1])
+    for detail in details:
+        if detail["type"] == "extra_forbidden":
+            unknown[detail["loc"][:-1]].append(detail["loc"][-1])
 
     def misspelt(key: KeyPath) -> bool:
         return any(did_you_mean(name, [str(key[-1])]) for name in unknown[key[:-1]][:100])
 
-    return (f for f in findings if not (f["type"] == "missing" and misspelt(f["loc"])))
+    return (f for f in details if not (f["type"] == "missing" and misspelt(f["loc"])))
 
 
-def _explain(finding: ErrorDetails, root: type[Settings], document: Document) -> SpecError:
-    key = tuple(part for part in finding["loc"] if part != "[key]")
-    kind = finding["type"]
-    if isinstance(problem := finding.get("ctx", {}).get("error"), InvalidValue):
+def _explain(detail: ErrorDetails, root: type[Settings], document: Document) -> SpecError:
+    key = tuple(part for part in detail["loc"] if part != "[key]")
+    kind = detail["type"]
+    if isinstance(problem := detail.get("ctx", {}).get("error"), InvalidValue):
         return document.error(key + problem.at, f": {problem.text}", *problem.hints)
     if kind in ("extra_forbidden", "invalid_key"):
         return _unknown_key(key, root, document)
@@ -121,9 +121,9 @@ def _explain(finding: ErrorDetails, root: type[Settings], document: Document) ->
         example = _section_at(root, key[:-1]).model_fields[str(key[-1])].examples
         hint = f"add it, like {key[-1]}: {example[0]}" if example else ""
         return document.error(key, " is required", hint)
-    given = json.dumps(finding["input"], default=str, ensure_ascii=False)
+    given = json.dumps(detail["input"], default=str, ensure_ascii=False)
     given = given if len(given) <= 60 else f"{given[:57]}..."
-    expected = _EXPECTED.get(kind.split("_")[0]) or finding["msg"].replace(
+    expected = _EXPECTED.get(kind.split("_")[0]) or detail["msg"].replace(
         "Input should be", "a value"
     )
     return document.error(key, f": expected {expected}, not {given}")
@@ -145,7 +145,7 @@ def _section_at(root: type[Settings], key: KeyPath) -> type[Settings]:
     section, skip = root, False
     for part in key:
         field = section.model_fields.get(str(part))
-        if skip or field is None:  # a list's index, or a name of the user's choosing
+        if skip or field is None:  # a list index, or a name that the user chose
             skip = False
             continue
         section = next(_sections_in(field.annotation), section)

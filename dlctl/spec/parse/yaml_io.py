@@ -1,4 +1,4 @@
-"""Writes YAML, and reads back what dlctl wrote. Users' files are read by yaml_reader."""
+"""This module writes YAML, and reads back what dlctl wrote. yaml_reader reads users' files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ruamel.yaml.error import YAMLWarning
 
 
 class _Constructor(SafeConstructor):
-    """Leaves dates as the text that was written."""
+    """This constructor leaves dates as text."""
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)

@@ -1,4 +1,4 @@
-"""Reads the YAML that users write, within the limits on a spec, and keeps each key's line.
+"""This module reads users' YAML within the limits on a spec, and records each key's line.
 
 The values are built here from a parser's events, because the libraries' loaders expand merge
 keys (`<<`) with no bound, and cannot be stopped part of the way through a file.
@@ -32,15 +32,15 @@ _STAR_HINT = 'put a value that starts with * in quotes, like "*.attention"'
 
 
 def parse_yaml(text: str, name: str, *, is_long: bool = False) -> Any:
-    """The text's values. An alias shares its anchor's value, so copy them before any change.
+    """Parse YAML text. An alias shares its anchor's value, so copy the result before changing it.
 
-    `is_long` says that this is one of many texts, which are long when taken together.
+    `is_long` selects the fast parser for a short text that is one of many.
     """
     return _read(text, name, is_long).root
 
 
 def line_of_key(text: str, name: str, key: KeyPath) -> int | None:
-    """The line of `key`, or of as much of it as the text holds."""
+    """Return the line of `key`, or of its deepest parent that the text has."""
     reader = _read_if_valid(text, name)
     if reader is None:
         return None
@@ -88,13 +88,13 @@ def _read_with_ruamel(text: str, name: str, max_tokens: int) -> _Reader:
 
 
 class _Reader:
-    """The values of one YAML document, and the line of each key and list item."""
+    """This builds one YAML document from parser events, and records the line of each item."""
 
     def __init__(self, events: Iterator[Any], name: str, max_tokens: int) -> None:
         self.root: Any = None
         self.first_line: int | None = None
         self.lines: dict[tuple[int, Any], int] = {}
-        """By the id of a mapping or list, and the key or position in it."""
+        """The key is the id of a mapping or list, and a key or index in it."""
         self._events, self._name, self._max_tokens = events, name, max_tokens
         self._anchors: dict[str, Any] = {}
         self._containers: list[Any] = []  # kept alive, so that no id is used twice
@@ -150,7 +150,7 @@ class _Reader:
                 repeated = key, _line(event)
             self.lines[id(mapping), key] = _line(event)
             mapping[key] = self._value(next(self._events), depth)
-        # Beside a merge key, a repeated key has always overridden the one before it.
+        # ruamel.yaml accepts a repeated key beside a merge key, so released specs may have one.
         if repeated and (_MERGE not in mapping or repeated[0] is _MERGE):
             shown = "<<" if repeated[0] is _MERGE else repeated[0]
             problem = f"{self._name}:{repeated[1]}: {shown} is given twice"
@@ -159,7 +159,7 @@ class _Reader:
             self._merge_into(mapping)
 
     def _merge_into(self, mapping: dict[Any, Any]) -> None:
-        given, own = mapping.pop(_MERGE), dict(mapping)
+        given, explicit = mapping.pop(_MERGE), dict(mapping)
         mapping.clear()
         for source in reversed(given) if isinstance(given, list) else [given]:
             if not isinstance(source, dict):
@@ -169,7 +169,7 @@ class _Reader:
             if self._merged > MAX_VALUES:
                 raise too_large(self._name, f"<< merges more than {MAX_VALUES:,} values")
             mapping.update((key, value) for key, value in source.items() if key is not _MERGE)
-        mapping.update(own)
+        mapping.update(explicit)
 
     def _scalar(self, event: Any, is_key: bool) -> Any:
         text, tag = event.value, event.tag
@@ -194,7 +194,7 @@ class _Reader:
         return self._constructor.yaml_constructors[tag](self._constructor, self._node)
 
     def _tagged(self, value: Any, event: Any) -> Any:
-        """A mapping or list that has an explicit tag."""
+        """Convert a mapping or list that has an explicit tag."""
         tag, is_list = event.tag.removeprefix(_TAG), isinstance(value, list)
         if tag in ("!", "seq" if is_list else "map"):
             return value

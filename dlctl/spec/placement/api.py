@@ -1,4 +1,4 @@
-"""The two kinds of run, a run file's and a script's, for code that handles both."""
+"""This module places the tasks of either kind of run: a run file's or a script's."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def resolve_min_workers(config: AnyConfig, probed: Mapping[str, Resources]) -> i
 
 
 def place_offline(config: AnyConfig) -> Placement:
-    """Judged by what the spec declares, and by this machine for localhost."""
+    """Place tasks without connecting, from what the spec declares and a probe of this machine."""
     counts_gpus = nproc_per_node(config) == "gpu"
     needs_gpus = isinstance(config, RunConfig) and config.training.device == "cuda"
     settings, warnings = run_hosts(config), []
@@ -58,7 +58,7 @@ def place_offline(config: AnyConfig) -> Placement:
     if LOCALHOST in found:
         variables = config.environment.resolve_variables() | settings[LOCALHOST].variables
         here = Resources(**hardware.resources(variables))
-        # Tasks may get another torch than this process has, so the host's own probe decides.
+        # Only warn: tasks may use a different torch build, and the agent's probe decides.
         if here.gpu_error and LOCALHOST in hosts_on_gpus(config):
             warnings.append(f"{LOCALHOST}: {here.gpu_error[0]}")
         # Planning for a GPU on a machine without one is allowed; starting there is not.

@@ -1,4 +1,4 @@
-"""Warnings about the GPUs that a run leaves idle, shares with another program, or cannot use."""
+"""This module warns of GPUs that a run leaves idle, shares with a program, or cannot use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def gpu_warnings(
     settings: Mapping[str, HostSettings],
     hosts: Mapping[str, Resources],
 ) -> Iterator[str]:
-    """`taken` has the GPUs that tasks get, for each host that has a worker."""
+    """Yield the warnings. `taken` maps each host that has a worker to the GPUs that tasks get."""
     for host, gpus in taken.items():
         resources = hosts[host]
         for gpu, reason in () if settings[host].devices else resources.unusable.items():

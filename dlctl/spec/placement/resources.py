@@ -1,4 +1,4 @@
-"""What a host has to offer to a run, and which of its GPUs tasks should take."""
+"""This module describes a host's cores, memory and GPUs, and picks the GPUs for its tasks."""
 
 from __future__ import annotations
 
@@ -14,36 +14,36 @@ TRAIN_ON_CPU_HINT = "or train on CPUs with --set training.device=cpu"
 
 @dataclass(frozen=True)
 class Resources:
-    """What a host has to offer. None is unknown, as for a host that was not contacted.
+    """These are a host's cores, memory and GPUs. None means unknown, as before it is probed.
 
     Run folders store these, so a new field needs a default.
     """
 
     machine: str
-    """The same for hosts that are one machine, and so share its cores and memory."""
+    """This identifies the physical machine. Hosts on one machine share its cores and memory."""
     cores: int | None = None
     memory_bytes: int | None = None
     gpus: Mapping[str, int | None] | None = None
-    """The free bytes of each GPU that its torch can use, by device name (`cuda:0`)."""
+    """This maps each GPU that the host's torch can use (`cuda:0`) to its free bytes."""
     claimed: Sequence[str] = ()
-    """The GPUs that another dlctl run holds."""
+    """Another dlctl run holds these GPUs."""
     busy: Sequence[str] = ()
-    """The GPUs on which some program has allocated memory."""
+    """Some program has allocated memory on these GPUs."""
     uuids: Mapping[str, str] = field(default_factory=dict)
     unusable: Mapping[str, str] = field(default_factory=dict)
-    """For each GPU that its torch cannot use, the reason."""
+    """This maps each GPU that the host's torch cannot use to the reason."""
     gpu_error: Sequence[str] = ()
-    """If the host has GPUs and none can be used: the cause, and then the remedies."""
+    """If the host has GPUs and none can be used, this holds the cause and then the remedies."""
 
     def with_settings(self, settings: HostSettings) -> Resources:
-        """With what the spec says in place of what was probed."""
+        """Return a copy in which the spec's `memory` and `device_memory` replace probed values."""
         gpus = self.gpus
         if gpus is not None and settings.device_memory:
             gpus = dict.fromkeys(gpus, settings.device_memory)
         return replace(self, memory_bytes=settings.memory or self.memory_bytes, gpus=gpus)
 
     def gpus_by_preference(self) -> list[str]:
-        """The GPUs in the order to take them: free, then the least filled, then claimed."""
+        """Return free GPUs first, then busy ones by most free memory, then claimed ones."""
         gpus = self.gpus or {}
 
         def order(gpu: str) -> tuple[bool, bool, int]:
@@ -53,11 +53,11 @@ class Resources:
         return sorted(gpus, key=order)
 
     def gpu_id(self, gpu: str) -> tuple[str, str]:
-        """Tells GPUs apart across hosts: two containers on one machine may each have a cuda:0."""
+        """Return an id that is unique across hosts. Two containers may each have a cuda:0."""
         return self.machine, self.uuids.get(gpu, gpu)
 
     def check_gpus(self, host: str, listed: Sequence[str] | None, cpu_hint: str = CPU_HINT) -> None:
-        """Raises if the host's GPUs cannot be used, unless its `devices` setting asks for none."""
+        """Raise if the host's GPUs cannot be used, unless its `devices` setting lists no GPU."""
         gpus = [device for device in listed or () if device != "cpu"]
         if self.gpu_error and (gpus or not listed):
             problem, *hints = self.gpu_error
@@ -72,7 +72,7 @@ class Resources:
 
 
 def gpus_for(settings: HostSettings, resources: Resources) -> list[str]:
-    """The GPUs that a host's tasks may take, in the order to take them."""
+    """Return the GPUs that a host's tasks may take, in order of preference."""
     listed = settings.devices
     return [name for name in listed if name != "cpu"] if listed else resources.gpus_by_preference()
 

@@ -1,4 +1,4 @@
-"""Which of a cluster's tasks a run has a use for, and as what."""
+"""This module decides which of a cluster's tasks a run starts, and in which roles."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def roles_of_jobs(config: AnyConfig) -> dict[str, Role]:
 
 
 def run_tasks(config: AnyConfig) -> dict[TaskName, Address]:
-    """The tasks that a run starts, the workers first and in rank order."""
+    """Return the tasks that a run starts, with the workers first and in rank order."""
     return config.cluster.tasks(*roles_of_jobs(config))
 
 
@@ -54,12 +54,12 @@ def worker_jobs(cluster: ClusterConfig) -> list[str]:
 
 
 def nproc_per_node(config: AnyConfig) -> int | Literal["gpu"] | None:
-    """The value of --nproc-per-node."""
+    """Return the value of --nproc-per-node."""
     return (config.script if isinstance(config, ScriptConfig) else config.training).nproc_per_node
 
 
 def hosts_on_gpus(config: AnyConfig) -> list[str]:
-    """The workers' hosts, but for those where the user asked for CPUs."""
+    """Return the workers' hosts, except those where the user asked for CPUs."""
     if isinstance(config, RunConfig) and config.training.device == "cpu":
         return []
     cluster, settings = config.cluster, run_hosts(config)
@@ -93,7 +93,7 @@ def check_parameter_server(
 
 
 def min_workers(config: AnyConfig) -> int:
-    """The run goes on for as long as it has so many."""
+    """Return the fewest workers with which the run keeps training."""
     key, fewest = ("recovery", "min_workers"), config.recovery.min_workers
     workers = len(config.cluster.tasks(*worker_jobs(config.cluster)))
     if fewest and fewest > workers:
@@ -107,7 +107,7 @@ def min_workers(config: AnyConfig) -> int:
 
 
 def assign_to_shards(sizes: Mapping[Key, int], shards: int) -> list[list[Key]]:
-    """Whole tensors over the ps tasks: the largest first, each to the one that has least."""
+    """Assign tensors to ps tasks, largest first, each to the task with the fewest bytes so far."""
     keys: list[list[Key]] = [[] for _ in range(shards)]
     loads = [(0, shard) for shard in range(shards)]
     for key in sorted(sizes, key=lambda key: -sizes[key]):
@@ -118,7 +118,7 @@ def assign_to_shards(sizes: Mapping[Key, int], shards: int) -> list[list[Key]]:
 
 
 def unused_setting_warnings(config: AnyConfig) -> Iterator[str]:
-    """A warning for each part of the cluster spec that this run makes no use of."""
+    """Yield a warning for each part of the cluster spec that this run does not use."""
     roles = roles_of_jobs(config)
     if isinstance(config, ScriptConfig):
         for job in (job for job in config.cluster.jobs if job not in roles):

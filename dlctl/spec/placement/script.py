@@ -1,4 +1,4 @@
-"""The tasks of a script's run. Each sees all of its host's devices, and chooses for itself."""
+"""This module places a script's tasks. Each sees all of its host's GPUs, and picks one itself."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def place_script(config: ScriptConfig, probed: Mapping[str, Resources]) -> Place
     config = expand_tasks(config, probed)
     settings, roles = run_hosts(config), roles_of_jobs(config)
     training = {each.host for each in config.cluster.tasks(*worker_jobs(config.cluster)).values()}
-    for host, own in settings.items():
-        if host in training or own.devices:
-            check_listed_devices(config.cluster, host, own.devices, 0, probed[host])
+    for host, host_settings in settings.items():
+        if host in training or host_settings.devices:
+            check_listed_devices(config.cluster, host, host_settings.devices, 0, probed[host])
     tasks = sorted(run_tasks(config).items(), key=lambda each: roles[each[0].job] != "worker")
     local_ranks: Counter[str] = Counter()
     placed = []
@@ -42,7 +42,7 @@ def place_script(config: ScriptConfig, probed: Mapping[str, Resources]) -> Place
                 role=role,
                 rank=rank if role == "worker" else None,
                 local_rank=local_ranks[host],
-                device=gpus[0] if gpus and role == "worker" else "cpu",  # by torchrun's custom
+                device=gpus[0] if gpus and role == "worker" else "cpu",  # cuda:LOCAL_RANK
                 device_bytes=None,
                 threads=None,
             )
@@ -56,7 +56,7 @@ def place_script(config: ScriptConfig, probed: Mapping[str, Resources]) -> Place
 
 
 def visible_gpus_for_script(settings: HostSettings, resources: Resources) -> list[str] | None:
-    """The GPUs that a script sees, free ones first. None leaves CUDA_VISIBLE_DEVICES as it is."""
+    """Return the GPUs that a script sees, free ones first, or None to leave them as they are."""
     gpus = gpus_for(settings, resources)
     is_as_found = gpus == list(resources.gpus or ()) and not resources.unusable
     return None if is_as_found and not settings.devices else gpus

@@ -1,4 +1,4 @@
-"""Gives a run the tasks that `--nproc-per-node` asks for, once its hosts' GPUs are known."""
+"""This module expands `--nproc-per-node` into tasks, once the hosts' GPUs are known."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Config = TypeVar("Config", bound=AnyConfig)
 
 
 def expand_tasks(config: Config, probed: Mapping[str, Resources]) -> Config:
-    """The settings with every task listed in the cluster.
+    """Return the settings with every task listed in the cluster.
 
     Under `gpu`, a host whose GPUs are unknown keeps the tasks that the cluster gives it.
     """

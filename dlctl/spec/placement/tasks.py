@@ -1,4 +1,4 @@
-"""The rank, device and threads of each task of a run."""
+"""This module gives each task of a run file its rank, device and thread count."""
 
 from __future__ import annotations
 
@@ -27,23 +27,25 @@ from dlctl.spec.units import pluralize
 
 @dataclass(frozen=True)
 class PlacedTask:
+    """This is one task with its host, role, rank and device."""
+
     name: TaskName
     host: str
     port: int | None
     role: Role
     rank: int | None
-    """Among the workers."""
+    """This is the rank among the workers, and None for other roles."""
     local_rank: int
     device: str
     device_bytes: int | None
-    """The budget on its GPU; None on a CPU, or where unknown."""
+    """This is the memory budget on the task's GPU. It is None on a CPU, or if unknown."""
     threads: int | None
     visible_gpus: tuple[str, ...] = ()
-    """The host's GPUs in the order that the task sees, if that is not the host's own order."""
+    """These are the GPUs in the task's CUDA_VISIBLE_DEVICES order, if that is not the host's."""
 
     @property
     def local_device(self) -> str:
-        """Its device, by the name that it has inside the task."""
+        """Return the device's name inside the task, after CUDA_VISIBLE_DEVICES is applied."""
         if self.device in self.visible_gpus:
             return f"cuda:{self.visible_gpus.index(self.device)}"
         return self.device
@@ -51,6 +53,8 @@ class PlacedTask:
 
 @dataclass(frozen=True)
 class Placement:
+    """A placement is all the tasks of a run, with their hosts' resources."""
+
     tasks: list[PlacedTask]
     hosts: dict[str, Resources]
     warnings: list[str] = field(default_factory=list)
@@ -60,17 +64,17 @@ class Placement:
         return [task for task in self.tasks if task.role == "worker"]
 
     def by_host(self) -> dict[str, list[PlacedTask]]:
-        """In the order of their first ranks."""
-        own: dict[str, list[PlacedTask]] = {}
+        """Group the tasks by host. Hosts are ordered by their lowest rank."""
+        groups: dict[str, list[PlacedTask]] = {}
         for task in self.tasks:
-            own.setdefault(task.host, []).append(task)
-        return own
+            groups.setdefault(task.host, []).append(task)
+        return groups
 
     def gpus_of(self, host: str) -> list[str]:
         return [task.device for task in self.tasks if task.host == host and task.device != "cpu"]
 
     def restricted_to(self, hosts: Collection[str]) -> Placement:
-        """Only these hosts' tasks, with their ranks closed up."""
+        """Return a placement of only these hosts' tasks, with the ranks renumbered from 0."""
         tasks = [task for task in self.tasks if task.host in hosts]
         ranked = [t if t.rank is None else replace(t, rank=n) for n, t in enumerate(tasks)]
         return replace(self, tasks=ranked)
@@ -123,9 +127,9 @@ def place_run_file(config: RunConfig, probed: Mapping[str, Resources]) -> Placem
 
 
 def visible_order(first: Sequence[str], resources: Resources) -> tuple[str, ...]:
-    """Puts the tasks' GPUs first, so that LOCAL_RANK is the index of each task's own.
+    """Order a host's GPUs with the tasks' first, so that each task uses cuda:LOCAL_RANK.
 
-    Empty if they come first already.
+    The result is empty if the host's order already is that order.
     """
     if list(first) == [f"cuda:{index}" for index in range(len(first))]:
         return ()
@@ -133,7 +137,7 @@ def visible_order(first: Sequence[str], resources: Resources) -> tuple[str, ...]
 
 
 def gpus_by_host(tasks: Sequence[PlacedTask]) -> dict[str, list[str]]:
-    """The GPUs that tasks get, for each host that has a worker."""
+    """Map each host that has a worker to the GPUs that its tasks get."""
     gpus: dict[str, list[str]] = {task.host: [] for task in tasks if task.role == "worker"}
     for task in (task for task in tasks if task.host in gpus and task.device != "cpu"):
         gpus[task.host].append(task.device)
@@ -148,7 +152,7 @@ def _devices(
     hosts: Mapping[str, Resources],
     warnings: list[str],
 ) -> dict[TaskName, str]:
-    """One GPU for each worker, or the CPU for all: one process group cannot mix them.
+    """Give each worker a GPU, or put all on CPUs, since a process group cannot mix the two.
 
     An evaluator takes a GPU that is left over, if there is one.
     """
@@ -164,10 +168,14 @@ def _devices(
     taken: set[tuple[str, str]] = set()
     left: dict[str, deque[str]] = {}
     for name, address in tasks.items():
-        resources, own = hosts[address.host], settings[address.host]
+        resources, host_settings = hosts[address.host], settings[address.host]
         if address.host not in left:
-            offered = own.devices or resources.gpus_by_preference()
-            if not offered and resources.gpus is None and (wanted == "cuda" or own.device_memory):
+            offered = host_settings.devices or resources.gpus_by_preference()
+            if (
+                not offered
+                and resources.gpus is None
+                and (wanted == "cuda" or host_settings.device_memory)
+            ):
                 offered = [f"cuda:{index}" for index in range(counts[address.host])]
             left[address.host] = deque(offered)
         gpus = left[address.host]
@@ -176,7 +184,7 @@ def _devices(
         devices[name] = gpus[0] if gpus else "cpu"
         if name not in workers and devices[name] in resources.claimed:
             devices[name] = "cpu"
-        if name not in workers and resources.gpu_error and not own.devices:
+        if name not in workers and resources.gpu_error and not host_settings.devices:
             warnings.append(f"{name} runs on the CPU of {address.host}: {resources.gpu_error[0]}")
         if devices[name] != "cpu":
             taken.add(resources.gpu_id(devices[name]))
@@ -199,12 +207,14 @@ def check_listed_devices(
     resources: Resources,
     cpu_hint: str = CPU_HINT,
 ) -> None:
-    """Raises unless the host can use its GPUs. It is called only where CPUs were not asked for."""
+    """Raise unless the host can use its GPUs. Do not call this if the user asked for CPUs."""
     gpus = [device for device in listed or [] if device != "cpu"]
     if gpus and len(listed or []) < tasks:
-        own = host in cluster.hosts and cluster.hosts[host].devices
+        is_per_host = host in cluster.hosts and cluster.hosts[host].devices
         raise SettingError(
-            ("cluster", "hosts", host, "devices") if own else ("cluster", "defaults", "devices"),
+            ("cluster", "hosts", host, "devices")
+            if is_per_host
+            else ("cluster", "defaults", "devices"),
             f"{pluralize(len(gpus), 'GPU')} for the {tasks} tasks on {host}",
             "list one for each task",
         )

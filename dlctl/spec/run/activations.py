@@ -1,4 +1,4 @@
-"""Where each layer's activations wait for the backward pass."""
+"""The `cache` settings say where each layer's activations are kept for the backward pass."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ from dlctl.spec.base import Settings, one_of
 
 
 class CacheMode(str, Enum):
+    """A cache mode says what happens to a layer's activations until the backward pass."""
+
     DEVICE = "device"
-    """Kept where they were made, as stock autograd does."""
+    """They stay on the device, as in plain PyTorch."""
     HOST = "host"
-    """Moved to host RAM, and brought back."""
+    """They are moved to host RAM and back (activation offloading)."""
     NONE = "none"
-    """Dropped, and computed again."""
+    """They are dropped and recomputed (activation or gradient checkpointing)."""
 
 
 Mode = Literal["device", "host", "none"]
 
 
 class CacheSettings(Settings):
+    """This is the `cache` section: a default cache mode, and modes for layers by pattern."""
+
     default: Annotated[Mode | Literal["auto"], one_of("device", "host", "none", "auto")] = "device"
     layers: dict[str, Annotated[Mode, one_of("device", "host", "none")]] = {}
 

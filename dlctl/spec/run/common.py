@@ -1,4 +1,4 @@
-"""The settings that every run has, whether a run file describes it or it is a script's."""
+"""This module has the settings that run files and scripts share."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ Config = TypeVar("Config", bound="LaunchConfig")
 
 
 class LaunchConfig(Settings):
+    """This is the base class of a run file's settings and of a script's."""
+
     format: Count = FORMAT
     name: str = "run"
     cluster: ClusterConfig = Field(
@@ -29,8 +31,8 @@ class LaunchConfig(Settings):
 
     @field_validator("cluster", mode="before", json_schema_input_type=ClusterConfig | str)
     @classmethod
-    def _path_was_read(cls, cluster: Any) -> Any:
-        """For the schema: a run file may give a path, which its loader has replaced by now."""
+    def _allow_path_in_schema(cls, cluster: Any) -> Any:
+        """Tell the JSON schema that `cluster` may be a path. The loader has read it by now."""
         return cluster
 
     @field_validator("format")
@@ -44,7 +46,7 @@ class LaunchConfig(Settings):
     @field_validator("name", mode="before")
     @classmethod
     def _usable_in_a_path(cls, name: Any) -> str:
-        # macOS writes an accent as a character of its own, which is no letter.
+        # macOS stores accents as combining characters, which \w does not match.
         text = unicodedata.normalize("NFKC", str(name)).strip()
         if type(name) not in (str, int) or not re.fullmatch(r"\w[\w. +-]{0,99}", text):
             raise InvalidValue(
@@ -53,13 +55,13 @@ class LaunchConfig(Settings):
         return text
 
     def to_data(self) -> dict[str, Any]:
-        """Every setting with its value, in the form of a run file."""
+        """Return every setting with its value, as a run file writes them."""
         data = self.model_dump() | {"cluster": self.cluster.to_data()}
         last = {key: data.pop(key) for key in ("recovery", "environment")}
         return data | last
 
     def to_yaml(self) -> str:
-        """As stored and as sent to other processes: JSON would turn integer keys into text."""
+        """Return the form that is stored and sent to tasks. JSON would make integer keys text."""
         return dump_yaml(self.to_data())
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The run file's settings."""
+"""This module defines the run file's top-level settings and its `training` section."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ def _threads(value: Any) -> int | str:
 
 
 class TrainingSettings(Settings):
+    """This is the `training` section: batch size, length, precision and devices."""
+
     batch_size: Count = 32
     epochs: Count = 1
     steps: Count | None = None
@@ -49,6 +51,8 @@ class TrainingSettings(Settings):
 
 
 class RunConfig(LaunchConfig):
+    """This holds all the settings of a run file."""
+
     model: Factory = Field(examples=["model.py:build"])
     data: DataSettings = Field(default_factory=DataSettings)
     example: Example | None = None
@@ -103,11 +107,11 @@ class RunConfig(LaunchConfig):
 
     @property
     def best(self) -> BestSettings | None:
-        """This says which weights are kept as the best. Early stopping keeps them too."""
+        """Return the metric that picks the best weights: `checkpoint.best` or early stopping's."""
         return self.checkpoint.best or self.early_stopping
 
     def factories(self) -> Iterator[tuple[KeyPath, Factory]]:
-        """Every reference to user code, with its key."""
+        """Yield every reference to user code, with its key path."""
         named: dict[KeyPath, object] = {
             ("model",): self.model,
             ("data", "train"): self.data.train,

@@ -1,4 +1,4 @@
-"""Where a run's examples come from, and how they reach the workers."""
+"""The `data` settings say where a run's examples come from, and how they reach the workers."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ Names = Annotated[list[str], BeforeValidator(_as_list, list[str] | str), Field(m
 
 
 class ShardFiles(Settings):
-    """Files whose tensors each hold one row for every example."""
+    """This is a data set of safetensors or npz files, whose tensors have one row per example."""
 
     paths: Names
     keys: Names | None = None
-    """The tensors that make an example a tuple, in this order."""
+    """If given, an example is a tuple of these tensors, in this order."""
 
     def project_patterns(self) -> list[str]:
-        """Those of `paths` that name the project's files, and not a host's own."""
+        """Return the `paths` that are relative to the project, and not paths on the hosts."""
         return [pattern for pattern in self.paths if not pattern.startswith(("/", "~", "$"))]
 
 
 def matching_files(pattern: str, project: Path) -> list[str]:
     pattern = os.path.expandvars(os.path.expanduser(pattern))
-    if os.path.isfile(project / pattern):  # its name may hold [ or *
+    if os.path.isfile(project / pattern):  # a literal file name may contain [ or *
         return [pattern]
     found = glob.glob(pattern, root_dir=project, recursive=True)
     return sorted(name for name in found if os.path.isfile(project / name))
@@ -66,6 +66,8 @@ Source = Annotated[
 
 
 class DataSettings(Settings):
+    """This is the `data` section: the data sets, and how they are batched and loaded."""
+
     train: Source | None = None
     eval: Source | None = None
     collate: Function | None = None

@@ -1,4 +1,4 @@
-"""What a run's tasks find on their hosts: variables and packages."""
+"""The `environment` settings give a run's tasks their variables and packages."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 _KEY = ("environment", "requirements")
 _FILE_OPTION = re.compile(r"(-r|--requirement|-c|--constraint)[ =]?\s*(\S.*)")
 _LOCAL = re.compile(r"(?:(?:-e|--editable|-f|--find-links|-c)[ =]?\s*)?([^-\s][^\[;:]*)(\[.*\])?")
-_MOST_NESTING = 10
-# These count a file each time that it is included.
+_MAX_INCLUDE_DEPTH = 10
+# A file counts against these limits each time that it is included.
 _LIMITS = {"files": 1000, "lines": 100_000, "characters": MAX_BYTES, "requirements": 5000}
 
 
@@ -39,6 +39,8 @@ def _file_or_list(value: Any) -> str | list[str]:
 
 
 class EnvironmentSettings(Settings):
+    """This is the `environment` section: requirements, variables and the project's size limit."""
+
     requirements: (
         Annotated[str | list[str], PlainValidator(_file_or_list, str | list[str])] | None
     ) = None
@@ -48,27 +50,31 @@ class EnvironmentSettings(Settings):
     max_project_size: Size = 4 << 30
 
     def resolve_variables(self) -> dict[str, str]:
-        """With those forwarded ones that this process has. They must never be stored."""
+        """Return `variables` plus the forwarded ones. Forwarded values must never be stored."""
         return self.variables | {
             name: os.environ[name] for name in self.forward if name in os.environ
         }
 
 
 class RequirementsFile:
-    """`environment.requirements` as the lines of one requirements file in the project's folder."""
+    """This flattens `environment.requirements` into the lines of one pip requirements file.
+
+    Paths in the lines are relative to the project's folder.
+    """
 
     def __init__(self, settings: EnvironmentSettings, project: Path) -> None:
         self._project = project
         self.files: set[str] = set()
-        """Those that the lines were read from."""
+        """These are the requirements and constraints files that were read."""
         self.local: set[str] = set()
-        """The project's files and folders that the installer will read."""
+        """These are the project's wheels and package folders that the installer will read."""
         self._constraints: list[str] = []
         self._counts: Counter[str] = Counter()
         given = settings.requirements or []
         first = [f"-r {given}"] if isinstance(given, str) else given
         self.lines = [line for each in first for line in self._flattened(each, Path(), "", 0)]
-        if self._constraints:  # as requirements, so that a version which is there is held to them
+        # Constraints become requirements, so that installed versions are checked against them too.
+        if self._constraints:
             wanted = set(map(_name_in, self.lines)) - {None}
             bare = (line.partition(" #")[0] for line in self._constraints)
             self.lines += [line for line in bare if _name_in(line) in wanted]
@@ -94,8 +100,8 @@ class RequirementsFile:
         local = _LOCAL.fullmatch(bare)
         is_path = local and (bare[0] in "-." or "/" in bare or bare.endswith((".whl", ".tar.gz")))
         if local and is_path and not os.path.isabs(local[1]):
-            self.local.add(self._inside(os.path.normpath(local[1].strip())))
-            # The project's folder on a host goes with the run, so nothing may link to it.
+            self.local.add(self._require_in_project(os.path.normpath(local[1].strip())))
+            # An editable install would point into the shipped project, which is deleted later.
             line = re.sub(r"^(-e|--editable)[ =]?\s*", "./", line)
         elif not is_path and line[0] != "-" and "://" not in line and not parse_requirement(line):
             hint = "write it like scipy or scipy>=1.11"
@@ -103,13 +109,13 @@ class RequirementsFile:
         yield line
 
     def _lines_of(self, name: str, depth: int) -> Iterator[str]:
-        if depth == _MOST_NESTING:
+        if depth == _MAX_INCLUDE_DEPTH:
             raise SettingError(_KEY, f"{name} includes itself", "remove that -r line")
         for line in self._text_of(name).splitlines():
             yield from self._flattened(line, Path(name).parent, f"in {name}, ", depth + 1)
 
     def _text_of(self, name: str) -> str:
-        self.files.add(self._inside(name))
+        self.files.add(self._require_in_project(name))
         try:
             text = read_text(self._project / name).replace("\\\n", " ")
         except SpecError as error:
@@ -119,7 +125,7 @@ class RequirementsFile:
         return text
 
     def _count_requirement(self, line: str) -> None:
-        # A long one takes as much parsing as several. Its hashes are not parsed.
+        # A long requirement takes as long to parse as several. Its hashes are not parsed.
         self._count(requirements=1 + len(line.partition(" --hash")[0]) // 100)
 
     def _count(self, **amounts: int) -> None:
@@ -129,7 +135,7 @@ class RequirementsFile:
                 problem = f"they come to more than {_LIMITS[what]:,} {what}"
                 raise SettingError(_KEY, problem, "include each file once, and list fewer packages")
 
-    def _inside(self, name: str) -> str:
+    def _require_in_project(self, name: str) -> str:
         if os.path.isabs(name) or name.split(os.sep)[0] == "..":
             problem = f"{name} is not inside the project, so hosts would not get it"
             raise SettingError(_KEY, problem, "copy it there, and name it relative to there")

@@ -1,4 +1,4 @@
-"""The shapes of one example of a collated batch, without the batch axis."""
+"""The `example` setting gives the shapes of one example of a batch, without the batch axis."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ DTYPES = (
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
 )
 TEXT, SAMPLE_TEXT = "string", "some text"
-"""The dtype of text, and the value that stands in for it in a made-up batch."""
+"""These are the dtype of a text input, and its value in a synthetic batch."""
 _DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64"}
 
 
 class VaryingAxis(Settings):
+    """This is an axis whose length varies between batches, up to `max`."""
+
     max: Index
 
 
@@ -49,6 +51,8 @@ def _plain(value: Any) -> Any:
 
 
 class TensorSpec(Settings):
+    """This is the shape and dtype of one tensor of an example."""
+
     shape: list[
         Annotated[
             int | VaryingAxis, PlainValidator(_axis, int | VaryingAxis), PlainSerializer(_plain)
@@ -80,5 +84,5 @@ Example = Annotated[
 
 
 def sample_text(shape: list[int]) -> Any:
-    """Make up a text input of this shape, as nested lists."""
+    """Return a synthetic text input of this shape, as nested lists."""
     return [sample_text(shape[1:]) for _ in range(shape[0])] if shape else SAMPLE_TEXT

@@ -1,4 +1,4 @@
-"""References to user code: `file.py:name` or `package.module:name`, with arguments."""
+"""A factory refers to user code as `file.py:name` or `package.module:name`, with arguments."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ def _reference(value: Any) -> str:
 
 
 class Factory(Settings):
+    """A factory is a function or class in user code, and the arguments to call it with."""
+
     factory: Annotated[str, BeforeValidator(_reference)] = Field(examples=["model.py:build"])
     args: dict[str, Any] = {}
 
@@ -48,7 +50,7 @@ class Factory(Settings):
 
     @property
     def source(self) -> str:
-        """The file or module."""
+        """Return the file or module that defines the factory."""
         return self.factory.rpartition(":")[0]
 
     @property
@@ -61,7 +63,10 @@ class Factory(Settings):
 
 
 class Function(Factory):
-    """Where a function is wanted. Written bare, it is used as it is; with `args`, it is called."""
+    """This is a factory for a setting that needs a function, such as `loss`.
+
+    A bare reference names the function itself. With `args`, it is called to make the function.
+    """
 
     bare: SkipJsonSchema[bool] = Field(default=False, exclude=True)
 
@@ -76,15 +81,19 @@ class Function(Factory):
 
 
 class OptimizerFactory(Factory):
+    """This is the `optimizer` section. Its factory gets the parameters as its first argument."""
+
     factory: Annotated[str, BeforeValidator(_reference)] = "torch.optim:AdamW"
 
 
 class SchedulerFactory(Factory):
+    """This is a `scheduler` from user code. Its factory gets the optimizer as first argument."""
+
     interval: Annotated[Literal["step", "epoch", "eval"], one_of("step", "epoch", "eval")] = Field(
         examples=["step (or epoch)"]
     )
     metric: str | None = None
-    """What a scheduler such as ReduceLROnPlateau watches."""
+    """This is the metric that is passed to a scheduler such as ReduceLROnPlateau."""
 
     @model_validator(mode="after")
     def _metric_has_effect(self) -> SchedulerFactory:

@@ -1,4 +1,4 @@
-"""`--require`: what a run's metrics must come to."""
+"""This module checks a finished run's metrics against `--require`."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 from dlctl.errors import RequirementError, SpecError, combine_errors, did_you_mean
 
-_TESTS = {
+_OPERATORS = {
     ">=": operator.ge,
     "<=": operator.le,
     "==": operator.eq,
     ">": operator.gt,
     "<": operator.lt,
 }
-_FORM = re.compile(rf"\s*([^<>=]*[^<>=\s])\s*({'|'.join(_TESTS)})\s*(\S+)\s*")
+_FORM = re.compile(rf"\s*([^<>=]*[^<>=\s])\s*({'|'.join(_OPERATORS)})\s*(\S+)\s*")
 
 
 class MetricGate(NamedTuple):
+    """A metric gate is one `--require`, such as `eval_accuracy>=0.9`."""
+
     metric: str
     sign: str
     bound: float
@@ -40,6 +42,7 @@ class MetricGate(NamedTuple):
 def check_metric_gates(
     requirements: Iterable[str], metrics: Mapping[str, float | None]
 ) -> RequirementError | None:
+    """Return an error that lists each `--require` that the metrics miss, or None."""
     errors = []
     for text in requirements:
         metric, sign, bound = MetricGate.parse(text)
@@ -48,7 +51,7 @@ def check_metric_gates(
             if metric.startswith("best.") and not any(m.startswith("best.") for m in metrics):
                 hint = "set checkpoint.best or early_stopping, so that the best weights are kept"
             errors.append(RequirementError(f"--require {text}: the run has no {metric}", hint))
-        elif (value := metrics[metric]) is None or not _TESTS[sign](value, bound):
+        elif (value := metrics[metric]) is None or not _OPERATORS[sign](value, bound):
             shown = "not finite" if value is None else f"{value:.9g}"
             errors.append(RequirementError(f"--require {text}: {metric} is {shown}"))
     return combine_errors(errors) if errors else None

@@ -1,4 +1,4 @@
-"""When a run saves its state, and how it goes on after a fault."""
+"""These settings say when a run saves checkpoints, and how it restarts after a fault."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dlctl.spec.base import Count, Index, InvalidValue, Settings, one_of
 from dlctl.spec.units import parse_duration
 
 
-def _written(value: Any) -> Any:
+def _format_seconds(value: Any) -> Any:
     return f"{value:f}".rstrip("0").rstrip(".") + "s" if isinstance(value, float) else value
 
 
@@ -29,10 +29,14 @@ def _every(value: Any) -> str | float | int:
     )
 
 
-Seconds = Annotated[float, PlainValidator(parse_duration, float | str), PlainSerializer(_written)]
+Seconds = Annotated[
+    float, PlainValidator(parse_duration, float | str), PlainSerializer(_format_seconds)
+]
 
 
 class BestSettings(Settings):
+    """This is `checkpoint.best`: the metric by which the best weights are chosen."""
+
     metric: str = Field(examples=["eval_loss"])
     mode: Annotated[Literal["min", "max"], one_of("min", "max")] = Field(examples=["min (or max)"])
 
@@ -41,8 +45,12 @@ class BestSettings(Settings):
 
 
 class CheckpointSettings(Settings):
+    """This is the `checkpoint` section: how often to save, and what to keep and fetch."""
+
     every: Annotated[
-        Literal["auto"] | float | int, PlainValidator(_every, int | str), PlainSerializer(_written)
+        Literal["auto"] | float | int,
+        PlainValidator(_every, int | str),
+        PlainSerializer(_format_seconds),
     ] = "auto"
     """A float is seconds, and an int is steps."""
     keep: Count = 3
@@ -51,13 +59,15 @@ class CheckpointSettings(Settings):
 
 
 class RecoverySettings(Settings):
+    """This is the `recovery` section: the restart budget, and the timeouts that detect faults."""
+
     max_restarts: Index = 3
     min_workers: Count | None = None
     host_timeout: Annotated[Seconds, Field(ge=1)] = 5.0
     hang_timeout: Annotated[
         Literal["auto"] | float,
         PlainValidator(_auto_or_duration, float | str),
-        PlainSerializer(_written),
+        PlainSerializer(_format_seconds),
     ] = "auto"
     launcher_timeout: Annotated[Seconds, Field(ge=1)] = 600.0
     return_timeout: Seconds = 300.0

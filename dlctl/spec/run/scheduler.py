@@ -1,4 +1,4 @@
-"""The settings for the learning rate's schedule, and for early stopping."""
+"""This module has the settings of the learning-rate scheduler and of early stopping."""
 
 from __future__ import annotations
 
@@ -34,22 +34,24 @@ def _scheduler(value: Any) -> SchedulerFactory | BuiltinScheduler:
     if isinstance(value, str) and value.strip().lower() in ("cosine", "linear", "constant"):
         value = {"kind": value}
     named = list(value) if isinstance(value, dict) else []
-    own = BuiltinScheduler.model_fields
-    if not isinstance(value, BuiltinScheduler) and not any(did_you_mean(n, own) for n in named):
+    builtin_fields = BuiltinScheduler.model_fields
+    if not isinstance(value, BuiltinScheduler) and not any(
+        did_you_mean(n, builtin_fields) for n in named
+    ):
         return SchedulerFactory.model_validate(value)
     for name in named:
         if name in SchedulerFactory.model_fields:
             hint = "give either kind and warmup, or a factory with its args and interval"
             raise InvalidValue("does not go with kind or warmup", hint, at=[name])
-        if name not in own:
+        if name not in builtin_fields:
             raise InvalidValue(
-                "is not a setting of a scheduler", did_you_mean(name, own), at=[name]
+                "is not a setting of a scheduler", did_you_mean(name, builtin_fields), at=[name]
             )
     return BuiltinScheduler.model_validate(value)
 
 
 def _as_written(scheduler: SchedulerFactory | BuiltinScheduler) -> dict[str, Any]:
-    # Checkpoints compare this form, and those made before `metric` existed lack that key.
+    # A resume compares this with the checkpoint's, and older checkpoints have no `metric` key.
     return {key: value for key, value in scheduler.model_dump().items() if value is not None}
 
 
@@ -68,7 +70,7 @@ class EarlyStopping(BestSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_loss_should_fall(cls, value: Any) -> Any:
+    def _minimize_loss_by_default(cls, value: Any) -> Any:
         if isinstance(value, dict) and str(value.get("metric", "loss")).endswith("loss"):
             return {"mode": "min"} | value
         return value

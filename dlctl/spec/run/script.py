@@ -1,4 +1,4 @@
-"""The settings of a run that starts the user's own script on each task, as torchrun does."""
+"""This module has the settings of a run that starts the user's script, as torchrun does."""
 
 from __future__ import annotations
 
@@ -30,13 +30,15 @@ ProjectPath = Annotated[str, AfterValidator(_in_the_project)]
 
 
 class ScriptSettings(Settings):
+    """This is the `script` section: the script or module, its arguments and its outputs."""
+
     path: ProjectPath | None = None
     module: Annotated[str, AfterValidator(_module)] | None = None
     args: list[str] = []
     nproc_per_node: ProcessCount | None = None
     outputs: list[ProjectPath] = []
     all_jobs: bool = False
-    """Jobs beside the workers are started too, for a script that reads TF_CONFIG."""
+    """If true, jobs other than the workers are started too, for a script that reads TF_CONFIG."""
 
     @model_validator(mode="after")
     def _one_program(self) -> ScriptSettings:
@@ -50,13 +52,15 @@ class ScriptSettings(Settings):
 
     @property
     def command(self) -> list[str]:
-        """What follows `python`."""
+        """Return the arguments that follow `python`."""
         if self.module:
             return ["-m", self.module, *self.args]
         return [f"./{self.path}" if self.title.startswith("-") else self.title, *self.args]
 
 
 class ScriptConfig(LaunchConfig):
+    """This holds all the settings of a run that starts a script."""
+
     script: ScriptSettings
 
     @model_validator(mode="after")
