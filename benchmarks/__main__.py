@@ -1,4 +1,4 @@
-"""Runs every benchmark, or those whose names start with an argument. Most need root."""
+"""This runs every benchmark, or those whose names start with an argument. Most need root."""
 
 import compileall
 import subprocess

@@ -1,10 +1,10 @@
-"""Repeats, medians, spread and targets, as every benchmark prints them."""
+"""This module repeats measurements, and prints their medians, spreads and targets."""
 
 from statistics import median
 
 
 def in_turns(contenders, repeats):
-    """Each contender's results. They take turns, so that the machine's drift hits all alike."""
+    """Return each contender's results. They alternate, so that drift affects all equally."""
     results = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, measure in contenders.items():
@@ -28,6 +28,8 @@ def ratio(results, first, second):
 
 
 class Targets:
+    """This collects a benchmark's targets, and whether each was met."""
+
     def __init__(self):
         self.missed = []
 

@@ -20,8 +20,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """Nothing that a test does may reach the user's ~/.cache or SSH agent."""
+def isolated_environment(tmp_path_factory):
+    """Keep tests away from the user's ~/.cache, SSH agent and CI variables."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     for name in ("DLCTL_DATA_DIR", "SSH_AUTH_SOCK", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
         os.environ.pop(name, None)
@@ -31,19 +31,19 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path):
-    """A copy of support/project, to change at will."""
+    """Return a copy of support/project, which the test may change."""
     ignore = shutil.ignore_patterns("__pycache__")
     return shutil.copytree(PROJECT, tmp_path / "project", ignore=ignore)
 
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
-    """Two SSH hosts on loopback, h1 and h2."""
+    """Start two SSH hosts on loopback, h1 and h2."""
     with Lab(tmp_path_factory.mktemp("lab")) as lab:
         yield lab
 
 
 @pytest.fixture(scope="session")
-def warm(tmp_path_factory, own_cache):
+def warm(tmp_path_factory, isolated_environment):
     with WarmCluster(tmp_path_factory.mktemp("warm")) as cluster:
         yield cluster

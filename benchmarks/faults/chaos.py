@@ -1,6 +1,6 @@
-"""A thousand seeded faults over real SSH, which must change no bit of the model. It needs root.
+"""This injects seeded faults over real SSH, and checks that no weight changes. It needs root.
 
-The arguments are the seed and the number of faults.
+The arguments are the seed and the number of faults, 1,000 by default.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""What `checkpoint.every: auto` costs, against runs that save only at their end. It needs root."""
+"""This measures `checkpoint.every: auto` against saving only at the end. It needs root."""
 
 import shutil
 import sys
@@ -13,7 +13,7 @@ STEPS, PAIRS, MOST_SHARE = 1500, 5, 0.03
 
 
 def train(lab, project, every):
-    """The seconds of training, those that a worker paused for checkpoints, and their count."""
+    """Return the seconds of training, the seconds paused for checkpoints, and their number."""
     out = Path(tempfile.mkdtemp(dir=project.parent), "run")
     settings = [f"--set=checkpoint.every={every}", f"--set=training.steps={STEPS}"]
     outcome = lab.dlctl("train", "run.yaml", "--run-dir", out, *settings, cwd=project)

@@ -1,6 +1,6 @@
-"""From a fault to the next step: dlctl beside torchrun, on two namespace hosts. It needs root.
+"""This times a fault to the next step, for dlctl and torchrun on two hosts. It needs root.
 
-All may go on with one worker. Tuned torchrun has 5 s timeouts and a 1 s heartbeat.
+Every contender may continue with one worker. Tuned torchrun has 5 s timeouts and a 1 s heartbeat.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ def start_torchrun(lab, project, tuned):
 
 
 def measure(start, fault, *arguments):
-    """Seconds to the next step, and the steps done again; None if there is no next step."""
+    """Return the seconds to the next step and the steps repeated, or None if no step follows."""
     with tempfile.TemporaryDirectory() as folder, NetworkLab(Path(folder, "lab")) as lab:
         project = shutil.copytree(Path(__file__).with_name("project"), Path(folder, "project"))
         (log := Path(folder, "steps")).touch()

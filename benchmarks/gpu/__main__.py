@@ -27,7 +27,7 @@ print(json.dumps({"python": platform.python_version(), "torch": torch.__version_
 
 
 def describe_machine(device: str) -> dict:
-    """Return the versions and the GPU. If this Python has no fit torch, go on in .venv's."""
+    """Return the versions and the GPU. If this Python has no suitable torch, rerun in .venv."""
     done = subprocess.run([sys.executable, "-c", _DESCRIBE], capture_output=True, text=True)
     machine = None if done.returncode else json.loads(done.stdout.splitlines()[-1])
     if machine is None:

@@ -19,7 +19,7 @@ class Part(NamedTuple):
 
 
 def run_parts(parts: dict[str, Part], deadline: float, env: dict[str, str]) -> dict[str, dict]:
-    """Run every part, whatever happens to the others. Time that one leaves goes to the rest."""
+    """Run every part, even if others fail. Time that one part leaves unused goes to the rest."""
     outcomes, shares = {}, sum(part.share for part in parts.values())
     for name, part in parts.items():
         print(f"\n== {name}", flush=True)

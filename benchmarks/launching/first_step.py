@@ -1,6 +1,6 @@
-"""From the command to the first step on two namespace hosts, for one model. It needs root.
+"""This times the command to the first training step, on two namespace hosts. It needs root.
 
-The peers find the project on the hosts already, and are started over SSH.
+The other launchers are started over SSH, and find the project already on the hosts.
 """
 
 import itertools
@@ -80,7 +80,7 @@ def torchrun(rank, address, port):
 
 
 def accelerate(rank, address, port):
-    """Without --multi_gpu it trains each host alone, so the script is given its rank too."""
+    """Launch with accelerate. Without --multi_gpu it sets no rank, so the script is given one."""
     flags = ["--num_machines=2", "--num_processes=2", f"--machine_rank={rank}", "--cpu"]
     flags += [f"--main_process_ip={address}", f"--main_process_port={port}"]
     return bare(rank, address, port)[0], ["-m", "accelerate.commands.launch", *flags, "ddp.py"]

@@ -1,4 +1,4 @@
-"""What launching costs: the agent's memory, the bytes shipped, and reading a large spec."""
+"""This measures the agent's memory, the bytes shipped, and the time to read a large spec."""
 
 import json
 import os
@@ -21,7 +21,7 @@ TASKS = 10_000
 
 
 def megabytes_on_a_host(lab, project):
-    """Resident, while a run trains. Also that of torchrun's agent."""
+    """Return the resident memory of dlctl's processes on a host, while a run trains."""
     run = Running(lab, project, {})
     launcher = run.start(*run.train, "--hosts=h1")
     run.wait_for_steps()
@@ -46,7 +46,7 @@ def megabytes_of_torchrun(folder):
 
 
 def bytes_shipped(lab, project):
-    """Of the project and of dlctl: each file that the host's store has gained."""
+    """Return the size of the files that a launch adds to the host's blob store."""
     store = lab.servers["h2"].home / ".cache/dlctl/files"
     before = set(store.glob("*"))
     outcome = lab.dlctl("train", "run.yaml", "--hosts=h2", "--json", cwd=project)
@@ -56,7 +56,7 @@ def bytes_shipped(lab, project):
 
 
 def seconds_to_validate(folder):
-    """The whole command, for each form in which every task is written out."""
+    """Time the whole command on a spec that lists every task, in each format."""
     tasks = [f"node{n // 8}.example.com:{2222 + n % 8}" for n in range(TASKS)]
     entries = "".join(f'tasks {{ key: {n} value: "{task}" }}\n' for n, task in enumerate(tasks))
     texts = {

@@ -1,4 +1,4 @@
-"""A script that prints 200 MB: peak memory, throughput, and how soon Ctrl-C is answered."""
+"""This measures memory, throughput and the delay of Ctrl-C while a script prints 200 MB."""
 
 import contextlib
 import os

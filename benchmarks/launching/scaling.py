@@ -1,4 +1,4 @@
-"""The launcher's own CPU time and memory, as each kind of work grows tenfold."""
+"""This measures the launcher's CPU time and memory, as each kind of work grows tenfold."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ TALKING = "import sys\nfor n in range(int(sys.argv[1])): print(f'step {n:9} ' * 
 
 
 def cost_of(lab, project, *arguments):
-    """Seconds of wall clock and of CPU, and the most MB, without its children."""
+    """Return the launcher's wall and CPU seconds and its peak MB, without its children."""
     began, launcher, cpu, peak = time.monotonic(), lab.start("train", *arguments, cwd=project), 0, 0
     finishing = threading.Thread(target=command.finish, args=[launcher, 600])
     finishing.start()
@@ -41,7 +41,7 @@ def cost_of(lab, project, *arguments):
 
 
 def with_files(lab, project, count):
-    """New ones each time, so that all are shipped."""
+    """Add files with new contents each time, so that all are shipped."""
     (project / "files").mkdir()
     for number in range(count):
         (project / f"files/{number}").write_bytes(os.urandom(50_000))

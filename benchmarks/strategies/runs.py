@@ -1,4 +1,4 @@
-"""Runs Fashion-MNIST on a lab's hosts, with dlctl or with a stock script."""
+"""This module trains Fashion-MNIST on a lab's hosts, with dlctl or with a stock script."""
 
 import itertools
 import json
@@ -32,7 +32,7 @@ def with_dlctl(lab, project, settings):
 
 
 def curve_of(events):
-    """Seconds of training so far, and the accuracy, at each evaluation."""
+    """Return the seconds of training so far and the accuracy, at each evaluation."""
     seconds, curve = 0, []
     for event in events:
         if event["type"] == "progress":

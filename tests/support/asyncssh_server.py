@@ -1,4 +1,4 @@
-"""Stands in for sshd where OpenSSH's server is not installed. Run by sshd.py."""
+"""sshd.py runs this SSH server where OpenSSH's is not installed."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Random faults over real SSH, which must change no bit of the model, and lose no output."""
+"""This module injects random faults over real SSH, and checks that no weight or output changes."""
 
 import contextlib
 import json
@@ -20,21 +20,21 @@ SETTINGS = {
     "checkpoint": {"every": 4, "best": {"metric": "eval_loss", "mode": "min"}},
     "recovery": {"max_restarts": 10**6, "host_timeout": "2s"},
 }
-# How often each comes, after one of every kind. The rare ones take several seconds each.
+# Relative frequencies. Every kind happens at least once. The rare ones take seconds each.
 FAULTS = {
     "kill a worker": 160,
     "freeze a worker": 10,
-    "kill a warm parent": 4,
+    "kill a fork server": 4,
     "kill an agent": 4,
     "cut a host off": 6,
     "crash a host": 4,
     "kill the supervisor": 8,
     "stop and resume": 4,
 }
-PATIENCE = 180
+TIMEOUT_SECONDS = 180
 
 
-class Watched:
+class EventFollower:
     """This follows a run's events without reading them all again."""
 
     def __init__(self, path):
@@ -42,7 +42,7 @@ class Watched:
         self.generation = self.stepping = -1
         self.pids, self.counts, self.last = {}, Counter(), {}
 
-    def look(self):
+    def poll(self):
         with self._path.open("rb") as file:
             file.seek(self._offset)
             lines = file.read().split(b"\n")[:-1]
@@ -60,67 +60,74 @@ class Watched:
         return self
 
     def workers(self, generation, stepping):
-        """Wait for a generation, this or later, to start or to step. Returns its processes."""
+        """Wait until this generation or a later one has started, or with `stepping` has trained.
+
+        Return each worker's process, with its fork server and agent.
+        """
 
         def found():
-            ready = len(self.look().pids) == 2 and self.generation >= generation
+            ready = len(self.poll().pids) == 2 and self.generation >= generation
             with contextlib.suppress(psutil.NoSuchProcess):
                 if ready and (not stepping or self.stepping == self.generation):
                     workers = [psutil.Process(self.pids[f"worker:{rank}"]) for rank in (0, 1)]
                     return [[each, *each.parents()[:2]] for each in workers]
             return None
 
-        return wait_until(found, PATIENCE, f"generation {generation}")
+        return wait_until(found, TIMEOUT_SECONDS, f"generation {generation}")
 
 
 def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None):
-    """`ballast` is the number of spare weights, which make the checkpoints large."""
+    """Train with `count` faults and then with none, and compare. `ballast` adds unused weights."""
     model = {"model": {"factory": "nets.py:WithBallast", "args": {"count": ballast}}}
-    chance, run = random.Random(seed), Running(lab, project, {})
+    rng, run = random.Random(seed), Running(lab, project, {})
     until = {"factory": "watchers.py:Until", "args": {"file": str(run.end_mark)}}
     run = Running(lab, project, SETTINGS | model | {"hooks": [until, "watchers.py:Receipts"]})
     assert run.dlctl(*run.train, "--hosts=h1,h2", "--detach").code == 0
     watcher, generation = watch(run), 0
-    watched, done = Watched(run.folder / "events.jsonl"), Counter()
-    faults = chance.sample(list(FAULTS), len(FAULTS))
-    faults += chance.choices(list(FAULTS), list(FAULTS.values()), k=count)
+    follower, done = EventFollower(run.folder / "events.jsonl"), Counter()
+    faults = rng.sample(list(FAULTS), len(FAULTS))
+    faults += rng.choices(list(FAULTS), list(FAULTS.values()), k=count)
     while done.total() < count:
-        fault, rank = faults.pop(0), chance.randrange(2)
+        fault, rank = faults.pop(0), rng.randrange(2)
         # Half of the kills do not wait for a step, so they hit tasks that load or pass checkpoints.
-        is_early = fault.startswith("kill a") and chance.random() < 0.5
-        chains = watched.workers(generation, stepping=not is_early)
-        time.sleep(chance.uniform(0, 0.4))
-        generation, host = watched.generation + 1, f"h{rank + 1}"
-        worker, parent, agent = chains[rank]
-        is_double = chance.random() < 0.15 and fault != "stop and resume"
+        is_early = fault.startswith("kill a") and rng.random() < 0.5
+        chains = follower.workers(generation, stepping=not is_early)
+        time.sleep(rng.uniform(0, 0.4))
+        generation, host = follower.generation + 1, f"h{rank + 1}"
+        worker, fork_server, agent = chains[rank]
+        is_double = rng.random() < 0.15 and fault != "stop and resume"
         tell(f"{done.total() + 1}: {fault}, {host}{', and kill the other worker' * is_double}")
         done.update([fault, *["kill the other worker too"] * is_double])
         if is_double:
             kill(chains[1 - rank][0])
         match fault:
-            case "kill a worker" | "kill a warm parent" | "kill an agent":
-                kill({"worker": worker, "parent": parent, "agent": agent}[fault.split()[-1]])
+            case "kill a worker" | "kill a fork server" | "kill an agent":
+                kill({"worker": worker, "server": fork_server, "agent": agent}[fault.split()[-1]])
             case "freeze a worker":
                 with contextlib.suppress(psutil.NoSuchProcess):
                     worker.suspend()
             case "cut a host off" | "crash a host":
-                waits = watched.look().counts["waiting"]
+                waits = follower.poll().counts["waiting"]
                 lab.cut(host) if fault == "cut a host off" else lab.crash(host)
-                wait_until(lambda waits=waits: watched.look().counts["waiting"] > waits, PATIENCE)
+                wait_until(
+                    lambda waits=waits: follower.poll().counts["waiting"] > waits, TIMEOUT_SECONDS
+                )
                 lab.mend(host) if fault == "cut a host off" else lab.boot(host)
             case "kill the supervisor":
-                kill(psutil.Process(watched.look().last["supervisor"]["pid"]))
+                kill(psutil.Process(follower.poll().last["supervisor"]["pid"]))
                 kill(worker)
                 time.sleep(4)  # `attach` gives up on supervisors that end within seconds
             case "stop and resume":
                 assert run.dlctl("stop", "out", "--json").json["status"] == "stopped"
-                assert watcher.wait(PATIENCE) == 143
+                assert watcher.wait(TIMEOUT_SECONDS) == 143
                 resumed = run.dlctl("train", "--resume=out", "--no-memory-check", "--detach")
                 assert resumed.code == 0, resumed
                 watcher = watch(run)
-    watched.workers(generation, stepping=True)
+    follower.workers(generation, stepping=True)
     run.end_mark.touch()
-    assert watcher.wait(PATIENCE) == 0, (run.project.parent / "attach.log").read_text()[-2000:]
+    assert watcher.wait(TIMEOUT_SECONDS) == 0, (run.project.parent / "attach.log").read_text()[
+        -2000:
+    ]
     run.assert_nothing_left()
     result = run.dlctl("status", "out", "--json").json
     tell(json.dumps({"faults": done, "steps": result["steps"], "restarts": result["restarts"]}))

@@ -1,4 +1,4 @@
-"""Runs the real dlctl command."""
+"""This module runs the real dlctl command in a subprocess."""
 
 import json
 import os

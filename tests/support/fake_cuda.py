@@ -1,4 +1,4 @@
-"""A stand-in for a GPU machine that can serve: an nvidia-smi, and a patched CUDA build of torch."""
+"""This module fakes a GPU machine for serving tests, with an nvidia-smi and a patched torch."""
 
 import contextlib
 import os

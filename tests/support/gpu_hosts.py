@@ -1,4 +1,4 @@
-"""Stand-ins for nvidia-smi and for builds of torch, with which any GPU host can be described."""
+"""This module fakes nvidia-smi and torch builds, so that a test can describe any GPU host."""
 
 import contextlib
 import json
@@ -16,6 +16,8 @@ from dlctl.spec.cluster.config import HostSettings
 
 
 class Card(NamedTuple):
+    """This is one GPU that the fake nvidia-smi reports."""
+
     name: str
     capability: str
     total_mib: int
@@ -43,14 +45,14 @@ for row in rows:
 
 
 def write_command(folder, name, body):
-    """A shell script that also counts its calls, a line each, in `folder/calls`."""
+    """Write a shell script that also adds a line to `folder/calls` each time it runs."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text(f"#!/bin/sh\necho >> {shlex.quote(str(folder))}/calls\n{body}\n")
     (folder / name).chmod(0o755)
 
 
 def write_nvidia_smi(folder, cards, driver="580.65.06"):
-    """It answers the fields that it is asked for. Returns the GPUs' UUIDs."""
+    """Write an nvidia-smi that answers queries about these GPUs. Return their UUIDs."""
     rows = [
         {
             "index": index,
@@ -69,7 +71,7 @@ def write_nvidia_smi(folder, cards, driver="580.65.06"):
 
 
 def torch_files(version, cuda=None, hip=None, architectures=""):
-    """The files of a torch that dlctl can probe, by their paths in site-packages."""
+    """Return the files of a fake torch that dlctl can probe, by their paths in site-packages."""
     return {
         "torch/__init__.py": "from .version import __version__",
         "torch/version.py": f"__version__ = {version!r}\ncuda: str = {cuda!r}\nhip = {hip!r}\n",
@@ -84,7 +86,7 @@ def write_files(folder, files):
 
 
 def write_package(folder, name, version, files=None, needs=()):
-    """An installed package."""
+    """Write the files of an installed package."""
     files = files or {f"{name}/__init__.py": f"__version__ = {version!r}"}
     lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {n}" for n in needs)]
     record = f"{name.replace('-', '_').replace('.', '_')}-{version}.dist-info"
@@ -94,7 +96,7 @@ def write_package(folder, name, version, files=None, needs=()):
 
 
 class GpuHost:
-    """A Python of its own, with these GPUs and this torch, and stand-ins for dlctl's libraries."""
+    """This is a separate Python with fake GPUs, a fake torch and fakes of dlctl's dependencies."""
 
     def __init__(self, folder, cards=(), driver="580.65.06", torch=None, nccl=None, **build):
         self.bin, self.python = folder / "bin", folder / "bin/python"
@@ -115,7 +117,7 @@ class GpuHost:
 
 @contextlib.contextmanager
 def probed(settings, outfit=None, name="localhost"):
-    """A host that a real agent on this machine has probed."""
+    """Probe the host with a real agent on this machine."""
     fleet = Fleet({"localhost": settings}, outfit or HostRequirements(), Connector(), Interrupts())
     with contextlib.closing(fleet):
         host = fleet.hosts["localhost"]

@@ -1,4 +1,4 @@
-"""SSH hosts with homes of their own, and a home for the launcher that knows them."""
+"""This module starts SSH hosts for a test, and gives the launcher a home that trusts them."""
 
 import contextlib
 import os
@@ -16,6 +16,8 @@ MARK = "DLCTL_TEST_LAB"
 
 
 class Lab:
+    """This is a set of sshd servers on loopback. Each has its own home folder."""
+
     def __init__(self, folder, hosts=("h1", "h2"), prefix=()):
         self.folder = folder
         self.home = folder / "launcher"
@@ -46,7 +48,7 @@ class Lab:
             config.write(f"Host {name}\n  HostName {address}\n  Port {port}\n")
 
     def configure(self, text):
-        """Lines for the launcher's ~/.ssh/config, which go before all others."""
+        """Put these lines at the top of the launcher's ~/.ssh/config."""
         self.config.write_text(f"{text}\n{self.config.read_text()}")
 
     def trust(self, known_as, key):
@@ -65,7 +67,7 @@ class Lab:
         return command.finish(self.start(*arguments, **options))
 
     def processes(self):
-        """All that this lab's launchers and sessions started, and that still runs."""
+        """Return the running processes that this lab's launchers and SSH logins started."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Hosts in network namespaces of their own, joined by bridges that lead nowhere else."""
+"""This module builds hosts in network namespaces, joined by bridges with no route outside."""
 
 import contextlib
 import os
@@ -17,6 +17,8 @@ def ip(*arguments):
 
 
 class Network:
+    """This is a set of network namespaces (nodes) and the bridges between them."""
+
     def __init__(self):
         if os.geteuid() != 0 or not shutil.which("ip"):
             pytest.skip("network namespaces need root and iproute2")
@@ -28,7 +30,7 @@ class Network:
             pytest.skip(f"cannot make a network namespace: {error.stderr.decode()}")
 
     def plug(self, node, interface, address, bridge):
-        """Give the node an interface on a bridge. Each is made when first named."""
+        """Give the node an interface on a bridge. A node or bridge is created when first named."""
         own, switch, port = self._node(node), self._node("switch"), f"{node}-{interface}"
         if bridge not in self._bridges:
             self._bridges.add(bridge)
@@ -39,11 +41,11 @@ class Network:
         ip("-n", own, "link", "set", interface, "up")
 
     def inside(self, node):
-        """The start of a command that runs on the node."""
+        """Return the prefix that runs a command on the node."""
         return [shutil.which("ip"), "netns", "exec", self._node(node)]
 
     def limit(self, node, rate):
-        """Hold the node's eth0 to a rate such as 100mbit, both ways."""
+        """Limit the node's eth0 to a rate such as 100mbit, in both directions."""
         for where, device in ("switch", f"{node}-eth0"), (node, "eth0"):
             shaping = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "50ms"]
             ip(
@@ -59,7 +61,7 @@ class Network:
             )
 
     def cut(self, node):
-        """Its packets are dropped without a word."""
+        """Drop the node's packets silently."""
         ip("-n", self._node("switch"), "link", "set", f"{node}-eth0", "nomaster")
 
     def mend(self, node, bridge):
@@ -86,7 +88,7 @@ class Network:
 
 
 class NetworkLab(Lab):
-    """The launcher and its hosts, each in a namespace, on one switch."""
+    """This is a lab whose launcher and hosts are each in a namespace, on one bridge."""
 
     def __init__(self, folder, hosts=("h1", "h2")):
         self.network = Network()
@@ -98,7 +100,7 @@ class NetworkLab(Lab):
             self.add_host(name, address=self.addresses[name], prefix=self.inside(name))
 
     def inside(self, node):
-        """The start of a command that runs there, where the host's name is its address."""
+        """Return the prefix that runs a command on a host, with its address as its hostname."""
         naming = ["/bin/sh", "-c", f'hostname {self.addresses[node]}; exec "$@"', "sh"]
         return [*self.network.inside(node), shutil.which("unshare"), "--uts", *naming]
 
@@ -109,7 +111,7 @@ class NetworkLab(Lab):
         self.network.mend(node, "lan")
 
     def part(self, first, second, verb="add"):
-        """These two lose each other, and no one else. The verb `delete` undoes it."""
+        """Partition these two hosts from each other only. The verb `delete` undoes it."""
         for node, other in (first, second), (second, first):
             nowhere = ["lladdr", "02:00:00:00:00:99"] if verb == "add" else []
             change = ["replace" if verb == "add" else verb, self.addresses[other], *nowhere]

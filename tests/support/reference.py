@@ -1,4 +1,4 @@
-"""One plain PyTorch process, for runs to be compared with. It uses nothing of dlctl's."""
+"""This module trains in plain PyTorch, without dlctl, to give tests their expected values."""
 
 import torch
 from torch.nn.functional import cross_entropy

@@ -1,4 +1,4 @@
-"""A run that goes on until it is told to end, for tests that disturb it from outside."""
+"""This module starts a run that trains until the test ends it, so that faults can be injected."""
 
 import contextlib
 import json
@@ -21,6 +21,8 @@ COUNTING = {
 
 
 class Running:
+    """This is a run on a lab's hosts. It ends when the file `end_mark` is created."""
+
     def __init__(self, lab, project, settings, name="out"):
         self.lab, self.project, self.folder = lab, project, project / name
         self.end_mark = project.parent / f"end-{self.folder.name}"
@@ -39,7 +41,7 @@ class Running:
         return events_of(self.folder, type)
 
     def pid_of(self, task):
-        """In the newest generation. Its host may be heard later than the one that reports steps."""
+        """Return the task's pid in the newest generation, once its host has reported it."""
 
         def pids():
             started = (e for e in self.events("started") if e["generation"] == self.generation)
@@ -53,18 +55,18 @@ class Running:
         wait_until(lambda: is_gone(pid))
 
     def wait_for_steps(self, generation=0, seconds=60):
-        """Until new steps are heard of from that generation or a later one. Returns its workers."""
+        """Wait for new steps from this generation or a later one. Return the workers' hosts."""
 
-        def heard():
+        def progress_events():
             return [event for event in self.events("progress") if event["generation"] >= generation]
 
         def has_more():
             assert self.events()[-1:] != self.events("end")[-1:] or not self.events(), (
                 self.events()[-1]
             )
-            return len(heard()) > before
+            return len(progress_events()) > before
 
-        before = len(heard())
+        before = len(progress_events())
         wait_until(has_more, seconds, f"steps of generation {generation}")
         return [
             task["host"]

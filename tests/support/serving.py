@@ -1,4 +1,4 @@
-"""A `dlctl serve` process, and plain HTTP requests to it."""
+"""This module starts `dlctl serve`, and sends it plain HTTP requests."""
 
 import http.client
 import json
@@ -17,7 +17,7 @@ QUICK = ["--port=0", "--no-memory-check"]
 
 
 def run_folder(warm, place, settings):
-    """A run that was trained elsewhere, and copied here."""
+    """Write a run folder as if it had been trained elsewhere and copied here."""
     trained = warm.train(1, settings)
     assert trained.error is None
     folder = shutil.copytree(trained.folder.path, place / "copied run")
@@ -36,6 +36,8 @@ def model_in(folder, build):
 
 
 class Served:
+    """This is a running `dlctl serve` process."""
+
     def __init__(self, process, name="test", wait=True):
         self.process, self.said = process, ""
         self.model = f"/v2/models/{quote(name)}"
@@ -58,7 +60,7 @@ class Served:
             self.said += line
 
     def send(self, path, body=None, **headers):
-        """Returns the connection, with its reply still to come."""
+        """Send a request, and return the connection without reading the reply."""
         connection = http.client.HTTPConnection(self.address, timeout=60)
         body = json.dumps(body) if isinstance(body, dict | list) else body
         headers = {name.replace("_", "-"): value for name, value in headers.items()}

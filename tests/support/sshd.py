@@ -1,4 +1,4 @@
-"""A real SSH server with throw-away keys: OpenSSH's where it is installed, else asyncssh's."""
+"""This module starts a real SSH server with throw-away keys: OpenSSH's, or else asyncssh's."""
 
 import json
 import os
@@ -24,7 +24,7 @@ KINDS = {
 
 
 def make_key(path, kind="ed25519", passphrase=None):
-    """Writes the pair, and returns the public half."""
+    """Write a key pair, and return the public key."""
     key = KINDS[kind]()
     locking = serialization.NoEncryption()
     if passphrase:
@@ -48,9 +48,9 @@ def free_port():
 
 
 class SshServer:
-    """Its sessions have `home` for their home, and `variables` in their environment.
+    """This is one sshd. Its logins get `home` as their home, and `variables` in their environment.
 
-    `settings` are lines for sshd_config.
+    `settings` are extra lines for sshd_config.
     """
 
     def __init__(self, folder, user_key, variables, address="127.0.0.1", prefix=(), settings=()):
@@ -89,7 +89,7 @@ class SshServer:
 
     @property
     def tunnels(self):
-        """Of a server with JUMP among its settings."""
+        """Report the forwarded connections of a server that has JUMP among its settings."""
         return self._log.read_text().count("server_request_direct_tcpip")
 
     def stop(self):

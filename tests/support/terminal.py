@@ -1,4 +1,4 @@
-"""A command in a real 80 × 24 terminal."""
+"""This module runs a command in a real 80 × 24 terminal."""
 
 import fcntl
 import os
@@ -38,7 +38,7 @@ class Terminal:
         return "\n".join(self._screen.display)
 
     def screens(self):
-        """What it shows, each time that the command has written to it."""
+        """Yield the screen's text each time that the command writes to it."""
         with suppress(OSError):
             while data := os.read(self._ours, 1 << 16):
                 self.written += data.decode(errors="replace")

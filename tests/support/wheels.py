@@ -1,4 +1,4 @@
-"""A package index in a folder, so that installing needs no network."""
+"""This module writes a package index in a folder, so that installing needs no network."""
 
 import sysconfig
 import zipfile
@@ -22,7 +22,7 @@ def write_wheel(folder, name, version, files, needs=()):
 
 
 def write_libraries(folder):
-    """Each of these wheels is a link to the tests' own libraries, as torch's is large."""
+    """Write small wheels of dlctl's dependencies, which only link to the installed packages."""
     for name in LIBRARIES:
         real, files = metadata.distribution(name), {f"{name}.pth": sysconfig.get_path("purelib")}
         if name == "torch":  # newer releases find their own gloo by an entry point

@@ -1,4 +1,4 @@
-"""An MLP of Fashion-MNIST's size on random data, whose workers note each step in a file."""
+"""This is an MLP of Fashion-MNIST's size on random data. Its workers log each step to a file."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""A stock elastic DDP script, which saves on its own host every 100 steps."""
+"""This is a stock elastic DDP script, which saves on its own host every 100 steps."""
 
 import itertools
 import os

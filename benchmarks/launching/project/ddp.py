@@ -1,4 +1,4 @@
-"""One step of stock DDP, and the same for a run file. Each notes when that is done."""
+"""This is one training step, as a stock DDP script and as a run file. Each logs when it ends."""
 
 import os
 import time

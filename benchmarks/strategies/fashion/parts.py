@@ -1,4 +1,4 @@
-"""What the strategy benchmarks add to the Fashion-MNIST example, whose files are put beside it."""
+"""The strategy benchmarks add these parts to a copy of the Fashion-MNIST example."""
 
 import os
 import time
@@ -12,7 +12,7 @@ def linear_decay(optimizer, total_steps):
 
 
 def paced_step(seconds, slow_factor):
-    """Takes as long as on a device of its own, however few cores the workers share."""
+    """Pad a step with sleep, so that it takes the same time however few cores the workers share."""
 
     def step(model, batch):
         began = time.monotonic()

@@ -1,4 +1,4 @@
-"""Three models with made-up data, and a scheduler that notes the time of each step."""
+"""This module has three models with random data, and a scheduler that logs each step's time."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The same training as people write it. It prints the mean loss over all its steps."""
+"""This is the same training as a stock DDP script. It prints the mean loss over all steps."""
 
 import itertools
 import os

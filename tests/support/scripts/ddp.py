@@ -1,4 +1,4 @@
-"""A script as people write them for torchrun. It saves each step, and goes on from there."""
+"""This is a typical torchrun script. It saves after each step, and resumes from its save."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""A script that finds its place in the cluster as TensorFlow's do."""
+"""This script reads its job and task from TF_CONFIG, as TensorFlow scripts do."""
 
 import torch
 
