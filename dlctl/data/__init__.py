@@ -1,0 +1,1 @@
+"""This package builds data sets, decides which worker gets which examples, and loads batches."""

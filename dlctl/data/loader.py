@@ -1,4 +1,4 @@
-"""One worker's batches, step by step, from an indexed data set or a stream."""
+"""This module yields one worker's batches, step by step, from a map-style data set or a stream."""
 
 from __future__ import annotations
 
@@ -12,27 +12,26 @@ import torch
 
 from dlctl.data import prefetch
 from dlctl.data.datasets import DataSource
-from dlctl.data.sampler import BatchLayout, epoch_order
+from dlctl.data.sampler import BatchLayout, Span, epoch_order, positions_outside
 from dlctl.data.sources.prebatched import UnbatchedDataset
 from dlctl.model.batches import pin_batch
 from dlctl.model.engine import Batch
 from dlctl.model.seeding import derive_seed, seed_everything, track_rng_usage
 from dlctl.spec.run.data import DataSettings
-from dlctl.training.progress import Span, outside
 
-_SEEDED_ITEMS = 16
+_STREAM_ITEMS_PER_SEED = 16
 
 
 class StepBatches(NamedTuple):
-    """A worker's part of one step."""
+    """This holds one worker's batches for one step."""
 
     batches: list[Batch]
     spans: list[Span]
-    """Where its batches are in the epoch's order."""
+    """The positions of the batches in the epoch's order."""
     end: int
-    """Where the whole step ends there."""
+    """The position in that order where the step ends, counting all workers."""
     padding: Sequence[Batch] = ()
-    """Repeats of the step's first batch, so that every worker runs as many forward passes."""
+    """Repeats of the step's first batch, so that all workers run equally many forward passes."""
 
     @property
     def with_padding(self) -> list[Batch]:
@@ -45,24 +44,30 @@ class StepBatches(NamedTuple):
         return self._replace(batches=pin(self.batches), padding=pin(self.padding))
 
 
-class _Job(NamedTuple):
+class _StepRequest(NamedTuple):
+    """This says what to load for one step. Loading it gives a StepBatches."""
+
     epoch: int
-    parts: Sequence[tuple[Span, list[Any]]]
-    """Each batch's span, with its indices or its items."""
+    batches: Sequence[tuple[Span, list[Any]]]
+    """The span of each batch, with its indices or, for a stream, its examples."""
     end: int
     padding: Sequence[tuple[Span, list[Any]]] = ()
 
 
 class BatchLoader:
-    """Every worker walks the same order and keeps its deal, unless the data is its own share.
+    """This loads the batches of one worker, as a DataLoader with a DistributedSampler would.
 
-    Own shares count as one order too, in which each step has a batch's room for every worker.
-    `pad` gives padding to a worker with fewer batches than its peers. `pin` pins the batches.
+    All workers go through the same order of examples, and each keeps its slices of every step.
+    A per-rank data set is read in full by its one worker. Positions still count as if there were
+    one order, in which each step reserves the same room for every worker.
+
+    With `pad`, a worker that has fewer batches than its peers gets padding batches.
+    With `pin`, batches are put in page-locked memory.
     """
 
     def __init__(
         self,
-        examples: DataSource,
+        source: DataSource,
         layout: BatchLayout,
         rank: int,
         seed: int,
@@ -73,26 +78,26 @@ class BatchLoader:
     ) -> None:
         self._pad, self._pin = pad and layout.workers > 1, pin
         self.layout = layout
-        self.source = examples
+        self.source = source
         self._rank, self._seed, self._settings = rank, seed, settings
-        self._draws = False
+        self._loading_uses_rng = False
         self._last_batch: Batch | None = None
 
     @property
     def length(self) -> int | None:
-        """The examples of all workers, where that is known before they are read."""
-        known = self.source.is_map_style and not self.source.is_per_rank
-        return len(self.source.dataset) if known else None
+        """The number of examples of all workers together, if that is known before reading them."""
+        is_known = self.source.is_map_style and not self.source.is_per_rank
+        return len(self.source.dataset) if is_known else None
 
     @property
     def expected_length(self) -> int | None:
-        """This is `length`, or else a stream's own `__len__`, which only schedules rely on."""
+        """This is `length`, or else a stream's `__len__`, which only schedules rely on."""
         if self.source.is_map_style or self.source.is_per_rank:
             return self.length
         return self.source.declared_length
 
     def end_of_epoch(self, position: int = 0) -> float:
-        """Where the last step ends, if steps go on from this position; infinite if unknown."""
+        """Return where the last step ends if steps go on from `position`; infinity if unknown."""
         if (length := self.length) is None:
             return math.inf
         return length - self._settings.drop_last * ((length - position) % self.layout.step_size)
@@ -104,167 +109,183 @@ class BatchLoader:
         *,
         used: Sequence[Span] = (),
         numbers: Iterator[int] | None = None,
+        initial_layout: BatchLayout | None = None,
         dealt_by: BatchLayout | None = None,
     ) -> Generator[StepBatches, None, None]:
-        """The steps from this position on, less the examples that are `used`.
+        """Yield the epoch's steps from `position` on, leaving out the `used` examples.
 
-        `numbers` picks among the steps, counted from 0, where the data set lets any be skipped.
-        `dealt_by` is the layout that the epoch began with, if that was another.
+        `numbers` selects steps, counted from 0 at `position`. A stream ignores it.
+        `initial_layout` is the layout that the epoch began with, if the run was resized since.
         """
+        initial_layout = initial_layout or dealt_by
         if hasattr(self.source.user_dataset, "set_epoch"):
-            seed_everything(self._stream_seed(epoch, -1))  # it may draw the epoch's examples
+            seed_everything(self._stream_seed(epoch, -1))  # set_epoch may sample at random.
             self.source.user_dataset.set_epoch(epoch)
         if self.source.is_map_style:
-            order = self._order(epoch, dealt_by or self.layout)
-            groups = self._index_groups(order, position, numbers or itertools.count())
+            order = self._order(epoch, initial_layout or self.layout)
+            groups = self._indices_by_step(order, position, numbers or itertools.count())
         else:
-            groups = self._item_groups(epoch, position)
-        jobs = self._jobs(epoch, position, groups, used)
-        with contextlib.closing(self._loaded(jobs)) as works:
-            for work in works:
-                if work.batches and self.source.is_per_rank:
-                    self._last_batch = work.batches[0]
-                yield work
-
-    def _loaded(self, jobs: Iterator[_Job]) -> Generator[StepBatches, None, None]:
-        settings, pin = self._settings, self._pin
-        ahead = math.ceil(settings.prefetch / self.layout.accumulate)
-        if not settings.loaders:
-            loaded = map(self._load, jobs)
-            yield from self._loaded_here(
-                map(StepBatches.pin_memory, loaded) if pin else loaded, ahead
-            )
-        elif self.source.is_map_style:
-            yield from prefetch.in_processes(jobs, self._load, settings.loaders, ahead, pin)
-        else:
-            yield from prefetch.in_one_process(map(self._load, jobs), ahead, pin)
+            groups = self._stream_items_by_step(epoch, position)
+        requests = self._requests(epoch, position, groups, used)
+        with contextlib.closing(self._prefetch(requests)) as steps:
+            for step in steps:
+                if step.batches and self.source.is_per_rank:
+                    self._last_batch = step.batches[0]
+                yield step
 
     def first_examples(self, count: int) -> list[Any]:
-        """The same on every worker. They are still trained on."""
+        """Return the first examples, seeded alike on every worker. They are still trained on."""
         seed_everything(self._stream_seed(0, 0))
         return self.source.peek(count)
 
     def first_batch(self) -> Batch | None:
-        """For any worker to learn shapes from."""
-        items = self.first_examples(min(self.layout.batch_size, _SEEDED_ITEMS))
+        """Return a small batch from which any worker can learn the shapes."""
+        items = self.first_examples(min(self.layout.batch_size, _STREAM_ITEMS_PER_SEED))
         return Batch(self.source.collate(items), len(items)) if items else None
 
     def padding_step(self) -> Sequence[Batch]:
-        """Return the padding for a step after this worker's own share has ended."""
+        """Return the padding for a step after this worker's per-rank data set has run out."""
         if not (self._pad and self.source.is_per_rank):
             return ()
         batch = self._last_batch = self._last_batch or self.first_batch()
         return [batch._replace(examples=0)] * self.layout.accumulate if batch else ()
 
-    def _loaded_here(self, loaded: Iterator[StepBatches], ahead: int) -> Iterator[StepBatches]:
-        """A thread would share the global generators with the model, so a batch is tried first."""
+    def _prefetch(self, requests: Iterator[_StepRequest]) -> Generator[StepBatches, None, None]:
+        settings, pin = self._settings, self._pin
+        ahead = math.ceil(settings.prefetch / self.layout.accumulate)
+        if not settings.loaders:
+            steps = map(self._load_step, requests)
+            steps = map(StepBatches.pin_memory, steps) if pin else steps
+            yield from self._prefetch_in_this_process(steps, ahead)
+        elif self.source.is_map_style:
+            yield from prefetch.in_processes(
+                requests, self._load_step, settings.loaders, ahead, pin
+            )
+        else:
+            yield from prefetch.in_one_process(map(self._load_step, requests), ahead, pin)
+
+    def _prefetch_in_this_process(
+        self, steps: Iterator[StepBatches], ahead: int
+    ) -> Iterator[StepBatches]:
+        """Load in a thread, once a first batch has shown that loading uses no random numbers.
+
+        A thread that did use them would share the global generators with the model.
+        """
         while True:
-            trying = ahead and not self._draws and not self.source.is_tensor_dataset
-            with track_rng_usage() if trying else contextlib.nullcontext() as draws:
-                work = prefetch.take(loaded)
-            if work is None:
+            is_trial = ahead and not self._loading_uses_rng and not self.source.is_tensor_dataset
+            with track_rng_usage() if is_trial else contextlib.nullcontext() as rng_usage:
+                step = prefetch.load_next(steps)
+            if step is None:
                 return
-            self._draws |= bool(draws and draws.was_used)
-            if trying and work.batches and not self._draws:
-                with contextlib.closing(prefetch.in_thread(loaded, ahead)) as rest:
-                    yield work
+            self._loading_uses_rng |= bool(rng_usage and rng_usage.was_used)
+            if is_trial and step.batches and not self._loading_uses_rng:
+                with contextlib.closing(prefetch.in_thread(steps, ahead)) as rest:
+                    yield step
                     yield from rest
                 return
-            yield work
+            yield step
 
-    def _load(self, job: _Job) -> StepBatches:
-        batches = [self._batch(job.epoch, span, items) for span, items in job.parts]
-        padding = [self._batch(job.epoch, *part)._replace(examples=0) for part in job.padding]
-        return StepBatches(batches, [span for span, _ in job.parts], job.end, padding)
+    def _load_step(self, request: _StepRequest) -> StepBatches:
+        epoch = request.epoch
+        batches = [self._load_batch(epoch, *batch) for batch in request.batches]
+        padding = [self._load_batch(epoch, *each)._replace(examples=0) for each in request.padding]
+        return StepBatches(batches, [span for span, _ in request.batches], request.end, padding)
 
-    def _batch(self, epoch: int, span: Span, items: list[Any]) -> Batch:
-        examples, seed = self.source, derive_seed(self._seed, "load", epoch, span[0])
-        if not examples.is_map_style:
+    def _load_batch(self, epoch: int, span: Span, items: list[Any]) -> Batch:
+        seed = derive_seed(self._seed, "load", epoch, span[0])
+        if self.source.is_map_style:
+            data = self.source.batch(items, seed)
+        else:
             seed_everything(seed)
-        data = examples.batch(items, seed) if examples.is_map_style else examples.collate(items)
+            data = self.source.collate(items)
         return Batch(data, len(items), derive_seed(self._seed, "step", epoch, span[0]))
 
-    def _jobs(
+    def _requests(
         self, epoch: int, position: int, groups: Iterator[tuple[int, Any]], used: Sequence[Span]
-    ) -> Iterator[_Job]:
+    ) -> Iterator[_StepRequest]:
+        """Pick this worker's batches out of each step's group of indices or examples."""
         layout, rank, offset = self.layout, self._rank, 0
         if self.source.is_per_rank:
-            layout, rank, offset = self._own_layout, 0, self._rank * self._own_layout.step_size
+            layout, rank, offset = self._local_layout, 0, self._rank * self._local_layout.step_size
         for number, group in groups:
             if self._settings.drop_last and len(group) < layout.step_size:
                 return
-            start, parts = position + number * self.layout.step_size + offset, []
+            start, batches = position + number * self.layout.step_size + offset, []
             for part in layout.batch_slices(len(group), rank):
                 span = (start + part.start, start + part.stop)
-                if items := [group[at - start] for at in outside(used, *span)]:
-                    parts.append((span, items))
+                if items := [group[at - start] for at in positions_outside(used, *span)]:
+                    batches.append((span, items))
             size = self.layout.step_size if self.source.is_per_rank else len(group)
             padding = []
-            if missing := self._missing_batches(len(group), len(parts)):
+            if missing := self._missing_batches(len(group), len(batches)):
                 first = next(layout.batch_slices(len(group), 0))
                 padding = [((start, start + first.stop), group[first])] * missing
-            yield _Job(epoch, parts, start - offset + size, padding)
+            yield _StepRequest(epoch, batches, start - offset + size, padding)
 
-    def _missing_batches(self, examples: int, own: int) -> int:
-        """Count the forward passes that the busiest worker runs beyond this one's."""
+    def _missing_batches(self, examples: int, local_batches: int) -> int:
+        """Count how many more forward passes the busiest worker runs than this one."""
         layout = self.layout
         if not self._pad:
             return 0
         if self.source.is_per_rank:
-            return layout.accumulate - own
-        if examples == layout.step_size:  # equal, or unequal on purpose under `weighted`
+            return layout.accumulate - local_batches
+        if examples == layout.step_size:  # Only `partition: weighted` divides this unequally.
             return 0
-        return len(list(layout.batch_slices(examples, 0))) - own
+        return len(list(layout.batch_slices(examples, 0))) - local_batches
 
     @property
-    def _own_layout(self) -> BatchLayout:
-        """How this worker walks through what it has."""
+    def _local_layout(self) -> BatchLayout:
+        """The layout of this worker's data set. A per-rank data set has only one reader."""
         if self.source.is_per_rank:
             return BatchLayout(1, self.layout.batch_size, self.layout.accumulate)
         return self.layout
 
-    def _own_position(self, position: int) -> int:
+    def _local_position(self, position: int) -> int:
         return position // self.layout.workers if self.source.is_per_rank else position
 
-    def _order(self, epoch: int, dealt_by: BatchLayout) -> torch.Tensor:
-        dataset, own = self.source.dataset, self.source.is_per_rank
+    def _order(self, epoch: int, layout: BatchLayout) -> torch.Tensor:
+        dataset, is_per_rank = self.source.dataset, self.source.is_per_rank
         if isinstance(dataset, UnbatchedDataset):
             dataset.epoch = epoch
         if not self._settings.shuffle:
             return torch.arange(len(dataset))
+        is_fixed = not is_per_rank and self._settings.repartition != "always"
         return epoch_order(
             len(dataset),
-            derive_seed(self._seed, "share", self._rank) if own else self._seed,
+            derive_seed(self._seed, "share", self._rank) if is_per_rank else self._seed,
             epoch,
-            runs=dataset.sizes if isinstance(dataset, UnbatchedDataset) else None,
-            kept_shares=None if own or self._settings.repartition == "always" else dealt_by,
+            group_sizes=dataset.sizes if isinstance(dataset, UnbatchedDataset) else None,
+            fixed_partition=layout if is_fixed else None,
         )
 
-    def _index_groups(
+    def _indices_by_step(
         self, order: torch.Tensor, position: int, numbers: Iterator[int]
     ) -> Iterator[tuple[int, list[int]]]:
-        size = self._own_layout.step_size
+        size = self._local_layout.step_size
         for number in numbers:
-            start = self._own_position(position) + number * size
+            start = self._local_position(position) + number * size
             if start >= len(order):
                 return
             yield number, order[start : start + size].tolist()
 
-    def _item_groups(self, epoch: int, position: int) -> Iterator[tuple[int, list[Any]]]:
-        items = itertools.islice(self._items(epoch), self._own_position(position), None)
-        size = self._own_layout.step_size
+    def _stream_items_by_step(self, epoch: int, position: int) -> Iterator[tuple[int, list[Any]]]:
+        items = itertools.islice(self._stream_items(epoch), self._local_position(position), None)
+        size = self._local_layout.step_size
         return enumerate(iter(lambda: list(itertools.islice(items, size)), []))
 
-    def _items(self, epoch: int) -> Iterator[Any]:
-        """A stream that shuffles itself must do so alike on every worker, however many they are."""
+    def _stream_items(self, epoch: int) -> Iterator[Any]:
+        """Read the stream, and reseed at fixed intervals.
+
+        A stream that shuffles itself then has the same order for any number of workers.
+        """
         seed_everything(self._stream_seed(epoch, 0))
         stream = iter(self.source.dataset)
         for number in itertools.count(1):
-            yield from (items := list(itertools.islice(stream, _SEEDED_ITEMS)))
-            if len(items) < _SEEDED_ITEMS:
+            yield from (items := list(itertools.islice(stream, _STREAM_ITEMS_PER_SEED)))
+            if len(items) < _STREAM_ITEMS_PER_SEED:
                 return
             seed_everything(self._stream_seed(epoch, number))
 
     def _stream_seed(self, epoch: int, number: int) -> int:
-        share = self._rank if self.source.is_per_rank else None
-        return derive_seed(self._seed, "stream", share, epoch, number)
+        rank = self._rank if self.source.is_per_rank else None
+        return derive_seed(self._seed, "stream", rank, epoch, number)

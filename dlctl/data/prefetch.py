@@ -1,4 +1,4 @@
-"""Loads batches ahead of their use, in a thread or in loader processes."""
+"""This module loads batches before they are needed, in a thread or in DataLoader processes."""
 
 from __future__ import annotations
 
@@ -14,120 +14,139 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from dlctl.errors import error_from_record
 from dlctl.model.seeding import never_seed_in_this_thread
-from dlctl.training.runtime.failure import describe_failure
+from dlctl.model.tracebacks import to_dlctl_error
+from dlctl.protocol.events import ErrorRecord
 
-Job = TypeVar("Job")
-Loaded = TypeVar("Loaded")
+Request = TypeVar("Request")
+Item = TypeVar("Item")
 
 _END: Any = object()
-# A training and an evaluation set may share an open file.
-_one_at_a_time = threading.Lock()
+# Only one data set is read at a time, as the training and evaluation sets may share an open file.
+_read_lock = threading.Lock()
 
 
-def take(loaded: Iterator[Loaded]) -> Loaded | None:
-    with _one_at_a_time:
-        return next(loaded, None)
+def load_next(items: Iterator[Item]) -> Item | None:
+    """Load the next item in the calling thread. Return None when there are no more."""
+    with _read_lock:
+        return next(items, None)
 
 
-def in_thread(loaded: Iterator[Loaded], ahead: int) -> Generator[Loaded, None, None]:
-    """Only for loading that draws nothing from the global random generators."""
+def in_thread(items: Iterator[Item], ahead: int) -> Generator[Item, None, None]:
+    """Load up to `ahead` items in a thread. Loading must not use the global random generators."""
     ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(ahead), threading.Event()
+    slots, closed = threading.Semaphore(ahead), threading.Event()
 
-    def load() -> None:
+    def produce() -> None:
         never_seed_in_this_thread()
         try:
-            while room.acquire() and not closed.is_set() and (item := take(loaded)) is not None:
+            while (
+                slots.acquire() and not closed.is_set() and (item := load_next(items)) is not None
+            ):
                 ready.put(item)
             ready.put(_END)
         except BaseException as error:
             ready.put(error)
 
-    def hand_out() -> Generator[Any, None, None]:
+    def consume() -> Generator[Any, None, None]:
         try:
             yield
             while (item := ready.get()) is not _END:
                 if isinstance(item, BaseException):
                     raise item
-                room.release()
+                slots.release()
                 yield item
         finally:
             closed.set()
-            room.release()
+            slots.release()
 
-    threading.Thread(target=load, daemon=True).start()
-    next(items := hand_out())  # into its try block, so that closing it ends the thread
-    return items
+    threading.Thread(target=produce, daemon=True).start()
+    consumer = consume()
+    next(consumer)  # Enter the try block, so that closing the generator always ends the thread.
+    return consumer
 
 
 def in_processes(
-    jobs: Iterator[Job], load: Callable[[Job], Loaded], loaders: int, ahead: int, pin: bool
-) -> Iterator[Loaded]:
-    """Each loader takes jobs in turn, and has `ahead` of them at a time."""
-    return _from_loaders(_Jobs(load), pin, sampler=jobs, num_workers=loaders, prefetch_factor=ahead)
+    requests: Iterator[Request],
+    load: Callable[[Request], Item],
+    processes: int,
+    ahead: int,
+    pin: bool,
+) -> Iterator[Item]:
+    """Hand the requests to loader processes in turn. Each process holds `ahead` at a time."""
+    return _run_data_loader(
+        _RequestDataset(load), pin, sampler=requests, num_workers=processes, prefetch_factor=ahead
+    )
 
 
-def in_one_process(loaded: Iterator[Loaded], ahead: int, pin: bool) -> Iterator[Loaded]:
-    return _from_loaders(_Stream(loaded), pin, num_workers=1, prefetch_factor=ahead)
+def in_one_process(items: Iterator[Item], ahead: int, pin: bool) -> Iterator[Item]:
+    """Load a stream, which cannot be divided between processes, in one loader process."""
+    return _run_data_loader(_StreamDataset(items), pin, num_workers=1, prefetch_factor=ahead)
 
 
-class _Failed(NamedTuple):
-    """In place of the DataLoader's own report, which buries the cause in its last line."""
+class _LoadFailure(NamedTuple):
+    """This carries an error out of a loader process.
 
-    record: dict[str, Any]
+    DataLoader's own report of an error would bury the cause in its last line.
+    """
+
+    record: ErrorRecord
 
     @classmethod
-    def by(cls, error: Exception) -> _Failed:
-        return cls(describe_failure(error, Path.cwd())["error"])
+    def from_exception(cls, error: Exception) -> _LoadFailure:
+        return cls(to_dlctl_error(error, Path.cwd()).to_record())
 
 
-class _Jobs(Dataset[Any]):
+class _RequestDataset(Dataset[Any]):
+    """This presents a load function to DataLoader, with requests in the place of indices."""
+
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load = load
 
-    def __getitem__(self, job: Any) -> Any:
+    def __getitem__(self, request: Any) -> Any:
         try:
-            return self._load(job)
+            return self._load(request)
         except Exception as error:
-            return _Failed.by(error)
+            return _LoadFailure.from_exception(error)
 
 
-class _Stream(IterableDataset[Any]):
-    def __init__(self, loaded: Iterator[Any]) -> None:
-        self._loaded = loaded
+class _StreamDataset(IterableDataset[Any]):
+    """This presents an iterator to DataLoader."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            yield from self._loaded
+            yield from self._items
         except Exception as error:
-            yield _Failed.by(error)
+            yield _LoadFailure.from_exception(error)
 
 
 @dataclass
-class _Wrapped:
-    """This makes DataLoader use the item's `pin_memory`, as its own turns tuples into lists."""
+class _Pinnable:
+    """This makes DataLoader call the item's `pin_memory`. Its default turns tuples into lists."""
 
     item: Any
 
-    def pin_memory(self) -> _Wrapped:
-        return self if isinstance(self.item, _Failed) else _Wrapped(self.item.pin_memory())
+    def pin_memory(self) -> _Pinnable:
+        return self if isinstance(self.item, _LoadFailure) else _Pinnable(self.item.pin_memory())
 
 
-def _from_loaders(dataset: Dataset[Any], pin: bool, **options: Any) -> Iterator[Any]:
-    # Loaders that wait for a disk or a network may well outnumber the cores.
-    with warnings.catch_warnings(), _one_at_a_time:
+def _run_data_loader(dataset: Dataset[Any], pin: bool, **options: Any) -> Iterator[Any]:
+    with warnings.catch_warnings(), _read_lock:
+        # More loaders than cores is reasonable when they wait for a disk or a network.
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        items = iter(
+        results = iter(
             DataLoader(
                 dataset,
                 batch_size=None,
-                collate_fn=_Wrapped,
+                collate_fn=_Pinnable,
                 pin_memory=pin,
                 multiprocessing_context="fork",
                 **options,
             )
         )
-    for item in (wrapped.item for wrapped in items):
-        if isinstance(item, _Failed):
+    for item in (result.item for result in results):
+        if isinstance(item, _LoadFailure):
             raise error_from_record(item.record)
         yield item

@@ -1,4 +1,4 @@
-"""Writes a run's events and logs, and passes them on to whoever watches."""
+"""This module writes a run's events and task logs, and passes each event on to listeners."""
 
 from __future__ import annotations
 
@@ -8,111 +8,117 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote, unquote
 
 from dlctl.errors import HostError
+from dlctl.protocol.events import Event, OutputEvent
 from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.records.result import strict_json
-from dlctl.records.state import Event, RunState
+from dlctl.records.state import RunState
 
 EventListener = Callable[[Event, RunState], None]
+"""A function that is called with each event, and with the run's state after that event."""
 
-_LOCK_SECONDS = 0.5  # one who only looks holds the lock for a moment
-_LOGGED = ".logged-"
+_LOCK_SECONDS = 0.5  # A command that only checks for a supervisor holds the lock for a moment.
+_OUTPUT_OFFSET_PREFIX = ".logged-"
 
 
 class AlreadySupervisedError(HostError):
-    """The run has a supervisor, and can have only one."""
+    """The run already has a supervisor, and can have only one."""
 
 
 class EventWriter:
-    """Whoever has it is the run's supervisor.
+    """This appends to events.jsonl, and holds its lock. The holder is the run's supervisor.
 
-    With `provisional`, nothing is written until a generation begins, so that a resumption that
-    comes to nothing leaves the run as it was.
+    With `provisional`, events are kept in memory until a generation starts, so that a `--resume`
+    that fails before then leaves the run as it was.
     """
 
     def __init__(
-        self, folder: RunFolder, *watchers: EventListener, provisional: bool = False
+        self, folder: RunFolder, *listeners: EventListener, provisional: bool = False
     ) -> None:
         self.folder = folder
         self.has_started_generation = False
-        """It has recorded the start of a generation."""
-        self._watchers = watchers
-        self._held: list[bytes] | None = [] if provisional else None
-        self._events = folder.events.open("ab", buffering=0)
+        self._listeners = listeners
+        self._pending: list[bytes] | None = [] if provisional else None
+        self._file = folder.events.open("ab", buffering=0)
         try:
             self._lock()
         except BaseException:
-            self._events.close()
+            self._file.close()
             raise
         reader = EventReader(folder)
         self.last_generation_events: list[Event] = []
-        """What earlier supervisors recorded of the last generation, its figures aside."""
+        """What earlier supervisors recorded of the last generation, without routine reports."""
         for event in reader:
             if event["type"] == "generation":
                 self.last_generation_events = []
-            if event["type"] not in ("progress", "spans", "metrics") and not _is_routine(event):
+            if not _is_routine(event):
                 self.last_generation_events.append(event)
-        self._events.truncate(reader.offset)  # a line that a crash tore
+        self._file.truncate(reader.offset)  # Drop a last line that a crash cut short.
         self.state = reader.state
 
     def record(self, type: str, **fields: Any) -> None:
         self.write({"type": type, **fields})
 
-    def write(self, event: Event) -> None:
-        """`time` is always the launcher's, as hosts' clocks differ; theirs is `host_time`."""
-        event = dict(event)
-        if "time" in event:
-            event["host_time"] = event.pop("time")
-        event = {"time": time.time(), **event}
+    def write(self, event: Any) -> None:
+        """Write an event, apply it to `state`, and call the listeners.
+
+        A task's output goes to its log instead. A warning that was already recorded is dropped.
+        """
+        event = _with_launcher_time(event)
         if event["type"] == "warning" and event["text"] in self.state.warnings:
             return
         if event["type"] == "output":
             self.log(event["task"], event["text"])
-            self._note_logged(event)
+            self._save_output_offset(event)
         else:
             self.has_started_generation |= event["type"] == "generation"
-            self._write(json.dumps(strict_json(event)).encode() + b"\n")
+            self._append(json.dumps(strict_json(event)).encode() + b"\n")
             self.state.apply(event)
-        for watcher in self._watchers:
-            watcher(event, self.state)
+        for listener in self._listeners:
+            listener(event, self.state)
 
     def log(self, task: str, text: str) -> None:
+        """Append text to a task's log."""
         self.folder.logs.mkdir(exist_ok=True)
         with self.folder.log(task).open("a", encoding="utf-8", errors="replace") as file:
             file.write(text)
 
     def offsets(self) -> dict[str, dict[str, int]]:
-        """How much of each host's spool is in the events and the logs."""
-        offsets = {host: dict(own) for host, own in self.state.offsets.items()}
-        for path in self.folder.path.glob(f"{_LOGGED}*"):
+        """Return how far the events and logs have got in each spool, by host and spool ID."""
+        offsets = {host: dict(spools) for host, spools in self.state.offsets.items()}
+        for path in self.folder.path.glob(f"{_OUTPUT_OFFSET_PREFIX}*"):
             with contextlib.suppress(ValueError):
-                birth, offset = path.read_text().split()
-                own = offsets.setdefault(unquote(path.name.removeprefix(_LOGGED)), {})
-                own[birth] = max(own.get(birth, 0), int(offset))
+                spool_id, offset = path.read_text().split()
+                host = unquote(path.name.removeprefix(_OUTPUT_OFFSET_PREFIX))
+                spools = offsets.setdefault(host, {})
+                spools[spool_id] = max(spools.get(spool_id, 0), int(offset))
         return offsets
 
     def close(self) -> None:
+        """Release the lock. If the run has ended, remove the files that only a supervisor needs."""
         if self.state.has_ended:
-            for path in [*self.folder.path.glob(f"{_LOGGED}*"), self.folder.stop_request]:
+            offset_files = self.folder.path.glob(f"{_OUTPUT_OFFSET_PREFIX}*")
+            for path in [*offset_files, self.folder.stop_request]:
                 path.unlink(missing_ok=True)
-        self._events.close()
+        self._file.close()
 
-    def _write(self, line: bytes) -> None:
-        if self._held is not None:
-            self._held.append(line)
+    def _append(self, line: bytes) -> None:
+        if self._pending is not None:
+            self._pending.append(line)
             if not self.has_started_generation:
                 return
-            line, self._held = b"".join(self._held), None
+            line, self._pending = b"".join(self._pending), None
         while line:
-            line = line[self._events.write(line) :]
+            line = line[self._file.write(line) :]
 
-    def _note_logged(self, event: Event) -> None:
-        """Output is no event, so its place in the spool is kept apart."""
-        path = self.folder.path / f"{_LOGGED}{quote(event['host'], safe='')}"
+    def _save_output_offset(self, event: OutputEvent) -> None:
+        """Output is not in events.jsonl, so its offset in the spool goes in a file of its own."""
+        path = self.folder.path / f"{_OUTPUT_OFFSET_PREFIX}{quote(event['host'], safe='')}"
+        # The text has a fixed width and is overwritten in place, so a crash never leaves it empty.
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
             file.write("{} {:<20}".format(*event["spool"]).encode())
 
@@ -120,19 +126,27 @@ class EventWriter:
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             try:
-                return fcntl.flock(self._events, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if time.monotonic() > deadline:
+                    problem = f"{self.folder.path.name} is running"
                     hint = "watch it with `dlctl attach`, or end it with `dlctl stop`"
-                    raise AlreadySupervisedError(
-                        f"{self.folder.path.name} is running", hint
-                    ) from None
+                    raise AlreadySupervisedError(problem, hint) from None
                 time.sleep(0.02)
             except OSError:
-                return None  # some network file systems have no locks
+                return None  # Some network file systems have no locks.
+
+
+def _with_launcher_time(event: Event) -> Event:
+    """Set `time` from the launcher's clock, as hosts' clocks differ. Theirs becomes `host_time`."""
+    fields = dict(event)
+    if "time" in fields:
+        fields["host_time"] = fields.pop("time")
+    return cast(Event, {"time": time.time(), **fields})
 
 
 def _is_routine(event: Event) -> bool:
-    return event["type"] == "saved" or (
-        event["type"] == "status" and event["activity"] != "finished"
-    )
+    """Return whether this is a periodic report, which a new supervisor need not replay."""
+    if event["type"] == "status":
+        return event["activity"] != "finished"
+    return event["type"] in ("progress", "spans", "metrics", "saved")

@@ -25,6 +25,7 @@ _VIEWS = ("report.html", "trace.json", "tensorboard")
 _RUNS = "runs"
 _BEST = "best.safetensors"
 _BACKUP = "run.backup.yaml"
+_DEBUG_LOG = "debug.log"
 _FOLDERS = ("checkpoints", "code", "logs", "outputs")
 _CONTENTS = (EVENTS, RUN_FILE, _BACKUP, MODEL, _BEST, *_FOLDERS, *_VIEWS)
 
@@ -52,6 +53,7 @@ class RunFolder:
         self.stop_request = path / ".stop"
         self.logs = path / "logs"
         self.supervisor_log = self.logs / "supervisor.log"
+        self.debug_log = self.logs / _DEBUG_LOG
         self.outputs = path / "outputs"
         self.report, self.trace, self.tensorboard = (path / name for name in _VIEWS)
         self._made: list[Path] = []
@@ -116,7 +118,8 @@ class RunFolder:
     @property
     def never_started(self) -> bool:
         """Say whether its launcher was killed before the run had settings, or had made anything."""
-        made = (self._backup, self.checkpoints, self.outputs, self.model, self.best, self.logs)
+        logs = [path for path in self.logs.glob("*") if not path.name.startswith(_DEBUG_LOG)]
+        made = (self._backup, self.checkpoints, self.outputs, self.model, self.best, *logs)
         if (
             not self.run_file.is_file()
             or _bytes_of(self.run_file)

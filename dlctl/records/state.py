@@ -1,84 +1,93 @@
-"""How a run stands, folded from its events. Every view of a run starts here."""
+"""This module computes a run's state from its events. Every view of a run starts from it."""
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from dlctl.errors import error_from_record
+from dlctl.protocol import events
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE, CheckpointId
 from dlctl.records.bottlenecks import find_bottleneck
 from dlctl.records.result import RunResult, Status, error_summary
+from dlctl.records.task_state import TaskState
 
-Event = dict[str, Any]
+Event: TypeAlias = Any
+"""Use `dlctl.protocol.events.Event`."""
 
 _RATE_WINDOW = 20
+"""The speed is measured over this many progress events."""
 
 
-@dataclass
-class TaskState:
+class SavedCheckpoint(TypedDict):
+    """This says which host saved a checkpoint's train state, and at which step."""
+
     host: str
-    device: str
-    role: str
-    rank: int | None
-    activity: str = "starting"
-    step: int = 0
-    examples: int = 0
-    peak_bytes: int | None = None
-    predicted_bytes: int | None = None
-    seconds: dict[str, float] = field(default_factory=dict)
-    has_failed: bool = False
+    step: int
 
-    @classmethod
-    def of(cls, member: Event) -> TaskState:
-        host, device, role, rank = (member[key] for key in ("host", "device", "role", "rank"))
-        return cls(host, device, role, rank, predicted_bytes=member.get("predicted_bytes"))
+
+class _Totals(NamedTuple):
+    seconds: float
+    steps: int
+    examples: int
 
 
 @dataclass
 class RunState:
+    """This is the state of a run after the events that were given to `apply`.
+
+    A run consists of launches (`dlctl train`, then each `--resume`), and a launch of generations.
+    """
+
     folder: Path
     name: str = ""
     project: str = ""
     run_file: str = ""
     """The name of the run file in `project` that the run was started from, if it is known."""
-    settings: dict[str, Any] = field(default_factory=dict)
-    """Those that the advice depends on."""
+    settings: events.ModelDump = field(default_factory=dict)
+    """The settings that the advice and the summary depend on."""
     require: list[str] = field(default_factory=list)
     status: Status = "running"
     phase: str = "starting"
     started_at: float = 0
+    """When the first launch began."""
     launched_at: float = 0
+    """When the latest launch began."""
     last_event_at: float = 0
     launches: list[str] = field(default_factory=list)
-    """One for `dlctl train`, and one more for each `--resume`."""
+    """The IDs of all launches, oldest first."""
     local_launches: list[str] = field(default_factory=list)
-    """Without those of the run that this one is a copy of."""
+    """The launches in this folder, without those of a run that this one was copied from."""
     ended_launches: list[str] = field(default_factory=list)
-    last_end: Event | None = None
-    last_saved: Event | None = None
+    last_end: events.EndEvent | None = None
+    last_saved: SavedCheckpoint | None = None
     is_offline: bool = False
+    """True while no host answers the launcher."""
     supervisor_epoch: int = 0
-    """Counts the supervisors."""
+    """The number of processes that have supervised the run."""
     supervisor_pid: int | None = None
     detached: bool = False
     has_trained: bool = False
-    """In this launch."""
-    hosts: dict[str, Event] = field(default_factory=dict)
+    """True once the latest launch has begun to train."""
+    hosts: dict[str, Any] = field(default_factory=dict)
     offsets: dict[str, dict[str, int]] = field(default_factory=dict)
-    memory: dict[str, Any] = field(default_factory=dict)
+    """For each host, the ID of its agent's spool and the offset after its last recorded event."""
+    memory: dict[str, events.ModelDump] = field(default_factory=dict)
+    """Each task's entry in the memory report."""
     exported_digest: str | None = None
     generation: int = -1
     resume_checkpoint: CheckpointId | None = None
+    """The checkpoint that the current generation resumes from."""
     generation_starts: list[tuple[int, CheckpointId | None]] = field(default_factory=list)
+    """Each generation that began to train, with the checkpoint that it resumed from."""
     restarts: int = 0
     tasks: dict[str, TaskState] = field(default_factory=dict)
     last_hosts: list[str] = field(default_factory=list)
-    """Those of the last generation, even an earlier launch's, in rank order."""
+    """The hosts of the last generation in rank order, even if it was in an earlier launch."""
     has_unfetched_outputs: bool = False
-    """Some host holds the only copy of some outputs."""
+    """True if a host holds the only copy of some outputs."""
     total_steps: int | None = None
     total_epochs: int | None = None
     step: int = 0
@@ -86,53 +95,39 @@ class RunState:
     examples: int = 0
     training_seconds: float = 0
     trained_examples: int = 0
-    """In those seconds, counting what was done again."""
+    """The examples processed in `training_seconds`, including those repeated after a restart."""
     losses: list[float] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
-    fetched: Event | None = None
-    best: Event | None = None
+    fetched: events.CheckpointFetchedEvent | None = None
+    best: events.BestWeightsEvent | None = None
     warnings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
-    failure: dict[str, Any] | None = None
-    """The error that ended it, as a record."""
-    _recent: deque[tuple[float, int, int]] = field(
-        default_factory=lambda: deque([(0.0, 0, 0)], maxlen=_RATE_WINDOW)
+    failure: events.ErrorRecord | None = None
+    """The error that ended the run."""
+    _recent: deque[_Totals] = field(
+        default_factory=lambda: deque([_Totals(0.0, 0, 0)], maxlen=_RATE_WINDOW)
     )
 
     def apply(self, event: Event) -> None:
-        """Events of a type that it does not know are passed over."""
+        """Update the state with one event. An event of an unknown type is ignored."""
         self.last_event_at = event["time"]
-        if "spool" in event:
-            birth, offset = event["spool"]
-            self.offsets[event["host"]] = {birth: offset}
         if event["type"] == "warning":
             self.warnings.append(event["text"])
-        elif "task" not in event:
-            self._apply_launchers(event)
-        elif event["generation"] == self.generation and event["task"] in self.tasks:
-            self._apply_tasks(event, self.tasks[event["task"]])
+        if not events.is_task_event(event):
+            self._apply_launcher_event(event)
+            return
+        if "spool" in event:
+            spool_id, offset = event["spool"]
+            self.offsets[event["host"]] = {spool_id: offset}
+        if event["type"] == "warning":
+            return
+        if event["generation"] == self.generation and event["task"] in self.tasks:
+            self._apply_task_event(event, self.tasks[event["task"]])
 
-    def _apply_launchers(self, event: Event) -> None:
+    def _apply_launcher_event(self, event: events.Event) -> None:
         match event["type"]:
             case "run":
-                self.name, self.project, self.settings = (
-                    event[k] for k in ("name", "project", "settings")
-                )
-                self.run_file = event.get("run_file") or self.run_file
-                self.started_at, self.launched_at = self.started_at or event["time"], event["time"]
-                self.launches.append(event["launch"])
-                self.local_launches = [
-                    *(() if event.get("is_copy") else self.local_launches),
-                    event["launch"],
-                ]
-                self.require = event.get("require", [])
-                self.status, self.failure, self.detached, self.has_trained = (
-                    "running",
-                    None,
-                    False,
-                    False,
-                )
-                self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
+                self._start_launch(event)
             case "supervisor":
                 self.supervisor_epoch, self.supervisor_pid = event["term"], event["pid"]
                 self.is_offline = False
@@ -147,15 +142,7 @@ class RunState:
             case "data":
                 self.exported_digest = event["digest"]
             case "generation":
-                self.status, self.phase, self.generation = (
-                    "running",
-                    "starting",
-                    event["generation"],
-                )
-                self.resume_checkpoint = event["origin"] and CheckpointId.parse(event["origin"])
-                self.tasks = {each["task"]: TaskState.of(each) for each in event["tasks"]}
-                self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
-                self.has_unfetched_outputs = False
+                self._start_generation(event)
             case "running":
                 self.phase = "training"
             case "fault":
@@ -174,36 +161,21 @@ class RunState:
             case "best":
                 self.best = event
             case "end":
-                self.status = self.phase = event["status"]
-                self.failure, self.last_end, self.is_offline = event["error"], event, False
-                self.ended_launches = list(self.local_launches)
-                if self.status == "stopped" and self.fetched:  # which is where it will go on from
-                    self.step, self.examples = self.fetched["step"], self.fetched["examples"]
+                self._end_launch(event)
 
-    def _apply_tasks(self, event: Event, task: TaskState) -> None:
+    def _apply_task_event(self, event: events.TaskEvent, task: TaskState) -> None:
         match event["type"]:
             case "plan":
-                self.total_steps, self.total_epochs = event["steps"], event["epochs"]
-                self.step, self.epoch, self.examples = (
-                    event["start"][k] for k in ("step", "epoch", "examples")
-                )
-                self.metrics = dict(event["metrics"])
-                self.generation_starts.append((self.generation, self.resume_checkpoint))
-                self.has_trained = True
-                if self.last_saved and self.last_saved["step"] > self.step:
-                    self.last_saved = None  # the run has gone on without it
-                self._recent.clear()
-                self._recent.append((self.training_seconds, self.step, self.examples))
+                self._start_training(event)
             case "script":
                 task.activity, self.has_trained = event["activity"], True
             case "status":
                 task.activity, task.step = event["activity"], event["step"]
                 task.examples, task.peak_bytes = event["examples"], event["peak_bytes"]
                 task.seconds = event["seconds"]
-            case "saved" if event["part"] == TRAIN_STATE and (
-                name := CheckpointId.parse(event["checkpoint"])
-            ):
-                self.last_saved = {"host": event["host"], "step": name.step}
+            case "saved" if event["part"] == TRAIN_STATE:
+                if checkpoint := CheckpointId.parse(event["checkpoint"]):
+                    self.last_saved = {"host": event["host"], "step": checkpoint.step}
             case "progress":
                 self._advance(event)
             case "metrics" if self.reports_run_metrics(event["task"]):
@@ -213,9 +185,55 @@ class RunState:
             case "exit" if task.activity != "finished":
                 task.activity = "failed" if task.has_failed else "ended"
 
+    def _start_launch(self, event: events.RunEvent) -> None:
+        self.name, self.project, self.settings = event["name"], event["project"], event["settings"]
+        self.run_file = event.get("run_file") or self.run_file
+        self.started_at, self.launched_at = self.started_at or event["time"], event["time"]
+        self.launches.append(event["launch"])
+        earlier = [] if event.get("is_copy") else self.local_launches
+        self.local_launches = [*earlier, event["launch"]]
+        self.require = event.get("require", [])
+        self.status, self.failure = "running", None
+        self.detached = self.has_trained = False
+        self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
+
+    def _start_generation(self, event: events.GenerationEvent) -> None:
+        self.status, self.phase, self.generation = "running", "starting", event["generation"]
+        self.resume_checkpoint = CheckpointId.parse(event["origin"]) if event["origin"] else None
+        self.tasks = {each["task"]: TaskState.from_member(each) for each in event["tasks"]}
+        self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
+        self.has_unfetched_outputs = False
+
+    def _start_training(self, event: events.PlanEvent) -> None:
+        self.total_steps, self.total_epochs = event["steps"], event["epochs"]
+        start = event["start"]
+        self.step, self.epoch, self.examples = start["step"], start["epoch"], start["examples"]
+        self.metrics = dict(event["metrics"])
+        self.generation_starts.append((self.generation, self.resume_checkpoint))
+        self.has_trained = True
+        if self.last_saved and self.last_saved["step"] > self.step:
+            self.last_saved = None  # The run has resumed from an earlier checkpoint.
+        self._recent.clear()
+        self._recent.append(_Totals(self.training_seconds, self.step, self.examples))
+
+    def _advance(self, event: events.ProgressEvent) -> None:
+        self.trained_examples += event["examples"] - self.examples
+        self.step, self.epoch, self.examples = event["step"], event["epoch"], event["examples"]
+        self.training_seconds += event["seconds"]
+        self._recent.append(_Totals(self.training_seconds, self.step, self.examples))
+        if event["loss"] is not None:
+            self.losses.append(event["loss"])
+
+    def _end_launch(self, event: events.EndEvent) -> None:
+        self.status = self.phase = event["status"]
+        self.failure, self.last_end, self.is_offline = event["error"], event, False
+        self.ended_launches = list(self.local_launches)
+        if self.status == "stopped" and self.fetched:  # Report where `--resume` will continue.
+            self.step, self.examples = self.fetched["step"], self.fetched["examples"]
+
     @property
     def script(self) -> str | None:
-        """Its name, in a script's run."""
+        """The script's name, or None if the run was started from a run file."""
         return self.settings.get("script")
 
     @property
@@ -227,12 +245,14 @@ class RunState:
         return error_summary(error_from_record(self.failure)) if self.failure else None
 
     def raise_failure(self) -> None:
+        """Raise the error that ended the run, if there was one, with the result attached."""
         if self.failure:
             error = error_from_record(self.failure)
             error.result = self.result()
             raise error
 
     def best_of(self, metric: str) -> float | None:
+        """Return the value of best.safetensors, if this is the metric that chose it."""
         return self.best["value"] if self.best and self.best["metric"] == metric else None
 
     @property
@@ -240,17 +260,21 @@ class RunState:
         """This describes best.safetensors. Older runs recorded only the metric that chose it."""
         if not (best := self.best):
             return None
-        metrics = {**best.get("metrics", {}), best["metric"]: best["value"]}
-        return {key: best[key] for key in ("metric", "value", "step")} | {"metrics": metrics}
+        return {
+            "metric": best["metric"],
+            "value": best["value"],
+            "step": best["step"],
+            "metrics": {**best.get("metrics", {}), best["metric"]: best["value"]},
+        }
 
     @property
     def requirable_metrics(self) -> dict[str, float]:
-        """These are the figures that `--require` can name."""
+        """These are the metrics that `--require` can name."""
         of_best = self.best_result["metrics"] if self.best_result else {}
         return self.metrics | {f"best.{name}": value for name, value in of_best.items()}
 
     def reports_run_metrics(self, name: str) -> bool:
-        """Whether this task's metrics are the run's."""
+        """Return whether this task's metrics count as the run's: rank 0's and the evaluator's."""
         task = self.tasks.get(name)
         return task is not None and (task.rank == 0 or task.role == "evaluator")
 
@@ -258,29 +282,26 @@ class RunState:
     def advice(self) -> list[str]:
         return find_bottleneck(self.tasks, self.settings)
 
-    def _advance(self, event: Event) -> None:
-        self.trained_examples += event["examples"] - self.examples
-        self.step, self.epoch, self.examples = event["step"], event["epoch"], event["examples"]
-        self.training_seconds += event["seconds"]
-        self._recent.append((self.training_seconds, self.step, self.examples))
-        if event["loss"] is not None:
-            self.losses.append(event["loss"])
-
-    def _lately(self) -> tuple[float, int, int]:
-        """Seconds, steps and examples over the last reports. The first step is a slow one."""
+    def _recent_progress(self) -> _Totals:
+        """Return the progress over the last reports, without the slow first step if possible."""
         first = self._recent[1 if len(self._recent) > 2 else 0]
-        return self.training_seconds - first[0], self.step - first[1], self.examples - first[2]
+        return _Totals(
+            self.training_seconds - first.seconds,
+            self.step - first.steps,
+            self.examples - first.examples,
+        )
 
     @property
     def examples_per_second(self) -> float | None:
-        seconds, _, examples = self._lately()
+        seconds, _, examples = self._recent_progress()
         return examples / seconds if seconds > 0 else None
 
     @property
     def seconds_left(self) -> float | None:
-        seconds, steps, _ = self._lately()
-        known = steps and self.total_steps and self.step > 1
-        return ((self.total_steps or 0) - self.step) * seconds / steps if known else None
+        seconds, steps, _ = self._recent_progress()
+        if not (steps and self.total_steps and self.step > 1):
+            return None
+        return (self.total_steps - self.step) * seconds / steps
 
     def result(self) -> RunResult:
         return RunResult(

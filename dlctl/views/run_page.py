@@ -69,12 +69,12 @@ def _memory(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
 
 
 def _whole_run(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
-    stretches = [stretch for task in tasks for stretch in history.stretches[task]]
-    if not stretches:
+    intervals = [interval for task in tasks for interval in history.intervals[task]]
+    if not intervals:
         return None
-    axis = Axis.over([edge for each in stretches for edge in (each.start, each.end)])
+    axis = Axis.over([edge for each in intervals for edge in (each.start, each.end)])
     return {
-        "lanes": {t: list(share_boxes(history.stretches[t], list(_KINDS), axis)) for t in tasks},
+        "lanes": {t: list(share_boxes(history.intervals[t], list(_KINDS), axis)) for t in tasks},
         "ticks": axis.ticks(format_duration, least=0.1),
         "faults": [axis.at(at) for at, _ in history.faults if axis.low <= at <= axis.high],
     }
@@ -97,8 +97,8 @@ def _close_up(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
 
 def _seconds_of(history: RunHistory, task: str) -> Counter[str]:
     seconds: Counter[str] = Counter()
-    for stretch in history.stretches[task]:
-        seconds.update(stretch.seconds)
+    for interval in history.intervals[task]:
+        seconds.update(interval.seconds)
     return seconds
 
 

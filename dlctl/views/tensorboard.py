@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlctl.records.state import Event, RunState
+from dlctl.protocol.events import Event
+from dlctl.records.state import RunState
 
 _CASTAGNOLI, _MASK_DELTA = 0x82F63B78, 0xA282EAD8
 
@@ -22,6 +23,8 @@ class TensorBoardWriter:
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.dlctl"
 
     def __call__(self, event: Event, state: RunState) -> None:
+        if event["type"] != "progress" and event["type"] != "metrics":
+            return
         scalars = [(tag, value) for tag, value in _scalars(event, state) if value is not None]
         if not scalars:
             return

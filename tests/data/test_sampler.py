@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 
 from dlctl.data.datasets import DataSource
 from dlctl.data.loader import BatchLoader
-from dlctl.data.sampler import BatchLayout, epoch_order
+from dlctl.data.sampler import BatchLayout, add_spans, epoch_order, positions_outside
 from dlctl.data.sources.prebatched import UnbatchedDataset
 from dlctl.spec.run.data import DataSettings
-from dlctl.training.progress import add_spans, outside
 
 
 @st.composite
@@ -84,7 +83,7 @@ def test_every_example_is_used_once_an_epoch(layout, count, kind, repartition):
 @given(layouts(), layouts(), st.integers(1, 150), kinds, repartitions, st.integers(1, 9))
 def test_other_workers_can_finish_an_epoch(before, after, count, kind, repartition, taken):
     begun = steps_of_all(kind(count), before, repartition=repartition)[:taken]
-    start = {"position": begun[-1][0].end, "dealt_by": before}
+    start = {"position": begun[-1][0].end, "initial_layout": before}
     rest = steps_of_all(kind(count), after, start=start, repartition=repartition)
     assert sorted(examples_in(sum([*begun, *rest], ()))) == list(range(count))
 
@@ -96,7 +95,7 @@ def test_what_was_used_out_of_order_is_left_out(before, after, count, kind, chan
     for work in chance.sample(works, len(works)):
         add_spans(used, work.spans)
     assert all(a[1] < b[0] for a, b in itertools.pairwise(used))
-    assert len(outside(used, 0, count)) == count - len(examples_in(works))
+    assert len(positions_outside(used, 0, count)) == count - len(examples_in(works))
     rest = sum(steps_of_all(kind(count), after, start={"used": used}), ())
     assert sorted(examples_in([*works, *rest])) == list(range(count))
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dlctl.records.bottlenecks import find_bottleneck, recorded_settings
-from dlctl.records.state import TaskState
+from dlctl.records.task_state import TaskState
 from dlctl.spec.run.config import RunConfig
 
 SERVER = {"kind": "parameter-server"}
