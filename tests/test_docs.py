@@ -1,4 +1,4 @@
-"""The manual's examples are run or checked, and its links lead somewhere."""
+"""Runs or checks the manual's examples, and checks that its links are not broken."""
 
 import functools
 import json
@@ -32,8 +32,8 @@ def blocks(language):
     ]
 
 
-def block_with(words):
-    [text] = [each.values[0] for each in blocks("python") if words in each.values[0]]
+def block_with(words, language="python"):
+    [text] = [each.values[0] for each in blocks(language) if words in each.values[0]]
     return text
 
 
@@ -86,6 +86,16 @@ def test_every_setting_is_in_the_manual():
     assert {name for name in names if not re.search(rf"[`.\s{{]{name}[`:.,}}]", manual)} == set()
 
 
+def test_every_flag_is_in_the_manual():
+    manual = " ".join(page.read_text() for page in PAGES)
+    commands = [typer.main.get_command(app)]
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+    options = [each for command in commands[1:] for each in command.params]
+    spellings = [each.opts for each in options if each.param_type_name == "option"]
+    assert [s for s in spellings if not any(re.search(rf"[`\s\[]{n}\b", manual) for n in s)] == []
+
+
 def test_the_training_examples(project, monkeypatch, lab):
     monkeypatch.chdir(project)
     monkeypatch.setenv("HOME", str(lab.home))
@@ -102,6 +112,13 @@ def test_the_training_examples(project, monkeypatch, lab):
     assert accuracy.item() == pytest.approx(metrics["eval_accuracy"])
     exec(block_with("dlctl.memory_report("), names)
     assert names["report"].fits
+
+
+def test_the_first_example_of_your_own_model(tmp_path):
+    (tmp_path / "points.py").write_text(block_with("def train_set("))
+    (tmp_path / "run.yaml").write_text(block_with("points.py:build", "yaml"))
+    result = dlctl.train(tmp_path / "run.yaml", run_dir=tmp_path / "out", memory_check=False)
+    assert (result.status, result.examples) == ("succeeded", 1000)
 
 
 def test_the_examples_that_need_no_run():
