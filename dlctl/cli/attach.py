@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dlctl.cli.options import JsonOption, RunArgument
+from dlctl.cli.options import JsonOption, RunArgument, VerboseOption
 from dlctl.cli.render import github
 from dlctl.cli.render.console import make_console, print_json, shell_path
 from dlctl.errors import StoppedError
 
 
-def attach(run: RunArgument, json: JsonOption = False) -> None:
+def attach(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Watch a detached run until it ends.
 
     RUN is a run folder, or its name under runs/. If the run has no supervisor, this command starts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument
+from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument, VerboseOption
 from dlctl.cli.render.console import make_console, plain, print_json
 from dlctl.errors import combine_errors
 
@@ -12,6 +12,7 @@ def clean(
     hosts: HostsOption = None,
     accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
+    verbose: VerboseOption = False,
 ) -> None:
     """Remove the files that ended runs left on hosts.
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument
+from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument, VerboseOption
 from dlctl.cli.render.console import make_console, plain, print_json, print_warning
 from dlctl.errors import SpecError, did_you_mean
 
@@ -75,6 +75,7 @@ def check(
     hosts: HostsOption = None,
     accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
+    verbose: VerboseOption = False,
 ) -> None:
     """Test each host, and the links between the hosts.
 

@@ -11,6 +11,17 @@ from typing import Annotated
 
 import typer
 
+
+def _enable_verbose(context: typer.Context, is_verbose: bool) -> bool:
+    """Print log lines until the command ends. So a command need not read its `verbose`."""
+    if is_verbose:
+        from dlctl.cli.render.verbose import log_printer
+        from dlctl.records.debug_log import log_verbosely
+
+        context.with_resource(log_verbosely(log_printer.print))
+    return is_verbose
+
+
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", hidden=True)]
 SpecArgument = Annotated[Path | None, typer.Argument(metavar="SPEC", hidden=True)]
 ClusterOption = Annotated[
@@ -54,4 +65,13 @@ AcceptKeysOption = Annotated[
 JsonOption = Annotated[
     bool,
     typer.Option("--json", help="Print one JSON document on stdout, and other output on stderr."),
+]
+VerboseOption = Annotated[
+    bool,
+    typer.Option(
+        "--verbose",
+        "-v",
+        callback=_enable_verbose,
+        help="Print on stderr what dlctl does here and on the hosts.",
+    ),
 ]

@@ -16,6 +16,7 @@ from rich.spinner import Spinner
 
 from dlctl.backends.connector import Connector
 from dlctl.cli.render.console import make_console, plain
+from dlctl.cli.render.verbose import log_printer
 
 
 class TerminalPrompter:
@@ -29,7 +30,7 @@ class TerminalPrompter:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        with self._lock:
+        with self._lock, log_printer.paused():
             live = self.live if self.live and self.live.is_started else None
             if live:
                 live.stop()
@@ -68,7 +69,7 @@ def make_connector(accept_new_keys: bool = False) -> Connector:
 def pausable_live(live: Live, connector: Connector) -> Iterator[None]:
     """Show a live display, and let the connector pause it to ask a question."""
     prompter = connector.prompter if isinstance(connector.prompter, TerminalPrompter) else None
-    with live:
+    with log_printer.above_live_display(live.console), live:
         if prompter:
             prompter.live = live
         try:

@@ -13,6 +13,7 @@ from dlctl.cli.options import (
     NoMemoryCheckOption,
     RunArgument,
     SetOption,
+    VerboseOption,
 )
 
 
@@ -86,6 +87,7 @@ def serve(
     ] = "60s",
     device: Annotated[str, _option("auto|cpu|cuda", "Run the replicas on this device.")] = "auto",
     threads: Annotated[int | None, _option("N", "Give each replica N torch threads.")] = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Serve a trained model over HTTP.
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dlctl.cli.options import JsonOption, RunArgument
+from dlctl.cli.options import JsonOption, RunArgument, VerboseOption
 from dlctl.cli.render.console import make_console, print_json
 
 
-def status(run: RunArgument, json: JsonOption = False) -> None:
+def status(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Show a run's status and progress.
 
     RUN is a run folder, or its name under runs/. If the run has no supervisor, this command asks

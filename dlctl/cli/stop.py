@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dlctl.cli.options import JsonOption, RunArgument
+from dlctl.cli.options import JsonOption, RunArgument, VerboseOption
 from dlctl.cli.render.console import make_console, print_json
 from dlctl.errors import DlctlError
 from dlctl.records.result import RunResult
 
 
-def stop(run: RunArgument, json: JsonOption = False) -> None:
+def stop(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Save a checkpoint, and stop a run.
 
     RUN is a run folder, or its name under runs/. To continue the run later, use

@@ -15,6 +15,7 @@ from dlctl.cli.options import (
     JsonOption,
     NoMemoryCheckOption,
     SetOption,
+    VerboseOption,
 )
 from dlctl.cli.render import github
 from dlctl.cli.render.console import make_console, print_json
@@ -85,6 +86,7 @@ def train(
     ] = None,
     accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
+    verbose: VerboseOption = False,
 ) -> None:
     """Train a run file, or run a torchrun script.
 

@@ -1,10 +1,14 @@
-"""Commands that start no task."""
+"""Tests of the commands that start no task: help, usage errors and `init`."""
 
+import re
 import subprocess
 import sys
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
+from dlctl.cli.app import app
 from dlctl.cli.render.console import plain
 from dlctl.cli.render.live_view import sparkline
 from tests.support.command import dlctl
@@ -20,6 +24,26 @@ def test_help_imports_nothing_heavy():
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "paramiko", "pydantic"}
     assert all(command in done.stdout for command in ("init", "train", "memory-report"))
+
+
+def all_commands(command, words=()):
+    yield pytest.param(words, command, id=" ".join(words) or "dlctl")
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from all_commands(subcommand, (*words, name))
+
+
+@pytest.mark.parametrize(("words", "command"), list(all_commands(typer.main.get_command(app))))
+def test_help_explains_every_parameter_and_shows_no_raw_type(words, command):
+    shown = CliRunner().invoke(app, [*words, "--help"])
+    assert shown.exit_code == 0
+    assert re.findall(r"<[\w|\[\] ]+>", shown.output) == []
+    assert not re.search(r"(?m)\w\.\.\.$", shown.output.partition("Commands:")[2])  # cut short
+    for parameter in command.params:
+        if parameter.param_type_name == "option":
+            assert parameter.opts[0] in shown.output
+            assert re.fullmatch(r"[A-Z].*\.", parameter.help)
+        else:
+            assert re.match(r"\w+", parameter.metavar)[0] in command.help
 
 
 @pytest.mark.parametrize(
@@ -69,12 +93,12 @@ def test_init_overwrites_nothing(tmp_path):
     assert (tmp_path / "model.py").read_text() == (tmp_path / ".gitignore").read_text() == "mine"
 
 
-def test_users_text_stays_text():
+def test_markup_and_control_codes_in_user_text_are_not_obeyed():
     shown = plain("[bold]a[/bold] \x1b[31mred\x1b[0m \x1b]0;title\x07\x1b[2J")
     assert (shown.plain, shown.spans) == (r"[bold]a[/bold] red \x1b]0;title\x07\x1b[2J", [])
 
 
-def test_sparkline():
+def test_sparkline_averages_values_into_bars():
     assert sparkline(range(8), 20) == "▁▂▃▄▅▆▇█"
     assert sparkline([9, 9, 5, 5, 2, 2], 3) == "█▄▁"
     assert (sparkline([1, 1], 5), sparkline([], 5)) == ("▁▁", "")

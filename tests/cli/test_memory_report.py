@@ -1,3 +1,5 @@
+"""Tests of the `dlctl memory-report` command's output and exit codes."""
+
 import pytest
 
 import dlctl as package
@@ -47,7 +49,7 @@ def test_the_table_ends_on_the_verdict_and_folds_blocks(folder):
     assert "[bold]&lt;b&gt;" in (folder / "page.html").read_text()
 
 
-def test_a_refusal_is_exit_3_with_the_report_as_json_and_in_python(folder):
+def test_a_run_that_does_not_fit_is_exit_3_with_the_report_as_json_and_in_python(folder):
     options = {"batch_size": 400000, "device": "cuda", "budget": "3GiB"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     done = report(folder, *flags, "--json")

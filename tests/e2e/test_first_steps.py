@@ -1,4 +1,4 @@
-"""What a new user does first."""
+"""Tests of what a new user does first: install dlctl, run `init`, and train an example."""
 
 import os
 import runpy
@@ -44,7 +44,7 @@ def test_installed_from_a_wheel_init_and_train_in_a_terminal(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     shutil.rmtree(source)
 
-    # The new environment borrows this one's libraries, but not its link to the checkout.
+    # The new environment uses this one's libraries, but not its editable install of dlctl.
     venv.create(tmp_path / "env", symlinks=True)  # a copy would not find conda's libraries
     python, installed = tmp_path / "env/bin/python", tmp_path / "env/bin/dlctl"
     [wheel], [libraries] = tmp_path.glob("*.whl"), tmp_path.glob("env/lib/*/site-packages")

@@ -1,4 +1,4 @@
-"""What a pipeline gets: --require, and GitHub's summary and annotations."""
+"""Tests of the features for CI: --require, and GitHub's summary and annotations."""
 
 import json
 import re
@@ -25,8 +25,8 @@ def test_a_missed_requirement_is_exit_5_and_the_model_is_kept(project):
     assert dlctl("attach", "out", cwd=project).code == 5
 
 
-def test_the_best_weights_figures_can_be_required_and_are_shown(project):
-    """The worst epoch is kept as the best here, so that its figures differ from the last."""
+def test_the_best_weights_metrics_can_be_required_and_are_shown(project):
+    """The worst epoch is kept as the best here, so its metrics differ from the last one's."""
     flags = ["--set=data.eval=sets.py:points", "--set=checkpoint.best={metric: loss, mode: max}"]
     flags += ["--require=best.eval_loss>0", "--require=best.loss<0", "--no-memory-check"]
     outcome = dlctl("train", "run.yaml", "--json", *flags, cwd=project)

@@ -18,7 +18,8 @@ from dlctl.cli.render.console import plain, warning_text, without_control_codes
 from dlctl.cli.render.format import memory_line, metrics_line, progress_line
 from dlctl.cli.render.github import workflow_commands_disabled
 from dlctl.cli.render.live_view import live_view
-from dlctl.records.state import Event, RunState
+from dlctl.protocol.events import Event
+from dlctl.records.state import RunState
 from dlctl.spec.units import format_duration, pluralize
 
 _PLAIN_PROGRESS_SECONDS = 10

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
-from dlctl.records.state import Event, RunState
+from dlctl.protocol.events import MetricsEvent, ModelDump
+from dlctl.records.state import RunState
 from dlctl.spec.units import format_duration, format_size
 
 STATUS_STYLES = {
@@ -23,7 +23,7 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
     )
 
 
-def metrics_line(event: Event) -> str:
+def metrics_line(event: MetricsEvent) -> str:
     return f"epoch {event['epoch'] + 1}  step {event['step']:,}  {format_metrics(event['values'])}"
 
 
@@ -52,7 +52,7 @@ def progress_line(state: RunState) -> str:
     return "  ".join(filter(None, parts))
 
 
-def memory_line(report: Mapping[str, Any]) -> str:
+def memory_line(report: ModelDump) -> str:
     needed = f"a worker needs about {format_size(report['required_bytes'])}"
     if not report["fits"] or not report["budget_bytes"]:
         return f"memory: {needed}"
