@@ -1,4 +1,7 @@
-"""The one queue: a free replica takes what waits there, with no timer."""
+"""Dynamic batching: one request queue, from which each free replica takes a batch.
+
+There is no batching delay. A free replica takes whatever is queued at that moment.
+"""
 
 from __future__ import annotations
 
@@ -12,381 +15,441 @@ from typing import NamedTuple
 
 from dlctl.errors import DlctlError, InferenceError, QueueFullError, UnavailableError
 from dlctl.serving.errors import CudaContextError, ReplicaLostError
-from dlctl.serving.output_splitting import Separability
+from dlctl.serving.output_splitting import SplitTracker
 from dlctl.serving.replicas.base import Replica, ReplicaLost
 from dlctl.serving.settings import InferenceSettings
-from dlctl.serving.tensors import ModelOutput, RawTensors, batch_key, concat_rows, slice_rows
+from dlctl.serving.tensors import (
+    ModelOutput,
+    RawTensors,
+    batch_key,
+    concat_rows,
+    count_rows,
+    slice_rows,
+)
 from dlctl.spec.units import format_duration
 
-ATTEMPTS = 3
-"""A request that has been on so many replicas as they were lost is taken for the cause."""
-_MOST_PASSED_OVER = 256
-_QUICK_SECONDS = 0.05
+MAX_ATTEMPTS = 3
+"""A request fails once this many replicas have been lost while they were running it."""
+_MAX_SKIPPED_JOBS = 256
+"""The search for jobs that fit a batch stops after this many that do not fit."""
+_FAST_BATCH_SECONDS = 0.05
 _WINDOW_BATCHES = 64
 """A large request has at most this many batches in the queue at a time."""
-_SHUT_DOWN = "it was shut down before this request's turn"
+_SHUT_DOWN = "serving was shut down before this request ran"
 _Window = dict[tuple[int, int], asyncio.Future[ModelOutput]]
 """The queued pieces of a large request, by their ranges of rows."""
 
 
 class BatchReport(NamedTuple):
-    """The size and times of a batch that was answered."""
+    """The size and timing of a batch that a replica has run."""
 
     rows: int
     seconds: float
-    parts: int
-    """The requests that had rows in it."""
+    jobs: int
+    """The number of requests, or pieces of large requests, in the batch."""
     requests: int
-    """Those of them that left the queue with it. A split request does so once for each window."""
+    """The number of those jobs that count as requests: one for each window of a large request."""
     queue_seconds: float
-    """How long those had waited, in sum."""
+    """The total time that those requests spent in the queue."""
 
 
-class _Terms(NamedTuple):
-    """The most rows in a batch, and the most replicas to lose, for one request."""
+class _RequestLimits(NamedTuple):
+    """The largest batch that a request may run in, and how many replicas it may cost."""
 
     batch_limit: int
-    attempts: int
+    max_attempts: int
 
 
 class _Job:
-    """A request, or a piece of one that has more rows than a batch may."""
+    """An entry in the queue: a request, or a piece of a request that is larger than a batch."""
 
     __slots__ = (
-        "answer",
-        "counts",
+        "counts_as_request",
+        "future",
         "inputs",
-        "kind",
-        "losses",
-        "most_mates",
+        "key",
+        "limits",
+        "max_other_jobs",
+        "queued_at",
+        "replicas_lost",
         "rows",
-        "since",
-        "terms",
         "timer",
     )
 
     def __init__(
-        self, inputs: RawTensors, answer: asyncio.Future[ModelOutput], counts: bool, terms: _Terms
+        self,
+        inputs: RawTensors,
+        future: asyncio.Future[ModelOutput],
+        counts_as_request: bool,
+        limits: _RequestLimits,
     ) -> None:
-        self.inputs, self.answer, self.counts, self.terms = inputs, answer, counts, terms
-        self.rows, self.kind = _rows_in(inputs), batch_key(inputs)
-        self.most_mates, self.losses = sys.maxsize, 0
-        self.since = time.perf_counter()
+        self.inputs, self.future, self.limits = inputs, future, limits
+        self.counts_as_request = counts_as_request
+        """Whether the job counts against the queue limit. Only a window's last piece does."""
+        self.rows, self.key = count_rows(inputs), batch_key(inputs)
+        self.max_other_jobs = sys.maxsize
+        """How many other jobs may share this job's batch. A failed batch lowers it."""
+        self.replicas_lost = 0
+        self.queued_at = time.perf_counter()
         self.timer: asyncio.TimerHandle | None = None
+        """The timer of the queue timeout."""
 
 
 class Batcher:
-    """It lives in one event loop."""
+    """Queues requests, merges them into batches, and sends the batches to replicas.
+
+    It retries a batch that fails, so that only the request at fault gets an error. It is not
+    thread-safe: call it only from the event loop in which it was made.
+    """
 
     def __init__(self, settings: InferenceSettings) -> None:
-        self._merges = settings.inference_mode == "batched"
-        self._separability = Separability()
         self.queue_length = 0
-        """Requests in the queue."""
+        """The number of requests in the queue."""
         self.on_batch: Callable[[BatchReport], None] = lambda report: None
-        self.refusal: DlctlError | None = None
-        """Why new requests are refused, if they are."""
+        self.rejection: DlctlError | None = None
+        """While this is set, new requests are rejected with it as the reason."""
         self.may_split = True
-        """False if the model's outputs are known not to go by rows."""
-        self._terms = _Terms(settings.batch_limit, ATTEMPTS)
-        self._split: set[asyncio.Task[ModelOutput]] = set()
-        self._drains = 0
+        """False if the model's outputs are known not to have one row for each input row."""
         self._settings, self._loop = settings, asyncio.get_running_loop()
+        self._merges_requests = settings.inference_mode == "batched"
+        self._default_limits = _RequestLimits(settings.batch_limit, MAX_ATTEMPTS)
+        self._split_tracker = SplitTracker()
         self._queue: deque[_Job] = deque()
-        self._turns: deque[Replica] = deque()
-        """The longest-free first, or under round-robin the next in turn."""
-        self._held: Counter[Replica] = Counter()
+        self._rotation: deque[Replica] = deque()
+        """The replicas, starting with the one that is free longest or, in round-robin, is next."""
+        self._batches_in_flight: Counter[Replica] = Counter()
         self._running: dict[asyncio.Task[None], list[_Job]] = {}
-        self._is_due = False
-        self._failure: DlctlError | None = None
+        self._large_requests: set[asyncio.Task[ModelOutput]] = set()
+        self._drain_count = 0
+        self._is_dispatch_scheduled = False
+        self._fatal_error: DlctlError | None = None
 
     @property
     def replicas(self) -> list[Replica]:
-        return [replica for replica in self._turns if not replica.ended.done()]
+        """The live replicas that take batches."""
+        return [replica for replica in self._rotation if not replica.ended.done()]
 
     def add(self, replica: Replica) -> None:
-        self._turns.append(replica)
+        """Send batches to a replica from now on, until it ends or is retired."""
+        self._rotation.append(replica)
         replica.ended.add_done_callback(lambda _: self._remove(replica))
         self._dispatch()
 
     def retire(self, replica: Replica) -> None:
-        """It ends once it has answered its batch."""
+        """Send no more batches to a replica, and close it once it has answered those it has."""
         self._remove(replica)
-        if replica not in self._held:
+        if replica not in self._batches_in_flight:
             replica.close()
 
     def check_capacity(self) -> None:
-        if reason := self._failure or self.refusal:
+        """Raise UnavailableError if a new request would be rejected now."""
+        if reason := self._fatal_error or self.rejection:
             raise UnavailableError(reason.message, *reason.hints)
         if self.queue_length >= self._settings.queue_limit:
-            self._drop_finished()
+            self._drop_finished_jobs()
         if self.queue_length >= self._settings.queue_limit:
             hint = "try again later, or raise the queue limit or the count of workers"
             raise QueueFullError(
                 f"the queue is full: {self.queue_length} requests are waiting", hint
             )
 
-    def submit(self, inputs: RawTensors, stretch: float = 1) -> asyncio.Future[ModelOutput]:
-        """Queue a request. Cancelling the result drops the work, unless a replica has it already.
+    def submit(self, inputs: RawTensors, length_ratio: float = 1) -> asyncio.Future[ModelOutput]:
+        """Queue a request. Cancelling the future drops the work, unless a replica already has it.
 
-        `stretch` is how many times longer its rows are than those that memory was checked for.
+        `length_ratio` is the length of the request's rows over the length that the memory check
+        assumed.
         """
         self.check_capacity()
-        rows, terms = _rows_in(inputs), self._terms
-        if stretch > 1:  # attention's memory grows with the square of the length
-            terms = _Terms(max(1, int(terms.batch_limit / stretch**2)), attempts=1)
-            if not self.may_split and rows <= self._terms.batch_limit:
-                terms = terms._replace(batch_limit=max(terms.batch_limit, rows))
-        if rows <= terms.batch_limit:
-            return self._enqueue(inputs, terms, counts=True, is_timed=True)
-        first = self._enqueue_window(inputs, 0, terms, is_new=True)
-        whole = self._loop.create_task(self._run_in_windows(inputs, terms, first))
-        self._split.add(whole)
-        whole.add_done_callback(self._split.discard)
-        whole.add_done_callback(lambda _: _drop(first))
-        return whole
+        rows, limits = count_rows(inputs), self._default_limits
+        if length_ratio > 1:  # attention's memory grows with the square of the length
+            batch_limit = max(1, int(limits.batch_limit / length_ratio**2))
+            if not self.may_split and rows <= limits.batch_limit:
+                batch_limit = max(batch_limit, rows)
+            limits = _RequestLimits(batch_limit, max_attempts=1)
+        if rows <= limits.batch_limit:
+            return self._enqueue(inputs, limits, counts_as_request=True, has_timeout=True)
+        first_window = self._enqueue_window(inputs, 0, limits, has_timeout=True)
+        task = self._loop.create_task(self._run_in_windows(inputs, limits, first_window))
+        self._large_requests.add(task)
+        task.add_done_callback(self._large_requests.discard)
+        task.add_done_callback(lambda _: _cancel_window(first_window))
+        return task
 
     def fail_queued(self, problem: str, *hints: str) -> None:
+        """Fail every queued request with an UnavailableError."""
         for job in self._queue:
-            _fail(job, UnavailableError(problem, *hints))
-        self._requeue([], [])
+            _fail_job(job, UnavailableError(problem, *hints))
+        self._replace_queue([])
 
     def fail(self, error: DlctlError) -> None:
-        """End all replicas, and refuse every request from now on with this reason."""
-        self._failure = error
-        for replica in [*self._turns, *self._held]:
+        """Close all replicas, and reject every request from now on with this reason."""
+        self._fatal_error = error
+        for replica in [*self._rotation, *self._batches_in_flight]:
             replica.close(may_blame_batch=False)
         self._dispatch()
 
     async def close(self, seconds: float) -> None:
-        """What is under way gets so long. Every request then has an answer or an error."""
-        self.refusal = UnavailableError("it is shutting down")
+        """Reject new requests, and drain. Afterwards every request has a result or an error."""
+        self.rejection = UnavailableError("serving is shutting down")
         await self.drain(seconds)
 
     async def drain(self, seconds: float) -> None:
-        """Wait this long for the requests under way, and then fail the rest."""
+        """Wait up to `seconds` for the accepted requests, and then fail those that are left."""
         deadline = self._loop.time() + seconds
-        while (self._queue or self._running or self._split) and self._loop.time() < deadline:
+        while (
+            self._queue or self._running or self._large_requests
+        ) and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
-        self._drains += 1
+        self._drain_count += 1
         for task, batch in self._running.items():
             task.cancel()
             self._queue += batch
         self.fail_queued(_SHUT_DOWN)
 
+    # The queue
+
     def _enqueue(
-        self, inputs: RawTensors, terms: _Terms, *, counts: bool, is_timed: bool
+        self,
+        inputs: RawTensors,
+        limits: _RequestLimits,
+        *,
+        counts_as_request: bool,
+        has_timeout: bool,
     ) -> asyncio.Future[ModelOutput]:
-        job = _Job(inputs, self._loop.create_future(), counts, terms)
-        if is_timed and (seconds := self._settings.queue_timeout):
+        job = _Job(inputs, self._loop.create_future(), counts_as_request, limits)
+        if has_timeout and (seconds := self._settings.queue_timeout):
             timer = job.timer = self._loop.call_later(seconds, self._expire, job, seconds)
-            job.answer.add_done_callback(lambda _: timer.cancel())
+            job.future.add_done_callback(lambda _: timer.cancel())
         self._queue.append(job)
-        self.queue_length += counts
-        if not self._is_due:  # so that all which came in this turn of the loop go together
-            self._is_due = True
+        self.queue_length += counts_as_request
+        # Dispatch later, so that all requests of this event loop iteration can share a batch.
+        if not self._is_dispatch_scheduled:
+            self._is_dispatch_scheduled = True
             self._loop.call_soon(self._dispatch)
-        return job.answer
+        return job.future
 
     def _expire(self, job: _Job, seconds: float) -> None:
         problem = f"no replica was free within the queue timeout of {format_duration(seconds)}"
-        _fail(job, UnavailableError(problem, "try again later, or raise the count of workers"))
-        self._drop_finished()
+        _fail_job(job, UnavailableError(problem, "try again later, or raise the count of workers"))
+        self._drop_finished_jobs()
 
-    def _drop_finished(self) -> None:
-        self._requeue([], [job for job in self._queue if not job.answer.done()])
+    def _drop_finished_jobs(self) -> None:
+        self._replace_queue([job for job in self._queue if not job.future.done()])
 
-    def _requeue(self, first: list[_Job], rest: list[_Job] | None = None) -> None:
-        self._queue = deque([*first, *(self._queue if rest is None else rest)])
-        self.queue_length = sum(job.counts for job in self._queue)
+    def _replace_queue(self, jobs: list[_Job]) -> None:
+        self._queue = deque(jobs)
+        self.queue_length = sum(job.counts_as_request for job in jobs)
+
+    # Dispatching batches to replicas
 
     def _remove(self, replica: Replica) -> None:
-        if replica in self._turns:
-            self._turns.remove(replica)
+        if replica in self._rotation:
+            self._rotation.remove(replica)
             self._dispatch()
 
     def _dispatch(self) -> None:
-        self._is_due = False
-        if self._failure:
-            self.fail_queued(self._failure.message, *self._failure.hints)
-        while self._queue and (replica := self._next_replica()) and (batch := self._take()):
-            self._turns.remove(replica)
-            self._turns.append(replica)
-            self._held[replica] += 1
-            task = self._loop.create_task(self._run(replica, batch))
+        self._is_dispatch_scheduled = False
+        if self._fatal_error:
+            self.fail_queued(self._fatal_error.message, *self._fatal_error.hints)
+        while self._queue and (replica := self._next_replica()) and (batch := self._take_batch()):
+            self._rotation.remove(replica)
+            self._rotation.append(replica)
+            self._batches_in_flight[replica] += 1
+            task = self._loop.create_task(self._run_batch(replica, batch))
             self._running[task] = batch
             task.add_done_callback(self._running.pop)
 
     def _next_replica(self) -> Replica | None:
-        """A quick one gets a full batch ahead, or it would idle for a tenth of its time."""
-        in_turn = self.replicas[: 1 if self._settings.load_balance == "round-robin" else None]
-        for replica in in_turn:
-            if replica not in self._held:
+        """Return the replica that gets the next batch, or None if the batch must wait."""
+        candidates = self.replicas[: 1 if self._settings.load_balance == "round-robin" else None]
+        for replica in candidates:
+            if replica not in self._batches_in_flight:
                 return replica
-        for replica in in_turn if self._merges else ():
-            if self._held[replica] == 1 and replica.last_batch_seconds < _QUICK_SECONDS:
+        # A fast replica gets one full batch in advance, or it would idle for a tenth of its time.
+        for replica in candidates if self._merges_requests else ():
+            is_fast = replica.last_batch_seconds < _FAST_BATCH_SECONDS
+            if is_fast and self._batches_in_flight[replica] == 1:
                 limit = self._settings.batch_limit
                 rows = sum([job.rows for job in itertools.islice(self._queue, limit)])
                 return replica if rows >= limit else None
         return None
 
-    def _take(self) -> list[_Job]:
-        """The oldest job, and those of its shape that fit beside it."""
+    def _take_batch(self) -> list[_Job]:
+        """Dequeue the oldest job, and the later jobs of the same shape that fit in its batch."""
         batch: list[_Job] = []
-        passed: list[_Job] = []
-        room, most_mates = self._settings.batch_limit, sys.maxsize if self._merges else 0
-        while self._queue and room and len(batch) <= most_mates and len(passed) < _MOST_PASSED_OVER:
+        skipped: list[_Job] = []
+        free_rows = self._settings.batch_limit
+        max_other_jobs = sys.maxsize if self._merges_requests else 0
+        while (
+            self._queue
+            and free_rows
+            and len(batch) <= max_other_jobs
+            and len(skipped) < _MAX_SKIPPED_JOBS
+        ):
             job = self._queue.popleft()
-            if not job.answer.done():
-                is_alike = not batch or job.kind == batch[0].kind
-                if not is_alike or job.rows > room or len(batch) > job.most_mates:
-                    passed.append(job)
+            if not job.future.done():
+                has_same_shape = not batch or job.key == batch[0].key
+                if not has_same_shape or job.rows > free_rows or len(batch) > job.max_other_jobs:
+                    skipped.append(job)
                     continue
-                room = room if batch else job.terms.batch_limit
+                if not batch:
+                    free_rows = job.limits.batch_limit
+                    if not self._split_tracker.is_likely_splittable(job.key):
+                        max_other_jobs = 0
                 batch.append(job)
                 if job.timer:
                     job.timer.cancel()
-                room, most_mates = room - job.rows, min(most_mates, job.most_mates)
-                if job is batch[0] and not self._separability.is_likely(job.kind):
-                    most_mates = 0
-            self.queue_length -= job.counts
-        self._queue.extendleft(reversed(passed))
+                free_rows -= job.rows
+                max_other_jobs = min(max_other_jobs, job.max_other_jobs)
+            self.queue_length -= job.counts_as_request
+        self._queue.extendleft(reversed(skipped))
         return batch
 
-    async def _run(self, replica: Replica, batch: list[_Job]) -> None:
-        rows, answer = sum([job.rows for job in batch]), None
-        began = time.perf_counter()
+    async def _run_batch(self, replica: Replica, batch: list[_Job]) -> None:
+        rows, is_merged, output = sum([job.rows for job in batch]), len(batch) > 1, None
+        started_at = time.perf_counter()
         try:
-            answer = await replica.run(concat_rows([job.inputs for job in batch]))
-            waits = [began - job.since for job in batch if job.counts]
+            output = await replica.run(concat_rows([job.inputs for job in batch]))
+            waits = [started_at - job.queued_at for job in batch if job.counts_as_request]
             self.on_batch(
                 BatchReport(rows, replica.last_batch_seconds, len(batch), len(waits), sum(waits))
             )
         except ReplicaLost as loss:
-            self._after_loss(batch, loss)
+            self._on_replica_lost(batch, loss)
         except DlctlError as error:
-            if not batch[1:]:
-                _fail(batch[0], error)
+            if not is_merged:
+                _fail_job(batch[0], error)
             elif isinstance(error, CudaContextError):
-                self._try_again(batch, 0)  # each alone, as each halving would cost a replica
+                self._retry(
+                    batch, max_other_jobs=0
+                )  # each step of a bisection would cost a replica
             else:
-                self._try_again(batch, (len(batch) - 1) // 2)  # halving finds the one that raised
-        if answer and not self._separability.note(batch[0].kind, rows, answer) and batch[1:]:
-            answer = None  # no request's share of it can be told
-            self._try_again(batch, 0)
-        self._release(replica)
-        self._dispatch()  # first, so that the replica works while the answers go out
+                self._retry(
+                    batch, max_other_jobs=(len(batch) - 1) // 2
+                )  # bisect to the bad request
+        if output and not self._split_tracker.record(batch[0].key, rows, output) and is_merged:
+            output = None  # there is no way to tell which part belongs to which request
+            self._retry(batch, max_other_jobs=0)
+        self._on_batch_done(replica)
+        self._dispatch()  # first, so that the replica works while the responses go out
+        if output is None:
+            return
         start = 0
-        for job in batch if answer else ():
-            if answer and not job.answer.done():
-                job.answer.set_result(answer.rows(start, start + job.rows) if batch[1:] else answer)
+        for job in batch:
+            if not job.future.done():
+                job.future.set_result(output.rows(start, start + job.rows) if is_merged else output)
             start += job.rows
 
-    def _release(self, replica: Replica) -> None:
-        self._held[replica] -= 1
-        if self._held[replica]:
+    def _on_batch_done(self, replica: Replica) -> None:
+        self._batches_in_flight[replica] -= 1
+        if self._batches_in_flight[replica]:
             return
-        del self._held[replica]
-        if replica not in self._turns:
+        del self._batches_in_flight[replica]
+        if replica not in self._rotation:  # it was retired
             replica.close()
         elif self._settings.load_balance == "fifo":
-            self._turns.remove(replica)
-            self._turns.append(replica)
+            self._rotation.remove(replica)
+            self._rotation.append(replica)
 
-    def _after_loss(self, batch: list[_Job], loss: ReplicaLost) -> None:
-        if not loss.had_begun:
-            self._requeue(batch)
+    def _on_replica_lost(self, batch: list[_Job], loss: ReplicaLost) -> None:
+        if not loss.was_running:
+            self._replace_queue([*batch, *self._queue])
             return
         for job in batch:
-            job.losses += 1
-            if job.losses < job.terms.attempts:
+            job.replicas_lost += 1
+            if job.replicas_lost < job.limits.max_attempts:
                 continue
-            if job.losses == 1:
-                _fail(job, ReplicaLostError(f"the replica that ran this request {loss}"))
+            if job.replicas_lost == 1:
+                _fail_job(job, ReplicaLostError(f"the replica that ran this request {loss}"))
             else:
-                problem = f"this request was tried on {job.losses} replicas, and each was lost"
-                _fail(job, ReplicaLostError(problem, f"the last {loss}"))
-        self._try_again(batch, 0)
+                problem = (
+                    f"this request was tried on {job.replicas_lost} replicas, and each was lost"
+                )
+                _fail_job(job, ReplicaLostError(problem, f"the last {loss}"))
+        self._retry(batch, max_other_jobs=0)
 
-    def _try_again(self, batch: list[_Job], most_mates: int) -> None:
+    def _retry(self, batch: list[_Job], max_other_jobs: int) -> None:
+        """Put a batch's unfinished jobs back at the head of the queue."""
         for job in batch:
-            job.most_mates = most_mates
-        self._requeue([job for job in batch if not job.answer.done()])
+            job.max_other_jobs = max_other_jobs
+        self._replace_queue([*(job for job in batch if not job.future.done()), *self._queue])
+
+    # Requests that are larger than a batch
 
     def _enqueue_window(
-        self, inputs: RawTensors, start: int, terms: _Terms, *, is_new: bool = False
+        self, inputs: RawTensors, start: int, limits: _RequestLimits, *, has_timeout: bool = False
     ) -> _Window:
         """Queue the next batches of a large request, from row `start` on."""
-        rows, limit = _rows_in(inputs), terms.batch_limit
+        rows, limit = count_rows(inputs), limits.batch_limit
         stop = min(rows, start + _WINDOW_BATCHES * limit)
-        # Not all of one size, or their answers would not show that they can be joined.
+        # The pieces must differ in size, or their outputs would not prove that they can be joined.
         cuts = sorted({*range(start, stop, limit), stop - (stop % limit == 0), stop})
         return {
             (low, high): self._enqueue(
                 slice_rows(inputs, low, high),
-                terms,
-                counts=high == stop,
-                is_timed=is_new and low == start,
+                limits,
+                counts_as_request=high == stop,
+                has_timeout=has_timeout and low == start,
             )
             for low, high in itertools.pairwise(cuts)
         }
 
     async def _run_in_windows(
-        self, inputs: RawTensors, terms: _Terms, window: _Window
+        self, inputs: RawTensors, limits: _RequestLimits, window: _Window
     ) -> ModelOutput:
-        """Run a large request one window at a time, so that others get their turns between."""
-        drains, rows = self._drains, _rows_in(inputs)
-        done: dict[int, ModelOutput] = {}
-        starts = range(0, rows, _WINDOW_BATCHES * terms.batch_limit)
-        newest, to_do = 0, deque(starts)
+        """Run a large request one window at a time, so that other requests can run in between."""
+        drain_count, rows = self._drain_count, count_rows(inputs)
+        starts = range(0, rows, _WINDOW_BATCHES * limits.batch_limit)
+        pending = deque(starts)
+        finished: dict[int, ModelOutput] = {}
+        newest_version = 0
         while True:
             try:
                 parts = await asyncio.gather(*window.values())
             except BaseException:
-                _drop(window)
+                _cancel_window(window)
                 raise
-            if (version := max(part.version for part in parts)) > newest:
-                # One version must make the whole answer, so what an older one made is redone.
-                newest, done, to_do = version, {}, deque(starts)
+            if (version := max(part.version for part in parts)) > newest_version:
+                # One model version must produce all rows, so an older version's rows are run again.
+                newest_version, finished, pending = version, {}, deque(starts)
             stale = [
-                span for span, part in zip(window, parts, strict=True) if part.version < newest
+                span
+                for span, part in zip(window, parts, strict=True)
+                if part.version < newest_version
             ]
             if not stale:
                 start = next(iter(window))[0]
-                done[start] = _join(parts, [high - low for low, high in window], terms)
-                to_do.remove(start)
-            if not to_do:
-                counts = [min(starts.step, rows - start) for start in starts]
-                return _join([done[start] for start in starts], counts, terms)
-            if drains != self._drains:
+                finished[start] = _join_outputs(parts, [high - low for low, high in window], limits)
+                pending.remove(start)
+            if not pending:
+                sizes = [min(starts.step, rows - start) for start in starts]
+                return _join_outputs([finished[start] for start in starts], sizes, limits)
+            if drain_count != self._drain_count:
                 raise UnavailableError(_SHUT_DOWN)
             for span in stale:
                 piece = slice_rows(inputs, *span)
-                window[span] = self._enqueue(piece, terms, counts=False, is_timed=False)
+                window[span] = self._enqueue(
+                    piece, limits, counts_as_request=False, has_timeout=False
+                )
             if not stale:
-                window = self._enqueue_window(inputs, to_do[0], terms)
+                window = self._enqueue_window(inputs, pending[0], limits)
 
 
-def _join(parts: list[ModelOutput], rows: list[int], terms: _Terms) -> ModelOutput:
-    kinds = {batch_key(part.outputs) for part in parts}
-    if len(kinds) > 1 or not all(map(ModelOutput.has_rows, parts, rows)):
-        limit = terms.batch_limit
+def _join_outputs(parts: list[ModelOutput], rows: list[int], limits: _RequestLimits) -> ModelOutput:
+    """Concatenate the outputs for the pieces of a request. `rows` has the size of each piece."""
+    keys = {batch_key(part.tensors) for part in parts}
+    if len(keys) > 1 or not all(map(ModelOutput.has_rows, parts, rows)):
+        limit = limits.batch_limit
         problem = f"the request was split at {limit} rows, and its outputs cannot be joined"
         raise InferenceError(problem, f"send {limit} rows at most, or raise the batch limit")
-    return ModelOutput(
-        concat_rows([part.outputs for part in parts]), parts[0].form, parts[0].version
-    )
+    return parts[0]._replace(tensors=concat_rows([part.tensors for part in parts]))
 
 
-def _rows_in(inputs: RawTensors) -> int:
-    return next(iter(inputs.values())).shape[0]
+def _fail_job(job: _Job, error: DlctlError) -> None:
+    if not job.future.done():
+        job.future.set_exception(error)
 
 
-def _fail(job: _Job, error: DlctlError) -> None:
-    if not job.answer.done():
-        job.answer.set_exception(error)
-
-
-def _drop(window: _Window) -> None:
-    for answer in window.values():
-        answer.cancel()
+def _cancel_window(window: _Window) -> None:
+    for future in window.values():
+        future.cancel()

@@ -1,9 +1,9 @@
-"""The failures of a request that the server treats differently from any other exception."""
+"""The inference errors that the server handles specially, and their form in a replica's reply."""
 
 from __future__ import annotations
 
 from dlctl.errors import DlctlError, InferenceError, error_from_record
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol.serving import ErrorCause, ErrorReply
 
 
 class IndexRangeError(InferenceError):
@@ -15,24 +15,25 @@ class CudaContextError(InferenceError):
 
 
 class ReplicaLostError(InferenceError):
-    """A request is taken for the reason that replicas died or hung."""
+    """A request is assumed to be the reason that its replicas died or hung."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (IndexRangeError, CudaContextError)}
+# An error record names only the classes in dlctl.errors, so a reply names these by their cause.
+_CLASSES: dict[ErrorCause, type[InferenceError]] = {
+    "index_out_of_range": IndexRangeError,
+    "broken_cuda_context": CudaContextError,
+}
+_CAUSES: dict[type[DlctlError], ErrorCause] = {cls: cause for cause, cls in _CLASSES.items()}
 
 
-def error_reply(error: DlctlError) -> JsonObject:
-    """Make the message that takes an error from a replica to the server."""
-    return {"error": error.to_record(), "type": type(error).__name__}
+def error_reply(error: DlctlError) -> ErrorReply:
+    """Make the reply that carries an error from a replica to the server."""
+    return {"type": "error", "error": error.to_record(), "cause": _CAUSES.get(type(error), "other")}
 
 
-def error_in(reply: JsonObject) -> DlctlError:
-    """Rebuild the error of an `error_reply`."""
+def error_from_reply(reply: ErrorReply) -> DlctlError:
+    """Rebuild the error that a replica has sent."""
     error = error_from_record(reply["error"])
-    if kind := _BY_NAME.get(reply.get("type", "")):
-        return kind(error.message, *error.hints, traceback=error.traceback)
+    if error_class := _CLASSES.get(reply["cause"]):
+        return error_class(error.message, *error.hints, traceback=error.traceback)
     return error
-
-
-def reports_broken_context(reply: JsonObject) -> bool:
-    return reply.get("type") == CudaContextError.__name__

@@ -1,4 +1,4 @@
-"""`dlctl.ParallelInference`: the engine of `dlctl serve`, for threads and asyncio."""
+"""Implements `dlctl.ParallelInference`: the batching and replicas of `dlctl serve`, in Python."""
 
 from __future__ import annotations
 
@@ -34,26 +34,29 @@ from dlctl.serving.tensors import RawTensors, slice_rows
 from dlctl.serving.weights import Weights, Writer
 from dlctl.serving.worker.entry import FUNCTIONS_FILE
 from dlctl.serving.worker.model_spec import model_spec_from_functions
-from dlctl.serving.worker.tensor_codec import rebuild, to_raw
+from dlctl.serving.worker.tensor_codec import to_raw, unflatten_output
 from dlctl.signals import Interrupts
 from dlctl.spec.cluster.address import LOCALHOST
 from dlctl.spec.cluster.config import HostSettings
 from dlctl.spec.placement.tasks import Resources
 
 Result = TypeVar("Result")
-_log = logging.getLogger("dlctl")
+_log = logging.getLogger(__name__)
 
 
 class Prediction(NamedTuple):
+    """The model's result for one request, and the version of the weights that produced it."""
+
     output: Any
     version: int
 
 
 class ParallelInference:
-    """Replicas of a model behind one queue. Any thread may call it.
+    """Runs replicas of a model behind one batching queue. Any thread may call its methods.
 
-    `model_factory` is called here once, for the weights that all replicas start with, and then in
-    each replica. It may be a model instead. `predict(model, *inputs)` replaces the model's call.
+    `model_factory` is called once in this process, for the weights that all replicas start with,
+    and then once in each replica. A model may be passed in its place. If `predict` is given, each
+    batch runs as `predict(model, *inputs)` instead of `model(*inputs)`.
     """
 
     def __init__(
@@ -88,21 +91,23 @@ class ParallelInference:
         if not isinstance(model := build() if callable(build) else build, nn.Module):
             problem = f"model_factory gave a {type(model).__name__}"
             raise SpecError(problem, "pass a function that returns a torch.nn.Module")
-        self._functions = b"" if self._is_in_place else _pickled(build, predict)
-        self._is_closed, self._admitting = False, threading.Lock()
-        with contextlib.ExitStack() as ending:
-            self._loop = ending.enter_context(_loop_in_thread())
-            make_station = self._station_maker(build, predict, ending)
-            self._call(self._start(make_station, self._weights("the model", model))).result()
-            self._ending = ending.pop_all()
+        self._pickled_functions = b"" if self._is_in_place else _pickle_functions(build, predict)
+        self._is_closed, self._submit_lock = False, threading.Lock()
+        with contextlib.ExitStack() as cleanup:
+            self._loop = cleanup.enter_context(_loop_in_thread())
+            make_launcher = self._launcher_factory(build, predict, cleanup)
+            self._run_in_loop(
+                self._start(make_launcher, self._snapshot_weights("the model", model))
+            ).result()
+            self._cleanup = cleanup.pop_all()
 
     @property
     def version(self) -> int:
-        """1 at first, and one more for each update."""
-        return self._engine.version.number
+        """The version of the weights: 1 at first, and one more after each update."""
+        return self._manager.version.number
 
     def output(self, *inputs: Any, **named: Any) -> Any:
-        """The model's result for these rows, as tensors on the CPU."""
+        """Wait for the model's result for these rows, and return it as tensors on the CPU."""
         self._check_may_wait()
         future = self.submit(*inputs, **named)
         try:
@@ -111,34 +116,43 @@ class ParallelInference:
             future.cancel()
 
     async def output_async(self, *inputs: Any, **named: Any) -> Any:
+        """Do the same as `output`, without blocking the event loop."""
         return (await asyncio.wrap_future(self.submit(*inputs, **named))).output
 
     def submit(self, *inputs: Any, **named: Any) -> Future[Prediction]:
-        """Cancelling the future drops the work. One mapping stands for named inputs."""
+        """Queue a request. Cancelling the future drops the work.
+
+        A mapping that is the only positional argument is taken as named inputs.
+        """
         self._check_not_failed()
         is_mapping = len(inputs) == 1 and isinstance(inputs[0], Mapping)
-        given = dict(inputs[0]) if is_mapping else {str(n): each for n, each in enumerate(inputs)}
-        return self._call(self._predict(_as_request(given | named)))
+        values = dict(inputs[0]) if is_mapping else {str(n): each for n, each in enumerate(inputs)}
+        return self._run_in_loop(self._predict(_to_raw_inputs(values | named)))
 
     def update_model(self, model: nn.Module | Mapping[str, torch.Tensor]) -> int:
-        """Serve these weights from now on, and return their version. Bad ones raise SpecError."""
+        """Serve these weights from now on, and return their version.
+
+        Raises SpecError if the weights are refused. The old weights are then still served.
+        """
         self._check_may_wait()
         self._check_not_failed()
         try:
-            return self._call(self._engine.update(self._weights("the update", model))).result()
+            return self._run_in_loop(
+                self._manager.update(self._snapshot_weights("the update", model))
+            ).result()
         except CancelledError:
-            raise UnavailableError("it was shut down during the update") from None
+            raise UnavailableError("serving was shut down during the update") from None
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Requests under way get `timeout` seconds. Each then has its result, or an error."""
+        """Give the accepted requests `timeout` seconds, fail the rest, and end the replicas."""
         self._check_may_wait()
-        with self._admitting:
+        with self._submit_lock:
             if self._is_closed:
                 return
             self._is_closed = True
         seconds = self._settings.timeout if timeout is None else timeout
-        with self._ending:
-            asyncio.run_coroutine_threadsafe(self._engine.close(seconds), self._loop).result()
+        with self._cleanup:
+            asyncio.run_coroutine_threadsafe(self._manager.close(seconds), self._loop).result()
 
     def __enter__(self) -> ParallelInference:
         return self
@@ -151,71 +165,81 @@ class ParallelInference:
         return self._settings.inference_mode == "inplace"
 
     def _check_may_wait(self) -> None:
+        """Refuse to block the event loop's own thread, which would deadlock."""
         if asyncio._get_running_loop() is self._loop:
             problem = "a future's callback runs on the thread that answers requests"
             raise SpecError(f"{problem}, so it cannot wait for one", "use submit there")
 
     def _check_not_failed(self) -> None:
         """Call this before reading the caller's tensors, which may be on the broken device."""
-        if self._engine.failed.done():
-            failure = self._engine.failed.result()
+        if self._manager.failed.done():
+            failure = self._manager.failed.result()
             raise UnavailableError(failure.message, *failure.hints)
 
-    def _call(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        with self._admitting:
+    def _run_in_loop(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        with self._submit_lock:
             if not self._is_closed:
                 return asyncio.run_coroutine_threadsafe(work, self._loop)
         work.close()
         raise UnavailableError("this ParallelInference has been shut down", "make a new one")
 
-    def _station_maker(
-        self, build: Any, predict: Any, ending: contextlib.ExitStack
+    def _launcher_factory(
+        self, build: Any, predict: Any, cleanup: contextlib.ExitStack
     ) -> Callable[[], ReplicaLauncher]:
-        if self._is_in_place:  # a copy, as an update must not touch the model that is in use
-            recipe = model_spec_from_functions(lambda: copy.deepcopy(build()), predict)
-            return lambda: InProcessLauncher(recipe, self._settings)
-        outfit = HostRequirements(libraries={}, preload_modules=PRELOAD_MODULES)
-        fleet = serving_fleet({LOCALHOST: HostSettings()}, outfit, Connector(), Interrupts())
-        ending.callback(fleet.close)
+        if self._is_in_place:
+            # Each version gets a copy, because an update must not change the model that is in use.
+            model_spec = model_spec_from_functions(lambda: copy.deepcopy(build()), predict)
+            return lambda: InProcessLauncher(model_spec, self._settings)
+        requirements = HostRequirements(libraries={}, preload_modules=PRELOAD_MODULES)
+        fleet = serving_fleet({LOCALHOST: HostSettings()}, requirements, Connector(), Interrupts())
+        cleanup.callback(fleet.close)
 
-        def equip(host: Host) -> None:
+        def provision(host: Host) -> None:
             greet(fleet, host).wait_for_forkserver()
 
-        fleet.for_each(equip)
-        order = {"folder": os.getcwd(), "path": list(map(os.path.abspath, sys.path))}
-        return lambda: RemoteLauncher(fleet, equip, order, self._settings, _print, claims={})
+        fleet.for_each(provision)
+        model_source = {
+            "folder": os.getcwd(),
+            "path": list(map(os.path.abspath, sys.path)),
+        }
+        return lambda: RemoteLauncher(
+            fleet, provision, model_source, self._settings, _print_replica_output, claims={}
+        )
 
-    async def _start(self, make_station: Callable[[], ReplicaLauncher], weights: Weights) -> None:
-        here = Resources(**hardware.resources({}))
-        cluster = local_cluster(self._settings, here)
-        seats = place_replicas(cluster, {LOCALHOST: here}, self._settings).tasks
-        self._engine = ReplicaManager(make_station(), seats, self._settings, _log.warning)
-        await self._engine.start(weights)
+    async def _start(self, make_launcher: Callable[[], ReplicaLauncher], weights: Weights) -> None:
+        resources = Resources(**hardware.resources({}))
+        cluster = local_cluster(self._settings, resources)
+        slots = place_replicas(cluster, {LOCALHOST: resources}, self._settings).tasks
+        self._manager = ReplicaManager(make_launcher(), slots, self._settings, _log.warning)
+        await self._manager.start(weights)
 
     async def _predict(self, inputs: RawTensors) -> Prediction:
-        answer = await self._engine.batcher.submit(inputs)
-        self._engine.set_smoke_test(slice_rows(inputs, 0, self._settings.batch_limit), answer)
-        return Prediction(rebuild(answer.form, answer.outputs), answer.version)
+        output = await self._manager.batcher.submit(inputs)
+        self._manager.set_smoke_test(slice_rows(inputs, 0, self._settings.batch_limit), output)
+        return Prediction(unflatten_output(output.structure, output.tensors), output.version)
 
-    def _weights(self, origin: str, model: nn.Module | Mapping[str, torch.Tensor]) -> Weights:
+    def _snapshot_weights(
+        self, source: str, model: nn.Module | Mapping[str, torch.Tensor]
+    ) -> Weights:
         state = model.state_dict() if isinstance(model, nn.Module) else model
         if not isinstance(state, Mapping):
-            raise SpecError(f"{origin} is a {type(state).__name__}", "pass a model or a state_dict")
+            raise SpecError(f"{source} is a {type(state).__name__}", "pass a model or a state_dict")
         tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
         if any("_packed_params" in name for name in state):
             hint = "pass the float model, and quantize it once inside `predict`"
-            raise SpecError(f"{origin} has quantized weights, which cannot be copied", hint)
+            raise SpecError(f"{source} has quantized weights, which cannot be copied", hint)
         if any(map(nn.parameter.is_lazy, tensors.values())):
-            raise SpecError(f"{origin} has lazy layers with no weights yet", "call it once first")
+            raise SpecError(f"{source} has lazy layers with no weights yet", "call it once first")
         writers: dict[str, Writer] = {
             "model.safetensors": lambda file: write_tensors(file, tensors, {}),
-            FUNCTIONS_FILE: lambda file: file.write(self._functions),
+            FUNCTIONS_FILE: lambda file: file.write(self._pickled_functions),
         }
-        return Weights(origin, writers)
+        return Weights(source, writers)
 
 
 @contextlib.contextmanager
 def _loop_in_thread() -> Iterator[asyncio.AbstractEventLoop]:
+    """Run an event loop in a new thread for the duration of the block."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
@@ -235,7 +259,7 @@ def _loop_in_thread() -> Iterator[asyncio.AbstractEventLoop]:
         loop.close()
 
 
-def _pickled(build: Any, predict: Any) -> bytes:
+def _pickle_functions(build: Any, predict: Any) -> bytes:
     try:
         return cloudpickle.dumps((build, predict))
     except Exception as error:
@@ -243,15 +267,16 @@ def _pickled(build: Any, predict: Any) -> bytes:
         raise SpecError(f"model_factory cannot be sent to a process: {error}", hint) from None
 
 
-def _as_request(given: Mapping[str, Any]) -> RawTensors:
+def _to_raw_inputs(values: Mapping[str, Any]) -> RawTensors:
+    """Copy a caller's inputs to raw tensors, and check that they have the same rows."""
     tensors: RawTensors = {}
-    for name, value in given.items():
+    for name, value in values.items():
         try:
             tensors[name] = to_raw(
                 value if isinstance(value, torch.Tensor) else torch.tensor(value)
             )
         except (TypeError, ValueError, RuntimeError):
-            hint = "pass tensors or arrays, and put all else into `predict`"
+            hint = "pass tensors or arrays, and put everything else into `predict`"
             raise SpecError(f"input {name} is a {type(value).__name__}", hint) from None
     rows = {raw.shape[:1] for raw in tensors.values()}
     if len(rows) != 1 or rows & {(), (0,)}:
@@ -261,5 +286,5 @@ def _as_request(given: Mapping[str, Any]) -> RawTensors:
     return tensors
 
 
-def _print(task: str, text: str) -> None:
+def _print_replica_output(task: str, text: str) -> None:
     print(text, end="", file=sys.stderr)

@@ -168,7 +168,7 @@ def _prepare_in_place(
         audience.warn(warning)
     _check_memory(gate, placement, None, audience)
     os.environ.update(variables)  # before torch is imported, which may start CUDA
-    from dlctl.serving.own_process import in_process_launcher
+    from dlctl.serving.replicas.in_process import in_process_launcher
 
     return PreparedReplicas(placement.tasks, lambda: in_process_launcher(file, settings))
 

@@ -1,4 +1,4 @@
-"""Which weights of a run folder are the ones to serve."""
+"""Finds the weights to serve in a run folder."""
 
 from __future__ import annotations
 
@@ -13,61 +13,64 @@ from dlctl.records.folder import RunFolder
 from dlctl.serving.weights import Weights
 
 
-class Found(NamedTuple):
-    origin: str
+class WeightFiles(NamedTuple):
+    """The files in a run folder that hold one set of weights."""
+
+    source: str
+    """The name of the file or checkpoint, for messages."""
     paths: list[Path]
-    stamp: tuple[int, ...] = ()
-    """Tells a file from an earlier one of its name."""
+    file_stamp: tuple[int, ...] = ()
+    """Tells a model file from an earlier file of the same name. It is empty for a checkpoint."""
 
 
 class RunWeights:
-    def __init__(self, folder: RunFolder, wants_best: bool) -> None:
-        self._folder, self._wants_best = folder, wants_best
+    """The best or the latest weights of a run, which may still be training."""
+
+    def __init__(self, folder: RunFolder, use_best: bool) -> None:
+        self._folder, self._use_best = folder, use_best
         self._events = EventReader(folder)
 
-    def find(self) -> Found | None:
-        """The trained model; or of a run that has not come to its end, the newest checkpoint."""
+    def find(self) -> WeightFiles | None:
+        """Find the best weights, the final model, or an unfinished run's newest checkpoint."""
         folder, state = self._folder, self._events.state
-        if self._wants_best:
-            return _file(folder.best)
-        for _ in self._events:
+        if self._use_best:
+            return _model_file(folder.best)
+        for _ in self._events:  # reading the new events updates `state`
             pass
         listing = {RUN_FOLDER: checkpoint_layout.list_parts(folder.checkpoints)}
         newest = next(CheckpointIndex(listing, state.generation_starts).complete(), None)
         if state.status == "succeeded" or newest is None:
-            return _file(folder.model)
-        name, shards = (
-            str(newest.name),
-            set(newest.required_parts) - {checkpoint_layout.TRAIN_STATE},
-        )
-        paths = [
-            checkpoint_layout.data_file(folder.checkpoints, name, part) for part in sorted(shards)
-        ]
-        return Found(f"checkpoint {name}", paths)
+            return _model_file(folder.model)
+        name = str(newest.name)
+        shards = sorted(set(newest.required_parts) - {checkpoint_layout.TRAIN_STATE})
+        paths = [checkpoint_layout.data_file(folder.checkpoints, name, part) for part in shards]
+        return WeightFiles(f"checkpoint {name}", paths)
 
-    def take(self, found: Found | None) -> Weights:
-        if found is None:
-            raise self._absence()
-        for path in found.paths if not found.stamp else ():
-            place = (self._folder.checkpoints, path.parent.name, path.stem)
-            if damage := checkpoint_layout.find_damage(*place):
-                raise SpecError(f"{found.origin} is damaged: {damage}", "restore it from a copy")
-        return Weights.copied(found.origin, found.paths)
+    def copy(self, files: WeightFiles | None) -> Weights:
+        """Copy the files that `find` returned. Raises if they are missing or damaged."""
+        if files is None:
+            raise self._missing_error()
+        is_checkpoint = not files.file_stamp
+        for path in files.paths if is_checkpoint else ():
+            name, part = path.parent.name, path.stem
+            if damage := checkpoint_layout.find_damage(self._folder.checkpoints, name, part):
+                raise SpecError(f"{files.source} is damaged: {damage}", "restore it from a copy")
+        return Weights.copy_from(files.source, files.paths)
 
-    def _absence(self) -> SpecError:
+    def _missing_error(self) -> SpecError:
         name = self._folder.path.name
         if self._folder.is_supervised:
             return SpecError(f"{name} has no such weights yet", "add --watch to wait for them")
-        if self._wants_best:
+        if self._use_best:
             hint = "train with checkpoint.best, or serve --weights last"
             return SpecError(f"{name} has no {self._folder.best.name}", hint)
-        hint = "copy the whole run folder, or train it on with `dlctl train --resume`"
+        hint = "copy the whole run folder, or continue the run with `dlctl train --resume`"
         return SpecError(f"{name} has no {self._folder.model.name} to serve", hint)
 
 
-def _file(path: Path) -> Found | None:
+def _model_file(path: Path) -> WeightFiles | None:
     try:
-        facts = path.stat()
+        stat = path.stat()
     except OSError:
         return None
-    return Found(path.name, [path], (facts.st_ino, facts.st_size, facts.st_mtime_ns))
+    return WeightFiles(path.name, [path], (stat.st_ino, stat.st_size, stat.st_mtime_ns))

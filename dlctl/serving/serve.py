@@ -1,4 +1,4 @@
-"""`dlctl serve`: from a run folder to an endpoint, until a signal ends it."""
+"""Implements `dlctl serve`: serves a run folder over HTTP until a signal stops it."""
 
 from __future__ import annotations
 
@@ -36,122 +36,147 @@ from dlctl.serving.weights import Weights
 from dlctl.spec.load.spec_file import CliOverrides
 
 _WATCH_SECONDS = 1.0
+_MAX_OPEN_FILES = 1 << 16
 
 
 @dataclass
 class ModelServer:
+    """Starts the replicas and the HTTP server for a run, and reloads the run's weights."""
+
     folder: RunFolder
     changes: CliOverrides
     settings: InferenceSettings
     endpoint: Endpoint
     reporter: ServeReporter
     on_ready: Callable[[str, ReplicaManager, KServeCodec], None]
+    """Called with the model's name once the server accepts requests."""
     use_best_weights: bool
     watch: bool
     update_code: bool
     memory_check: bool
     max_request_bytes: int
 
-    def run(self, dialer: Connector) -> NoReturn:
-        self._source = RunWeights(self.folder, self.use_best_weights)
-        if self.watch and self.folder.is_supervised and not self._source.find():
-            self.reporter.info("waiting for the run's first weights")
-            while self.folder.is_supervised and not self._source.find():
-                time.sleep(_WATCH_SECONDS / 4)
-        present = project_run_file(self.folder) if self.update_code else None
-        if present and not present.exists():
-            self.reporter.warn(f"there is no {present}, so name a new `predict` with --set")
-        file = load_served_run(self.folder, self.changes, self.settings, present)
-        self._found = self._warned_of = self._source.find()
-        _allow_many_connections()
-        weights = self._source.take(self._found)
-        with contextlib.ExitStack() as ending, file.locating_errors():
-            if present:
-                self.reporter.info(f"code: {present.parent}, as it is now")
-                file = with_copied_project(file, ending)
+    def run(self, connector: Connector) -> NoReturn:
+        """Serve until a signal or a fatal error, and then raise the reason."""
+        self._run_weights = RunWeights(self.folder, self.use_best_weights)
+        if self.watch:
+            self._wait_for_first_weights()
+        current_run_file = project_run_file(self.folder) if self.update_code else None
+        if current_run_file and not current_run_file.exists():
+            self.reporter.warn(
+                f"there is no {current_run_file}, so name a new `predict` with --set"
+            )
+        file = load_served_run(self.folder, self.changes, self.settings, current_run_file)
+        self._last_tried = self._last_warned_about = self._run_weights.find()
+        _raise_open_file_limit()
+        weights = self._run_weights.copy(self._last_tried)
+        with contextlib.ExitStack() as cleanup, file.locating_errors():
+            if current_run_file:
+                self.reporter.info(f"code: {current_run_file.parent}, as it is now")
+                file = with_copied_project(file, cleanup)
             prepared = prepare_replicas(
-                file, self.settings, self.memory_check, dialer, self.reporter, ending
+                file, self.settings, self.memory_check, connector, self.reporter, cleanup
             )
             raise uvloop.run(self._serve(file.config.name, prepared, weights))
 
+    def _wait_for_first_weights(self) -> None:
+        if self.folder.is_supervised and not self._run_weights.find():
+            self.reporter.info("waiting for the run's first weights")
+            while self.folder.is_supervised and not self._run_weights.find():
+                time.sleep(_WATCH_SECONDS / 4)
+
     async def _serve(self, name: str, prepared: PreparedReplicas, weights: Weights) -> DlctlError:
-        stopped, say = _first_signal(), self.reporter.info
-        self._engine = engine = ReplicaManager(
-            prepared.make_launcher(), prepared.slots, self.settings, say
+        """Serve, and return the reason why serving ended."""
+        stopped = _first_signal()
+        self._manager = manager = ReplicaManager(
+            prepared.make_launcher(), prepared.slots, self.settings, self.reporter.info
         )
-        self._reloading = asyncio.Lock()
-        starting = asyncio.create_task(engine.start(weights))
-        either: list[asyncio.Future[Any]] = [starting, stopped]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        self._reload_lock = asyncio.Lock()
+        starting = asyncio.create_task(manager.start(weights))
+        await _wait_for_any(starting, stopped)
         if stopped.done():
             return stopped.result()
         starting.result()
         limits = SizeLimits(self.max_request_bytes)
-        routes = Routes(name, engine, self.endpoint, limits, self._reload, self._unload)
-        sample = routes.protocol.example_inputs()
-        engine.set_smoke_test(sample, await engine.batcher.submit(sample))
-        watching = asyncio.create_task(self._watch()) if self.watch else None
+        routes = Routes(name, manager, self.endpoint, limits, self._reload, self._unload)
+        example = routes.codec.example_inputs()
+        manager.set_smoke_test(example, await manager.batcher.submit(example))
+        watcher = asyncio.create_task(self._watch_weights()) if self.watch else None
         try:
             async with listening(routes, self.endpoint, self.settings.timeout, self.reporter.warn):
-                self.on_ready(name, engine, routes.protocol)
-                ends: list[asyncio.Future[Any]] = [stopped, engine.failed]
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                self.on_ready(name, manager, routes.codec)
+                await _wait_for_any(stopped, manager.failed)
                 if stopped.done():
-                    say("answering the requests under way; a second signal stops at once")
-                if watching:
-                    watching.cancel()
+                    self.reporter.info(
+                        "answering the requests under way; a second signal stops at once"
+                    )
+                if watcher:
+                    watcher.cancel()
         finally:
-            await engine.close(0)
-        return engine.failed.result() if engine.failed.done() else stopped.result()
+            await manager.close(0)
+        return manager.failed.result() if manager.failed.done() else stopped.result()
 
     async def _reload(self, *, if_changed: bool = False) -> None:
-        async with self._reloading:
-            found = await asyncio.wrap_future(run_in_thread(self._source.find))
-            if if_changed and (self._engine.is_unloaded or found in (None, self._found)):
+        """Serve the run's current weights. If they are refused, warn and raise the reason."""
+        async with self._reload_lock:
+            files = await asyncio.wrap_future(run_in_thread(self._run_weights.find))
+            if if_changed and (self._manager.is_unloaded or files in (None, self._last_tried)):
                 return
             try:
-                weights = await asyncio.wrap_future(run_in_thread(self._source.take, found))
-                number = await self._engine.update(weights)
+                weights = await asyncio.wrap_future(run_in_thread(self._run_weights.copy, files))
+                number = await self._manager.update(weights)
             except DlctlError as error:
-                if not isinstance(error, HostError):  # which may pass, so --watch tries again
-                    self._found = found
-                if not if_changed or found != self._warned_of:
-                    self._warned_of, kept = found, self._engine.version.number
-                    said = [error.message, *error.hints[:-1]]
-                    said += [] if self._engine.is_unloaded else [f"version {kept} is still served"]
-                    self.reporter.warn("; ".join(said))
+                # A HostError may be temporary, so --watch tries the same files again.
+                if not isinstance(error, HostError):
+                    self._last_tried = files
+                if not if_changed or files != self._last_warned_about:
+                    self._last_warned_about = files
+                    self._warn_of_refused_update(error)
                 raise
-            self._found = found
+            self._last_tried = files
             self.reporter.info(f"version {number}: {weights.source}")
 
+    def _warn_of_refused_update(self, error: DlctlError) -> None:
+        parts = [error.message, *error.hints[:-1]]
+        if not self._manager.is_unloaded:
+            parts.append(f"version {self._manager.version.number} is still served")
+        self.reporter.warn("; ".join(parts))
+
     async def _unload(self) -> None:
-        async with self._reloading:
-            await self._engine.unload()
+        async with self._reload_lock:
+            await self._manager.unload()
             self.reporter.info("the model is unloaded")
 
-    async def _watch(self) -> None:
+    async def _watch_weights(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             with contextlib.suppress(DlctlError, OSError):
                 await self._reload(if_changed=True)
 
 
-def _allow_many_connections() -> None:
-    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+async def _wait_for_any(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _raise_open_file_limit() -> None:
+    """Allow many connections, each of which takes a file descriptor."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(now, min(most % (1 << 63), 1 << 16)), most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _first_signal() -> asyncio.Future[StoppedError]:
+    """Return a future for the first SIGINT or SIGTERM. A second signal ends the process."""
     loop = asyncio.get_running_loop()
     stopped: asyncio.Future[StoppedError] = loop.create_future()
 
-    def note(number: int) -> None:
+    def on_signal(number: int) -> None:
         if stopped.done():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         stopped.set_result(StoppedError.from_signal(number))
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, note, number)
+        loop.add_signal_handler(number, on_signal, number)
     return stopped

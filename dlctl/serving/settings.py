@@ -1,4 +1,4 @@
-"""How requests are queued and dealt out, for `dlctl serve` and ParallelInference alike."""
+"""The settings that `dlctl serve` and ParallelInference share."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from dlctl.spec.run.recovery import Seconds
 
 
 class InferenceSettings(Settings):
+    """The number and devices of the replicas, and how requests are queued and batched."""
+
     workers: Count | None = None
     inference_mode: Annotated[
         Literal["batched", "sequential", "inplace"], one_of("batched", "sequential", "inplace")
@@ -25,9 +27,9 @@ class InferenceSettings(Settings):
     threads: Count | None = None
 
     @classmethod
-    def from_arguments(cls, source: str, **given: Any) -> InferenceSettings:
-        """`source` names the caller in errors; the command line's flags name themselves."""
+    def from_arguments(cls, source: str, **arguments: Any) -> InferenceSettings:
+        """Validate the arguments. An error names `source`, or the flag if that is `dlctl serve`."""
         flags: dict[KeyPath, str] = {
-            (key,): f"--{key.replace('_', '-')}" for key in given if source == "dlctl serve"
+            (key,): f"--{key.replace('_', '-')}" for key in arguments if source == "dlctl serve"
         }
-        return validate(cls, Document(source, given, flags=flags))
+        return validate(cls, Document(source, arguments, flags=flags))

@@ -1,30 +1,34 @@
-"""Tensors as raw bytes, which is all that the front knows of them, and their form on a stream."""
+"""Tensors as raw bytes, so that the server can batch and forward them without importing torch."""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from dlctl.protocol.frames import JsonObject, encode_frame
+from dlctl.protocol.frames import encode_frame
+from dlctl.protocol.serving import BatchFrame, OutputStructure, Reply, ReplyFrame, TensorHeader
 from dlctl.spec.run.example import TEXT
 
 Bytes = bytes | bytearray | memoryview
-_FLOAT_CODES, _LOOKED_AT = {"float16": "e", "float32": "f", "float64": "d"}, 10_000
+_FLOAT_FORMATS = {"float16": "e", "float32": "f", "float64": "d"}
+_FINITE_CHECK_VALUES = 10_000
 
 
 class RawTensor(NamedTuple):
+    """A tensor's dtype, shape and contiguous bytes. The first axis is the rows of a batch."""
+
     dtype: str
-    """torch's name for it, or TEXT."""
+    """The name of a torch dtype, or TEXT."""
     shape: tuple[int, ...]
     data: Bytes
     texts: Sequence[bytes] = ()
-    """The values of a TEXT tensor, which has no `data`."""
+    """The values of a TEXT tensor, whose `data` is empty."""
 
     @classmethod
     def from_bytes(cls, dtype: str, shape: tuple[int, ...], data: Bytes) -> RawTensor:
-        """Undo `to_bytes`. Raises ValueError if text does not have this shape."""
+        """Undo `to_bytes`. Raises ValueError if the strings in `data` do not match the shape."""
         if dtype != TEXT:
             return cls(dtype, shape, data)
         texts, end = [], 0
@@ -37,74 +41,102 @@ class RawTensor(NamedTuple):
         return cls(dtype, shape, b"", texts)
 
     def to_bytes(self) -> Bytes:
-        """Return the protocol's binary form, in which each string follows its length."""
+        """Return the KServe v2 binary form, in which each string follows its length."""
         if not self.texts:
             return self.data
-        return b"".join([len(each).to_bytes(4, "little") + each for each in self.texts])
+        return b"".join([len(text).to_bytes(4, "little") + text for text in self.texts])
 
     def rows(self, start: int, stop: int) -> RawTensor:
+        """Return a slice of the rows. Numbers are not copied."""
+        stop = min(stop, self.shape[0])
+        shape = (stop - start, *self.shape[1:])
         if self.texts:
-            each, stop = len(self.texts) // self.shape[0], min(stop, self.shape[0])
-            texts = self.texts[start * each : stop * each]
-            return RawTensor(TEXT, (stop - start, *self.shape[1:]), b"", texts)
-        each, stop = len(self.data) // self.shape[0], min(stop, self.shape[0])
-        data = memoryview(self.data)[start * each : stop * each]
-        return RawTensor(self.dtype, (stop - start, *self.shape[1:]), data)
+            per_row = len(self.texts) // self.shape[0]
+            return RawTensor(TEXT, shape, b"", self.texts[start * per_row : stop * per_row])
+        per_row = len(self.data) // self.shape[0]
+        return RawTensor(self.dtype, shape, memoryview(self.data)[start * per_row : stop * per_row])
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
 
 RawTensors = dict[str, RawTensor]
-"""An input that goes by position has its number for a name."""
+"""Tensors by name. A positional input has its position as its name."""
 
 
 class ModelOutput(NamedTuple):
-    outputs: RawTensors
-    form: Any
-    """How the model had nested them, with a name in each tensor's place."""
+    """The tensors that one version of the model returned for a batch or a request."""
+
+    tensors: RawTensors
+    structure: OutputStructure
     version: int
 
     def has_rows(self, count: int) -> bool:
-        return all(each.shape[:1] == (count,) for each in self.outputs.values())
+        """Whether the first axis of every tensor has this length."""
+        return all(tensor.shape[:1] == (count,) for tensor in self.tensors.values())
 
     def is_finite(self) -> bool:
-        """As far as each tensor's first values show."""
-        for each in self.outputs.values():
-            if code := _FLOAT_CODES.get(each.dtype):
-                values = struct.unpack_from(f"<{min(each.size, _LOOKED_AT)}{code}", each.data)
-                if not all(map(math.isfinite, values)):
+        """Whether the first values of every float tensor are finite. The rest are not checked."""
+        for tensor in self.tensors.values():
+            if code := _FLOAT_FORMATS.get(tensor.dtype):
+                count = min(tensor.size, _FINITE_CHECK_VALUES)
+                if not all(map(math.isfinite, struct.unpack_from(f"<{count}{code}", tensor.data))):
                     return False
         return True
 
     def rows(self, start: int, stop: int) -> ModelOutput:
-        return ModelOutput(slice_rows(self.outputs, start, stop), self.form, self.version)
+        return ModelOutput(slice_rows(self.tensors, start, stop), self.structure, self.version)
+
+
+def count_rows(inputs: RawTensors) -> int:
+    return next(iter(inputs.values())).shape[0]
 
 
 def slice_rows(tensors: RawTensors, start: int, stop: int) -> RawTensors:
-    return {name: each.rows(start, stop) for name, each in tensors.items()}
+    return {name: tensor.rows(start, stop) for name, tensor in tensors.items()}
 
 
 def batch_key(tensors: RawTensors) -> tuple[object, ...]:
-    """Equal for those that can be joined."""
-    return tuple([(name, each.dtype, each.shape[1:]) for name, each in tensors.items()])
+    """Return a key that is equal for sets of tensors whose rows can be concatenated."""
+    return tuple([(name, tensor.dtype, tensor.shape[1:]) for name, tensor in tensors.items()])
 
 
 def concat_rows(parts: Sequence[RawTensors]) -> RawTensors:
+    """Concatenate sets of tensors that have the same `batch_key` along the first axis."""
     if len(parts) == 1:
         return parts[0]
-    whole = {}
+    result = {}
     for name, first in parts[0].items():
         pieces = [part[name] for part in parts]
-        shape = (sum([each.shape[0] for each in pieces]), *first.shape[1:])
-        texts = [text for each in pieces for text in each.texts] if first.texts else ()
-        whole[name] = RawTensor(first.dtype, shape, b"".join([each.data for each in pieces]), texts)
-    return whole
+        shape = (sum([piece.shape[0] for piece in pieces]), *first.shape[1:])
+        data = b"".join([piece.data for piece in pieces])
+        texts = [text for piece in pieces for text in piece.texts] if first.texts else ()
+        result[name] = RawTensor(first.dtype, shape, data, texts)
+    return result
 
 
-def on_the_wire(message: JsonObject, tensors: Mapping[str, RawTensor]) -> list[Bytes]:
-    """A frame that lists them, then their bytes, which may be more than a frame can hold."""
-    data = {name: each.to_bytes() for name, each in tensors.items()}
-    listed = [(name, each.dtype, each.shape, len(data[name])) for name, each in tensors.items()]
-    return [encode_frame(message | {"tensors": listed}), *filter(None, data.values())]
+def encode_batch(inputs: RawTensors) -> list[Bytes]:
+    """Return the buffers that send a batch to a replica."""
+    headers, buffers = _serialize(inputs)
+    frame: BatchFrame = {"tensors": headers}
+    return [encode_frame(frame), *buffers]
+
+
+def encode_reply(reply: Reply, outputs: RawTensors) -> list[Bytes]:
+    """Return the buffers that send a replica's reply to the server."""
+    headers, buffers = _serialize(outputs)
+    frame: ReplyFrame = {"reply": reply, "tensors": headers}
+    return [encode_frame(frame), *buffers]
+
+
+def _serialize(tensors: RawTensors) -> tuple[list[TensorHeader], list[Bytes]]:
+    headers: list[TensorHeader] = []
+    buffers = []
+    for name, tensor in tensors.items():
+        data = tensor.to_bytes()
+        headers.append((name, tensor.dtype, tensor.shape, len(data)))
+        if data:
+            buffers.append(data)
+    return headers, buffers

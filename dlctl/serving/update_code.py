@@ -1,4 +1,4 @@
-"""`dlctl serve --update-code`: a run's weights and settings, with its project as that is now."""
+"""Implements `dlctl serve --update-code`: a run's weights with its project's current code."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.parse.document import Document, read_document
 from dlctl.spec.run.config import RunConfig
 
-# `model` is not among them: the weights fit the arguments that the run had.
-_TAKEN_SETTINGS = (("predict",), ("example",), ("environment", "requirements"))
+# `model` is not updated, because the weights fit only the arguments that the run had.
+_UPDATED_SETTINGS = (("predict",), ("example",), ("environment", "requirements"))
 
 
 def project_run_file(folder: RunFolder) -> Path:
@@ -34,27 +34,27 @@ def project_run_file(folder: RunFolder) -> Path:
 
 
 def take_serving_settings(document: Document, run_file: Path) -> None:
-    """Replace the settings in `document` that the project's run file has for serving."""
-    present = read_document(run_file)
-    for key in _TAKEN_SETTINGS:
-        value = present.data
+    """Override the serving settings in `document` with those in the project's run file."""
+    current = read_document(run_file)
+    for key in _UPDATED_SETTINGS:
+        value = current.data
         for part in key:
             value = value.get(part) if isinstance(value, dict) else None
         if value is not None:
-            apply_overrides(document, [Override(key, value, present.where(key))])
+            apply_overrides(document, [Override(key, value, current.where(key))])
 
 
 def check_served_factories(config: RunConfig, project: Path) -> Iterator[SettingError]:
-    """Check `model` and `predict` alone, as the code that only training used may be gone."""
+    """Check only `model` and `predict`, because code that only training used may be gone."""
     errors = check_factories(config, project)
     return (error for error in errors if error.key[0] in ("model", "predict"))
 
 
-def with_copied_project(file: RunFile, ending: contextlib.ExitStack) -> RunFile:
+def with_copied_project(file: RunFile, cleanup: contextlib.ExitStack) -> RunFile:
     """Copy the project, so that a replica which starts later is not affected by edits."""
     files = select_project_files(file.config, file.project).files
     try:
-        copy = Path(ending.enter_context(tempfile.TemporaryDirectory(prefix="dlctl-code-")))
+        copy = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dlctl-code-")))
         copy_files(file.project, files, copy)
     except OSError as error:
         hint = "check the file, and the space in the temporary folder (TMPDIR)"

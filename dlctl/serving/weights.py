@@ -1,4 +1,4 @@
-"""A version's weights, held where nothing can change or remove them."""
+"""Holds a private copy of the weights that are served, which no other process can change."""
 
 from __future__ import annotations
 
@@ -14,13 +14,18 @@ from dlctl.protocol.files import CHUNK_BYTES
 from dlctl.protocol.paths import cache_folder
 
 Writer = Callable[[IO[bytes]], object]
+"""Writes the contents of one file."""
 
 
 class Weights:
-    """Its files have no names, so they go with this process however it ends."""
+    """The files of one model version.
 
-    def __init__(self, origin: str, writers: Mapping[str, Writer]) -> None:
-        self.source = origin
+    They are unlinked temporary files, so they disappear with this process, however it ends.
+    """
+
+    def __init__(self, source: str, writers: Mapping[str, Writer]) -> None:
+        self.source = source
+        """Where the weights came from, for messages."""
         self.files: dict[str, IO[bytes]] = {}
         try:
             cache_folder().mkdir(parents=True, exist_ok=True)
@@ -31,24 +36,25 @@ class Weights:
         except OSError as error:
             self.close()
             hint = f"check that it is there, and the space in {cache_folder()}"
-            raise HostError(f"cannot copy {origin}: {error.strerror}", hint) from None
+            raise HostError(f"cannot copy {source}: {error.strerror}", hint) from None
 
     @classmethod
-    def copied(cls, origin: str, paths: list[Path]) -> Weights:
+    def copy_from(cls, source: str, paths: list[Path]) -> Weights:
         def writer(path: Path) -> Writer:
             def write(copy: IO[bytes]) -> None:
-                with path.open("rb") as source:
-                    shutil.copyfileobj(source, copy, CHUNK_BYTES)
+                with path.open("rb") as original:
+                    shutil.copyfileobj(original, copy, CHUNK_BYTES)
 
             return write
 
-        return cls(origin, {path.name: writer(path) for path in paths})
+        return cls(source, {path.name: writer(path) for path in paths})
 
     def paths(self) -> dict[str, str]:
-        """For this process."""
+        """Return a path for each file. The paths work only in this process."""
         return {name: f"/dev/fd/{file.fileno()}" for name, file in self.files.items()}
 
     def chunks(self, name: str) -> Iterator[bytes]:
+        """Read one file. Several threads may read the same file at once."""
         offset = 0
         while chunk := os.pread(self.files[name].fileno(), CHUNK_BYTES, offset):
             offset += len(chunk)

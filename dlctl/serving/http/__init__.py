@@ -1,1 +1,1 @@
-"""The Open Inference Protocol over HTTP."""
+"""The HTTP server, which speaks the Open Inference Protocol (KServe v2)."""

@@ -1,16 +1,18 @@
-"""A request that is answered with an error."""
+"""The errors with which the server answers a bad request."""
 
 from __future__ import annotations
 
 import reprlib
 from typing import Any
 
-_LONGEST_SHOWN = 80
+_MAX_REPR_LENGTH = 80
 _SHORT_REPR = reprlib.Repr()
-_SHORT_REPR.maxstring, _SHORT_REPR.maxlist, _SHORT_REPR.maxlevel = _LONGEST_SHOWN, 16, 2
+_SHORT_REPR.maxstring, _SHORT_REPR.maxlist, _SHORT_REPR.maxlevel = _MAX_REPR_LENGTH, 16, 2
 
 
 class HTTPError(Exception):
+    """An error response. An underscore in a header's keyword stands for a hyphen."""
+
     def __init__(self, message: str, status: int = 400, **headers: str) -> None:
         super().__init__(message)
         self.status = status
@@ -18,11 +20,12 @@ class HTTPError(Exception):
 
 
 def short_repr(value: Any) -> str:
-    """A client's own value, short enough for a message."""
+    """Return the repr of a value from a client, cut short enough for an error message."""
     text = _SHORT_REPR.repr(value)
-    return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."
+    return text if len(text) <= _MAX_REPR_LENGTH else f"{text[: _MAX_REPR_LENGTH - 3]}..."
 
 
 def check_version(wanted: str | None, served: int) -> None:
+    """Raise 404 if the URL names a model version other than the one that is served."""
     if wanted is not None and wanted != str(served):
         raise HTTPError(f"version {short_repr(wanted)} is not served; version {served} is", 404)

@@ -1,6 +1,6 @@
-"""Runs long decoding work in short steps, so that the event loop goes on answering.
+"""Runs long decoding work in short steps, so that the event loop stays responsive.
 
-A thread would not do: the JSON parser holds the GIL until it has finished.
+A thread would not help, because the JSON parser holds the GIL until it has finished.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ Steps = Generator[None, None, Result]
 
 
 def run_to_completion(steps: Steps[Result]) -> Result:
+    """Run all steps without yielding to the event loop."""
     try:
         while True:
             next(steps)
@@ -22,10 +23,10 @@ def run_to_completion(steps: Steps[Result]) -> Result:
         return end.value
 
 
-async def run_cooperatively(steps: Steps[Result], turn: asyncio.Lock) -> Result:
-    """Run one step at a time. All that share `turn` get one step for each pass of the loop."""
+async def run_cooperatively(steps: Steps[Result], lock: asyncio.Lock) -> Result:
+    """Run one step at a time. The callers that share `lock` run one step per loop iteration."""
     while True:
-        async with turn:
+        async with lock:
             try:
                 next(steps)
             except StopIteration as end:

@@ -1,4 +1,4 @@
-"""An HTTP request and its response."""
+"""The request and the response objects of the HTTP server."""
 
 from __future__ import annotations
 
@@ -16,71 +16,74 @@ from dlctl.spec.units import format_size
 JSON_HEADERS = {"Content-Type": "application/json"}
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_PACKED_BYTES, _UNPACKED_BYTES = 1 << 16, 1 << 20
-"""The most that one step of unpacking reads, and writes."""
+_STEP_INPUT_BYTES, _STEP_OUTPUT_BYTES = 1 << 16, 1 << 20
+"""The most that one step of decompression reads, and the most that it writes."""
 
 
 class Request:
-    """An HTTP request, whose body counts against the limits until it has been answered."""
+    """An HTTP request, whose body counts against the size limits until it has been answered."""
 
-    __slots__ = ("_limits", "headers", "keeps_alive", "method", "path", "received", "refusal")
+    __slots__ = ("_limits", "error", "headers", "keep_alive", "method", "path", "raw_body")
 
     def __init__(self, method: str, path: str, headers: dict[str, str], limits: SizeLimits) -> None:
         self.method, self.path, self._limits = method, path, limits
         self.headers = headers
-        """By their names in lower case."""
-        self.received = bytearray()
-        self.keeps_alive = True
-        self.refusal: Exception | None = None
-        """Why its body was not kept."""
+        """The header values, by their names in lower case."""
+        self.raw_body = bytearray()
+        self.keep_alive = True
+        self.error: Exception | None = None
+        """Set if the request was rejected while it arrived. Its body is then discarded."""
 
-    def check_size(self, size: int, form: str = "") -> None:
-        if size > (most := self._limits.request_bytes):
-            problem = f"the request is larger than {format_size(most)} (--max-request-size){form}"
+    def check_size(self, size: int, stage: str = "") -> None:
+        """Raise 413 if `size` is too large. `stage` is for the message, like " once unpacked"."""
+        if size > (limit := self._limits.request_bytes):
+            problem = f"the request is larger than {format_size(limit)} (--max-request-size){stage}"
             raise HTTPError(f"{problem}; send fewer rows of each input", 413)
 
-    def make_room(self, size: int, form: str = "", beside: int = 0) -> None:
-        """Count the request as `size` bytes, and `beside` more for the form that it had before.
+    def reserve(self, size: int, stage: str = "", extra: int = 0) -> None:
+        """Count the request as `size` bytes, plus `extra` for an earlier form that is still held.
 
-        Raises if it is too large, or if other requests have taken the room.
+        Raises if the request is too large, or if other requests have used up the budget.
         """
-        self.check_size(size, form)
-        if size + beside > UNCOUNTED_BYTES:
-            self._limits.requests.hold(self, size + beside)
+        self.check_size(size, stage)
+        if size + extra > UNCOUNTED_BYTES:
+            self._limits.requests.reserve(self, size + extra)
 
     def take_body(self) -> Steps[bytearray]:
-        """Hand over the body, unpacked."""
-        data, self.received = self.received, bytearray()
-        if (packing := self.headers.get("content-encoding", "identity").lower()) == "identity":
-            return data
-        if packing not in ("gzip", "deflate"):
-            raise HTTPError(
-                f"Content-Encoding is {short_repr(packing)}; expected gzip or deflate", 415
-            )
-        unpacker, body, position = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray(), 0
+        """Remove the body from the request, and return it decompressed."""
+        raw, self.raw_body = self.raw_body, bytearray()
+        if (encoding := self.headers.get("content-encoding", "identity").lower()) == "identity":
+            return raw
+        if encoding not in ("gzip", "deflate"):
+            problem = f"Content-Encoding is {short_repr(encoding)}; expected gzip or deflate"
+            raise HTTPError(problem, 415)
+        decompressor, body, position = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray(), 0
         with contextlib.suppress(zlib.error):
-            while not unpacker.eof:
-                packed = data[position : position + _PACKED_BYTES]
-                piece = unpacker.decompress(packed, _UNPACKED_BYTES)
-                if not (packed or piece):
+            while not decompressor.eof:
+                compressed = raw[position : position + _STEP_INPUT_BYTES]
+                piece = decompressor.decompress(compressed, _STEP_OUTPUT_BYTES)
+                if not (compressed or piece):
                     break
-                position += len(packed) - len(unpacker.unconsumed_tail)
-                self.make_room(len(body) + len(piece), " once unpacked", len(data))
+                position += len(compressed) - len(decompressor.unconsumed_tail)
+                self.reserve(len(body) + len(piece), " once unpacked", len(raw))
                 body += piece
                 yield
-        if not unpacker.eof:
-            raise HTTPError(f"the body is not whole {packing}, as its Content-Encoding says")
+        if not decompressor.eof:
+            raise HTTPError(f"the body is not complete {encoding}, as its Content-Encoding says")
         return body
 
 
 class Response(NamedTuple):
+    """An HTTP response whose body is complete in memory."""
+
     body: bytes
     headers: Mapping[str, str]
     status: int = 200
 
-    def head(self, keeps_alive: bool) -> bytes:
+    def head(self, keep_alive: bool) -> bytes:
+        """Return the status line and the headers, with the empty line that ends them."""
         lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])
-        lines += f"Connection: {'keep-alive' if keeps_alive else 'close'}\r\n"
+        lines += f"Connection: {'keep-alive' if keep_alive else 'close'}\r\n"
         return (
             f"{_STATUS_LINES[self.status]}{lines}Content-Length: {len(self.body)}\r\n\r\n".encode()
         )

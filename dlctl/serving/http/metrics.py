@@ -1,4 +1,4 @@
-"""What /metrics shows, in Prometheus's form."""
+"""Collects the Prometheus metrics that `GET /metrics` shows."""
 
 from __future__ import annotations
 
@@ -14,19 +14,23 @@ from dlctl.serving.batcher import BatchReport
 from dlctl.serving.http.statistics import Statistics
 from dlctl.serving.replica_manager import ReplicaManager
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: ReplicaManager) -> None:
+    """The server's Prometheus metrics, together with its Triton statistics."""
+
+    def __init__(self, manager: ReplicaManager) -> None:
         self.statuses: Counter[int] = Counter({200: 0})
-        self._engine, self._registry = engine, CollectorRegistry()
-        self.seconds = self._histogram("request_seconds", "Of answered requests.", _SECONDS)
+        self._manager, self._registry = manager, CollectorRegistry()
+        self.request_seconds = self._histogram(
+            "request_seconds", "Duration of successful requests.", _SECONDS_BUCKETS
+        )
         self.statistics = Statistics()
-        self._rows = self._histogram(
+        self._batch_rows = self._histogram(
             "batch_rows", "Rows in a batch.", tuple(1 << n for n in range(11))
         )
-        engine.batcher.on_batch = self._add_batch
+        manager.batcher.on_batch = self._add_batch
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
@@ -34,30 +38,32 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        engine, counts = self._engine, self._engine.counts
-        yield _by_label("requests", "Inference requests.", "code", self.statuses)
-        results = {result: counts[result] for result in ("updated", "refused")}
-        yield _by_label("updates", "Attempts to change the weights.", "result", results)
-        yield CounterMetricFamily("dlctl_replicas_lost", "Replicas that were lost.", counts["lost"])
+        manager = self._manager
+        yield _labelled_counter("requests", "Inference requests.", "code", self.statuses)
+        results = {"updated": manager.updates_applied, "refused": manager.updates_refused}
+        yield _labelled_counter("updates", "Attempts to change the weights.", "result", results)
+        yield CounterMetricFamily(
+            "dlctl_replicas_lost", "Replicas that were lost.", manager.replicas_lost
+        )
         gauges = {
-            "queue_requests": ("Requests that wait.", engine.batcher.queue_length),
-            "replicas_ready": ("Replicas that take work.", len(engine.batcher.replicas)),
-            "replicas_wanted": ("Replicas that there should be.", len(engine.slots)),
-            "model_version": ("The version that is served.", engine.version.number),
+            "queue_requests": ("Requests in the queue.", manager.batcher.queue_length),
+            "replicas_ready": ("Replicas that take work.", len(manager.batcher.replicas)),
+            "replicas_wanted": ("Replicas that should be running.", len(manager.slots)),
+            "model_version": ("The version that is served.", manager.version.number),
         }
-        for name, (meaning, value) in gauges.items():
-            yield GaugeMetricFamily(f"dlctl_{name}", meaning, value)
+        for name, (description, value) in gauges.items():
+            yield GaugeMetricFamily(f"dlctl_{name}", description, value)
 
     def _add_batch(self, batch: BatchReport) -> None:
-        self._rows.observe(batch.rows)
+        self._batch_rows.observe(batch.rows)
         self.statistics.add_batch(batch)
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(f"dlctl_{name}", meaning, buckets=buckets, registry=self._registry)
+    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"dlctl_{name}", description, buckets=buckets, registry=self._registry)
 
 
-def _by_label(name: str, meaning: str, label: str, counts: Mapping[Any, int]) -> Metric:
-    family = CounterMetricFamily(f"dlctl_{name}", meaning, labels=[label])
+def _labelled_counter(name: str, description: str, label: str, counts: Mapping[Any, int]) -> Metric:
+    family = CounterMetricFamily(f"dlctl_{name}", description, labels=[label])
     for value, count in counts.items():
         family.add_metric([str(value)], count)
     return family

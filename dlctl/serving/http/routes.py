@@ -1,4 +1,4 @@
-"""Answers each HTTP request."""
+"""Routes each HTTP request to its handler."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dlctl.serving.http.errors import HTTPError, check_version, short_repr
 from dlctl.serving.http.incremental import run_cooperatively
 from dlctl.serving.http.infer_route import InferRoute
 from dlctl.serving.http.json_body import SMALL_JSON_BYTES, parse_object
-from dlctl.serving.http.kserve_v2 import KServeCodec, as_json
+from dlctl.serving.http.kserve_v2 import KServeCodec, dump_json
 from dlctl.serving.http.messages import JSON_HEADERS, Request, Response
 from dlctl.serving.http.metrics import Metrics
 from dlctl.serving.http.size_limits import SizeLimits
@@ -27,32 +27,38 @@ from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.spec.units import format_size
 
 Route = Callable[[Request, str | None], Awaitable[Response]]
-_OF_A_MODEL = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/[a-z]+)?")
-_CLIENT_LEFT = 499
+"""Handles a request. The second argument is the model version in the URL, if there is one."""
+_MODEL_PATH = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/[a-z]+)?")
+_CLIENT_LEFT = 499  # nginx's status for a client that disconnected before the response
 _ALL_STATS = "/v2/models/stats"
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "statistics"]
 
 
 class Routes:
-    """The server's routes. `load` takes up the run's weights anew, and `unload` drops them."""
+    """The table of routes, and the handlers of all routes but `infer`.
+
+    `load` reloads the run's weights, and `unload` stops serving them.
+    """
 
     def __init__(
         self,
         name: str,
-        engine: ReplicaManager,
-        access: Endpoint,
+        manager: ReplicaManager,
+        endpoint: Endpoint,
         limits: SizeLimits,
         load: Callable[[], Awaitable[object]],
         unload: Callable[[], Awaitable[object]],
     ) -> None:
-        assert engine.signature
-        self.protocol, self.limits = KServeCodec(name, engine.signature), limits
+        assert manager.signature
+        self.codec, self.limits = KServeCodec(name, manager.signature), limits
         self.is_draining = False
-        self._name, self._engine, self._access = name, engine, access
+        self._name, self._manager, self._endpoint = name, manager, endpoint
         self._load_model, self._unload_model = load, unload
-        self._metrics, self._usual_path = Metrics(engine), f"/v2/models/{name}/infer"
-        self._turn = asyncio.Lock()
-        self._infer = InferRoute(self.protocol, engine, limits, self._metrics, self._turn).answer
+        self._metrics, self._infer_path = Metrics(manager), f"/v2/models/{name}/infer"
+        self._decode_lock = asyncio.Lock()
+        self._infer = InferRoute(
+            self.codec, manager, limits, self._metrics, self._decode_lock
+        ).handle
         self._table: dict[str, tuple[str, Route]] = {
             "/v2": ("GET", self._server),
             "/v2/health/live": ("GET", self._live),
@@ -70,22 +76,23 @@ class Routes:
             "/metrics": ("GET", self._prometheus),
         }
 
-    def admit(self, request: Request) -> None:
-        """Raises what its head is enough to refuse it for, so that no memory goes into its body."""
-        self._access.check(request.headers, not request.path.startswith("/v2/health/"))
-        self._find(request.method, request.path)
+    def check_headers(self, request: Request) -> None:
+        """Raise if the headers are reason enough to reject a request, before its body is stored."""
+        self._endpoint.authorize(request.headers, not request.path.startswith("/v2/health/"))
+        self._find_route(request.method, request.path)
         request.check_size(int(request.headers.get("content-length", 0)))
         if request.path.endswith("/infer"):
-            self._engine.batcher.check_capacity()
+            self._manager.batcher.check_capacity()
 
-    async def answer(self, request: Request) -> Response:
-        status, began = _CLIENT_LEFT, time.perf_counter()
+    async def handle(self, request: Request) -> Response:
+        """Return the response to a request, and count its status if it is an inference request."""
+        status, started_at = _CLIENT_LEFT, time.perf_counter()
         try:
-            if request.refusal:
-                response = error_response(request.refusal)
+            if request.error:
+                response = error_response(request.error)
             else:
                 try:
-                    route, version = self._find(request.method, request.path)
+                    route, version = self._find_route(request.method, request.path)
                     response = await route(request, version)
                 except (HTTPError, DlctlError) as error:
                     response = error_response(error)
@@ -95,23 +102,23 @@ class Routes:
             if request.path.endswith("/infer"):
                 self._metrics.statuses[status] += 1
                 if status != 200:
-                    self._metrics.statistics.failures.add(time.perf_counter() - began)
+                    self._metrics.statistics.failures.add(time.perf_counter() - started_at)
 
-    async def give_up(self) -> None:
-        """All that still wait get a 503."""
-        await self._engine.close(0)
+    async def fail_pending(self) -> None:
+        """Answer every request that is still queued or running with a 503."""
+        await self._manager.close(0)
 
-    def _find(self, method: str, path: str) -> tuple[Route, str | None]:
-        if path == self._usual_path and method == "POST":
+    def _find_route(self, method: str, path: str) -> tuple[Route, str | None]:
+        if path == self._infer_path and method == "POST":
             return self._infer, None
         key, version = path.rstrip("/"), None
         is_all_stats = key == _ALL_STATS and self._name != "stats"
-        if not is_all_stats and (found := _OF_A_MODEL.fullmatch(key)):
+        if not is_all_stats and (found := _MODEL_PATH.fullmatch(key)):
             start, name, version, end = found.groups()
             key = f"{start}NAME{end or ''}"
             if name != self._name:
                 raise HTTPError(f"there is no model {short_repr(name)}; this is {self._name}", 404)
-            check_version(version, self._engine.version.number)
+            check_version(version, self._manager.version.number)
         if key not in self._table:
             raise HTTPError(f"there is no {short_repr(path)}; see /v2/models/{self._name}", 404)
         allowed, route = self._table[key]
@@ -119,21 +126,21 @@ class Routes:
             raise HTTPError(f"{short_repr(path)} takes {allowed}", 405, Allow=allowed)
         return route, version
 
-    async def _options(self, request: Request) -> dict[str, Any]:
+    async def _json_options(self, request: Request) -> dict[str, Any]:
         """Parse the small, optional JSON body of a repository route."""
-        body = await run_cooperatively(request.take_body(), self._turn)
+        body = await run_cooperatively(request.take_body(), self._decode_lock)
         if len(body) > SMALL_JSON_BYTES:
             raise HTTPError(f"this route takes {format_size(SMALL_JSON_BYTES)} at most", 413)
         return parse_object(body) if body else {}
 
     async def _load(self, request: Request, _: str | None) -> Response:
-        if any((await self._options(request)).values()):
+        if any((await self._json_options(request)).values()):
             raise HTTPError("load takes no parameters: it reads the served run's own weights")
-        await asyncio.shield(self._load_model())  # half an update is of use to no one
-        return _json({"name": self._name, "version": str(self._engine.version.number)})
+        await asyncio.shield(self._load_model())  # finish the update even if the client leaves
+        return _json({"name": self._name, "version": str(self._manager.version.number)})
 
     async def _unload(self, request: Request, _: str | None) -> Response:
-        await self._options(request)  # its one parameter is about other models
+        await self._json_options(request)  # its only parameter concerns other models
         await asyncio.shield(self._unload_model())
         return _json({"name": self._name})
 
@@ -141,16 +148,18 @@ class Routes:
         return _json({"name": "dlctl", "version": dlctl.__version__, "extensions": _EXTENSIONS})
 
     async def _config(self, *_: object) -> Response:
-        engine = self._engine
-        config = self.protocol.config(engine.settings.batch_limit)
-        if config["max_batch_size"] and engine.settings.inference_mode == "batched":
+        manager = self._manager
+        config = self.codec.config(manager.settings.batch_limit)
+        if config["max_batch_size"] and manager.settings.inference_mode == "batched":
             config["dynamic_batching"] = {"max_queue_delay_microseconds": 0}
-        kinds = Counter("KIND_CPU" if seat.device == "cpu" else "KIND_GPU" for seat in engine.slots)
+        kinds = Counter(
+            "KIND_CPU" if slot.device == "cpu" else "KIND_GPU" for slot in manager.slots
+        )
         config["instance_group"] = [{"kind": kind, "count": n} for kind, n in kinds.items()]
         return _json(config)
 
     async def _stats(self, *_: object) -> Response:
-        return _json(self._metrics.statistics.to_json(self._name, self._engine.version.number))
+        return _json(self._metrics.statistics.to_json(self._name, self._manager.version.number))
 
     async def _live(self, *_: object) -> Response:
         return _json({"live": True})
@@ -160,18 +169,18 @@ class Routes:
         return _json({**named, "ready": self._is_ready}, 200 if self._is_ready else 503)
 
     async def _model(self, *_: object) -> Response:
-        return _json(self.protocol.metadata(self._engine.version.number))
+        return _json(self.codec.metadata(self._manager.version.number))
 
     async def _example(self, *_: object) -> Response:
-        return _json(self.protocol.example())
+        return _json(self.codec.example())
 
     async def _index(self, request: Request, _: str | None) -> Response:
-        if (await self._options(request)).get("ready") and not self._is_ready:
+        if (await self._json_options(request)).get("ready") and not self._is_ready:
             return _json([])
-        entry = {"name": self._name, "version": str(self._engine.version.number)}
+        entry = {"name": self._name, "version": str(self._manager.version.number)}
         if self._is_ready:
             return _json([entry | {"state": "READY", "reason": ""}])
-        reason = "unloaded" if self._engine.is_unloaded else "no replica takes requests"
+        reason = "unloaded" if self._manager.is_unloaded else "no replica takes requests"
         return _json([entry | {"state": "UNAVAILABLE", "reason": reason}])
 
     async def _prometheus(self, *_: object) -> Response:
@@ -179,18 +188,19 @@ class Routes:
 
     @property
     def _is_ready(self) -> bool:
-        is_stopping = self.is_draining or self._engine.is_unloaded
-        return bool(self._engine.batcher.replicas) and not is_stopping
+        is_stopping = self.is_draining or self._manager.is_unloaded
+        return bool(self._manager.batcher.replicas) and not is_stopping
 
 
 def _json(document: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(as_json(document), JSON_HEADERS | (headers or {}), status)
+    return Response(dump_json(document), JSON_HEADERS | (headers or {}), status)
 
 
 def error_response(error: Exception) -> Response:
+    """Return the JSON response for an error, with the status that its class implies."""
     if isinstance(error, HTTPError):
         return _json({"error": str(error)}, error.status, error.headers)
-    said = {"error": str(error).replace("\n  ", "; ")}
+    body = {"error": str(error).replace("\n  ", "; ")}
     if isinstance(error, UnavailableError):
-        return _json(said, 503, {"Retry-After": "1"})
-    return _json(said, 400 if isinstance(error, SpecError | IndexRangeError) else 500)
+        return _json(body, 503, {"Retry-After": "1"})
+    return _json(body, 400 if isinstance(error, SpecError | IndexRangeError) else 500)

@@ -1,4 +1,4 @@
-"""Limits on the memory that requests and replies take together."""
+"""Limits the size of each request and reply, and the memory that all of them take together."""
 
 from __future__ import annotations
 
@@ -6,30 +6,30 @@ from dlctl.errors import UnavailableError
 from dlctl.spec.units import format_size
 
 UNCOUNTED_BYTES = 1 << 16
-"""Bodies up to this size are not counted, so that large ones cannot lock small ones out."""
-_LEAST_TOTAL_BYTES = 64 << 20
+"""Bodies up to this size are not counted, so that large requests cannot lock small ones out."""
+_MIN_BUDGET_BYTES = 64 << 20
 
 
 class ByteBudget:
-    """A number of bytes that all bodies of one kind share."""
+    """A number of bytes that all request bodies in flight, or all replies, share."""
 
-    def __init__(self, what: str, limit: int) -> None:
-        self._what, self._limit = what, max(limit, _LEAST_TOTAL_BYTES)
-        self._held: dict[object, int] = {}
+    def __init__(self, label: str, limit: int) -> None:
+        self._label, self._limit = label, max(limit, _MIN_BUDGET_BYTES)
+        self._reserved: dict[object, int] = {}
         self.used = 0
 
-    def hold(self, owner: object, size: int) -> None:
-        """Set how many bytes `owner` holds. Raises UnavailableError if there is no room."""
-        used = self.used - self._held.get(owner, 0) + size
+    def reserve(self, owner: object, size: int) -> None:
+        """Set how many bytes `owner` has reserved. Raises UnavailableError if there is no room."""
+        used = self.used - self._reserved.get(owner, 0) + size
         if used > self._limit:
             raise UnavailableError(
-                f"the {self._what} in flight may have {format_size(self._limit)} in all",
+                f"the {self._label} in flight may have {format_size(self._limit)} in all",
                 "try again later, or raise --max-request-size, which this limit follows",
             )
-        self.used, self._held[owner] = used, size
+        self.used, self._reserved[owner] = used, size
 
     def release(self, owner: object) -> None:
-        self.used -= self._held.pop(owner, 0)
+        self.used -= self._reserved.pop(owner, 0)
 
 
 class SizeLimits:

@@ -1,4 +1,4 @@
-"""The counts and times of Triton's statistics extension, since the server started."""
+"""Collects what the stats routes show, in the format of Triton's statistics extension."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Duration:
 
 
 class Statistics:
-    """Collects what the stats routes show."""
+    """The counts and durations of all requests and batches since the server started."""
 
     def __init__(self) -> None:
         self.failures = Duration()
@@ -36,6 +36,7 @@ class Statistics:
         self._rows, self._last_time = 0, 0.0
 
     def add_success(self, rows: int, seconds: float, decoding: float, encoding: float) -> None:
+        """Count a request that took `seconds`, including the seconds of decoding and encoding."""
         self._rows += rows
         self._successes.add(seconds)
         self._decoding.add(decoding)
@@ -45,7 +46,7 @@ class Statistics:
         self._last_time = time.time()
         self._batches[batch.rows].add(batch.seconds)
         self._queue.add(batch.queue_seconds, batch.requests)
-        self._model.add(batch.seconds * batch.parts, batch.requests)
+        self._model.add(batch.seconds * batch.jobs, batch.requests)
 
     def to_json(self, name: str, version: int) -> JsonObject:
         durations = {

@@ -1,1 +1,1 @@
-"""The front's hold on its replicas: tasks on hosts, or threads of its own."""
+"""The server's handles to its replicas, which are processes on hosts or threads of the server."""

@@ -1,4 +1,4 @@
-"""What the batcher and the engine need of a replica, wherever it runs."""
+"""The interfaces of a replica and of its launcher, which do not depend on where a replica runs."""
 
 from __future__ import annotations
 
@@ -11,120 +11,142 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dlctl.errors import DlctlError, HostError
-from dlctl.protocol.frames import JsonObject
-from dlctl.serving.errors import error_in, reports_broken_context
+from dlctl.protocol.serving import ModelSignature, OutputReply, ReadyReply, Reply
+from dlctl.serving.errors import error_from_reply
 from dlctl.serving.tensors import ModelOutput, RawTensors
 from dlctl.serving.weights import Weights
 from dlctl.spec.placement.tasks import PlacedTask
 from dlctl.spec.units import format_duration
 
-START_SECONDS = 3600  # the weights may be large, and the link slow
-Reply = asyncio.Future[tuple[JsonObject, RawTensors]]
+_START_TIMEOUT_SECONDS = 3600  # the weights may be large, and the link slow
 
 
 class ModelVersion(NamedTuple):
+    """A set of weights, numbered from 1 in the order in which they were served."""
+
     number: int
     weights: Weights
 
 
 class ReplicaLost(Exception):
-    """With how, in words that follow the replica's name."""
+    """A replica ended before it replied. The text follows its name, as in "is frozen"."""
 
-    def __init__(self, how: str, had_begun: bool) -> None:
-        super().__init__(how)
-        self.had_begun = had_begun
-        """It was working on this batch, which may be the cause."""
+    def __init__(self, reason: str, was_running: bool) -> None:
+        super().__init__(reason)
+        self.was_running = was_running
+        """Whether the replica was running this batch, which may therefore be the cause."""
+
+
+# A loss is a future's result, because asyncio logs an exception that no one retrieves.
+_Outcome = tuple[Reply, RawTensors] | ReplicaLost
 
 
 class Replica(ABC):
-    """It works on one batch at a time, in the order that they were sent."""
+    """The server's handle to one copy of the model, which runs batches one at a time, in order.
 
-    def __init__(self, seat: PlacedTask, version: int, timeout: float) -> None:
-        self.slot, self.version = seat, version
-        self.signature: JsonObject | None = None
+    A replica that does not reply to a batch within `timeout` seconds is closed.
+    """
+
+    def __init__(self, slot: PlacedTask, version: int, timeout: float) -> None:
+        self.slot, self.version = slot, version
+        self.signature: ModelSignature | None = None
         self.last_batch_seconds = math.inf
-        """How long its last batch took."""
         self._loop, self._timeout = asyncio.get_running_loop(), timeout
         self.ended: asyncio.Future[str] = self._loop.create_future()
-        self._replies: deque[Reply] = deque()
-        self._first = self._expect(START_SECONDS)
+        """Resolves to the reason when the replica is closed or lost."""
+        self._pending: deque[asyncio.Future[_Outcome]] = deque()
+        self._ready = self._expect_reply(_START_TIMEOUT_SECONDS)
 
     async def wait_until_ready(self) -> None:
+        """Wait until the replica has loaded the model, or raise the error that prevented it."""
         try:
-            self.signature = _opened((await self._first)[0])["signature"]
+            reply, _ = _unwrap(await self._ready)
         except ReplicaLost as loss:
-            who = f"{self.slot.name} on {self.slot.host}"
+            name = f"{self.slot.name} on {self.slot.host}"
             hint = "check the memory there, and what it printed"
-            raise HostError(f"{who} {loss} while it loaded the model", hint) from None
+            raise HostError(f"{name} {loss} while it loaded the model", hint) from None
         except BaseException:
             self.close()
             raise
+        assert reply["type"] == "ready"
+        self.signature = reply["signature"]
 
     async def run(self, inputs: RawTensors) -> ModelOutput:
-        """Raises the model's error, or ReplicaLost."""
+        """Run one batch. Raises the model's error, or ReplicaLost."""
         if self.ended.done():
-            raise ReplicaLost(self.ended.result(), had_begun=False)
-        reply = self._expect(self._timeout)
+            raise ReplicaLost(self.ended.result(), was_running=False)
+        outcome = self._expect_reply(self._timeout)
         self._send(inputs)
-        message, outputs = await reply
-        return ModelOutput(outputs, _opened(message)["form"], self.version)
+        reply, outputs = _unwrap(await outcome)
+        assert reply["type"] == "output"
+        return ModelOutput(outputs, reply["structure"], self.version)
 
-    def close(self, how: str = "was ended", *, may_blame_batch: bool = True) -> None:
+    def close(self, reason: str = "was ended", *, may_blame_batch: bool = True) -> None:
+        """Stop the replica. Every batch that it has not answered raises ReplicaLost."""
         if not self.ended.done():
-            self.ended.set_result(how)
-            for place in range(len(self._replies)):
-                self.on_reply({"lost": how, "had_begun": may_blame_batch and not place}, {})
-            self._end()
+            self.ended.set_result(reason)
+            for position in range(len(self._pending)):
+                was_running = may_blame_batch and position == 0
+                self._resolve_oldest(ReplicaLost(reason, was_running))
+            self._stop()
 
-    def on_reply(self, message: JsonObject, tensors: RawTensors) -> None:
-        if not self._replies:
+    def on_reply(self, reply: Reply, tensors: RawTensors) -> None:
+        """Take the replica's next reply. Subclasses call this in the event loop."""
+        if not self._pending:
             return
-        self._alarm.cancel()
-        self.last_batch_seconds = time.perf_counter() - self._began
-        if not (reply := self._replies.popleft()).done():
-            reply.set_result((message, tensors))
-        if self._replies:
-            self._time(self._timeout)
-        if reports_broken_context(message):
+        self._resolve_oldest((reply, tensors))
+        if reply["type"] == "error" and reply["cause"] == "broken_cuda_context":
             self.close("has a broken CUDA context after a bad request", may_blame_batch=False)
 
-    def _expect(self, seconds: float) -> Reply:
-        if not self._replies:
-            self._time(seconds)
-        self._replies.append(self._loop.create_future())
-        return self._replies[-1]
+    def _resolve_oldest(self, outcome: _Outcome) -> None:
+        self._timer.cancel()
+        self.last_batch_seconds = time.perf_counter() - self._started_at
+        if not (future := self._pending.popleft()).done():
+            future.set_result(outcome)
+        if self._pending:
+            self._start_timer(self._timeout)
 
-    def _time(self, seconds: float) -> None:
-        self._began = time.perf_counter()
-        self._alarm = self._loop.call_later(seconds, self._give_up, seconds)
+    def _expect_reply(self, seconds: float) -> asyncio.Future[_Outcome]:
+        if not self._pending:
+            self._start_timer(seconds)
+        self._pending.append(self._loop.create_future())
+        return self._pending[-1]
 
-    def _give_up(self, seconds: float) -> None:
+    def _start_timer(self, seconds: float) -> None:
+        self._started_at = time.perf_counter()
+        self._timer = self._loop.call_later(seconds, self._on_timeout, seconds)
+
+    def _on_timeout(self, seconds: float) -> None:
         self.close(f"gave no answer in {format_duration(seconds)}")
 
     @abstractmethod
-    def _send(self, inputs: RawTensors) -> None: ...
+    def _send(self, inputs: RawTensors) -> None:
+        """Send a batch to the replica, without blocking."""
 
     @abstractmethod
-    def _end(self) -> None: ...
+    def _stop(self) -> None:
+        """Stop the replica's process or thread, without blocking."""
 
 
-def _opened(message: JsonObject) -> JsonObject:
-    if "lost" in message:
-        raise ReplicaLost(message["lost"], message["had_begun"])
-    if "error" in message:
-        raise error_in(message)
-    return message
+def _unwrap(outcome: _Outcome) -> tuple[ReadyReply | OutputReply, RawTensors]:
+    if isinstance(outcome, ReplicaLost):
+        raise outcome
+    reply, tensors = outcome
+    if reply["type"] == "error":
+        raise error_from_reply(reply)
+    return reply, tensors
 
 
 class ReplicaLauncher(ABC):
-    """Where replicas come from."""
+    """Starts replicas, and holds what the replicas of one model version share."""
 
     on_failure: Callable[[DlctlError], None]
-    """The engine sets this. It is called if no replica from here can ever work again."""
+    """The launcher calls this if no replica can ever work again. The ReplicaManager sets it."""
 
     @abstractmethod
-    async def start(self, seat: PlacedTask, version: ModelVersion) -> Replica:
-        """One that has loaded and checked the weights."""
+    async def start(self, slot: PlacedTask, version: ModelVersion) -> Replica:
+        """Start a replica, and return it once it has loaded and checked the weights."""
 
     def release_version(self, version: ModelVersion) -> None:
+        """Free the resources of a version of which no more replicas will be started."""
         version.weights.close()

@@ -1,4 +1,4 @@
-"""A replica at the far end of a byte stream."""
+"""Talks to a replica in another process, on this machine or on a host, over a socket."""
 
 from __future__ import annotations
 
@@ -9,49 +9,52 @@ import socket
 from collections.abc import Callable
 
 from dlctl.protocol.frames import LENGTHS
+from dlctl.protocol.serving import ReplyFrame
 from dlctl.serving.replicas.base import Replica
-from dlctl.serving.tensors import RawTensor, RawTensors, on_the_wire
+from dlctl.serving.tensors import RawTensor, RawTensors, encode_batch
 from dlctl.spec.placement.tasks import PlacedTask
 
 _BUFFER_BYTES = 1 << 20
-_CAUSE_SECONDS = 0.05
+_EXIT_REPORT_SECONDS = 0.05
 
 
 class SocketReplica(Replica):
-    """`on_end` is to end its process."""
+    """A replica at the other end of a socket. `kill` must end the replica's process."""
 
     def __init__(
-        self, seat: PlacedTask, version: int, timeout: float, on_end: Callable[[], None]
+        self, slot: PlacedTask, version: int, timeout: float, kill: Callable[[], None]
     ) -> None:
-        super().__init__(seat, version, timeout)
-        self._on_end = on_end
+        super().__init__(slot, version, timeout)
+        self._kill = kill
         self._writer: asyncio.StreamWriter | None = None
 
     async def connect(self, connection: socket.socket) -> None:
+        """Take over a socket that is connected to the replica, and start reading replies."""
         reader, self._writer = await asyncio.open_connection(sock=connection, limit=_BUFFER_BYTES)
-        self._listening = asyncio.create_task(self._listen(reader))
+        self._reader_task = asyncio.create_task(self._read_replies(reader))
         if self.ended.done():
             self._writer.transport.abort()
 
     def _send(self, inputs: RawTensors) -> None:
         assert self._writer
-        with contextlib.suppress(OSError, RuntimeError):  # its end is on its way to the reader
-            self._writer.writelines(on_the_wire({}, inputs))
+        with contextlib.suppress(OSError, RuntimeError):  # the reader will see the closed socket
+            self._writer.writelines(encode_batch(inputs))
 
-    def _end(self) -> None:
+    def _stop(self) -> None:
         if self._writer:
             self._writer.transport.abort()
-        self._on_end()
+        self._kill()
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _read_replies(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(EOFError, OSError, ValueError):
             while True:
                 length, _ = LENGTHS.unpack(await reader.readexactly(LENGTHS.size))
-                message = json.loads(await reader.readexactly(length))
+                frame: ReplyFrame = json.loads(await reader.readexactly(length))
                 tensors = {
                     name: RawTensor.from_bytes(dtype, tuple(shape), await reader.readexactly(size))
-                    for name, dtype, shape, size in message["tensors"]
+                    for name, dtype, shape, size in frame["tensors"]
                 }
-                self.on_reply(message, tensors)
-        await asyncio.sleep(_CAUSE_SECONDS)  # its agent is about to say how it ended
+                self.on_reply(frame["reply"], tensors)
+        # The agent is about to report how the process ended, and that is the better reason.
+        await asyncio.sleep(_EXIT_REPORT_SECONDS)
         self.close("lost its connection")

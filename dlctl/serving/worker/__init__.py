@@ -1,1 +1,1 @@
-"""What runs inside a replica. Only this part of serving imports torch."""
+"""The code that runs inside a replica: it loads the model with torch, and runs batches."""

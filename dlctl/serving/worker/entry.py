@@ -1,4 +1,4 @@
-"""A replica as a forked task. It ends with the stream that feeds it."""
+"""The entry point of a replica's process, which runs batches until the server's socket closes."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ import secrets
 import socket
 import sys
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from dlctl.model.seeding import seed_everything
-from dlctl.protocol.frames import JsonObject, read_frame
+from dlctl.protocol.frames import read_frame
 from dlctl.protocol.paths import CODE
+from dlctl.protocol.serving import BatchFrame, Reply
 from dlctl.protocol.task_context import TaskContext
-from dlctl.serving.tensors import RawTensor, RawTensors, on_the_wire
-from dlctl.serving.worker.model_runner import ModelRunner, reply_to
+from dlctl.protocol.task_specs import ModelSource, ReplicaTaskSpec
+from dlctl.serving.tensors import RawTensor, RawTensors, encode_reply
+from dlctl.serving.worker.model_runner import ModelRunner, reply_or_error
 from dlctl.serving.worker.model_spec import (
     ModelSpec,
     model_spec_from_config,
@@ -29,67 +32,75 @@ from dlctl.spec.run.config import RunConfig
 from dlctl.training.runtime.allocator import configure_allocator
 
 FUNCTIONS_FILE = "functions.pickle"
-"""A Python caller's own, written by the process that started this one, on this machine."""
+"""The model factory and `predict` of a ParallelInference.
+
+It is safe to unpickle, because the process that started this replica wrote it, on this machine.
+"""
 _CONNECT_SECONDS = 60
-_SMALL_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 16
 
 
-def serve(link: TaskContext) -> None:
-    order, device = link.spec, torch.device(link.spec["device"])
-    files = {name: str(link.folder / path) for name, path in order["files"].items()}
-    with contextlib.suppress(OSError, EOFError), _accept(link) as connection:
+def serve(context: TaskContext[ReplicaTaskSpec]) -> None:
+    """Accept the server's connection, load the model, and answer batches."""
+    spec, device = context.spec, torch.device(context.spec["device"])
+    files = {name: str(context.folder / path) for name, path in spec["files"].items()}
+    with contextlib.suppress(OSError, EOFError), _accept(context) as connection:
         configure_allocator(device, None)
-        torch.set_num_threads(order["threads"])
-        runners: list[ModelRunner] = []
+        torch.set_num_threads(spec["threads"])
+        runner: ModelRunner | None = None
 
-        def load() -> tuple[JsonObject, RawTensors]:
+        def load() -> tuple[Reply, RawTensors]:
+            nonlocal runner
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            recipe = _recipe(order["recipe"], link.folder, files)
-            runners.append(
-                ModelRunner(recipe, files, order["origin"], device, order["batch_limit"])
-            )
-            seed_everything(secrets.randbits(63))  # or replicas that sample would all draw the same
-            return {"signature": runners[0].signature}, {}
+            model_spec = _model_spec(spec["recipe"], context.folder, files)
+            runner = ModelRunner(model_spec, files, spec["origin"], device, spec["batch_limit"])
+            seed_everything(secrets.randbits(63))  # or all replicas would draw the same samples
+            return {"type": "ready", "signature": runner.signature}, {}
 
-        _send(connection, *reply_to(load))
-        reader = io.BufferedReader(socket.SocketIO(connection, "rb"), _SMALL_BYTES)
-        while inputs := _receive(reader):
-            # After a CUDA fault the server ends this process. An exit could overtake the reply.
-            _send(connection, *reply_to(functools.partial(runners[0].run, inputs)))
-    os._exit(0)
+        _send_reply(connection, *reply_or_error(load))
+        reader = io.BufferedReader(socket.SocketIO(connection, "rb"), _BUFFER_BYTES)
+        # After a failed load or a CUDA fault, this process waits for the server to end it. If it
+        # exited by itself, the report of the exit could reach the server before the error reply.
+        while inputs := _receive_batch(reader):
+            assert runner
+            _send_reply(connection, *reply_or_error(functools.partial(runner.run, inputs)))
+    os._exit(0)  # a normal exit would wait for any thread that the model's code has started
 
 
-def _accept(link: TaskContext) -> socket.socket:
+def _accept(context: TaskContext[ReplicaTaskSpec]) -> socket.socket:
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(link.spec["socket"])
+        listener.bind(context.spec["socket"])
         try:
             listener.listen()
             listener.settimeout(_CONNECT_SECONDS)
-            link.emit("listening")
+            context.emit({"type": "listening"})
             return listener.accept()[0]
         finally:
-            os.unlink(link.spec["socket"])
+            os.unlink(context.spec["socket"])
 
 
-def _recipe(order: JsonObject, folder: Path, files: dict[str, str]) -> ModelSpec:
-    if "config" in order:
-        return model_spec_from_config(RunConfig.from_yaml(order["config"]), folder / CODE)
-    os.chdir(order["folder"])
-    sys.path[:] = order["path"]
+def _model_spec(source: ModelSource, agent_folder: Path, files: dict[str, str]) -> ModelSpec:
+    if "config" in source:
+        return model_spec_from_config(RunConfig.from_yaml(source["config"]), agent_folder / CODE)
+    os.chdir(source["folder"])
+    sys.path[:] = source["path"]
     return model_spec_from_functions(*pickle.loads(Path(files[FUNCTIONS_FILE]).read_bytes()))
 
 
-def _receive(reader: io.BufferedIOBase) -> RawTensors:
+def _receive_batch(reader: io.BufferedIOBase) -> RawTensors:
+    frame = cast(BatchFrame, read_frame(reader.read)[0])
     tensors = {}
-    for name, dtype, shape, size in read_frame(reader.read)[0]["tensors"]:
+    for name, dtype, shape, size in frame["tensors"]:
         if reader.readinto(data := bytearray(size)) != size:
             raise EOFError
         tensors[name] = RawTensor.from_bytes(dtype, tuple(shape), data)
     return tensors
 
 
-def _send(connection: socket.socket, message: JsonObject, tensors: RawTensors) -> None:
-    parts = on_the_wire(message, tensors)
-    for part in [b"".join(parts)] if sum(map(len, parts)) < _SMALL_BYTES else parts:
-        connection.sendall(part)
+def _send_reply(connection: socket.socket, reply: Reply, outputs: RawTensors) -> None:
+    buffers = encode_reply(reply, outputs)
+    if sum(map(len, buffers)) < _BUFFER_BYTES:  # one copy is cheaper than several system calls
+        buffers = [b"".join(buffers)]
+    for buffer in buffers:
+        connection.sendall(buffer)

@@ -1,7 +1,8 @@
 """Checks the indices of a model's embedding lookups before the lookups run.
 
-On a GPU, an index out of range is a device-side assert, which costs the replica its process. The
-check waits for the device once for each lookup. That is cheap, as lookups come first in a model.
+On a GPU, an index out of range is a device-side assert, after which the replica must be replaced.
+The check synchronizes with the device once for each lookup. That is cheap, because lookups come
+first in a model.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ def check_embedding_indices(model: nn.Module) -> None:
     """Make the model's embedding modules raise IndexRangeError for an index out of range."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.forward = functools.partial(_checked, module.forward, name or "the model")  # type: ignore[method-assign]
+            # `forward` is wrapped because a hook cannot put a `with` block around the call.
+            checked = functools.partial(_checked_forward, module.forward, name or "the model")
+            module.forward = checked  # type: ignore[method-assign]
 
 
-def _checked(forward: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _checked_forward(forward: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # reading a value would break the graph
         return forward(*args, **kwargs)
     with _LookupCheck(name):
@@ -34,7 +37,7 @@ def _checked(forward: Callable[..., Any], name: str, /, *args: Any, **kwargs: An
 
 
 class _LookupCheck(TorchFunctionMode):
-    """Checks the lookup itself, as a subclass may look up other indices than it was given."""
+    """Checks the lookup call itself, because a subclass of Embedding may change the indices."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -61,13 +64,13 @@ class _LookupCheck(TorchFunctionMode):
 class IndexingOnCpuFirst(TorchFunctionMode):
     """Tries each indexing of a GPU tensor on the CPU first, where a bad index only raises.
 
-    It is slow, and meant for one trial of a shape that the model may not take.
+    This is slow. It is meant for a single trial of a shape that the model may not accept.
     """
 
-    _NAMES = ("__getitem__", "gather", "index_select", "take", "take_along_dim")
+    _INDEXING_OPS = ("__getitem__", "gather", "index_select", "take", "take_along_dim")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in self._NAMES and args and args[0].is_cuda:
+        if getattr(func, "__name__", "") in self._INDEXING_OPS and args and args[0].is_cuda:
             func(*map_tensors(args, torch.Tensor.cpu), **map_tensors(kwargs, torch.Tensor.cpu))
         return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Puts weights into a model, or says why they are unfit."""
+"""Loads weights into a model, or explains why they do not fit."""
 
 from __future__ import annotations
 
@@ -15,41 +15,50 @@ from dlctl.training.checkpoints.state_dict import restore_model
 from dlctl.training.checkpoints.storage import read_part
 from dlctl.training.checkpoints.weights import model_weights, unsavable_keys
 
-_MOST_NAMED = 8
+_MAX_LISTED_MISMATCHES = 8
 
 
-def load_weights(model: nn.Module, files: Mapping[str, str], origin: str) -> None:
-    """`files` are the paths of one file of weights, or of a checkpoint's shards, by name."""
+def load_weights(model: nn.Module, files: Mapping[str, str], source: str) -> None:
+    """Load a model file or a checkpoint's shards, and check that the weights are finite.
+
+    `files` maps each file's name to its path. `source` names the weights in messages.
+    """
     paths = {name: path for name, path in files.items() if name.endswith(".safetensors")}
     try:
         if shards := [read_part(Path(paths[name])) for name in paths if name.startswith("shard-")]:
-            restore_model(model, shards, origin.removeprefix("checkpoint "))
+            restore_model(model, shards, source.removeprefix("checkpoint "))
         else:
-            _load_whole(model, next(iter(paths.values())), origin)
+            _load_model_file(model, next(iter(paths.values())), source)
     except SafetensorError as error:
-        raise SpecError(f"{origin} is damaged: {error}", "restore it from a copy") from None
+        raise SpecError(f"{source} is damaged: {error}", "restore it from a copy") from None
     parameters = dict(model.named_parameters())
     for name, tensor in model_weights(model).items():
-        # A buffer may be a mask of infinities.
+        # Infinity is allowed in a buffer, which may be an attention mask.
         if tensor.isnan().any() or (name in parameters and tensor.isinf().any()):
             raise SpecError(
-                f"in {origin}, {name} is not finite", "take weights from an earlier step"
+                f"in {source}, {name} is not finite", "take weights from an earlier step"
             )
 
 
-def _load_whole(model: nn.Module, path: str, origin: str) -> None:
-    # torch.compile's wrapper puts this into the names, and either side may have one.
+def _load_model_file(model: nn.Module, path: str, source: str) -> None:
+    # torch.compile adds `_orig_mod.` to the names, and either the model or the file may have it.
     names = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    given = {names.get(k.replace("_orig_mod.", ""), k): each for k, each in load_file(path).items()}
+    loaded = {
+        names.get(k.replace("_orig_mod.", ""), k): each for k, each in load_file(path).items()
+    }
     try:
-        missing, unexpected = model.load_state_dict(given, strict=False)
+        missing, unexpected = model.load_state_dict(loaded, strict=False)
         fits = not unexpected and set(missing) <= set(unsavable_keys(model))
     except RuntimeError:
         fits = False
     if not fits:
-        own = model.state_dict(keep_vars=True)
-        wrong = state_mismatches(
-            {k: own[k] for k in own.keys() - set(unsavable_keys(model))}, given
+        expected = model.state_dict(keep_vars=True)
+        mismatches = state_mismatches(
+            {k: expected[k] for k in expected.keys() - set(unsavable_keys(model))}, loaded
         )
-        problem = f"{origin} does not fit the model"
-        raise SpecError(problem, *sorted(wrong)[:_MOST_NAMED], "take weights of this very model")
+        problem = f"{source} does not fit the model"
+        raise SpecError(
+            problem,
+            *sorted(mismatches)[:_MAX_LISTED_MISMATCHES],
+            "take weights that were trained with this model",
+        )

@@ -1,79 +1,86 @@
-"""A model with its weights, which answers batches of raw tensors."""
+"""Loads a model with its weights, and runs batches of raw tensors through it."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from dlctl.errors import DlctlError, InferenceError, SpecError, error_from_record
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol.serving import ModelSignature, OutputReply, OutputStructure, Reply
 from dlctl.serving.errors import CudaContextError, IndexRangeError, error_reply
 from dlctl.serving.tensors import RawTensors
 from dlctl.serving.worker.index_check import check_embedding_indices
 from dlctl.serving.worker.model_loader import load_weights
 from dlctl.serving.worker.model_spec import ModelSpec
-from dlctl.serving.worker.signature import Named, find_signature
-from dlctl.serving.worker.tensor_codec import flatten, from_raw, to_raw
+from dlctl.serving.worker.signature import NamedValues, infer_signature
+from dlctl.serving.worker.tensor_codec import flatten_output, from_raw, to_raw
 from dlctl.serving.worker.text_codec import find_text, text_from_raw, text_to_raw
 from dlctl.spec.run.example import TEXT
 from dlctl.training.runtime.failure import describe_failure
 
 
 class ModelRunner:
+    """A model on one device, with its weights loaded and checked, that is ready to run batches.
+
+    If the model spec has an `example`, the model is warmed up, which also finds its signature.
+    """
+
     def __init__(
         self,
-        recipe: ModelSpec,
+        model_spec: ModelSpec,
         files: Mapping[str, str],
-        origin: str,
+        weights_source: str,
         device: torch.device,
         batch_limit: int,
     ) -> None:
-        model = recipe.build()
-        load_weights(model, files, origin)
+        model = model_spec.build()
+        load_weights(model, files, weights_source)
         self._model, self._device = model.to(device).eval(), device
         check_embedding_indices(self._model)
-        self._call = recipe.make_call(device)
-        self._is_for_http = recipe.example is not None
-        self.signature: JsonObject | None = None
-        if recipe.example is not None:
+        self._predict = model_spec.make_predict(device)
+        self._is_for_http = model_spec.example is not None
+        self.signature: ModelSignature | None = None
+        if model_spec.example is not None:
             try:
-                with self._checking_cuda():
-                    self.signature = find_signature(
+                with self._checking_cuda_context():
+                    self.signature = infer_signature(
                         model,
-                        lambda inputs: self._outputs(inputs, with_text=True)[1],
-                        recipe.example,
+                        lambda inputs: self._forward(inputs, with_text=True)[1],
+                        model_spec.example,
                         batch_limit,
                     )
             except Exception as error:
-                raise _failed_warm_up(error) from None
-        inputs = self.signature["inputs"] if self.signature else ()
-        self._narrowed = {each["key"] for each in inputs if each["dtype"] == "bfloat16"}
-        outputs = self.signature["outputs"] if self.signature else ()
+                raise _warm_up_error(error) from None
+        inputs = self.signature["inputs"] if self.signature else []
+        self._bfloat16_inputs = {each["key"] for each in inputs if each["dtype"] == "bfloat16"}
+        """These inputs arrive as float32, because clients have no bfloat16."""
+        outputs = self.signature["outputs"] if self.signature else []
         self._text_outputs = {each["key"] for each in outputs if each["dtype"] == TEXT}
 
-    def run(self, inputs: RawTensors) -> tuple[JsonObject, RawTensors]:
-        given: Named = {
+    def run(self, raw_inputs: RawTensors) -> tuple[OutputReply, RawTensors]:
+        """Run one batch, and return the reply with its tensors."""
+        inputs: NamedValues = {
             name: text_from_raw(raw) if raw.dtype == TEXT else from_raw(raw)
-            for name, raw in inputs.items()
+            for name, raw in raw_inputs.items()
         }
-        given |= {name: given[name].bfloat16() for name in self._narrowed}
-        with self._checking_cuda():
-            form, outputs = self._outputs(given, with_text=bool(self._text_outputs))
-            return {"form": form}, {
-                name: to_raw(each) if torch.is_tensor(each) else text_to_raw(each)
-                for name, each in outputs.items()
-                if torch.is_tensor(each) or name in self._text_outputs
+        inputs |= {name: inputs[name].bfloat16() for name in self._bfloat16_inputs}
+        with self._checking_cuda_context():
+            structure, outputs = self._forward(inputs, with_text=bool(self._text_outputs))
+            return {"type": "output", "structure": structure}, {
+                name: to_raw(value) if torch.is_tensor(value) else text_to_raw(value)
+                for name, value in outputs.items()
+                if torch.is_tensor(value) or name in self._text_outputs
             }
 
     @contextlib.contextmanager
-    def _checking_cuda(self) -> Iterator[None]:
+    def _checking_cuda_context(self) -> Iterator[None]:
         """Raise CudaContextError if the block broke the CUDA context, whatever else it raised.
 
-        A kernel's failure shows at some later call, under any name, or only in the next batch.
+        Kernels run asynchronously. Without this check, a kernel's failure would surface in some
+        later call, as any kind of error, or only in the next batch.
         """
         try:
             yield
@@ -89,18 +96,18 @@ class ModelRunner:
                         "the same input with --device cpu gives the exact error",
                     ) from None
 
-    def _outputs(self, inputs: Named, with_text: bool) -> tuple[Any, Named]:
-        named = {
-            name: each.to(self._device) if torch.is_tensor(each) else each
-            for name, each in inputs.items()
+    def _forward(self, inputs: NamedValues, with_text: bool) -> tuple[OutputStructure, NamedValues]:
+        kwargs = {
+            name: value.to(self._device) if torch.is_tensor(value) else value
+            for name, value in inputs.items()
         }
-        placed = [named.pop(name) for name in inputs if name.isdigit()]
+        args = [kwargs.pop(name) for name in inputs if name.isdigit()]
         with torch.no_grad():
-            result = self._call(self._model, placed, named)
-        outputs: Named = {}
-        form = flatten(result, outputs)
+            result = self._predict(self._model, args, kwargs)
+        outputs: NamedValues = {}
+        structure = flatten_output(result, outputs)
         text = find_text(result, outputs) if with_text else {}
-        if not (form or text):
+        if not (structure or text):
             hint = "give a `predict` that returns tensors"
             raise InferenceError(
                 f"the model returned a {type(result).__name__} with no tensor", hint
@@ -108,30 +115,31 @@ class ModelRunner:
         for name, tensor in outputs.items():
             if self._is_for_http and tensor.dtype == torch.bfloat16:  # few clients can read it
                 outputs[name] = tensor.float()
-        return form, outputs | text
+        return structure, outputs | text
 
 
-def reply_to(work: Callable[[], tuple[JsonObject, RawTensors]]) -> tuple[JsonObject, RawTensors]:
+def reply_or_error(work: Callable[[], tuple[Reply, RawTensors]]) -> tuple[Reply, RawTensors]:
+    """Return the result of `work`, or an error reply if `work` raises."""
     try:
         return work()
-    except BaseException as error:  # a model that calls exit() fails its request alone too
-        return error_reply(_explained(error)), {}
+    except BaseException as error:  # even a call to sys.exit() in the model fails only its request
+        return error_reply(_as_dlctl_error(error)), {}
 
 
-def _explained(error: BaseException) -> DlctlError:
+def _as_dlctl_error(error: BaseException) -> DlctlError:
     if isinstance(error, DlctlError):
         return error
-    told = error_from_record(describe_failure(error, Path.cwd())["error"])
-    return InferenceError(f"the model raised {told.message}", traceback=told.traceback)
+    described = error_from_record(describe_failure(error, Path.cwd())["error"])
+    return InferenceError(f"the model raised {described.message}", traceback=described.traceback)
 
 
-def _failed_warm_up(error: Exception) -> DlctlError:
+def _warm_up_error(error: Exception) -> DlctlError:
     if isinstance(error, DlctlError) and not isinstance(error, CudaContextError | IndexRangeError):
         return error
-    told = _explained(error)
+    cause = _as_dlctl_error(error)
     return SpecError(
-        f"on a made-up batch with the shapes of `example`, {told.message}",
+        f"on a synthetic batch with the shapes of `example`, {cause.message}",
         "if it is not called as model(*inputs), name a function with --set predict=FILE.py:NAME",
         "add --update-code if that function was written after the run",
-        traceback=told.traceback,
+        traceback=cause.traceback,
     )

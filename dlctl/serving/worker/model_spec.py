@@ -1,4 +1,4 @@
-"""How a replica makes and calls its model: by a run's settings, or a Python caller's functions."""
+"""Describes how a replica builds and calls its model, from a run file or from Python functions."""
 
 from __future__ import annotations
 
@@ -16,30 +16,37 @@ from dlctl.model.inference import Predictor
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.example import Example
 
-Call = Callable[[nn.Module, list[torch.Tensor], dict[str, torch.Tensor]], Any]
+PredictFn = Callable[[nn.Module, list[torch.Tensor], dict[str, torch.Tensor]], Any]
+"""Calls a model with the positional and the named inputs of a batch."""
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The functions that build a model and call it."""
+
     build: Callable[[], nn.Module]
-    make_call: Callable[[torch.device], Call]
+    make_predict: Callable[[torch.device], PredictFn]
     example: Example | None = None
+    """The shapes to warm up with. Only `dlctl serve` has them."""
 
 
 def model_spec_from_config(config: RunConfig, project: Path) -> ModelSpec:
+    """Enter the run's project, and describe the model that its run file names."""
     enter_project(project)
 
-    def make_call(device: torch.device) -> Call:
+    def make_predict(device: torch.device) -> PredictFn:
         predictor = Predictor(config, device)
-        return lambda model, placed, named: predictor(model, named or placed)
+        return lambda model, args, kwargs: predictor(model, kwargs or args)
 
-    return ModelSpec(lambda: build_model(config), make_call, config.example)
+    return ModelSpec(lambda: build_model(config), make_predict, config.example)
 
 
 def model_spec_from_functions(
     build: Callable[[], nn.Module], predict: Callable[..., Any] | None
 ) -> ModelSpec:
-    def call(model: nn.Module, placed: list[torch.Tensor], named: dict[str, torch.Tensor]) -> Any:
-        return predict(model, *placed, **named) if predict else model(*placed, **named)
+    """Describe the model of a ParallelInference."""
+
+    def call(model: nn.Module, args: list[torch.Tensor], kwargs: dict[str, torch.Tensor]) -> Any:
+        return predict(model, *args, **kwargs) if predict else model(*args, **kwargs)
 
     return ModelSpec(build, lambda device: call)

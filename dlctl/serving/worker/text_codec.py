@@ -1,4 +1,4 @@
-"""Text as a model's input or output: lists of strings, nested as a tensor's axes are."""
+"""Converts a model's text inputs and outputs, which are lists of strings nested like a tensor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def text_to_raw(text: np.ndarray) -> RawTensor:
 
 
 def find_text(result: Any, tensors: Collection[str], name: str = "") -> dict[str, np.ndarray]:
-    """Return the text in a model's result by name. In a tuple it is numbered after the tensors."""
+    """Return the text outputs in a model's result, by name.
+
+    `tensors` has the names of the tensor outputs. In a tuple, text is numbered after the tensors.
+    """
     if (text := _as_text(result)) is not None:
         return {name or "output_0": text}
     if not isinstance(result, Mapping | type) and dataclasses.is_dataclass(result):
