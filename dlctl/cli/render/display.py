@@ -37,7 +37,7 @@ class RunDisplay:
 
     def __call__(self, event: Event, state: RunState) -> None:
         self.state = state
-        # Training continues if the reader of our output closes the pipe, as `head` does.
+        # A failed write, such as to a terminal that has closed, must not end the training.
         with contextlib.suppress(OSError):
             if event["type"] == "output":
                 shown = [

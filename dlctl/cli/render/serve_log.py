@@ -69,5 +69,5 @@ class ServeLog:
         return f"{curl} {shlex.quote(f'{url}/example')} | {curl} {shlex.quote(infer)} -d @-"
 
     def _print(self, *lines: Text) -> None:
-        with contextlib.suppress(OSError):  # keep serving if the reader closes the pipe
+        with contextlib.suppress(OSError):  # a failed write must not stop the server
             self._console.print(Text("\n").join(lines), soft_wrap=True)

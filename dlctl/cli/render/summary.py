@@ -35,6 +35,7 @@ from dlctl.spec.run.script import ScriptConfig
 from dlctl.spec.units import format_duration, format_size, pluralize
 
 _MAX_TASKS = 40
+_MAX_EXCLUDED = 10
 _NO_MEMORY_CHECK = "not checked; scripts get no memory check"
 
 
@@ -45,6 +46,7 @@ def print_plan(console: Console, plan: Plan) -> None:
     picks_device = isinstance(config, ScriptConfig) or config.training.device == "auto"
     lines = [f"{config.name}: {_describe_work(config, len(plan.placement.workers))}"]
     for task in plan.placement.tasks:
+        # A dry run connects to no host, so it may not know which GPUs a host has.
         are_gpus_unknown = plan.placement.hosts[task.host].gpus is None
         is_device_unknown = are_gpus_unknown and picks_device
         may_have_gpu = task.device == "cpu" and task.role != "ps"
@@ -58,8 +60,10 @@ def print_plan(console: Console, plan: Plan) -> None:
     files = plan.selection.files
     lines.append(f"ships {pluralize(len(files), 'file') if files else 'the saved code'}")
     excluded = list(plan.selection.excluded.items())
-    lines += [f"  not {name}: {reason}" for name, reason in excluded[:10]]
-    lines += [f"  and {len(excluded) - 10} more left out"] if excluded[10:] else []
+    lines += [f"  not {name}: {reason}" for name, reason in excluded[:_MAX_EXCLUDED]]
+    lines += (
+        [f"  and {len(excluded) - _MAX_EXCLUDED} more left out"] if excluded[_MAX_EXCLUDED:] else []
+    )
     lines += [memory_line(result.memory)] if result.memory else []
     lines += [f"memory: {_NO_MEMORY_CHECK}"] if isinstance(config, ScriptConfig) else []
     console.print(plain("\n".join(lines)), soft_wrap=True)
@@ -117,31 +121,32 @@ def print_result(console: Console, state: RunState, run_file: Path | None = None
     if advice := state.advice:
         lines += [Text(), plain("\n  ".join(advice), "yellow")]
     console.print(Text("\n").join([Text(), heading, *lines]), soft_wrap=True)
+    print_next_commands(console, _commands_after_success(state, run_file))
 
-    training = state.settings.get("training", {"epochs": state.total_epochs or 1})
-    unit = "steps" if training.get("steps") else "epochs"
-    longer = (
-        f"dlctl train --resume {shell_path(folder.path)} --set training.{unit}={2 * training[unit]}"
-    )
-    commands = [
-        (f"dlctl serve {shell_path(folder.path)}", "serve the model"),
-        (longer, "train for longer"),
-    ]
+
+def _commands_after_success(state: RunState, run_file: Path | None) -> list[tuple[str, str]]:
+    folder = RunFolder(state.folder)
+    run = shell_path(folder.path)
     if state.best and state.best["step"] != state.step:
         score = format_metrics({state.best["metric"]: state.best["value"]})
-        commands.insert(
-            0, (f"{commands[0][0]} --weights best", f"serve the best weights, with {score}")
-        )
-        commands[1] = commands[1][0], "serve the last weights"
-    if run_file and all(task.host == LOCALHOST for task in state.tasks.values()):
-        commands.append(
-            (f"dlctl train {shell_path(run_file)} --hosts HOST1,HOST2", "on your machines")
-        )
+        commands = [
+            (f"dlctl serve {run} --weights best", f"serve the best, at {score}"),
+            (f"dlctl serve {run}", "serve the last weights"),
+        ]
+    else:
+        commands = [(f"dlctl serve {run}", "serve the model")]
+    training = state.settings.get("training", {"epochs": state.total_epochs or 1})
+    unit = "steps" if training.get("steps") else "epochs"
+    doubled = f"training.{unit}={2 * training[unit]}"
+    commands.append((f"dlctl train --resume {run} --set {doubled}", "train longer"))
     if run_file:
-        commands.append((f"dlctl memory-report {shell_path(run_file)}", "see what else would fit"))
+        file = shell_path(run_file)
+        if all(task.host == LOCALHOST for task in state.tasks.values()):
+            commands.append((f"dlctl train {file} --hosts HOST1,HOST2", "on your machines"))
+        commands.append((f"dlctl memory-report {file}", "see what else fits"))
     if folder.tensorboard.exists():
         commands.append((f"tensorboard --logdir {shell_path(folder.tensorboard)}", ""))
-    print_next_commands(console, commands)
+    return commands
 
 
 def print_detached(console: Console, state: RunState) -> None:
