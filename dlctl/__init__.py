@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-# Each name is imported when first used, so that only those that need torch pay for it.
-_HOMES = {
+# Each name is imported on first use, so that `import dlctl` does not import torch.
+_MODULE_OF = {
     "CacheMode": "dlctl.spec.run.activations",
     "ClusterConfig": "dlctl.spec.cluster.config",
     "DlctlError": "dlctl.errors",
@@ -21,7 +21,7 @@ _HOMES = {
     "QueueFullError": "dlctl.errors",
     "RequirementError": "dlctl.errors",
     "RunResult": "dlctl.records.result",
-    "Server": "dlctl.distributed",
+    "Server": "dlctl.distributed.server",
     "ServerDef": "dlctl.spec.cluster.config",
     "SpecError": "dlctl.errors",
     "StoppedError": "dlctl.errors",
@@ -31,10 +31,10 @@ _HOMES = {
     "set_cache_mode": "dlctl.model.activations.policy",
     "train": "dlctl.launch.api",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 if TYPE_CHECKING:
-    from dlctl.distributed import Server as Server
+    from dlctl.distributed.server import Server as Server
     from dlctl.errors import DlctlError as DlctlError
     from dlctl.errors import DoesNotFitError as DoesNotFitError
     from dlctl.errors import HostError as HostError
@@ -62,9 +62,9 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'dlctl' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

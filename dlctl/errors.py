@@ -1,4 +1,4 @@
-"""The errors that users see, each with its exit code."""
+"""This module defines the errors that users see. Each has an exit code."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class DlctlError(Exception):
-    """A failure with a cause (`message`) and remedies (`hints`)."""
+    """This is the base class of dlctl's errors. Each has a cause (`message`) and `hints`."""
 
     exit_code = 1
 
@@ -33,14 +33,14 @@ class DlctlError(Exception):
         self.host = host
         self.traceback = traceback
         self.others: list[DlctlError] = []
-        self.result: Any = None  # the RunResult, when a run had begun
+        self.result: Any = None  # the RunResult, if the run had started
 
     def __str__(self) -> str:
-        own = "\n  ".join([self.message, *self.hints])
-        return "\n".join([own, *map(str, self.others)])
+        text = "\n  ".join([self.message, *self.hints])
+        return "\n".join([text, *map(str, self.others)])
 
     def to_record(self) -> ErrorRecord:
-        """The error as JSON, to cross a process boundary or stand in events.jsonl."""
+        """Return the error as JSON values, for another process or for events.jsonl."""
         return {
             "kind": next(k.__name__ for k in type(self).__mro__ if k.__module__ == __name__),
             "exit_code": self.exit_code,
@@ -57,11 +57,11 @@ Error = TypeVar("Error", bound=DlctlError)
 
 
 class TrainingError(DlctlError):
-    """Training began and did not finish."""
+    """Training started and did not finish."""
 
 
 class LostPeerError(TrainingError):
-    """This task cannot go on, and the cause lies with another."""
+    """This task cannot continue because another task failed."""
 
 
 class InferenceError(DlctlError):
@@ -69,15 +69,15 @@ class InferenceError(DlctlError):
 
 
 class UnavailableError(DlctlError):
-    """A request cannot be taken now, through no fault of its own."""
+    """The server cannot take a valid request at the moment."""
 
 
 class QueueFullError(UnavailableError):
-    """As many requests are waiting as may."""
+    """The request queue is full."""
 
 
 class SpecError(DlctlError):
-    """Bad usage, or a wrong spec or input file."""
+    """The command line, a spec or an input file is wrong."""
 
     exit_code = 2
 
@@ -87,7 +87,7 @@ class SpecError(DlctlError):
 
 
 class SettingError(SpecError):
-    """A wrong setting, found by code that has no file at hand. `RunFile.locate` adds the line."""
+    """A setting is wrong. `SpecFile.locate` adds the file and line to this error."""
 
     def __init__(self, key: Sequence[str | int], problem: str, *hints: str) -> None:
         super().__init__(f"{format_key(key)}: {problem}" if key else problem, *hints)
@@ -111,13 +111,13 @@ class HostError(DlctlError):
 
 
 class RequirementError(DlctlError):
-    """The run trained to its end, and missed a `--require`."""
+    """Training finished, but a metric missed its `--require`."""
 
     exit_code = 5
 
 
 class StoppedError(DlctlError):
-    """A signal ended the command; the exit code is the shell's, 128 + its number."""
+    """A signal stopped the command. The exit code is 128 plus the signal's number."""
 
     exit_code = 130
     signal_number: int | None = None
@@ -157,7 +157,7 @@ def error_from_record(record: ErrorRecord | dict[str, Any]) -> DlctlError:
 
 
 def combine_errors(errors: Sequence[Error]) -> Error:
-    """The first error, carrying the rest, so that one attempt shows all there is to mend."""
+    """Attach the other errors to the first and return it, so that the user sees all at once."""
     first, *rest = errors
     for other in rest:
         first.others += [other, *other.others]
@@ -174,7 +174,7 @@ def format_key(key: Sequence[str | int]) -> str:
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
-    """A hint naming the closest known word, or an empty string."""
+    """Return a hint that names the closest known word, or an empty string."""
     if len(str(word)) > 500:  # difflib's work grows with the square of the length
         return ""
     by_lower_case = {name.lower(): name for name in known}

@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def isolated_environment(tmp_path_factory):
+def own_cache(tmp_path_factory):
     """Keep tests away from the user's ~/.cache, SSH agent and CI variables."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     for name in ("DLCTL_DATA_DIR", "SSH_AUTH_SOCK", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
@@ -44,6 +44,6 @@ def lab(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def warm(tmp_path_factory, isolated_environment):
+def warm(tmp_path_factory, own_cache):
     with WarmCluster(tmp_path_factory.mktemp("warm")) as cluster:
         yield cluster

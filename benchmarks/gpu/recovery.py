@@ -20,7 +20,7 @@ from benchmarks.gpu.plain import CHECKPOINT_STEPS
 from tests.support import wait_until
 
 KILLS = 3
-_STEPS, _PATIENCE_SECONDS = 50_000, 60
+_STEPS, _TIMEOUT_SECONDS = 50_000, 60
 
 
 class Ended(Exception):
@@ -42,7 +42,7 @@ def recoveries(command: list[str], log: Path, restarts_itself: bool) -> list[flo
             new = [tick for tick in ticks(log) if tick.pid not in killed]
             return new if len(new) >= count else None
 
-        return wait_until(enough, _PATIENCE_SECONDS, "training steps")
+        return wait_until(enough, _TIMEOUT_SECONDS, "training steps")
 
     process = start()
     try:

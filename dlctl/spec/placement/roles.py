@@ -11,7 +11,7 @@ from dlctl.spec.cluster.address import Address, TaskName
 from dlctl.spec.cluster.config import ClusterConfig, HostSettings
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import ScriptConfig
-from dlctl.spec.run.strategy import PARAMETER_SERVER, StrategySettings
+from dlctl.spec.run.strategy import StrategySettings
 from dlctl.spec.units import pluralize
 
 AnyConfig = RunConfig | ScriptConfig
@@ -25,7 +25,7 @@ def roles_of_jobs(config: AnyConfig) -> dict[str, Role]:
     if isinstance(config, ScriptConfig):
         others = [job for job in cluster.jobs if job not in roles and config.script.all_jobs]
         return roles | {job: "ps" if job == "ps" else "evaluator" for job in others}
-    if config.strategy.kind == PARAMETER_SERVER:
+    if config.strategy.traits.uses_ps_tasks:
         check_parameter_server(
             cluster, config.strategy, lists_all_workers=not nproc_per_node(config)
         )
@@ -80,7 +80,7 @@ def check_parameter_server(
     if "ps" not in cluster.jobs or "ps" in jobs:
         raise SettingError(
             ("strategy", "kind"),
-            f"{PARAMETER_SERVER} needs a ps job beside the workers, and the cluster has none",
+            f"{strategy.kind} needs a ps job beside the workers, and the cluster has none",
             "write the cluster like jobs: {worker: [gpu1, gpu2], ps: [cpu1]}",
         )
     workers = len(cluster.tasks(*jobs))
