@@ -1,4 +1,4 @@
-"""Builds the user's data sets, and collates their examples into batches."""
+"""This module builds the user's data sets, and collates their examples into batches."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ Split = Literal["train", "eval"]
 
 
 class DataSource:
-    """A data set with its collate function."""
+    """This is a data set, map-style or a stream, together with its collate function."""
 
     def __init__(self, dataset: Any, collate: Callable[..., Any] | None, own_share: bool) -> None:
         self.dataset = dataset
         self.is_per_rank = own_share
-        """The factory took `rank`, so the data set holds this worker's examples only."""
+        """True if the factory took `rank`, so the data set holds only this worker's examples."""
         self._collate = collate
         self.user_dataset = dataset.items if isinstance(dataset, UnbatchedStream) else dataset
-        """What the factory returned, while it is still being read. `data.storage` clears it."""
+        """What the factory returned. It is None if `data.storage` keeps the examples instead."""
         self.declared_length: int | None = None
         with contextlib.suppress(TypeError, NotImplementedError):
             self.declared_length = len(dataset) or None
@@ -46,13 +46,14 @@ class DataSource:
 
     @property
     def is_tensor_dataset(self) -> bool:
-        """Its batches are one indexing away, so there is nothing to load ahead."""
+        """True if a batch takes only one index operation per tensor, so prefetch gains nothing."""
         return type(self.dataset) is TensorDataset and self._collate is None
 
     def collate(self, items: list[Any]) -> Any:
         return (self._collate or default_collate)(items)
 
     def batch(self, indices: Sequence[int], seed: int) -> Any:
+        """Load and collate these examples of a map-style data set, with this random seed."""
         if self.is_tensor_dataset:
             rows = torch.tensor(indices)
             return [each.index_select(0, rows.to(each.device)) for each in self.dataset.tensors]
@@ -61,24 +62,27 @@ class DataSource:
             return self.collate(fetch_many(list(indices)))
         items = [self.dataset[index] for index in indices]
         if isinstance(self.dataset, UnbatchedDataset | CachedDataset):
-            # What these drew depends on what they had kept.
+            # The random numbers that these used depend on what they had cached, so seed again.
             seed_everything(derive_seed(seed, "collate"))
         return self.collate(items)
 
     def peek(self, count: int) -> list[Any]:
-        """Some examples to learn shapes from. A stream still gives them afterwards."""
+        """Return the first examples. A stream still yields them when it is read afterwards."""
         if self.is_map_style:
             return [self.dataset[index] for index in range(min(count, len(self.dataset)))]
         stream = self.dataset
         while isinstance(stream, UnbatchedStream | CachedStream):
             stream = stream.items
-        if isinstance(stream, _OneShot):
+        if isinstance(stream, _RestartableIterator):
             stream.is_peeked_at = True
         return list(itertools.islice(self.dataset, count))
 
 
-class _OneShot(IterableDataset[Any]):
-    """A generator cannot start again: each pass gets a new one, and a peek's items are kept."""
+class _RestartableIterator(IterableDataset[Any]):
+    """This makes a generator readable many times, by calling its factory again for each pass.
+
+    The items of a peek are kept for the next pass.
+    """
 
     def __init__(self, items: Iterator[Any], make: Callable[[], Iterator[Any]]) -> None:
         self.is_peeked_at = False
@@ -95,27 +99,30 @@ class _OneShot(IterableDataset[Any]):
 
 def build_data_source(
     config: RunConfig,
-    which: Split,
+    split: Split,
     rank: int = 0,
     world_size: int = 1,
     exported: Path | None = None,
 ) -> DataSource:
-    """`exported` is the folder that the launcher's shards are in, on a host that has them."""
-    key, source, own_share = ("data", which), getattr(config.data, which), False
+    """Build the data set of `data.train` or `data.eval`.
+
+    `exported` is the folder with the shards that the launcher exported, on a host that has them.
+    """
+    key, source, own_share = ("data", split), getattr(config.data, split), False
     dataset: Any
     if exported:
-        dataset = ExportedDataset(exported / which)
+        dataset = ExportedDataset(exported / split)
     elif isinstance(source, ShardFiles):
         by_name = config.step or config.data.collate or isinstance(config.example, dict)
         dataset = ShardDataset(source, key, named=bool(by_name))
     else:
-        seed_everything(config.training.seed)  # so that a random split is the same on every host
+        seed_everything(config.training.seed)  # A random split must be the same on every host.
         dataset = _build_dataset(source, key, rank, world_size)
         own_share = "rank" in parameter_names(resolve(source, key)) and "rank" not in source.args
         if config.data.prebatched:
             dataset = UnbatchedStream(dataset, is_map_style_dataset(dataset))
-    named = config.data.collate
-    collate = build_function(named, ("data", "collate")) if named else None
+    function = config.data.collate
+    collate = build_function(function, ("data", "collate")) if function else None
     return DataSource(dataset, collate, own_share)
 
 
@@ -137,9 +144,10 @@ def _build_dataset(factory: Factory, key: KeyPath, rank: int, world_size: int) -
             f"{factory.factory} returned {type(dataset).__name__}, not a data set",
             "return a torch Dataset, or anything with __len__ and __getitem__",
         )
-    return _OneShot(dataset, make) if isinstance(dataset, Iterator) else dataset
+    return _RestartableIterator(dataset, make) if isinstance(dataset, Iterator) else dataset
 
 
 def is_map_style_dataset(dataset: Any) -> bool:
+    """Return whether examples are read by index. Any other data set is a stream."""
     sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     return sized and not isinstance(dataset, IterableDataset)

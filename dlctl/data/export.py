@@ -1,4 +1,4 @@
-"""Writes the launcher's data sets out as shards, for hosts that cannot build them."""
+"""This module writes the launcher's data sets as shards, for hosts that cannot build them."""
 
 from __future__ import annotations
 
@@ -13,50 +13,49 @@ from dlctl.data.sources.prebatched import UnbatchedStream
 from dlctl.errors import SettingError, TrainingError
 from dlctl.model.seeding import derive_seed, seed_everything
 from dlctl.model.serialization import SERIALIZABLE_TYPES, NotSerializableError
+from dlctl.protocol.task_specs import ExportRequest
 from dlctl.spec.run.config import RunConfig
 
 
-def export(request: dict[str, Any]) -> dict[str, int]:
-    """An errand. Returns how many examples each data set had."""
+def export(request: ExportRequest) -> dict[str, int]:
+    """Write the shards and return the number of examples in each split. This is a remote call."""
     config = RunConfig.from_yaml(request["config"])
     counts: dict[str, int] = {}
-    which: Split
-    for which in ("train", "eval") if config.data.eval else ("train",):
-        examples = build_data_source(config, which)
-        wanted = _most_wanted(config, which, request["workers"]) if _is_stream(examples) else None
-        items = itertools.islice(_each(examples, config.training.seed), wanted)
+    split: Split
+    for split in ("train", "eval") if config.data.eval else ("train",):
+        source = build_data_source(config, split)
+        limit = _max_examples(config, split, request["workers"]) if _is_stream(source) else None
+        items = itertools.islice(_iterate(source, config.training.seed), limit)
         try:
-            counts[which] = write_shards(items, Path(request["folder"], which))
+            counts[split] = write_shards(items, Path(request["folder"], split))
         except NotSerializableError as error:
             raise SettingError(
-                ("data", which),
+                ("data", split),
                 f"an example holds a value of type {error}, which cannot be exported",
                 f"return {SERIALIZABLE_TYPES}",
             ) from None
-        if not counts[which]:
-            raise TrainingError(f"data.{which} has no examples", "check what it reads here")
+        if not counts[split]:
+            raise TrainingError(f"data.{split} has no examples", "check what it reads here")
     return counts
 
 
-def _is_stream(examples: DataSource) -> bool:
-    dataset = examples.dataset
+def _is_stream(source: DataSource) -> bool:
+    dataset = source.dataset
     return not (
-        dataset.has_map_style_items
-        if isinstance(dataset, UnbatchedStream)
-        else examples.is_map_style
+        dataset.has_map_style_items if isinstance(dataset, UnbatchedStream) else source.is_map_style
     )
 
 
-def _most_wanted(config: RunConfig, which: Split, workers: int) -> int | None:
-    """A stream may have no end."""
+def _max_examples(config: RunConfig, split: Split, workers: int) -> int | None:
+    """Return how many examples of a stream the run can use, since a stream may have no end."""
     training = config.training
-    if which == "eval":
+    if split == "eval":
         return training.eval_steps and training.eval_steps * training.batch_size
     return training.steps and training.steps * workers * training.batch_size * training.accumulate
 
 
-def _each(examples: DataSource, seed: int) -> Iterator[Any]:
-    seed_everything(derive_seed(seed, "export"))  # the same bytes each time, so they ship once
-    if examples.is_map_style:
-        return map(examples.dataset.__getitem__, range(len(examples.dataset)))
-    return iter(examples.dataset)
+def _iterate(source: DataSource, seed: int) -> Iterator[Any]:
+    seed_everything(derive_seed(seed, "export"))  # Equal shards need not be shipped again.
+    if source.is_map_style:
+        return map(source.dataset.__getitem__, range(len(source.dataset)))
+    return iter(source.dataset)

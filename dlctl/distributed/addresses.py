@@ -1,4 +1,4 @@
-"""Where a server listens, and where its peers are."""
+"""This module finds the address that a server listens on, and the addresses of its peers."""
 
 from __future__ import annotations
 
@@ -11,24 +11,25 @@ from dlctl.spec.cluster.config import ClusterConfig, ServerDef
 
 
 def task_address(cluster: ClusterConfig, task: TaskName) -> Address:
+    """Return where peers reach a task. Its host's `address` setting replaces the host's name."""
     address = Address.parse(cluster.jobs[task.job][task.index])
     return Address(cluster.settings_for(address).address or address.host, address.port)
 
 
 def listen_host(server_def: ServerDef) -> str:
-    """The task's own address, never all of the machine's."""
+    """Return the one address that a task listens on. It never listens on all interfaces."""
     cluster = server_def.cluster
     host = task_address(cluster, server_def.task).host
     # Debian resolves a host's own name to 127.0.1.1, where no peer would find it.
-    if _is_name(host) and host != "localhost" and _is_loopback(_source_towards(host)):
+    if _is_name(host) and host != "localhost" and _is_loopback(_source_address(host)):
         for peer in dict.fromkeys(task_address(cluster, task).host for task in cluster.tasks()):
-            if (source := _source_towards(peer)) and not _is_loopback(source):
+            if (source := _source_address(peer)) and not _is_loopback(source):
                 return source
     return host
 
 
-def _source_towards(host: str) -> str | None:
-    """The address that packets to that host would come from. None are sent."""
+def _source_address(host: str) -> str | None:
+    """Return the local address that packets to a host would come from, without sending any."""
     with contextlib.suppress(OSError):
         family, kind, _, _, where = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route:

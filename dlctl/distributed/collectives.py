@@ -1,4 +1,4 @@
-"""Small collectives over the tasks of one role, without pickle."""
+"""This module has small collectives over the default process group. None of them uses pickle."""
 
 from __future__ import annotations
 
@@ -11,23 +11,23 @@ import torch.distributed as dist
 
 from dlctl.model.tensors import as_bytes
 
-_BUNDLE_BYTES = 16 << 20
+_BUCKET_BYTES = 16 << 20
 
 
 def all_gather_json(value: Any) -> list[Any]:
-    """Every worker's JSON value, by rank."""
+    """Return every rank's JSON value, in rank order."""
     data = json.dumps(value).encode()
-    sizes = _counts(len(data))
-    own = torch.zeros(max(sizes), dtype=torch.uint8)
-    own[: len(data)] = _as_tensor(data)
-    padded = [torch.empty_like(own) for _ in sizes]
-    dist.all_gather(padded, own)
+    sizes = _all_gather_int(len(data))
+    local = torch.zeros(max(sizes), dtype=torch.uint8)
+    local[: len(data)] = _as_tensor(data)
+    padded = [torch.empty_like(local) for _ in sizes]
+    dist.all_gather(padded, local)
     return [json.loads(each[:n].numpy().tobytes()) for each, n in zip(padded, sizes, strict=True)]
 
 
 def gather_bytes(data: bytes) -> list[bytes]:
-    """Every worker's bytes at rank 0, and nothing elsewhere."""
-    sizes = _counts(len(data))
+    """Return every rank's bytes on rank 0, and an empty list on the other ranks."""
+    sizes = _all_gather_int(len(data))
     if dist.get_rank() != 0:
         dist.send(_as_tensor(data), 0)
         return []
@@ -40,7 +40,7 @@ def gather_bytes(data: bytes) -> list[bytes]:
 
 
 def any_rank(*flags: bool) -> list[bool]:
-    """For each flag, whether any worker has it set."""
+    """Return, for each flag, whether any rank has it set."""
     if dist.get_world_size() == 1:
         return list(flags)
     votes = torch.tensor(flags, dtype=torch.int64)
@@ -50,14 +50,14 @@ def any_rank(*flags: bool) -> list[bool]:
 
 @torch.no_grad()
 def broadcast_tensors(rank: int, tensors: Iterable[torch.Tensor]) -> None:
-    """Give these tensors that worker's values. They travel as bytes, as gloo lacks some dtypes."""
-    for bundle in _bundles(tensors) if dist.get_world_size() > 1 else ():
-        parts = [as_bytes(each) for each in bundle]
+    """Overwrite tensors with that rank's values. They go as bytes, as gloo lacks some dtypes."""
+    for bucket in _buckets(tensors) if dist.get_world_size() > 1 else ():
+        parts = [as_bytes(each) for each in bucket]
         flat = torch.cat(parts)
         dist.broadcast(flat, rank)
         if dist.get_rank() != rank:
             torch.split_with_sizes_copy(flat, [len(part) for part in parts], out=parts)
-            for tensor, part in zip(bundle, parts, strict=True):
+            for tensor, part in zip(bucket, parts, strict=True):
                 if part.data_ptr() != tensor.data_ptr() or not tensor.is_contiguous():
                     tensor.copy_(part.view(tensor.dtype).view(tensor.shape))
 
@@ -65,7 +65,7 @@ def broadcast_tensors(rank: int, tensors: Iterable[torch.Tensor]) -> None:
 def all_reduce_sparse(tensor: torch.Tensor) -> torch.Tensor:
     """Sum a sparse tensor over the workers. NCCL has no sparse all-reduce, so rows are gathered."""
     tensor = tensor.coalesce()
-    counts = _counts(len(tensor.values()))
+    counts = _all_gather_int(len(tensor.values()))
 
     def gathered(rows: torch.Tensor) -> torch.Tensor:
         padded = rows.new_zeros(max(1, *counts), *rows.shape[1:])
@@ -78,22 +78,22 @@ def all_reduce_sparse(tensor: torch.Tensor) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce()
 
 
-def _bundles(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    bundle: list[torch.Tensor] = []
+def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket: list[torch.Tensor] = []
     size = 0
     for tensor in filter(torch.numel, tensors):
-        if bundle and (size >= _BUNDLE_BYTES or tensor.device != bundle[0].device):
-            yield bundle
-            bundle, size = [], 0
-        bundle.append(tensor.detach())
+        if bucket and (size >= _BUCKET_BYTES or tensor.device != bucket[0].device):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor.detach())
         size += tensor.nbytes
-    if bundle:
-        yield bundle
+    if bucket:
+        yield bucket
 
 
-def _counts(own: int) -> list[int]:
+def _all_gather_int(local: int) -> list[int]:
     counts = torch.zeros(dist.get_world_size(), dtype=torch.int64)
-    counts[dist.get_rank()] = own
+    counts[dist.get_rank()] = local
     dist.all_reduce(counts)
     return counts.tolist()
 

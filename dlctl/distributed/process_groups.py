@@ -1,37 +1,56 @@
-"""Gloo groups made from a store, so that any tasks can form one and a process can hold many.
+"""This module makes gloo groups from a store, so that any set of tasks can form one.
 
-torch's own `new_group` makes groups only within the one default group, and binds them by the
-host's name.
+torch's `new_group` makes groups only within the one default group, and listens on whatever the
+host's name resolves to.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
 import threading
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from dlctl import torch_compat
-from dlctl.distributed.scheduling import non_preempting_threads
 
-_numbers = itertools.count()
-_registry = threading.Lock()
+_group_numbers = itertools.count()
+_registry_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def non_preempting_threads() -> Iterator[None]:
+    """Give threads started in this block SCHED_BATCH, so that they never preempt another thread.
+
+    Where cores are few, gloo's socket thread would otherwise preempt the thread that holds a lock,
+    and then spin on that lock. That costs each collective a millisecond or two.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(AttributeError, OSError):  # macOS and sandboxes do not allow it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @non_preempting_threads()
 def make_gloo_backend(
     store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
 ) -> dist.ProcessGroupGloo:
+    """Make a bare gloo backend that listens on `address`. torch does not know of it."""
     return torch_compat.gloo_backend(store, rank, size, address, timeout)
 
 
 def make_group(
     store: dist.Store, rank: int, global_ranks: list[int], address: str, timeout: timedelta
 ) -> dist.ProcessGroup:
+    """Make a gloo group and register it with torch, as the default group if there is none."""
     backend = make_gloo_backend(store, rank, len(global_ranks), address, timeout)
-    with _registry:
-        name = f"dlctl-{next(_numbers)}"
+    with _registry_lock:
+        name = f"dlctl-{next(_group_numbers)}"
         group = torch_compat.register_gloo_group(backend, store, name, global_ranks)
         # DDP and dist.get_rank(group) want a default group, whichever group they are given.
         if not dist.is_initialized():
@@ -40,8 +59,9 @@ def make_group(
 
 
 def destroy_group(group: dist.ProcessGroup) -> None:
-    with _registry:
+    with _registry_lock:
         if group is dist.group.WORLD:
-            torch_compat.set_default_group(None)  # or torch would end other servers' groups with it
+            # Destroying the default group would also destroy the groups of other servers.
+            torch_compat.set_default_group(None)
         if torch_compat.is_registered(group):
             dist.destroy_process_group(group)

@@ -1,4 +1,4 @@
-"""One task's server: a key-value store on its address, through which process groups form."""
+"""This module has `dlctl.Server`: a task's key-value store, through which process groups form."""
 
 from __future__ import annotations
 
@@ -19,22 +19,26 @@ from dlctl.agent import network
 from dlctl.agent.socket_interface import interface_defaults
 from dlctl.distributed.addresses import listen_host, task_address
 from dlctl.distributed.p2p import P2PChannel
-from dlctl.distributed.process_groups import destroy_group, make_gloo_backend, make_group
-from dlctl.distributed.scheduling import non_preempting_threads
+from dlctl.distributed.process_groups import (
+    destroy_group,
+    make_gloo_backend,
+    make_group,
+    non_preempting_threads,
+)
 from dlctl.errors import DlctlError, HostError, LostPeerError, SpecError
 from dlctl.spec.cluster.address import Address, TaskName
 from dlctl.spec.cluster.config import ClusterConfig, ServerDef
 
 JOIN_SECONDS = 120.0
-_DIAL_SECONDS = 5
+_CONNECT_SECONDS = 5
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 class Server:
-    """An in-process server for one task of a cluster.
+    """This is an in-process server for one task of a cluster.
 
-    It listens on the task's address only, and has no authentication. `listener` is a socket that
-    is listening already. Servers meet only those with the same `key_prefix`.
+    It runs a TCPStore on the task's address only, and has no authentication. `listener` is a
+    socket that is already listening. Only servers with the same `key_prefix` form groups together.
     """
 
     def __init__(
@@ -54,13 +58,13 @@ class Server:
         self._listener = listener
         self._key_prefix = key_prefix
         self._port = server_def.address.port if server_def.port is None else server_def.port
-        self._host = self._bound = task_address(server_def.cluster, server_def.task).host
+        self._host = self._bound_host = task_address(server_def.cluster, server_def.task).host
         self._store: dist.TCPStore | None = None
         self._groups: dict[tuple[TaskName, ...], dist.ProcessGroup] = {}
-        self._lines: Counter[str] = Counter()
+        self._channel_counts: Counter[str] = Counter()
         self._default: dist.ProcessGroup | None = None
         self._closed = False
-        self._changing = threading.RLock()
+        self._lock = threading.RLock()
         self._stopped = threading.Event()
         self._stopped.set()
         if start:
@@ -68,12 +72,12 @@ class Server:
 
     @classmethod
     def local(cls, *, start: bool = True) -> Server:
-        """The one task of a cluster of its own, on a free loopback port."""
+        """Make the server of a one-task cluster, on a free loopback port."""
         return cls(ClusterConfig(jobs={"worker": {0: "127.0.0.1"}}).server_def(), start=start)
 
     @classmethod
     def from_env(cls, *, start: bool = True) -> Server:
-        """The task that the variable TF_CONFIG describes."""
+        """Make the server of the task that the environment variable TF_CONFIG describes."""
         if not os.environ.get("TF_CONFIG"):
             hint = "set it to the cluster and this task, or use Server(cluster.server_def(...))"
             raise SpecError("TF_CONFIG is not set", hint)
@@ -81,53 +85,54 @@ class Server:
 
     @property
     def target(self) -> str:
-        """`tcp://host:port`, where a stock TCPStore client can connect."""
+        """This is `tcp://host:port`, where an ordinary TCPStore client can connect."""
         if not self._port:
             raise DlctlError(f"{self.server_def.task} has no port until it starts", "call start()")
         return f"tcp://{Address(self._host, self._port)}"
 
     @property
     def devices(self) -> list[torch.device]:
-        """This task's share of its host's devices, which are handed out in task order."""
+        """These are this task's devices. A host's devices go to its tasks in turn."""
         if self._devices is not None:
             return [torch.device(name) for name in self._devices]
         cluster, here = self.server_def.cluster, self.server_def.address
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         offered = cluster.settings_for(here).devices or gpus
         sharing = [task for task, address in cluster.tasks().items() if address.host == here.host]
-        own = offered[sharing.index(self.server_def.task) :: len(sharing)]
-        return [torch.device(name) for name in own or ["cpu"]]
+        assigned = offered[sharing.index(self.server_def.task) :: len(sharing)]
+        return [torch.device(name) for name in assigned or ["cpu"]]
 
     def start(self) -> None:
         """Begin to listen. A server that was stopped may be started again, but not once closed."""
-        with self._changing:
+        with self._lock:
             if self._closed:
                 raise DlctlError(
                     f"the server of {self.server_def.task} is closed", "make a new one"
                 )
             if self._store is None:
                 listener, self._listener = self._listener or self._listen(), None
-                self._bound, self._port = listener.getsockname()[:2]
+                self._bound_host, self._port = listener.getsockname()[:2]
                 self._store = torch_compat.store_on(listener)
                 self._stopped.clear()
 
     def stop(self) -> None:
-        """End this server's groups and free its port. What its store held is lost."""
-        with self._changing:
+        """Destroy this server's groups and free its port. The contents of its store are lost."""
+        with self._lock:
             while self._groups:
                 destroy_group(self._groups.popitem()[1])
             if self._default is not None and self._default is dist.group.WORLD:
                 dist.destroy_process_group()
             self._default = self._store = None
-            self._lines.clear()
+            self._channel_counts.clear()
             self._stopped.set()
 
     def join(self, timeout: float | None = None) -> bool:
-        """Wait until the server is stopped. False if `timeout` seconds pass first."""
+        """Wait until the server is stopped. Return False if `timeout` seconds pass first."""
         return self._stopped.wait(timeout)
 
     def close(self) -> None:
-        with self._changing:
+        """Stop the server for good."""
+        with self._lock:
             self._closed = True
             self.stop()
             if self._listener:
@@ -140,20 +145,21 @@ class Server:
         self.close()
 
     def process_group(self, *jobs: str, timeout: float = JOIN_SECONDS) -> dist.ProcessGroup:
-        """A gloo group over these jobs or the whole cluster, once each member has asked for it.
+        """Return a gloo group of these jobs, or of the cluster, once all its members have asked.
 
         Ranks go to the chief, the workers, then other jobs by name. If the process has no default
-        group yet, this becomes it.
+        group yet, this group becomes the default.
         """
         members = self._members(jobs)
         if members not in self._groups:
-            store = self._meet(members, "group", timeout)
+            store = self._rendezvous(members, "group", timeout)
             rank = members.index(self.server_def.task)
             group = make_group(
-                store, rank, self._global_ranks(members), self._bound, COLLECTIVE_TIMEOUT
+                store, rank, self._global_ranks(members), self._bound_host, COLLECTIVE_TIMEOUT
             )
             self._groups[members] = group
-            group.barrier().wait()  # the first member's store may stop only when all are through
+            # The first member's store must keep running until all members have connected.
+            group.barrier().wait()
         return self._groups[members]
 
     def init_process_group(
@@ -163,10 +169,14 @@ class Server:
         timeout: float = JOIN_SECONDS,
         patience: timedelta = COLLECTIVE_TIMEOUT,
     ) -> None:
-        """Set up torch's own default group over these jobs, on any backend that it takes."""
+        """Set up torch's default group over these jobs, with any backend that torch supports.
+
+        `timeout` limits the wait for the other members, and `patience` limits each collective.
+        """
         members = self._members(jobs)
-        store = self._meet(members, "default", timeout)
-        for name, value in interface_defaults(self._bound).items():
+        store = self._rendezvous(members, "default", timeout)
+        # gloo and NCCL take their network interface only from the environment.
+        for name, value in interface_defaults(self._bound_host).items():
             os.environ.setdefault(name, value)
         rank = members.index(self.server_def.task)
         with non_preempting_threads():
@@ -184,14 +194,18 @@ class Server:
         timeout: float = JOIN_SECONDS,
         patience: timedelta = COLLECTIVE_TIMEOUT,
     ) -> P2PChannel:
-        """A private line between two tasks, once both have asked for it. They meet at `first`."""
+        """Return a point-to-point channel between two tasks, once both have asked for it.
+
+        The store of `first` is their rendezvous. `timeout` limits the wait for the other task,
+        and `patience` limits each send and receive.
+        """
         members = (first, second)
         key = f"line/{purpose}/{first}/{second}"
-        self._lines[key] += 1  # the store still holds what an earlier one met by
-        store = self._meet(members, f"{key}/{self._lines[key]}", timeout)
+        self._channel_counts[key] += 1  # The store still holds an earlier channel's keys.
+        store = self._rendezvous(members, f"{key}/{self._channel_counts[key]}", timeout)
         rank = members.index(self.server_def.task)
         return P2PChannel(
-            make_gloo_backend(store, rank, 2, self._bound, patience), members[1 - rank]
+            make_gloo_backend(store, rank, 2, self._bound_host, patience), members[1 - rank]
         )
 
     def _listen(self) -> socket.socket:
@@ -217,23 +231,27 @@ class Server:
         return members
 
     def _global_ranks(self, members: tuple[TaskName, ...]) -> list[int]:
-        """The members' ranks in the default group, as dist.broadcast's `src` counts them."""
+        """Return the members' ranks in the default group, which dist.broadcast's `src` uses."""
         for world, group in self._groups.items():
             if group is dist.group.WORLD and set(members) <= set(world):
                 return [world.index(member) for member in members]
         return list(range(len(members)))
 
-    def _meet(self, members: tuple[TaskName, ...], purpose: str, timeout: float) -> dist.Store:
-        """A part of the first member's store, once all members have reached it."""
+    def _rendezvous(
+        self, members: tuple[TaskName, ...], purpose: str, timeout: float
+    ) -> dist.Store:
+        """Wait until all members reach the first member's store, and return a prefix of it."""
         deadline = time.monotonic() + timeout
         host, port = self._store_address(members[0])
-        # Its own store must not stop while it is being dialled.
-        own = self._changing if members[0] == self.server_def.task else contextlib.nullcontext()
+        # This server's store must not stop while this thread connects to it.
+        is_first = members[0] == self.server_def.task
         while True:
-            with own:
-                if (client := _dial(host, port, deadline)) is not None:
+            with self._lock if is_first else contextlib.nullcontext():
+                if (client := _try_connect(host, port, deadline)) is not None:
                     break
-            self._pause(deadline, f"{members[0]} to listen on {Address(host, port)}", timeout)
+            self._wait_to_retry(
+                deadline, f"{members[0]} to listen on {Address(host, port)}", timeout
+            )
         client.set_timeout(timedelta(seconds=timeout))
         jobs = ",".join(dict.fromkeys(member.job for member in members))
         store = dist.PrefixStore(f"{self._key_prefix}/{purpose}/{jobs}", client)
@@ -241,7 +259,9 @@ class Server:
         try:
             store.set(str(self.server_def.task), "here")
             while absent := [name for name in absent if not store.check([name])]:
-                self._pause(deadline, f"{', '.join(absent[:8])} to ask for the same group", timeout)
+                self._wait_to_retry(
+                    deadline, f"{', '.join(absent[:8])} to ask for the same group", timeout
+                )
         except dist.DistError:
             problem = f"the server of {members[0]} stopped while its group was forming"
             raise LostPeerError(problem, "keep it running until all have joined") from None
@@ -249,14 +269,14 @@ class Server:
 
     def _store_address(self, first: TaskName) -> tuple[str, int]:
         if first == self.server_def.task:
-            return self._bound, self._port or 0
+            return self._bound_host, self._port or 0
         address = task_address(self.server_def.cluster, first)
         if not address.port:
             hint = f"give it one in the cluster, like {address}:2222"
             raise SpecError(f"{first} has no port, so its peers cannot find it", hint)
         return address.host, address.port
 
-    def _pause(self, deadline: float, awaited: str, timeout: float) -> None:
+    def _wait_to_retry(self, deadline: float, awaited: str, timeout: float) -> None:
         task = self.server_def.task
         if self._stopped.wait(0.01):
             raise DlctlError(f"the server of {task} was stopped while it waited for {awaited}")
@@ -265,10 +285,10 @@ class Server:
             raise HostError(f"{task} waited {timeout:g} s for {awaited}", hint, task=str(task))
 
 
-def _dial(host: str, port: int, deadline: float) -> dist.TCPStore | None:
+def _try_connect(host: str, port: int, deadline: float) -> dist.TCPStore | None:
     # TCPStore's own retries log a stack trace each, and overrun their timeout.
     seconds = min(2.0, max(0.1, deadline - time.monotonic()))
     with contextlib.suppress(OSError, dist.DistError):
         socket.create_connection((host, port), seconds).close()
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=_DIAL_SECONDS))
+        return dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
     return None

@@ -1,1 +1,1 @@
-"""User factories, cache modes and the step function."""
+"""This package builds the user's model and runs one step of it, in a single process."""

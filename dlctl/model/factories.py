@@ -1,4 +1,4 @@
-"""Imports and calls the user code that a run file names."""
+"""This module imports and calls the user's code that a run file names."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dlctl.spec.run.factory import Factory, Function
 
 
 def enter_project(project: Path) -> None:
-    """Give this process the surroundings that user code is promised."""
+    """Set the working directory, `sys.path` and DLCTL_DATA_DIR that the user's code expects."""
     os.chdir(project)
     sys.path.insert(0, os.getcwd())
     data_folder().mkdir(parents=True, exist_ok=True)
@@ -29,7 +29,7 @@ def enter_project(project: Path) -> None:
 
 
 def resolve(factory: Factory, key: KeyPath) -> Callable[..., Any]:
-    """The function or class itself."""
+    """Import the function or class that a factory names. Errors name the setting `key`."""
     found: Any = (
         _import_file(factory.source) if factory.is_file else importlib.import_module(factory.source)
     )
@@ -45,7 +45,7 @@ def resolve(factory: Factory, key: KeyPath) -> Callable[..., Any]:
 
 
 def build(factory: Factory, key: KeyPath, *leading: Any, **offered: Any) -> Any:
-    """Call the factory. It gets those of `offered` that it names."""
+    """Call a factory with `leading`, its `args`, and those of `offered` that it has names for."""
     function = resolve(factory, key)
     names = parameter_names(function)
     arguments = {name: value for name, value in offered.items() if name in names} | factory.args
@@ -54,6 +54,7 @@ def build(factory: Factory, key: KeyPath, *leading: Any, **offered: Any) -> Any:
 
 
 def build_function(function: Function, key: KeyPath) -> Callable[..., Any]:
+    """Return a bare function as it is, or else what its class or factory returns."""
     found = resolve(function, key)
     made = found if function.bare and not inspect.isclass(found) else build(function, key)
     if not callable(made):
@@ -66,6 +67,7 @@ def build_function(function: Function, key: KeyPath) -> Callable[..., Any]:
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Return the names of a function's parameters, or none if it has no signature."""
     try:
         return list(inspect.signature(function).parameters)
     except (TypeError, ValueError):
@@ -81,7 +83,7 @@ def check_arguments(
 ) -> None:
     """Raise a SettingError if the function cannot be called with the factory's `args`."""
     try:
-        # A decorator may supply arguments, so the function that it wraps says nothing.
+        # A decorator may supply arguments, so the wrapped function's signature could mislead.
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):
         return
@@ -89,10 +91,10 @@ def check_arguments(
 
 
 def _import_file(source: str) -> ModuleType:
-    """Under the name that `import` would give it, so that user code shares the one module."""
+    """Import a file, if possible under its usual name, so that user code gets the same module."""
     path = Path(source).resolve()
     parts = Path(os.path.normpath(source)).with_suffix("").parts
-    if all(part.isidentifier() for part in parts) and _is_the_projects(parts[0]):
+    if all(part.isidentifier() for part in parts) and _is_project_module(parts[0]):
         module = importlib.import_module(".".join(parts))
         if Path(module.__file__ or "").resolve() == path:
             return module
@@ -110,8 +112,8 @@ def _import_file(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _is_the_projects(name: str) -> bool:
-    """False where a library has the name already, as `code` or `datasets` may."""
+def _is_project_module(name: str) -> bool:
+    """Return whether this name imports from the project. A library may own `code` or `datasets`."""
     try:
         spec = importlib.util.find_spec(name)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Fits a mapping batch to a model's keyword arguments, as Hugging Face's Trainer does."""
+"""This module fits a mapping batch to a model's keywords, as Hugging Face's Trainer does."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ def forward_kwargs(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, A
     if model not in _parameters:
         try:
             _parameters[model] = inspect.signature(model.forward).parameters
-        except ValueError:  # TorchScript has no signature
+        except ValueError:  # TorchScript has no signature.
             return batch
     known = _parameters[model]
     if isinstance(ids := batch.get("input_ids"), list) and ids and isinstance(ids[0], Tensor):
-        _check_takes_lists(model)
+        _reject_lists_for_transformers(model)
     if all(name in known for name in batch):
         return batch
     arguments = dict(batch)
@@ -40,7 +40,7 @@ def forward_kwargs(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, A
     return {name: value for name, value in arguments.items() if name in known}
 
 
-def _check_takes_lists(model: nn.Module) -> None:
+def _reject_lists_for_transformers(model: nn.Module) -> None:
     if type(model).__module__.startswith(("transformers.", "peft.")):
         raise TrainingError(
             "each example's input_ids is a list, and the model needs a tensor",

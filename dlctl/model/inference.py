@@ -1,4 +1,4 @@
-"""The one way to call a model with no target: serving runs it, and the memory report traces it."""
+"""This module calls a model without a target. Serving runs it, and the memory report traces it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _DECODER_INPUT = "decoder_input_ids"
 
 
 def is_mask(name: str) -> bool:
-    """Whether a made-up input of this name is to be ones, so that it hides nothing."""
+    """Return whether a synthetic input of this name should be all ones, so as to mask nothing."""
     return "mask" in name and "padding" not in name
 
 
 def inference_inputs(model: nn.Module, batch: Any) -> list[Any] | dict[str, Any]:
-    """Inference has no target, but a decoder then needs an input of that length."""
+    """Drop the target from a training batch. A decoder gets an input of the target's length."""
     if isinstance(batch, Mapping):
         inputs = {name: value for name, value in batch.items() if name != "labels"}
         if "labels" in batch and _DECODER_INPUT in parameter_names(model.forward):
@@ -31,6 +31,8 @@ def inference_inputs(model: nn.Module, batch: Any) -> list[Any] | dict[str, Any]
 
 
 class Predictor:
+    """This calls the model, or the run file's `predict`, under autocast and without gradients."""
+
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         self._predict = config.predict and build_function(config.predict, ("predict",))
         self._step = StepFunction(config.model_copy(update={"step": None, "loss": None}), device)

@@ -1,7 +1,8 @@
-"""Finds what a classification loss divided by.
+"""This module finds what a classification loss was divided by, such as its number of tokens.
 
-Batches with padded targets or class weights can be combined only by that number. It is read from
-the call to cross_entropy or nll_loss itself, as a model may shift or flatten its labels first.
+The losses of batches with padded targets or class weights can be combined only with that number.
+It is read from the call to `cross_entropy` or `nll_loss`, since a model may shift or flatten its
+labels first.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ IGNORE_INDEX = -100
 
 @dataclass
 class ClassificationLoss:
-    """One call to cross_entropy or nll_loss."""
+    """This is one call to `cross_entropy` or `nll_loss`, with its arguments and its result."""
 
     value: torch.Tensor
     scores: torch.Tensor | None
@@ -29,6 +30,7 @@ class ClassificationLoss:
     reduction: str
 
     def denominator(self) -> torch.Tensor:
+        """Return what reduction `mean` divides by: the targets' count, or their total weight."""
         counted = self.target != self.ignore_index
         if self.class_weights is None:
             return counted.sum()
@@ -36,11 +38,11 @@ class ClassificationLoss:
 
 
 class LossRecorder(TorchFunctionMode):
-    """Notes the class losses computed inside it."""
+    """This context manager records the classification losses that are computed inside it."""
 
     def __init__(self, keep_scores: bool) -> None:
         super().__init__()
-        self._keep_scores = keep_scores  # in training that would keep the logits alive
+        self._keep_scores = keep_scores  # In training, this would keep the logits alive.
         self._calls: list[ClassificationLoss] = []
         self._sums: list[torch.Tensor] = []
 
@@ -51,7 +53,7 @@ class LossRecorder(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        # Both functions pass on input and target by position, and all else by name.
+        # Both functions pass the input and the target by position, and the rest by keyword.
         kwargs = kwargs or {}
         value = func(*args, **kwargs)
         if kwargs.get("reduction") == "sum":
@@ -72,6 +74,7 @@ class LossRecorder(TorchFunctionMode):
         return value
 
     def is_sum(self, loss: torch.Tensor) -> bool:
+        """Return whether this loss came straight from a call with reduction `sum`."""
         return any(value is loss for value in self._sums)
 
     @property
@@ -79,4 +82,5 @@ class LossRecorder(TorchFunctionMode):
         return self._calls[0] if len(self._calls) == 1 else None
 
     def source_of(self, loss: torch.Tensor) -> ClassificationLoss | None:
+        """Return the call that returned this very tensor, if there was one."""
         return next((call for call in self._calls if call.value is loss), None)

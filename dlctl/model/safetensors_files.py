@@ -1,4 +1,4 @@
-"""The safetensors format, for what its library does not do: reading rows, and streaming writes."""
+"""This module does what the safetensors library cannot: locate rows, and write as a stream."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def read_header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data starts, and each tensor's entry. The library checks the file first."""
+    """Return the offset of the data, and each tensor's entry. The library validates the file."""
     with safe_open(path, "pt") as checked, path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header, names = json.loads(file.read(length)), checked.keys()
@@ -35,8 +35,9 @@ def read_header(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def write_tensors(file: IO[bytes], tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    """One at a time, so that no second copy of them all is held. Tied tensors are welcome."""
-    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # which keeps each aligned
+    """Write tensors one at a time, so that all are never copied at once. They may be tied."""
+    # The widest dtypes go first, which keeps every tensor aligned.
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name in names:

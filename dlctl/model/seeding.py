@@ -1,4 +1,4 @@
-"""Seeds that depend on the place in a run alone, never on what a process did before."""
+"""This module derives seeds from the position in a run, so a restart repeats the same numbers."""
 
 from __future__ import annotations
 
@@ -13,39 +13,44 @@ import torch
 
 
 class _ThisThread(threading.local):
-    is_guest = False
-    watch: RngUsage | None = None
+    never_seeds = False
+    usage: RngUsage | None = None
 
 
 _this_thread = _ThisThread()
 _cuda_generator: torch.Generator | None = None
 
 
-def derive_seed(*place: object) -> int:
-    digest = hashlib.blake2b(repr(place).encode(), digest_size=8).digest()
+def derive_seed(*keys: object) -> int:
+    """Hash keys, such as a seed, a purpose and an epoch, into a seed.
+
+    The keys that callers pass are frozen, as a resumed run must get the same data order.
+    """
+    digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def seed_everything(seed: int) -> None:
-    if _this_thread.is_guest:
+    """Seed the global generators of Python, numpy and torch."""
+    if _this_thread.never_seeds:
         return
-    if watch := _this_thread.watch:
-        watch.look()
+    if usage := _this_thread.usage:
+        usage.check()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     # torch.manual_seed would record a stack trace for each kind of device, at every step.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         (_cuda_generator or torch.cuda).manual_seed(seed)
-    if watch:
-        watch.before = _states()
+    if usage:
+        usage.before = _rng_states()
 
 
 def keep_cudnn_dropout_state(model: torch.nn.Module, device: torch.device) -> None:
     """Keep cuDNN from rebuilding an RNN's dropout state, which is slow, for every batch.
 
-    It does that whenever the default generator is seeded. So that generator shares its state with
-    another, and the other is seeded. The RNN's own masks then no longer repeat after a restart.
+    cuDNN rebuilds it whenever the default generator is seeded, so `seed_everything` seeds a second
+    generator that shares its state. The RNN's dropout masks then do not repeat after a restart.
     """
     global _cuda_generator
     recurrent = (each for each in model.modules() if isinstance(each, torch.nn.RNNBase))
@@ -54,31 +59,32 @@ def keep_cudnn_dropout_state(model: torch.nn.Module, device: torch.device) -> No
 
 
 def never_seed_in_this_thread() -> None:
-    """The generators are the whole process's, and the thread that trains is using them."""
-    _this_thread.is_guest = True
+    """Make `seed_everything` do nothing in this thread, as the training thread shares the RNGs."""
+    _this_thread.never_seeds = True
 
 
 class RngUsage:
-    """Whether anything was drawn from the global generators, seeding aside."""
+    """This records whether the global generators were used. Seeding does not count as use."""
 
     def __init__(self) -> None:
         self.was_used = False
-        self.before = _states()
+        self.before = _rng_states()
 
-    def look(self) -> None:
-        self.was_used = self.was_used or _states() != self.before
+    def check(self) -> None:
+        self.was_used = self.was_used or _rng_states() != self.before
 
 
 @contextlib.contextmanager
 def track_rng_usage() -> Iterator[RngUsage]:
-    draws = _this_thread.watch = RngUsage()
+    """Find out whether the block uses a global generator. The answer is ready when it ends."""
+    usage = _this_thread.usage = RngUsage()
     try:
-        yield draws
+        yield usage
     finally:
-        _this_thread.watch = None
-        draws.look()
+        _this_thread.usage = None
+        usage.check()
 
 
-def _states() -> tuple[object, ...]:
+def _rng_states() -> tuple[object, ...]:
     _, keys, *rest = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), rest, torch.get_rng_state().tolist()

@@ -1,4 +1,8 @@
-"""Nested values as JSON and tensors, so that they can be sent or stored without pickle."""
+"""This module splits a nested value into JSON and tensors, to send or store it without pickle.
+
+The JSON's tags, such as `tensor` and `named`, are frozen: checkpoints hold them. That is also why
+this does not use pytree, whose format is private and has no place for sets, bytes or arrays.
+"""
 
 from __future__ import annotations
 
@@ -17,24 +21,26 @@ SERIALIZABLE_TYPES = "tensors, arrays, numbers, text and bytes, in lists, tuples
 
 
 class NotSerializableError(TypeError):
+    """A value has a type that cannot be stored without pickle. The message names the type."""
+
     def __init__(self, value: object) -> None:
         super().__init__(type(value).__name__)
 
 
 def to_json_tree(value: Any, tensors: list[Tensor]) -> Any:
-    """The value as JSON. Its tensors are added to the list, dense and not copied."""
+    """Return the value as JSON that refers to `tensors`. Dense tensors are appended, not copied."""
 
-    def each(items: Any) -> list[Any]:
+    def encode_all(items: Any) -> list[Any]:
         return [to_json_tree(item, tensors) for item in items]
 
     if isinstance(value, Tensor):
-        return _tensor(value.detach(), tensors)
+        return _encode_tensor(value.detach(), tensors)
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind not in "biufc":
             return to_json_tree(value.tolist(), tensors)
         copy = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {kind: _tensor(torch.from_numpy(copy), tensors)}
+        return {kind: _encode_tensor(torch.from_numpy(copy), tensors)}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -42,37 +48,40 @@ def to_json_tree(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, list):
-        return each(value)
+        return encode_all(value)
     if isinstance(value, tuple):
         fields = getattr(value, "_fields", None)
-        return {"named": [list(fields), each(value)]} if fields else {"tuple": each(value)}
+        return (
+            {"named": [list(fields), encode_all(value)]} if fields else {"tuple": encode_all(value)}
+        )
     if isinstance(value, set | frozenset):
-        return {"set": each(value)}
+        return {"set": encode_all(value)}
     if isinstance(value, collections.deque):
-        return {"deque": [each(value), value.maxlen]}
+        return {"deque": [encode_all(value), value.maxlen]}
     if isinstance(value, Mapping):
         kind = "counter" if isinstance(value, collections.Counter) else "dict"
-        return {kind: [each(pair) for pair in value.items()]}
+        return {kind: [encode_all(pair) for pair in value.items()]}
     raise NotSerializableError(value)
 
 
-def from_json_tree(form: Any, tensors: Sequence[Tensor]) -> Any:
-    if isinstance(form, list):
-        return [from_json_tree(item, tensors) for item in form]
-    if not isinstance(form, dict):
-        return form
-    [(kind, inner)] = form.items()
+def from_json_tree(tree: Any, tensors: Sequence[Tensor]) -> Any:
+    """Rebuild the value that `to_json_tree` split into this JSON and these tensors."""
+    if isinstance(tree, list):
+        return [from_json_tree(item, tensors) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    [(kind, inner)] = tree.items()
     inner = from_json_tree(inner, tensors)
-    return tensors[inner] if kind == "tensor" else _MAKERS[kind](inner)
+    return tensors[inner] if kind == "tensor" else _DECODERS[kind](inner)
 
 
-def _tensor(tensor: Tensor, tensors: list[Tensor]) -> Any:
+def _encode_tensor(tensor: Tensor, tensors: list[Tensor]) -> Any:
     if tensor.is_sparse:
-        tensor = tensor.cpu().coalesce()  # an emergency save may run no kernel
-        parts = [_tensor(part, tensors) for part in (tensor.indices(), tensor.values())]
+        tensor = tensor.cpu().coalesce()  # An emergency save must not run a GPU kernel.
+        parts = [_encode_tensor(part, tensors) for part in (tensor.indices(), tensor.values())]
         return {"sparse": [*parts, list(tensor.shape)]}
     if tensor.is_complex():
-        return {"complex": _tensor(torch.view_as_real(tensor.resolve_conj()), tensors)}
+        return {"complex": _encode_tensor(torch.view_as_real(tensor.resolve_conj()), tensors)}
     if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
         raise NotSerializableError(tensor)
     tensors.append(tensor)
@@ -84,7 +93,7 @@ def _named_tuple(*fields: str) -> Any:
     return collections.namedtuple("Named", fields)
 
 
-_MAKERS: dict[str, Any] = {
+_DECODERS: dict[str, Any] = {
     "array": Tensor.numpy,
     "bytes": base64.b64decode,
     "complex": torch.view_as_complex,

@@ -1,4 +1,4 @@
-"""The tensors that make up a model's state, by name."""
+"""This module reads, copies and compares the named tensors that make up a model's state."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from dlctl import torch_compat
 
 
 class ModelTensors:
-    """Each parameter and saved buffer once, tied or not."""
+    """This gives a model's parameters and persistent buffers by name. A tied one appears once."""
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
-        self._holders: dict[str, tuple[nn.Module, str]] = {}
+        self._buffer_owners: dict[str, tuple[nn.Module, str]] = {}
         for name, buffer in model.named_buffers():
-            path, _, own_name = name.rpartition(".")
-            holder = model.get_submodule(path)
-            if torch_compat.is_persistent(holder, own_name) and not buffer.is_sparse:
-                self._holders[name] = holder, own_name
+            path, _, key = name.rpartition(".")
+            owner = model.get_submodule(path)
+            if torch_compat.is_persistent(owner, key) and not buffer.is_sparse:
+                self._buffer_owners[name] = owner, key
 
     def buffers(self) -> dict[str, Tensor]:
-        """As they are now: a layer may put a new tensor in a buffer's place."""
-        return {name: getattr(holder, own) for name, (holder, own) in self._holders.items()}
+        """Look up the buffers afresh, because a layer may have replaced one with a new tensor."""
+        return {name: getattr(owner, key) for name, (owner, key) in self._buffer_owners.items()}
 
     def all(self) -> dict[str, Tensor]:
         return {**self.parameters, **self.buffers()}
@@ -37,50 +37,50 @@ class ModelTensors:
 
     @torch.no_grad()
     def load(self, values: Mapping[str, Tensor]) -> None:
-        own = self.all()
+        """Copy these values into the model's tensors of the same names."""
+        current = self.all()
         for name, value in values.items():
-            if nn.parameter.is_lazy(own[name]):
-                own[name].materialize(value.shape)  # type: ignore[attr-defined]
-            if own[name].shape != value.shape:  # a buffer that grows, as an observer's does
-                own[name].resize_(value.shape)
-            own[name].copy_(value)
+            if nn.parameter.is_lazy(current[name]):
+                current[name].materialize(value.shape)  # type: ignore[attr-defined]
+            if current[name].shape != value.shape:  # A quantization observer's buffer grows.
+                current[name].resize_(value.shape)
+            current[name].copy_(value)
 
 
 class FlatCopy:
-    """This is a copy of many tensors, made by one operation for each device and not one each."""
+    """This is a copy of many tensors that takes one operation per device, not one per tensor."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._forms: dict[torch.device, dict[str, tuple[torch.dtype, torch.Size]]] = {}
-        # The widest go first, which keeps each aligned.
+        self._layouts: dict[torch.device, dict[str, tuple[torch.dtype, torch.Size]]] = {}
+        # The widest dtypes go first, which keeps every tensor aligned.
         for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):
             each = tensors[name]
-            self._forms.setdefault(each.device, {})[name] = each.dtype, each.shape
+            self._layouts.setdefault(each.device, {})[name] = each.dtype, each.shape
         self._bytes = {
-            device: torch.cat([as_bytes(tensors[name]) for name in forms])
-            for device, forms in self._forms.items()
+            device: torch.cat([as_bytes(tensors[name]) for name in layouts])
+            for device, layouts in self._layouts.items()
         }
 
     def tensors(self) -> dict[str, Tensor]:
         """Return views of the copy, which takes no work on the device."""
         views = {}
-        for device, forms in self._forms.items():
-            parts = self._bytes[device].split([d.itemsize * s.numel() for d, s in forms.values()])
-            for (name, (dtype, shape)), part in zip(forms.items(), parts, strict=True):
+        for device, layouts in self._layouts.items():
+            parts = self._bytes[device].split([d.itemsize * s.numel() for d, s in layouts.values()])
+            for (name, (dtype, shape)), part in zip(layouts.items(), parts, strict=True):
                 views[name] = part.view(dtype).view(shape)
         return views
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Return a tensor's bytes in one row: a view if it is contiguous, and otherwise a copy."""
+    """Return a tensor's bytes as a flat tensor: a view if it is contiguous, or else a copy."""
     flat = tensor.detach().reshape(-1)
-    # A view of one element or none may have any stride, and `view` wants 1.
-    return (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(
-        torch.uint8
-    )
+    if flat.stride(0) != 1:  # One element or none may have any stride, but `view` needs 1.
+        flat = flat.new_empty(len(flat)).copy_(flat)
+    return flat.view(torch.uint8)
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """Copy a tensor to the CPU without running a kernel, which `.cpu()` does if it has gaps."""
+    """Copy a tensor to the CPU without running a kernel, as `.cpu()` does if it has gaps."""
     if tensor.is_cpu or not tensor.numel():
         return tensor.detach().cpu()
     size, stride = tensor.shape, tensor.stride()
@@ -89,11 +89,11 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 def state_mismatches(expected: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
-    """In words, how the given tensors do not fit. A lazy layer takes any shape."""
+    """Describe each missing, unexpected or misshapen tensor. A lazy layer accepts any shape."""
     found = [f"{name} is missing" for name in expected if name not in given]
     for name, tensor in given.items():
         if name not in expected:
             found.append(f"{name} is not in the model")
-        elif not nn.parameter.is_lazy(own := expected[name]) and own.shape != tensor.shape:
-            found.append(f"{name} is {list(tensor.shape)}, and the model's is {list(own.shape)}")
+        elif not nn.parameter.is_lazy(wanted := expected[name]) and wanted.shape != tensor.shape:
+            found.append(f"{name} is {list(tensor.shape)}, and the model's is {list(wanted.shape)}")
     return found

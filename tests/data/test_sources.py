@@ -91,7 +91,7 @@ def test_names_decide_between_a_tuple_and_a_mapping(tmp_path, names, options, ex
         ({"x": [1], "z": [1]}, "b.npz holds x"),
         ({"x": ["one"], "y": [1]}, "not numbers"),
         ({"x": [None], "y": [1]}, "holds object"),
-        (None, "b.npz is not a whole safetensors or npz file"),
+        (None, "b.npz is not a complete safetensors or npz file"),
     ],
 )
 def test_a_wrong_shard_is_named(tmp_path, arrays, words):

@@ -1,1 +1,1 @@
-"""Data sets that dlctl makes itself, from files or around the user's own."""
+"""This package has the data sets that dlctl provides, over files or around the user's own."""

@@ -1,6 +1,7 @@
-"""Keeps examples once they are loaded, in a file that a task's loader processes share.
+"""This module implements `data.storage`: it caches examples in a file once they are loaded.
 
-The file has no name and never leaves the task, so it can hold any object as a pickle.
+A task's loader processes share the file. It has no name and never leaves the task, so it is safe
+to store examples in it with pickle.
 """
 
 from __future__ import annotations
@@ -27,10 +28,13 @@ _LENGTH_BYTES = 8
 
 
 class CachedDataset:
+    """This wraps a map-style data set, and loads each of its examples only once."""
+
     def __init__(self, dataset: Any, file: IO[bytes], seed: int) -> None:
         self._dataset, self._seed = dataset, seed
         self._records = _Records(file)
-        self._starts = _shared_numbers(len(dataset))  # 0 until it is stored
+        self._starts = _shared_zeros(len(dataset))
+        """Each example's offset in the file, or 0 until it is cached."""
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -44,25 +48,27 @@ class CachedDataset:
 
 
 class CachedStream(IterableDataset[Any]):
-    """Once it has been read to its end, it is played back in that same order."""
+    """This wraps a stream. After one complete pass, it replays the cached examples in order."""
 
     def __init__(self, stream: Any, file: IO[bytes]) -> None:
         self.items = stream
         self._records = _Records(file)
-        self._whole = _shared_numbers(1)
+        self._is_complete = _shared_zeros(1)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._whole[0]:
+        if self._is_complete[0]:
             yield from self._records
             return
         self._records.clear()
         for example in self.items:
             self._records.add(example)
             yield example
-        self._whole[0] = True
+        self._is_complete[0] = True
 
 
 class _Records:
+    """This is an append-only file of pickled examples, which forked processes can share."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._end = multiprocessing.get_context("fork").Value("q", _LENGTH_BYTES)
@@ -71,6 +77,7 @@ class _Records:
         self._end.value = _LENGTH_BYTES
 
     def add(self, example: Any) -> int:
+        """Append an example, and return its offset."""
         data = _pickled(example)
         record = len(data).to_bytes(_LENGTH_BYTES, "little") + data
         with self._end.get_lock():
@@ -86,7 +93,7 @@ class _Records:
         return start
 
     def read(self, start: int) -> tuple[Any, int]:
-        """The example, and where the next one starts."""
+        """Return the example at this offset, and the offset of the next."""
         size = int.from_bytes(os.pread(self._file.fileno(), _LENGTH_BYTES, start), "little")
         data = read_bytes(self._file, start + _LENGTH_BYTES, size)
         return pickle.loads(data.numpy().data), start + _LENGTH_BYTES + size
@@ -100,14 +107,14 @@ class _Records:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        # A row's own pickle would hold the whole tensor that it is a view of.
+        # The default pickle of a row would hold the whole tensor that the row is a view of.
         if type(value) is Tensor and not value.is_nested and not value.is_quantized:
             return _unpacked, (pack(value).numpy(),)
         return NotImplemented
 
 
-def _unpacked(parcel: np.ndarray[Any, Any]) -> Tensor:
-    return unpack(torch.tensor(parcel))
+def _unpacked(packed: np.ndarray[Any, Any]) -> Tensor:
+    return unpack(torch.tensor(packed))
 
 
 def _pickled(example: Any) -> bytes:
@@ -120,6 +127,6 @@ def _pickled(example: Any) -> bytes:
     return data.getvalue()
 
 
-def _shared_numbers(count: int) -> np.ndarray[Any, Any]:
-    """Zeros, which forked processes share."""
+def _shared_zeros(count: int) -> np.ndarray[Any, Any]:
+    """Return an array of zeros that forked processes share."""
     return np.frombuffer(mmap.mmap(-1, 8 * max(count, 1)), np.int64)[:count]

@@ -1,4 +1,4 @@
-"""The single examples of a data set whose items each hold several."""
+"""This module splits the items of a prebatched data set, each a batch, into single examples."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from torch.utils.data import IterableDataset
 
 from dlctl.errors import SettingError
 from dlctl.model.seeding import derive_seed, seed_everything
+from dlctl.model.trees import iter_leaves
 
 
 class UnbatchedStream(IterableDataset[Any]):
-    """For as long as the items' sizes are not known."""
+    """This streams the examples of prebatched items. It is used while their sizes are unknown."""
 
     def __init__(self, items: Any, indexed: bool) -> None:
         self.items = items
@@ -31,7 +32,10 @@ class UnbatchedStream(IterableDataset[Any]):
 
 
 class UnbatchedDataset:
-    """It keeps the last item, so the rows of one are best read together."""
+    """This is a map-style data set of the examples in prebatched items of known sizes.
+
+    It caches the last item, so the examples of one item should be read together.
+    """
 
     def __init__(self, items: Any, sizes: Sequence[int], seed: int) -> None:
         self.sizes = sizes
@@ -48,7 +52,7 @@ class UnbatchedDataset:
         if self._last[:2] != (self.epoch, number):
             item = load_item(self._items, number, self._seed, self.epoch)
             if count_rows(item) != self.sizes[number]:
-                raise _wrong(
+                raise _prebatched_error(
                     f"item {number} had {self.sizes[number]} examples, and now {count_rows(item)}",
                     "keep each item's size, or return an iterable data set",
                 )
@@ -57,35 +61,34 @@ class UnbatchedDataset:
 
 
 def load_item(items: Any, number: int, seed: int, epoch: int = 0) -> Any:
+    """Load one item, seeded so that it does not depend on which items were loaded before."""
     seed_everything(derive_seed(seed, "item", epoch, number))
     return items[number]
 
 
 def count_rows(item: Any) -> int:
-    lengths = set(_lengths(item))
+    """Return the number of examples in an item, or raise if its columns disagree."""
+    lengths = {_column_length(column) for column in iter_leaves(item, _is_column)}
     if len(lengths) != 1:
-        raise _wrong(
+        raise _prebatched_error(
             f"the parts of an item have {' and '.join(map(str, sorted(lengths))) or 'no'} rows",
             "give every tensor of an item one row for each of its examples",
         )
     return lengths.pop()
 
 
-def _lengths(value: Any) -> Iterator[int]:
-    if _has_fields(value):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _lengths(part)
-    elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
-        yield len(value)
-    else:
-        raise _wrong(
-            f"an item holds a single {type(value).__name__}, and not one for each example",
-            "if each item is one example, turn data.prebatched off",
-        )
+def _column_length(column: Any) -> int:
+    if isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0:
+        return len(column)
+    raise _prebatched_error(
+        f"an item holds a single {type(column).__name__}, and not one for each example",
+        "if each item is one example, turn data.prebatched off",
+    )
 
 
 def _row(value: Any, row: int) -> Any:
-    if not _has_fields(value):
+    # This runs once for each example, which is too often for `map_leaves`.
+    if _is_column(value):
         return value[row]
     if isinstance(value, Mapping):
         return {name: _row(part, row) for name, part in value.items()}
@@ -93,14 +96,14 @@ def _row(value: Any, row: int) -> Any:
     return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
 
 
-def _has_fields(value: Any) -> bool:
-    """A list of numbers or texts is a column. One that holds tensors is a batch's fields."""
+def _is_column(value: Any) -> bool:
+    """Tell a column, such as a tensor or a list of numbers, from a container of columns."""
     if isinstance(value, tuple) and value and all(isinstance(part, list) for part in value):
-        return True
+        return False
     if isinstance(value, list | tuple):
-        return any(isinstance(part, Tensor | np.ndarray | Mapping) for part in value)
-    return isinstance(value, Mapping)
+        return not any(isinstance(part, Tensor | np.ndarray | Mapping) for part in value)
+    return not isinstance(value, Mapping)
 
 
-def _wrong(problem: str, hint: str) -> SettingError:
+def _prebatched_error(problem: str, hint: str) -> SettingError:
     return SettingError(("data", "prebatched"), problem, hint)

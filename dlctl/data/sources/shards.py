@@ -1,4 +1,4 @@
-"""A data set of the rows in safetensors and npz files."""
+"""This module makes a data set of the rows in the user's safetensors and npz files."""
 
 from __future__ import annotations
 
@@ -21,14 +21,18 @@ _MAPPING_INPUTS = {"input_ids", "inputs_embeds", "pixel_values", "input_values",
 
 
 class ShardDataset:
-    """`named` is for a step or collate function of the user's, which finds tensors by name."""
+    """This data set has one example for each row of the files that match `files.paths`.
+
+    An example is a tuple if `files.keys` or the tensors' names give an order, or else a dict.
+    `named` prefers a dict, for a step or collate function that looks tensors up by name.
+    """
 
     def __init__(self, files: ShardFiles, key: KeyPath, *, named: bool) -> None:
         self._key = key
-        self._scratch = functools.cache(temp_files.on_disk)
+        self._temp_file = functools.cache(temp_files.on_disk)
         self._paths = [path for pattern in files.paths for path in self._matches(pattern)]
         self._shards = [self._open(path, files.keys) for path in dict.fromkeys(self._paths)]
-        self._check_alike()
+        self._check_same_columns()
         rows = (next(iter(shard.values())).shape[0] for shard in self._shards)
         self._starts = [0, *itertools.accumulate(rows)]
         self._order = files.keys or _tuple_order(list(self._shards[0]), named)
@@ -51,10 +55,10 @@ class ShardDataset:
 
     def _open(self, path: str, wanted: Sequence[str] | None) -> dict[str, Column]:
         try:
-            columns = columns_of(Path(path).absolute(), self._scratch)
+            columns = columns_of(Path(path).absolute(), self._temp_file)
         except UNREADABLE as error:
-            raise self._wrong(
-                f"{path} is not a whole safetensors or npz file: {error}",
+            raise self._paths_error(
+                f"{path} is not a complete safetensors or npz file: {error}",
                 "write it again, or narrow the pattern",
             ) from None
         for name in wanted or ():
@@ -65,30 +69,30 @@ class ShardDataset:
         rows = {name: column.shape[:1] for name, column in columns.items()}
         if len(set(rows.values())) != 1 or () in rows.values():
             shapes = ", ".join(f"{name} {list(each.shape)}" for name, each in columns.items())
-            raise self._wrong(
+            raise self._paths_error(
                 f"the tensors of {path} do not each have a row for every example: {shapes}",
                 "give them the same first axis, or choose some of them with `keys`",
             )
         return columns
 
-    def _check_alike(self) -> None:
+    def _check_same_columns(self) -> None:
         def described(shard: dict[str, Column]) -> str:
             return ", ".join(f"{name} ({shard[name].dtype})" for name in sorted(shard))
 
         first = described(self._shards[0])
         for path, shard in zip(dict.fromkeys(self._paths), self._shards, strict=True):
             if described(shard) != first:
-                raise self._wrong(
+                raise self._paths_error(
                     f"{path} holds {described(shard)}, and {self._paths[0]} holds {first}",
                     "write all shards alike, or narrow the pattern",
                 )
 
-    def _wrong(self, problem: str, hint: str) -> SettingError:
+    def _paths_error(self, problem: str, hint: str) -> SettingError:
         return SettingError((*self._key, "paths"), problem, hint)
 
 
 def _tuple_order(names: list[str], named: bool) -> list[str] | None:
-    """The order that the names themselves give; None where an example is a mapping."""
+    """Return the order that the tensors' names imply, or None if an example should be a dict."""
     targets = [name for name in names if name.lower() in _TARGETS]
     inputs = [name for name in names if name not in targets]
     numbers = {name: int(found[1]) for name in inputs if (found := _NUMBERED.fullmatch(name))}

@@ -1,4 +1,4 @@
-"""Files with no name, which go with the process however it ends."""
+"""This module opens unnamed temporary files, which disappear however the process ends."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from dlctl.protocol.paths import cache_folder
 
 
 def on_disk() -> IO[bytes]:
-    # Not in /tmp, which is often RAM.
+    # Avoid /tmp, which is often in RAM.
     cache_folder().mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryFile(dir=cache_folder())
 
 
 def in_memory() -> IO[bytes]:
-    if not hasattr(os, "memfd_create"):  # macOS, where the page cache has to do
+    if not hasattr(os, "memfd_create"):  # macOS has only the page cache.
         return on_disk()
     return open(os.memfd_create("dlctl-examples"), "r+b")

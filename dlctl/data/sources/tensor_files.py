@@ -1,6 +1,6 @@
-"""Reads single rows of the tensors in a safetensors or npz file.
+"""This module reads single rows of the tensors in a safetensors or npz file.
 
-Rows are read and not mapped, so that a file of any size takes no resident memory.
+It reads rows instead of mapping the file, so that a file of any size takes no resident memory.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ UNREADABLE = (
 
 @dataclass(frozen=True)
 class Column:
+    """This locates one tensor in a file. The tensor has one row for each example."""
+
     file: Path | IO[bytes]
     start: int
     dtype: torch.dtype
@@ -49,8 +51,9 @@ class Column:
 
 
 def read_bytes(file: Path | IO[bytes], start: int, size: int) -> Tensor:
+    """Read a range of a file into a new uint8 tensor."""
     data = torch.empty(size, dtype=torch.uint8)
-    # Opened each time, as there may be more shards than a process may hold open.
+    # The file is opened for each read, as there may be more shards than a process may hold open.
     descriptor = os.open(file, os.O_RDONLY) if isinstance(file, Path) else os.dup(file.fileno())
     try:
         if os.preadv(descriptor, [data.numpy().data], start) != size:
@@ -60,11 +63,14 @@ def read_bytes(file: Path | IO[bytes], start: int, size: int) -> Tensor:
     return data
 
 
-def columns_of(path: Path, scratch: Callable[[], IO[bytes]]) -> dict[str, Column]:
-    """Arrays that cannot be read in place, as compressed ones, are copied to the scratch file."""
+def columns_of(path: Path, temp_file: Callable[[], IO[bytes]]) -> dict[str, Column]:
+    """Locate the tensors of a file by name.
+
+    An array that cannot be read in place, such as a compressed one, is copied to `temp_file()`.
+    """
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
-    return _npz_columns(path, scratch) if is_zip else _safetensors_columns(path)
+    return _npz_columns(path, temp_file) if is_zip else _safetensors_columns(path)
 
 
 def _safetensors_columns(path: Path) -> dict[str, Column]:
@@ -75,23 +81,27 @@ def _safetensors_columns(path: Path) -> dict[str, Column]:
     }
 
 
-def _npz_columns(path: Path, scratch: Callable[[], IO[bytes]]) -> dict[str, Column]:
+def _npz_columns(path: Path, temp_file: Callable[[], IO[bytes]]) -> dict[str, Column]:
     columns = {}
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as array:
-                old = np.lib.format.read_magic(array) == (1, 0)
-                read = getattr(np.lib.format, f"read_array_header_{1 if old else 2}_0")
-                shape, by_column, dtype = read(array)
+                is_version_1 = np.lib.format.read_magic(array) == (1, 0)
+                read = getattr(np.lib.format, f"read_array_header_{1 if is_version_1 else 2}_0")
+                shape, is_fortran_order, dtype = read(array)
                 if dtype.kind not in "biufc":
                     raise ValueError(f"{name} holds {dtype.name}, not numbers")
                 native = dtype.newbyteorder("=")
                 file: Path | IO[bytes] = path
-                if by_column or dtype != native or member.compress_type != zipfile.ZIP_STORED:
-                    file = copy = scratch()
+                if (
+                    is_fortran_order
+                    or dtype != native
+                    or member.compress_type != zipfile.ZIP_STORED
+                ):
+                    file = copy = temp_file()
                     start = copy.seek(0, os.SEEK_END)
-                    if by_column or dtype != native:
+                    if is_fortran_order or dtype != native:
                         array.seek(0)
                         copy.write(np.lib.format.read_array(array).astype(native).tobytes("C"))
                     else:

@@ -1,4 +1,4 @@
-"""Finds the layers that a cache setting is about."""
+"""This module finds the layers that a `cache` setting applies to."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from dlctl.spec.run.activations import CacheMode, CacheSettings
 
 @dataclass(frozen=True)
 class CacheUnit:
-    """What one mode acts on: a layer, or a segment of a Sequential's children."""
+    """This is what one cache mode applies to: a layer, or a segment of a Sequential's children."""
 
     name: str
     module: nn.Module
@@ -32,32 +32,34 @@ class CacheUnit:
 
 
 def children(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """With full names. Unlike named_children, it repeats a layer that is listed twice."""
+    """Return the children with their full names. A layer that is listed twice appears twice."""
     named = torch_compat.child_modules(module).items()
     return [(f"{name}.{key}" if name else key, child) for key, child in named if child is not None]
 
 
 def is_sequential(module: nn.Module) -> bool:
+    """Return whether a module only calls its children in order, as nn.Sequential does."""
     return _class_forward(module) is nn.Sequential.forward
 
 
 def is_container(module: nn.Module) -> bool:
-    """True for a ModuleList and its kin, which are never called."""
+    """Return whether a module has no `forward` and is never called, like a ModuleList."""
     return _class_forward(module) is nn.Module.forward
 
 
 def _class_forward(module: nn.Module) -> object:
-    return inspect.getattr_static(type(module), "forward")  # TorchScript's raises when read
+    # Reading `forward` in the usual way raises an error on a TorchScript class.
+    return inspect.getattr_static(type(module), "forward")
 
 
 def default_units(model: nn.Module) -> list[CacheUnit]:
-    """The outermost repeated blocks, else the root's children, else the root."""
+    """Return the outermost repeated blocks, or else the root's children, or else the root."""
     layers = list(_repeated_blocks("", model)) or children("", model) or [("", model)]
     return [unit for name, layer in layers for unit in _callable_units(name, layer)]
 
 
 def choose_modes(model: nn.Module, settings: CacheSettings) -> list[tuple[CacheUnit, CacheMode]]:
-    """Each unit with its mode, weakest claim first, so that applying them in order is right."""
+    """Return each unit with its mode, least specific first, so that later ones override."""
     chosen = [
         (unit, CacheMode(settings.layers[pattern]))
         for pattern in sorted(settings.layers, key=_specificity)
@@ -71,14 +73,15 @@ def choose_modes(model: nn.Module, settings: CacheSettings) -> list[tuple[CacheU
 
 
 def matching_units(model: nn.Module, pattern: str) -> list[CacheUnit]:
-    """`*` stands for one part of a name, and `2-5` for those adjacent layers.
+    """Return the units that a `cache.layers` pattern matches, or raise if there are none.
 
-    As the last part, a range of a Sequential's children is one segment.
+    `*` matches one part of a dotted name, and `2-5` matches that range of adjacent layers.
+    A range of a Sequential's children at the end of a pattern is treated as one segment.
     """
     *leading, last = pattern.split(".")
     parents = [("", model)]
     for part in leading:
-        parents = [found for parent in parents for found in _named(*parent, part)]
+        parents = [found for parent in parents for found in _matching_children(*parent, part)]
     units: list[CacheUnit] = []
     for name, parent in parents:
         span = _span(parent, last)
@@ -86,14 +89,18 @@ def matching_units(model: nn.Module, pattern: str) -> list[CacheUnit]:
             units.append(CacheUnit(f"{name}.{last}" if name else last, parent, span))
         else:
             units += [
-                unit for each in _named(name, parent, last) for unit in _callable_units(*each)
+                unit
+                for each in _matching_children(name, parent, last)
+                for unit in _callable_units(*each)
             ]
     if not units:
-        raise SettingError(("cache", "layers", pattern), "matches no layer", _hint(model, pattern))
+        raise SettingError(
+            ("cache", "layers", pattern), "matches no layer", _no_match_hint(model, pattern)
+        )
     return units
 
 
-def _named(name: str, parent: nn.Module, part: str) -> list[tuple[str, nn.Module]]:
+def _matching_children(name: str, parent: nn.Module, part: str) -> list[tuple[str, nn.Module]]:
     layers = children(name, parent)
     if span := _span(parent, part):
         return layers[span.start : span.stop]
@@ -102,6 +109,7 @@ def _named(name: str, parent: nn.Module, part: str) -> list[tuple[str, nn.Module
 
 
 def _span(parent: nn.Module, part: str) -> range:
+    """Return the positions of the children that a part like `2-5` names. Other parts give none."""
     keys = [key for key, _ in children("", parent)]
     for cut, character in enumerate("" if part in keys else part):
         if character == "-" and part[:cut] in keys and part[cut + 1 :] in keys:
@@ -137,7 +145,7 @@ def _specificity(pattern: str) -> tuple[int, ...]:
     return (len(parts), sum(literal), -pattern.count("-"), len(pattern.replace("*", "")))
 
 
-def _hint(model: nn.Module, pattern: str) -> str:
+def _no_match_hint(model: nn.Module, pattern: str) -> str:
     names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     if not names:
         return "the model has no layers; cache.default applies to it as a whole"

@@ -1,4 +1,4 @@
-"""Cache mode HOST: saved activations wait in host RAM."""
+"""This module implements activation offload (cache mode `host`) with saved-tensor hooks."""
 
 from __future__ import annotations
 
@@ -17,73 +17,75 @@ MIN_OFFLOAD_BYTES = 1024
 
 
 class Offloader:
-    """Copies bytes between a device and host RAM."""
+    """This copies bytes between a device and host RAM."""
 
     def supports(self, device: torch.device) -> bool:
         return device.type != "cpu"
 
     def to_host(self, data: Tensor) -> Any:
-        parked = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
-        return parked.copy_(data, non_blocking=data.is_cuda)
+        offloaded = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
+        return offloaded.copy_(data, non_blocking=data.is_cuda)
 
-    def to_device(self, parked: Any, device: torch.device) -> Tensor:
-        return parked.to(device, non_blocking=device.type == "cuda")
+    def to_device(self, offloaded: Any, device: torch.device) -> Tensor:
+        return offloaded.to(device, non_blocking=device.type == "cuda")
 
 
-_links = [Offloader()]
+_offloaders = [Offloader()]
 
 
 def can_offload(device: torch.device) -> bool:
-    return _links[-1].supports(device)
+    return _offloaders[-1].supports(device)
 
 
 @contextlib.contextmanager
-def using_offloader(link: Offloader) -> Iterator[None]:
-    """For a trace or a test, in which a CPU stands in for the device."""
-    _links.append(link)
+def using_offloader(offloader: Offloader) -> Iterator[None]:
+    """Use another offloader in this block. Memory traces and tests do so to offload from a CPU."""
+    _offloaders.append(offloader)
     try:
         yield
     finally:
-        _links.remove(link)
+        _offloaders.remove(offloader)
 
 
-class _Parked:
-    """One storage in host RAM, however many of its views autograd saved."""
+class _OffloadedStorage:
+    """This is one storage's copy in host RAM, shared by all its views that autograd saved."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.version = torch_compat.version_counter(tensor)
-        self._link, self._device = _links[-1], tensor.device
-        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        self._data = self._link.to_host(whole.set_(tensor.untyped_storage()))
-        self._fetched: weakref.ref[torch.UntypedStorage] | None = None
+        self._offloader, self._device = _offloaders[-1], tensor.device
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        self._data = self._offloader.to_host(as_bytes.set_(tensor.untyped_storage()))
+        self._on_device: weakref.ref[torch.UntypedStorage] | None = None
 
     def view(self, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> Tensor:
-        storage = self._fetched() if self._fetched else None
+        """Return a saved tensor on its device. Views that are alive together share one copy."""
+        storage = self._on_device() if self._on_device else None
         if storage is None:
-            storage = self._link.to_device(self._data, self._device).untyped_storage()
-            self._fetched = weakref.ref(storage)
+            storage = self._offloader.to_device(self._data, self._device).untyped_storage()
+            self._on_device = weakref.ref(storage)
         empty = torch.empty(0, dtype=dtype, device=self._device)
         return empty.set_(storage, offset, shape, strides)
 
 
-# A layer's output is often saved by it and by the next, so all layers share this table.
-_parked: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_Parked]]
-_parked = weakref.WeakKeyDictionary()
+# A layer's output is often saved by the next layer too, so all layers share this table.
+_offloaded: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[_OffloadedStorage]]
+_offloaded = weakref.WeakKeyDictionary()
 
 
 def offload_hooks(module: nn.Module) -> saved_tensors_hooks:
+    """Return hooks that offload the activations saved inside them, but no parameter or buffer."""
     buffers = {id(buffer) for buffer in module.buffers()}
 
     def pack(tensor: Tensor) -> Any:
         base = torch_compat.view_base(tensor)
-        if isinstance(base, nn.Parameter) or id(base) in buffers or not _is_movable(tensor):
+        if isinstance(base, nn.Parameter) or id(base) in buffers or not _is_offloadable(tensor):
             return tensor.detach()
         storage = tensor.untyped_storage()
-        parked = _parked[storage]() if storage in _parked else None
-        if parked is None or parked.version != torch_compat.version_counter(tensor):
-            parked = _Parked(tensor)
-            _parked[storage] = weakref.ref(parked)
-        return parked, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        offloaded = _offloaded[storage]() if storage in _offloaded else None
+        if offloaded is None or offloaded.version != torch_compat.version_counter(tensor):
+            offloaded = _OffloadedStorage(tensor)
+            _offloaded[storage] = weakref.ref(offloaded)
+        return offloaded, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def unpack(packed: Any) -> Tensor:
         return packed if isinstance(packed, Tensor) else packed[0].view(*packed[1:])
@@ -91,10 +93,10 @@ def offload_hooks(module: nn.Module) -> saved_tensors_hooks:
     return saved_tensors_hooks(pack, unpack)
 
 
-def _is_movable(tensor: Tensor) -> bool:
-    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+def _is_offloadable(tensor: Tensor) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
     return (
-        plain
+        is_dense
         and not (tensor.is_conj() or tensor.is_neg())
         and can_offload(tensor.device)
         and tensor.untyped_storage().nbytes() >= MIN_OFFLOAD_BYTES

@@ -1,4 +1,4 @@
-"""Gives layers their cache modes, with no change to their class, names or results."""
+"""This module gives layers their cache modes, without changing their class, names or results."""
 
 from __future__ import annotations
 
@@ -31,11 +31,13 @@ NO_PLAN_WARNING = (
 )
 
 
-class _Surroundings(threading.local):
+class _EnclosingMode(threading.local):
+    """This is the mode of the innermost running layer that has one."""
+
     mode = CacheMode.DEVICE
 
 
-_surroundings = _Surroundings()
+_enclosing = _EnclosingMode()
 
 
 def set_cache_mode(
@@ -43,12 +45,12 @@ def set_cache_mode(
 ) -> nn.Module:
     """Choose where the activations of these layers wait for the backward pass.
 
-    `layers` takes the patterns of `cache.layers`. Left out, it means the outermost repeated
-    blocks, else the root's children. The model is changed in place, and returned.
+    `layers` takes the patterns of `cache.layers`. The default is the outermost repeated blocks,
+    or else the root's children. The model is changed in place, and returned.
     """
-    word, words = str(getattr(mode, "value", mode)).lower(), [each.value for each in CacheMode]
-    if word not in words:
-        hint = did_you_mean(word, words) or "use device, host or none"
+    name, known = str(getattr(mode, "value", mode)).lower(), [each.value for each in CacheMode]
+    if name not in known:
+        hint = did_you_mean(name, known) or "use device, host or none"
         raise SettingError((), f"{mode} is not a cache mode", hint)
     if layers is None:
         units = default_units(model)
@@ -56,17 +58,17 @@ def set_cache_mode(
         patterns = [layers] if isinstance(layers, str) else layers
         units = [unit for pattern in patterns for unit in matching_units(model, pattern)]
     for unit in units:
-        _set(unit, CacheMode(word))
+        _set_mode(unit, CacheMode(name))
     return model
 
 
 def apply_cache_settings(
     model: nn.Module, settings: CacheSettings, device: torch.device
 ) -> list[str]:
-    """Returns warnings."""
+    """Apply a run file's `cache` section. Return warnings about settings that have no effect."""
     chosen = choose_modes(model, settings)
     for unit, mode in chosen:
-        _set(unit, mode)
+        _set_mode(unit, mode)
     warnings = [NO_PLAN_WARNING] if settings.default == "auto" else []
     if not can_offload(device) and any(mode is CacheMode.HOST for _, mode in chosen):
         warnings.append(OFFLOAD_ON_CPU_WARNING)
@@ -74,7 +76,7 @@ def apply_cache_settings(
 
 
 def cached_units(model: nn.Module) -> Iterator[tuple[CacheUnit, CacheMode]]:
-    """Every unit that was given a mode, outermost first."""
+    """Yield every unit that was given a mode, outermost first."""
     for name, module in model.named_modules():
         if isinstance(forward := vars(module).get("forward"), _CachedForward):
             if forward.rule:
@@ -87,14 +89,14 @@ def cached_units(model: nn.Module) -> Iterator[tuple[CacheUnit, CacheMode]]:
 
 @contextlib.contextmanager
 def temporary_cache_settings(model: nn.Module, settings: CacheSettings) -> Iterator[None]:
-    """Apply these on top of the modes that the model's own code set, and then take them off."""
+    """Apply settings for the length of the block, on top of the modes that the model has."""
     before = {module: vars(module).get("forward") for module in model.modules()}
     for module, forward in before.items():
         if isinstance(forward, _CachedForward):
-            vars(module)["forward"] = forward.twin()
+            vars(module)["forward"] = forward.clone()
     try:
         for unit, mode in choose_modes(model, settings):
-            _set(unit, mode)
+            _set_mode(unit, mode)
         yield
     finally:
         for module, forward in before.items():
@@ -103,7 +105,7 @@ def temporary_cache_settings(model: nn.Module, settings: CacheSettings) -> Itera
                 vars(module)["forward"] = forward
 
 
-def _set(unit: CacheUnit, mode: CacheMode) -> None:
+def _set_mode(unit: CacheUnit, mode: CacheMode) -> None:
     module = unit.module
     forward = vars(module).get("forward")
     if not isinstance(forward, _CachedForward):
@@ -112,15 +114,16 @@ def _set(unit: CacheUnit, mode: CacheMode) -> None:
     if unit.span is None:
         forward.rule = rule
         return
-    apart = {span: r for span, r in forward.segments.items() if not set(span) & set(unit.span)}
-    forward.segments = {**apart, unit.span: rule}
+    # A new segment replaces those that overlap it, and the modes of the layers inside it.
+    disjoint = {span: r for span, r in forward.segments.items() if not set(span) & set(unit.span)}
+    forward.segments = {**disjoint, unit.span: rule}
     for _, layer in unit.layers():
-        if isinstance(own := vars(layer).get("forward"), _CachedForward):
-            own.rule = None
+        if isinstance(inner := vars(layer).get("forward"), _CachedForward):
+            inner.rule = None
 
 
 class _Rule:
-    """Runs a unit under its mode. The innermost rule decides for each saved tensor."""
+    """This runs a unit in its mode. Where units nest, the innermost rule handles a saved tensor."""
 
     def __init__(self, unit: CacheUnit, mode: CacheMode) -> None:
         self.mode = mode
@@ -128,55 +131,58 @@ class _Rule:
         layers = [layer for _, layer in unit.layers()]
         self._recomputer = Recomputer(unit.name, layers) if mode is CacheMode.NONE else None
 
-    # Compiled code would not see the hooks, and would keep what the report says is dropped.
+    # Compiled code ignores saved-tensor hooks, so it would use more memory than the report says.
     @torch.compiler.disable
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._recomputer:
-            return self._recomputer(partial(self._within, forward), args, kwargs)
-        keeping = saved_tensors_hooks(Tensor.detach, _unchanged)
-        with offload_hooks(self._module) if self.mode is CacheMode.HOST else keeping:
-            return self._within(forward, *args, **kwargs)
+            return self._recomputer(partial(self._call_in_mode, forward), args, kwargs)
+        keep_on_device = saved_tensors_hooks(Tensor.detach, _identity)
+        with offload_hooks(self._module) if self.mode is CacheMode.HOST else keep_on_device:
+            return self._call_in_mode(forward, *args, **kwargs)
 
-    def acts(self) -> bool:
-        return torch.is_grad_enabled() and self.mode is not _surroundings.mode
+    def has_effect(self) -> bool:
+        return torch.is_grad_enabled() and self.mode is not _enclosing.mode
 
-    def _within(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outer, _surroundings.mode = _surroundings.mode, self.mode
+    def _call_in_mode(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, _enclosing.mode = _enclosing.mode, self.mode
         try:
             return forward(*args, **kwargs)
         finally:
-            _surroundings.mode = outer
+            _enclosing.mode = outer
 
 
 class _CachedForward:
-    """Stands in for a module's forward. Unlike a closure, it survives pickle and deepcopy."""
+    """This replaces one module's `forward`, so that the module keeps its class and its name.
 
-    def __init__(self, module: nn.Module, replaced: Callable[..., Any] | None) -> None:
+    It is a class because a closure would not survive pickle and deepcopy.
+    """
+
+    def __init__(self, module: nn.Module, instance_forward: Callable[..., Any] | None) -> None:
         self._module = module
-        self._replaced = replaced
+        self._instance_forward = instance_forward
         self.rule: _Rule | None = None
         self.segments: dict[range, _Rule] = {}
 
-    def twin(self) -> _CachedForward:
-        twin = _CachedForward(self._module, self._replaced)
-        twin.rule, twin.segments = self.rule, dict(self.segments)
-        return twin
+    def clone(self) -> _CachedForward:
+        clone = _CachedForward(self._module, self._instance_forward)
+        clone.rule, clone.segments = self.rule, dict(self.segments)
+        return clone
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The module's own forward, under the name by which inspect finds its signature."""
+        """This is the original `forward`. `inspect.signature` looks for it under this name."""
         forward = type(self._module).forward
-        if isinstance(forward, FunctionType):  # older torch.compile cannot trace its __get__
-            return self._replaced or MethodType(forward, self._module)
-        return self._replaced or forward.__get__(self._module)
+        if isinstance(forward, FunctionType):  # Older torch.compile cannot trace `__get__`.
+            return self._instance_forward or MethodType(forward, self._module)
+        return self._instance_forward or forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self._in_segments if self.segments else self.__wrapped__
-        if self.rule and self.rule.acts():
+        forward = self._forward_by_segments if self.segments else self.__wrapped__
+        if self.rule and self.rule.has_effect():
             return self.rule.run(forward, args, kwargs)
         return forward(*args, **kwargs)
 
-    def _in_segments(self, input: Any) -> Any:
+    def _forward_by_segments(self, input: Any) -> Any:
         layers = list(torch_compat.child_modules(self._module).values())
         starting = {span.start: span for span in self.segments}
         position = 0
@@ -184,7 +190,7 @@ class _CachedForward:
             span = starting.get(position, range(position, position + 1))
             chain = partial(_chain, layers[span.start : span.stop])
             rule = self.segments.get(span)
-            input = rule.run(chain, (input,), {}) if rule and rule.acts() else chain(input)
+            input = rule.run(chain, (input,), {}) if rule and rule.has_effect() else chain(input)
             position = span.stop
         return input
 
@@ -195,5 +201,5 @@ def _chain(layers: list[Any], value: Any) -> Any:
     return value
 
 
-def _unchanged(tensor: Tensor) -> Tensor:
+def _identity(tensor: Tensor) -> Tensor:
     return tensor
