@@ -1,4 +1,4 @@
-"""The report's peak against the allocator's true one, with MemTracker and torchinfo beside it."""
+"""This compares the peaks of dlctl, MemTracker and torchinfo with the allocator's true peak."""
 
 import statistics
 import sys

@@ -1,4 +1,4 @@
-"""required_bytes against the peak resident memory of real `dlctl train` tasks on a CPU."""
+"""This compares required_bytes with the peak RSS of real `dlctl train` tasks on a CPU."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from tests.memory import zoo
 MIB = 1 << 20
 WIDE = {"model": {"factory": "zoo.py:deep_mlp", "args": {"width": 2048, "depth": 10}}}
 EVERY_COPY = {"optimizer_state": "average", "outer": {}, "compression": "bf16"}
-# The case, its batch size, its workers, and other settings.
+# Each run has a case, a batch size, a number of workers and other settings.
 RUNS = [
     ("mlp", 256, 1, {}),
     ("deep mlp", 1024, 1, {}),
@@ -39,7 +39,7 @@ RUNS = [
 
 
 def compare(case, batch_size, workers, settings):
-    """The report, and each task's peak."""
+    """Train, and return the memory report and each task's peak RSS."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(zoo.__file__, folder)
         count = 3 * batch_size * workers

@@ -1,4 +1,4 @@
-"""The time and memory that `dlctl memory-report` takes for a 70B Llama, with nothing cached."""
+"""This measures the time and memory of `dlctl memory-report` for a 70B Llama, with no cache."""
 
 import json
 import os

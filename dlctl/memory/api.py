@@ -1,4 +1,4 @@
-"""The memory report of a run file. It connects to nothing."""
+"""This module implements `dlctl.memory_report` and `dlctl memory-report`. It contacts no host."""
 
 from __future__ import annotations
 
@@ -30,10 +30,11 @@ def memory_report(
     overrides: Iterable[str] | Mapping[str, Any] = (),
     verify: bool = False,
 ) -> MemoryReport:
-    """What a run would need. A run that does not fit is no error here: see `fits`.
+    """Return the memory that a run would need.
 
-    `budget` is the memory of each task's device, as bytes or like "24GiB". `overrides` are those
-    of `--set`. With `verify`, real steps run too, and their peak is `measured_peak_bytes`.
+    A run that does not fit raises no error: check the report's `fits`. `budget` is the memory of
+    each task's device, as bytes or like "24GiB". `overrides` are the same as for `--set`. With
+    `verify`, real steps run too, and their peak is `measured_peak_bytes`.
     """
     _check_choice("mode", mode, ("training", "inference"))
     if device is not None:
@@ -53,20 +54,20 @@ def memory_report(
         placement = place_offline(run.config)
         if mode == "inference":
             placement = dataclasses.replace(placement, tasks=placement.workers)
-        question = EstimateRequest(
+        request = EstimateRequest(
             config=run.config.to_yaml(),
             mode=mode,
             device=placement.device_type,
             threads=placement.tasks[0].threads,
-            seats=task_budgets(placement, run.config, budget_bytes),
+            budgets=task_budgets(placement, run.config, budget_bytes),
             find_max_batch=True,
             verify=verify,
         )
-        local = EstimatorClient(run, mode)
+        client = EstimatorClient(run, mode)
         try:
-            report = MemoryReport(local.estimate(question), question.seats)
+            report = MemoryReport(client.estimate(request), request.budgets)
         finally:
-            local.close()
+            client.close()
     except DlctlError as error:
         raise run.locate(error) from None
     report.warnings[:0] = [*run.cluster_document.warnings, *placement.warnings]
@@ -74,7 +75,7 @@ def memory_report(
     return report
 
 
-def _check_choice(name: str, word: str, choices: tuple[str, str]) -> None:
-    if word not in choices:
-        hint = did_you_mean(word, choices) or f"use {' or '.join(choices)}"
-        raise SpecError(f"--{name} {word}: not a choice", hint)
+def _check_choice(name: str, value: str, choices: tuple[str, str]) -> None:
+    if value not in choices:
+        hint = did_you_mean(value, choices) or f"use {' or '.join(choices)}"
+        raise SpecError(f"--{name} {value}: not a choice", hint)

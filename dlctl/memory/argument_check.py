@@ -1,4 +1,7 @@
-"""The launcher's check of the factories' arguments, made while hosts connect."""
+"""This module checks the arguments of a run's factories from the launcher.
+
+The checks that import or call a factory run in the tracing process: see analysis/factory_check.py.
+"""
 
 from __future__ import annotations
 
@@ -21,41 +24,41 @@ _USUAL_OPTIMIZERS = ("torch.optim:AdamW", "torch.optim:Adam", "torch.optim:SGD")
 
 
 def check_project_factories(run: RunFile) -> None:
-    """Check the project's own factories by their text, which takes no process and no import."""
+    """Check the project's factories by reading their source, with no subprocess and no import."""
     for key, factory in run.config.factories():
         check_in_source(key, factory, run.project)
 
 
 def start_library_check(run: RunFile, cleanup: contextlib.ExitStack) -> Callable[[], None]:
-    """Return the check for a run with no memory check, which imports none of the project's files.
+    """Start to check library factories, and return a function that waits for the result.
 
-    It starts a process only for library factories that it has not seen pass before.
+    This is for a run with no memory check, so it imports none of the project's files. It starts a
+    process only for factories that have not passed before.
     """
     libraries = [pair for pair in run.config.factories() if _needs_importing(*pair)]
     digest = hashlib.sha256(repr([sys.executable, libraries]).encode()).hexdigest()[:32]
-    passed = cache_folder() / "arguments" / digest
-    if not libraries or passed.exists():
+    marker = cache_folder() / "arguments" / digest
+    if not libraries or marker.exists():
         return lambda: None
-    process = EstimatorClient(run, "training", traces=False)
-    cleanup.callback(process.close)
+    client = EstimatorClient(run, "training", will_trace=False)
+    cleanup.callback(client.close)
 
     def check() -> None:
-        with contextlib.closing(process):
-            has_passed = process.check_arguments()
+        with contextlib.closing(client):
+            has_passed = client.check_arguments()
         with contextlib.suppress(OSError):
             if has_passed:
-                passed.parent.mkdir(parents=True, exist_ok=True)
-                passed.touch()
-                for old in sorted(passed.parent.iterdir(), key=os.path.getmtime)[
-                    :-_MOST_REMEMBERED
-                ]:
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+                markers = sorted(marker.parent.iterdir(), key=os.path.getmtime)
+                for old in markers[:-_MOST_REMEMBERED]:
                     old.unlink()
 
     return check
 
 
 def _needs_importing(key: KeyPath, factory: Factory) -> bool:
-    """Say whether a library has to be asked. The usual loss and optimizers are known to work."""
+    """Return whether the check must import a library. The usual loss and optimizers pass."""
     rate = factory.args.get("lr", 0)
     has_plain_rate = factory.args.keys() <= {"lr"} and type(rate) in (int, float) and rate >= 0
     if key == ("optimizer",) and factory.factory in _USUAL_OPTIMIZERS and has_plain_rate:

@@ -1,8 +1,9 @@
-"""Estimates kept on disk, each for as long as all that it was made from stays the same."""
+"""This module caches estimates on disk, so that an unchanged run is not traced again."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -15,79 +16,92 @@ from typing import Any
 
 from dlctl.agent.probe import hardware
 from dlctl.memory.accounting import TaskBudget, worst_excess
-from dlctl.memory.input_tracking import changed_since, hash_inputs
-from dlctl.memory.messages import Estimate, EstimateRequest
+from dlctl.memory.input_tracking import TraceInputs, changed_since, hash_inputs
+from dlctl.memory.messages import Estimate, EstimateReply, EstimateRequest, StepMode
 from dlctl.protocol.paths import cache_folder
 from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.placement.roles import has_several_workers
 
 _MOST_ENTRIES = 200
-# Free memory is never probed the same twice.
+# Free memory varies between probes, so a plan is reused if it leaves at most this much more of the
+# peak unused.
 _PLAN_TOLERANCE = 0.02
-# Settings that change no step's memory, so that a sweep over them is traced once.
-# The cluster and the threads do count, and are compared as the question resolved them.
-_IRRELEVANT = {
+# These settings do not change a step's memory, so a sweep over them is traced only once. The
+# cluster and the threads do matter, but `find` compares them in the request's resolved form.
+_IRRELEVANT_SETTINGS = {
     "name": True,
     "cluster": True,
     **dict.fromkeys(["stats", "tensorboard", "checkpoint", "recovery"], True),
     "training": {"epochs", "steps", "threads"},
 }
-_NATIVE_VARIABLES = ("PYTHON", "TORCH", "PYTORCH", "ATEN", "ONEDNN", "DNNL", "MKL", "OMP")
+_LIBRARY_VARIABLE_PREFIXES = ("PYTHON", "TORCH", "PYTORCH", "ATEN", "ONEDNN", "DNNL", "MKL", "OMP")
 
 
 class EstimateCache:
-    def __init__(self, run: RunFile, mode: str, environment: Mapping[str, str]) -> None:
+    """The cached estimate for one run file, which is valid until one of its inputs changes.
+
+    An entry that cannot be read, such as one from another version of dlctl, counts as missing.
+    """
+
+    def __init__(self, run: RunFile, mode: StepMode, environment: Mapping[str, str]) -> None:
         config = run.config
-        self._environment, self._opened = environment, time.time()
-        named = [*config.environment.variables, *config.environment.forward]
-        named += sorted(name for name in environment if name.startswith(_NATIVE_VARIABLES))
-        subject = [
-            repr(config.model_dump(exclude=_IRRELEVANT)),  # type: ignore[arg-type]
-            [environment.get(name) for name in named],
+        self._environment, self._opened_at = environment, time.time()
+        variables = [*config.environment.variables, *config.environment.forward]
+        variables += sorted(
+            name for name in environment if name.startswith(_LIBRARY_VARIABLE_PREFIXES)
+        )
+        key = [
+            repr(config.model_dump(exclude=_IRRELEVANT_SETTINGS)),  # type: ignore[arg-type]
+            [environment.get(name) for name in variables],
             [str(run.project), mode, sys.executable, platform.node(), has_several_workers(config)],
             hardware.torch_build().get("version"),
         ]
-        name = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:32]
+        name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
         self._path = cache_folder() / "memory" / f"{name}.json"
         self._entry: dict[str, Any] | None = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             entry = json.loads(self._path.read_text())
-            if hash_inputs(entry["dependencies"], environment) == entry["state"]:
+            if hash_inputs(TraceInputs(**entry["inputs"]), environment) == entry["inputs_hash"]:
                 self._entry = entry
 
     @property
     def has_entry(self) -> bool:
+        """Whether an entry with unchanged inputs exists. It may still be for other budgets."""
         return self._entry is not None
 
-    def find(self, question: EstimateRequest) -> Estimate | None:
-        if self._entry is None or question.verify:
+    def find(self, request: EstimateRequest) -> Estimate | None:
+        """Return the cached estimate if it also answers this request."""
+        if self._entry is None or request.verify:
             return None
         try:
-            asked = EstimateRequest.model_validate({**self._entry["question"], "config": ""})
+            cached = EstimateRequest.model_validate({**self._entry["request"], "config": ""})
             estimate = Estimate.model_validate(self._entry["estimate"])
         except (ValueError, KeyError, TypeError):
             return None
-        if (asked.device, asked.threads) != (question.device, question.threads):
+        if (cached.device, cached.threads) != (request.device, request.threads):
             return None
-        # The model sees the number of workers, and they share data.eval.
-        if _roles(asked.seats) != _roles(question.seats):
+        # The roles matter, as the model sees the number of workers, and they share data.eval.
+        if _roles(cached.budgets) != _roles(request.budgets):
             return None
         estimate.measured_peak_bytes = None
-        if asked.seats == question.seats and asked.find_max_batch >= question.find_max_batch:
+        if cached.budgets == request.budgets and cached.find_max_batch >= request.find_max_batch:
             return estimate
-        if question.find_max_batch or not _suits(estimate, asked.seats, question.seats):
+        if request.find_max_batch or not _holds_for_budgets(
+            estimate, cached.budgets, request.budgets
+        ):
             return None
         estimate.max_batch_size = None
         return estimate
 
-    def save(self, question: EstimateRequest, reply: Mapping[str, Any]) -> None:
-        """A cache that cannot be written is no reason to stop."""
-        if question.verify or changed_since(reply["dependencies"], self._opened):
-            return  # after an edit during the trace, the estimate is of the file as it was
+    def save(self, request: EstimateRequest, reply: EstimateReply) -> None:
+        """Store an estimate. A cache that cannot be written is not an error."""
+        if request.verify or changed_since(reply.inputs, self._opened_at):
+            return  # a file was edited during the trace, so the estimate may be out of date
         entry = {
-            **reply,
-            "state": hash_inputs(reply["dependencies"], self._environment),
-            "question": question.model_dump(mode="json", exclude={"config"}),
+            "estimate": reply.estimate.model_dump(mode="json"),
+            "inputs": dataclasses.asdict(reply.inputs),
+            "inputs_hash": hash_inputs(reply.inputs, self._environment),
+            "request": request.model_dump(mode="json", exclude={"config"}),
         }
         folder = self._path.parent
         with contextlib.suppress(OSError):
@@ -99,15 +113,22 @@ class EstimateCache:
                 old.unlink()
 
 
-def _roles(seats: Sequence[TaskBudget]) -> list[str]:
-    return sorted(seat.duty.role for seat in seats)
+def _roles(budgets: Sequence[TaskBudget]) -> list[str]:
+    return sorted(budget.task_role.role for budget in budgets)
 
 
-def _suits(estimate: Estimate, before: Sequence[TaskBudget], now: Sequence[TaskBudget]) -> bool:
-    """Whether an estimate that was made for other budgets is the answer for these too."""
+def _holds_for_budgets(
+    estimate: Estimate, old: Sequence[TaskBudget], new: Sequence[TaskBudget]
+) -> bool:
+    """Return whether an estimate that was made for the `old` budgets holds for the `new` ones."""
     if estimate.plan is None:
-        return worst_excess(estimate.needs, now, headroom=False) <= 0
-    then, over = (worst_excess(estimate.needs, seats, headroom=True) for seats in (before, now))
-    if not estimate.plan.added_flops and not estimate.needs.offloaded_bytes:
-        return over <= 0
-    return over <= 0 and then - over <= _PLAN_TOLERANCE * estimate.needs.peak_bytes
+        return worst_excess(estimate.footprint, new, headroom=False) <= 0
+    old_excess, new_excess = (
+        worst_excess(estimate.footprint, budgets, headroom=True) for budgets in (old, new)
+    )
+    if not estimate.plan.added_flops and not estimate.footprint.offloaded_bytes:
+        return new_excess <= 0
+    return (
+        new_excess <= 0
+        and old_excess - new_excess <= _PLAN_TOLERANCE * estimate.footprint.peak_bytes
+    )

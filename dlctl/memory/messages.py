@@ -1,12 +1,20 @@
-"""What the launcher asks of the tracing process, and what comes back. No torch."""
+"""These are the messages between the launcher and the tracing process.
+
+Each message is one line of JSON. The launcher sends a `CheckRequest`, an `EstimateRequest`, or one
+and then the other, and gets one reply to each.
+"""
 
 from __future__ import annotations
 
-from typing import Literal
+import json
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 
-from dlctl.memory.accounting import TaskBudget, WorkerFootprint
+from dlctl.memory.accounting import TaskBudget
+from dlctl.memory.footprint import WorkerFootprint
+from dlctl.memory.input_tracking import TraceInputs
+from dlctl.protocol.events import ErrorRecord
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.example import Example
 
@@ -30,35 +38,52 @@ class _Message(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class CheckRequest(_Message):
+    """A request to check the arguments of the run's factories."""
+
+    type: Literal["check"] = "check"
+    config: str
+    """The run file, as YAML."""
+    will_trace: bool
+    """Whether an `EstimateRequest` may follow. If not, none of the project's files are run."""
+
+
 class EstimateRequest(_Message):
+    """A request to trace a run and estimate its memory."""
+
+    type: Literal["estimate"] = "estimate"
     config: str
     """The run file, as YAML."""
     mode: StepMode = "training"
     device: str
     threads: int | None
-    seats: list[TaskBudget]
+    budgets: list[TaskBudget]
     find_max_batch: bool = False
-    """Look for the largest batch even if this one fits."""
+    """Whether to search for the largest batch size even if the run's batch size fits."""
     verify: bool = False
+    """Whether to run real steps too, and measure their peak."""
 
 
 class LayerMemory(_Message):
-    """One module. `parameters` and `by_type` leave out its children's, so they add up."""
+    """The memory of one module of the model.
+
+    `parameters` and `by_type` exclude the module's children, so the rows add up to the total.
+    """
 
     name: str
     type: str
     parameters: int
     cache_mode: str
     cache_note: str | None
-    """Why the mode is not the one that was asked for, or the segment that it is part of."""
+    """Why the mode differs from the requested one, or which segment the module belongs to."""
     by_type: dict[str, int]
     kept_bytes: int
-    """What it leaves on the device for the backward pass."""
+    """The activations that the module leaves on the device for the backward pass."""
     output_bytes: int
 
 
 class TimelinePoint(_Message):
-    """The fullest instant of one slice of the step."""
+    """The memory at the peak of one time slice of the step."""
 
     phase: str
     layer: str
@@ -66,7 +91,7 @@ class TimelinePoint(_Message):
 
 
 class CachePlan(_Message):
-    """The outcome of `cache.default: auto`."""
+    """The cache settings that `cache.default: auto` chose, with the work that they add."""
 
     cache: CacheSettings
     summary: str
@@ -75,13 +100,15 @@ class CachePlan(_Message):
 
 
 class Estimate(_Message):
+    """Everything that the tracing process found out about a run's memory."""
+
     mode: StepMode
     batch_size: int
     method: Literal["trace", "real steps"]
     torch_version: str
     parameters: int
     trainable_parameters: int
-    needs: WorkerFootprint
+    footprint: WorkerFootprint
     by_type: dict[str, int]
     per_example_bytes: int
     layers: list[LayerMemory]
@@ -90,8 +117,58 @@ class Estimate(_Message):
     assumptions: list[str]
     warnings: list[str]
     lacks_eval_data: bool = False
-    """data.eval could not be built where this was traced, so data.train stood in."""
+    """Whether data.train was used because data.eval could not be built on the tracing machine."""
     plan: CachePlan | None = None
     max_batch_size: int | None = None
     remedies: list[str] = []
     measured_peak_bytes: int | None = None
+
+
+class CheckReply(_Message):
+    """The reply to a `CheckRequest` that found no wrong argument."""
+
+    type: Literal["checked"] = "checked"
+
+
+class EstimateReply(_Message):
+    """The reply to an `EstimateRequest`."""
+
+    type: Literal["estimated"] = "estimated"
+    estimate: Estimate
+    inputs: TraceInputs
+
+
+class ErrorReply(_Message):
+    """The reply to a request that failed. The tracing process exits after it."""
+
+    type: Literal["error"] = "error"
+    # Before Python 3.12, pydantic cannot validate the standard library's TypedDict.
+    error: Annotated[ErrorRecord, GetPydanticSchema(lambda _, handler: handler(Any))]
+
+
+Request = CheckRequest | EstimateRequest
+Reply = CheckReply | EstimateReply | ErrorReply
+
+
+def encode(message: Request | Reply) -> str:
+    # Unlike pydantic's encoder, json accepts a file name that is not valid UTF-8.
+    return json.dumps(message.model_dump()) + "\n"
+
+
+def decode_request(line: str) -> Request:
+    fields = json.loads(line)
+    return _REQUESTS[fields["type"]].model_validate(fields)
+
+
+def decode_reply(line: bytes) -> Reply:
+    fields = json.loads(line)
+    return _REPLIES[fields["type"]].model_validate(fields)
+
+
+# These tables replace a tagged union, whose schema would be built for every type at once.
+_REQUESTS: dict[str, type[Request]] = {"check": CheckRequest, "estimate": EstimateRequest}
+_REPLIES: dict[str, type[Reply]] = {
+    "checked": CheckReply,
+    "estimated": EstimateReply,
+    "error": ErrorReply,
+}

@@ -1,64 +1,81 @@
-"""What a task holds in each phase of a run: training, evaluation, saving and loading. No torch."""
+"""This module lists what a task holds during training, evaluation, saving and loading."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from dlctl.memory import strategy_overhead
+from dlctl.memory.footprint import EvaluationFootprint, WorkerFootprint
 from dlctl.memory.strategy_overhead import TaskRole
-
-if TYPE_CHECKING:
-    from dlctl.memory.accounting import EvaluationFootprint, WorkerFootprint
 
 
 @dataclass(frozen=True)
 class Phase:
-    """This is the memory that a task holds at the fullest moment of one phase, by its parts."""
+    """The memory that a task holds at the peak of one phase of a run, by purpose."""
 
     on_device: dict[str, int]
     allocator_bytes: int = 0
     in_ram: dict[str, int] = field(default_factory=dict)
-    beside_gpu: dict[str, int] = field(default_factory=dict)
-    """What RAM holds only because the device is a GPU."""
+    in_ram_for_gpu: dict[str, int] = field(default_factory=dict)
+    """The RAM that is needed only if the device is a GPU."""
 
 
-def phases_of(needs: WorkerFootprint, duty: TaskRole) -> dict[str, Phase]:
-    """Return the phases that a task of this duty goes through, its main one first."""
-    if duty.role == "ps":
-        return {"training": Phase(strategy_overhead.on_device(needs, duty))}
-    if not needs.training:
-        return {"inference": _step(needs, duty), "loading": _loading(needs, 0)}
-    if duty.role == "evaluator":
-        return {"evaluation": _on_evaluator(needs, duty), "loading": _loading(needs, 0)}
-    state = 0 if duty.shards else needs.state_bytes
-    phases = {"training": _step(needs, duty)}
-    if needs.evaluation and not duty.has_evaluator:
-        phases["evaluation"] = _on_worker(needs, needs.evaluation, duty)
-    return phases | {"saving": _saving(needs, duty, state), "loading": _loading(needs, state)}
+def phases_of(footprint: WorkerFootprint, task_role: TaskRole) -> dict[str, Phase]:
+    """Return the phases that a task with this role goes through, starting with its main phase."""
+    if task_role.role == "ps":
+        return {"training": Phase(strategy_overhead.on_device(footprint, task_role))}
+    if not footprint.training:
+        return {"inference": _step(footprint, task_role), "loading": _loading(footprint, 0)}
+    if task_role.role == "evaluator":
+        return {
+            "evaluation": _evaluation_on_evaluator(footprint, task_role),
+            "loading": _loading(footprint, 0),
+        }
+    state = 0 if task_role.strategy.traits.uses_ps_tasks else footprint.state_bytes
+    phases = {"training": _step(footprint, task_role)}
+    if footprint.evaluation and not task_role.has_evaluator:
+        phases["evaluation"] = _evaluation_on_worker(footprint, footprint.evaluation, task_role)
+    return phases | {
+        "saving": _saving(footprint, task_role, state),
+        "loading": _loading(footprint, state),
+    }
 
 
-def _step(needs: WorkerFootprint, duty: TaskRole) -> Phase:
-    in_ram = strategy_overhead.in_ram(needs, duty) | {"batches": needs.waiting_batch_bytes}
-    offloaded = {"offloaded": needs.offloaded_bytes}
-    return Phase(strategy_overhead.on_device(needs, duty), needs.allocator_bytes, in_ram, offloaded)
-
-
-def _on_worker(needs: WorkerFootprint, evaluation: EvaluationFootprint, duty: TaskRole) -> Phase:
-    batches = evaluation.waiting_batch_bytes + needs.waiting_batch_bytes * evaluation.during_epoch
+def _step(footprint: WorkerFootprint, task_role: TaskRole) -> Phase:
+    in_ram = strategy_overhead.in_ram(footprint, task_role) | {
+        "batches": footprint.waiting_batch_bytes
+    }
+    offloaded = {"offloaded": footprint.offloaded_bytes}
     return Phase(
-        {"tensors": evaluation.peak_bytes} | strategy_overhead.between_steps(needs, duty),
-        evaluation.allocator_bytes,
-        {"batches": batches, "metric_outputs": _metric_bytes(evaluation, duty.workers, duty)},
-        {"offloaded": needs.offloaded_bytes},  # torch keeps pinned memory once it has it
+        strategy_overhead.on_device(footprint, task_role),
+        footprint.allocator_bytes,
+        in_ram,
+        offloaded,
     )
 
 
-def _on_evaluator(needs: WorkerFootprint, duty: TaskRole) -> Phase:
-    evaluation, snapshots = needs.evaluation, strategy_overhead.in_ram(needs, duty)
-    if evaluation is None:  # it could not be traced, and a report warns of that
-        return Phase({"tensors": needs.parameter_bytes}, in_ram=snapshots)
-    outputs = _metric_bytes(evaluation, 1, duty)
+def _evaluation_on_worker(
+    footprint: WorkerFootprint, evaluation: EvaluationFootprint, task_role: TaskRole
+) -> Phase:
+    batches = (
+        evaluation.waiting_batch_bytes + footprint.waiting_batch_bytes * evaluation.during_epoch
+    )
+    return Phase(
+        {"tensors": evaluation.peak_bytes} | strategy_overhead.between_steps(footprint, task_role),
+        evaluation.allocator_bytes,
+        {
+            "batches": batches,
+            "metric_outputs": _metric_bytes(evaluation, task_role.workers, task_role),
+        },
+        {"offloaded": footprint.offloaded_bytes},  # torch never gives pinned memory back
+    )
+
+
+def _evaluation_on_evaluator(footprint: WorkerFootprint, task_role: TaskRole) -> Phase:
+    evaluation, snapshots = footprint.evaluation, strategy_overhead.in_ram(footprint, task_role)
+    if evaluation is None:  # evaluation could not be traced, and the report warns of that
+        return Phase({"tensors": footprint.parameter_bytes}, in_ram=snapshots)
+    outputs = _metric_bytes(evaluation, 1, task_role)
     return Phase(
         {"tensors": evaluation.peak_bytes - evaluation.state_bytes},
         evaluation.allocator_bytes,
@@ -66,30 +83,31 @@ def _on_evaluator(needs: WorkerFootprint, duty: TaskRole) -> Phase:
     )
 
 
-def _metric_bytes(evaluation: EvaluationFootprint, scorers: int, duty: TaskRole) -> int:
-    """Each task keeps its outputs and serialises them, and the first one joins everybody's."""
-    own = evaluation.output_bytes // scorers
-    if not duty.is_first:
-        return 4 * own  # safetensors copies them twice while it makes its one string of bytes
-    return 2 * own + evaluation.output_bytes + evaluation.joined_output_bytes
+def _metric_bytes(evaluation: EvaluationFootprint, evaluators: int, task_role: TaskRole) -> int:
+    """Each task keeps and serialises its outputs, and the first task concatenates all of them."""
+    local = evaluation.output_bytes // evaluators
+    if not task_role.is_first:
+        return 4 * local  # safetensors copies the outputs twice while it serialises them
+    return 2 * local + evaluation.output_bytes + evaluation.joined_output_bytes
 
 
-def _saving(needs: WorkerFootprint, duty: TaskRole, state_bytes: int) -> Phase:
+def _saving(footprint: WorkerFootprint, task_role: TaskRole, state_bytes: int) -> Phase:
     """Checkpoints and the trained model are written one tensor at a time, with no full copy."""
-    tensors = needs.parameter_bytes + state_bytes + needs.saving_bytes
+    tensors = footprint.parameter_bytes + state_bytes + footprint.saving_bytes
     return Phase(
-        {"tensors": tensors} | strategy_overhead.between_steps(needs, duty),
-        in_ram=strategy_overhead.in_ram(needs, duty) | {"batches": needs.waiting_batch_bytes},
-        beside_gpu={
-            "offloaded": needs.offloaded_bytes,
-            "tensor_being_saved": needs.largest_tensor_bytes,
+        {"tensors": tensors} | strategy_overhead.between_steps(footprint, task_role),
+        in_ram=strategy_overhead.in_ram(footprint, task_role)
+        | {"batches": footprint.waiting_batch_bytes},
+        in_ram_for_gpu={
+            "offloaded": footprint.offloaded_bytes,
+            "tensor_being_saved": footprint.largest_tensor_bytes,
         },
     )
 
 
-def _loading(needs: WorkerFootprint, state_bytes: int) -> Phase:
+def _loading(footprint: WorkerFootprint, state_bytes: int) -> Phase:
     """The model is built in RAM and then moved. A checkpoint is mapped, and copied into place."""
-    building = max(needs.building_bytes, needs.parameter_bytes)
-    restored = needs.parameter_bytes + state_bytes
-    tensors = max(restored, building) if needs.device == "cpu" else restored
-    return Phase({"tensors": tensors}, beside_gpu={"model_being_built": building})
+    building = max(footprint.building_bytes, footprint.parameter_bytes)
+    restored = footprint.parameter_bytes + state_bytes
+    tensors = max(restored, building) if footprint.device == "cpu" else restored
+    return Phase({"tensors": tensors}, in_ram_for_gpu={"model_being_built": building})

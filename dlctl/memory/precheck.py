@@ -1,10 +1,10 @@
-"""Judges whether a run fits, before any of its tasks starts."""
+"""This module refuses a run that does not fit in memory, before any of its tasks starts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from dlctl.errors import DlctlError, DoesNotFitError, SettingError
 from dlctl.memory.accounting import task_budgets
@@ -21,60 +21,68 @@ from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.placement.roles import AnyConfig
 from dlctl.spec.placement.tasks import Placement
 
-OnHost = Callable[[str, dict[str, Any]], dict[str, Any]]
-_ENTRY = "dlctl.memory.analysis.estimator:answer"
+RemoteCall = Callable[[str, Mapping[str, object]], object]
+"""Calls the named function of dlctl on the first host, inside the project, with JSON in and out."""
+_REMOTE_ENTRY = "dlctl.memory.analysis.estimator:estimate_on_host"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class MemoryCheckResult:
+    """The outcome of a memory check that did not refuse the run."""
+
     report: MemoryReport | None
-    """None if the model could be traced nowhere."""
+    """None if the model could be traced neither here nor on a host."""
     warnings: list[str]
     config: AnyConfig
-    """The run's, with its auto plan and its `example` resolved."""
+    """The run's settings, with `cache.default: auto` and `example` resolved."""
 
 
 class MemoryCheck:
-    """Made early, so that torch is imported while hosts connect."""
+    """The check that a run fits in the memory of its hosts.
+
+    Create it early, so that the tracing process imports torch while the hosts connect.
+    """
 
     def __init__(self, run: RunFile, *, require_fit: bool, mode: StepMode = "training") -> None:
         self._run, self._config, self._mode = run, run.config, mode
         self._require_fit = require_fit
-        self._local = EstimatorClient(run, mode)
+        self._client = EstimatorClient(run, mode)
         self._release_warnings: list[str] = []
 
     def check_arguments(self) -> None:
-        """Raise a SettingError if a factory has a wrong argument. It needs no host."""
-        self._local.check_arguments()
+        """Raise a SettingError if a factory has a wrong argument. This needs no host."""
+        self._client.check_arguments()
 
     def run(
-        self, placement: Placement, on_host: OnHost | None = None, host_torch: str | None = None
+        self, placement: Placement, on_host: RemoteCall | None = None, host_torch: str | None = None
     ) -> MemoryCheckResult:
-        """Trace the run and judge it, which blocks until the trace ends.
+        """Trace the run, and raise a DoesNotFitError if it does not fit. This call blocks.
 
-        `on_host` calls a function of dlctl's on the first host, inside the project. `host_torch`
-        is the version of that host's torch.
+        `on_host` lets the trace run on the first host, and `host_torch` is that host's torch
+        version.
         """
-        question = EstimateRequest(
+        request = EstimateRequest(
             config=self._config.to_yaml(),
             mode=self._mode,
             device=placement.device_type,
             threads=placement.tasks[0].threads,
-            seats=task_budgets(placement, self._config),
+            budgets=task_budgets(placement, self._config),
         )
         try:
-            estimate = self._estimate(question, on_host, host_torch)
+            estimate = self._estimate(request, on_host, host_torch)
         except SettingError:
             raise
         except DlctlError as error:
             return self._without_estimate(error)
         finally:
             self.close()
-        report = MemoryReport(estimate, question.seats)
+        report = MemoryReport(estimate, request.budgets)
         if report.fits is False:
-            refusal = report.does_not_fit_error()
-            refusal.hints += self._release_warnings
-            raise refusal
+            does_not_fit = report.does_not_fit_error()
+            does_not_fit.hints += self._release_warnings
+            raise does_not_fit
         if self._require_fit and report.hosts_without_budget:
             hosts = ", ".join(report.hosts_without_budget)
             raise DoesNotFitError(f"--require-fit: no memory budget for {hosts}", NO_BUDGET_HINT)
@@ -83,19 +91,19 @@ class MemoryCheck:
         return MemoryCheckResult(report, [*report.warnings, *self._release_warnings], config)
 
     def close(self) -> None:
-        self._local.close()
+        self._client.close()
 
     def _estimate(
-        self, question: EstimateRequest, on_host: OnHost | None, host_torch: str | None
+        self, request: EstimateRequest, on_host: RemoteCall | None, host_torch: str | None
     ) -> Estimate:
         """Trace here, and on the host if that fails or its torch could change the verdict."""
         try:
-            estimate = self._local.estimate(question)
+            estimate = self._client.estimate(request)
         except DlctlError as error:
-            if on_host is None or self._local.closed or isinstance(error, SettingError):
+            if on_host is None or self._client.closed or isinstance(error, SettingError):
                 raise
-            return _traced_on_host(question, on_host, f"here {error.message}")
-        report = MemoryReport(estimate, question.seats)
+            return _trace_on_host(request, on_host, f"here {error.message}")
+        report = MemoryReport(estimate, request.budgets)
         if on_host is None or host_torch is None:
             self._release_warnings = pin_warnings(report, self._run)
             return estimate
@@ -108,13 +116,13 @@ class MemoryCheck:
             reason = f"this machine has torch {estimate.torch_version}"
             if estimate.lacks_eval_data:
                 reason = "data.eval cannot be built here"
-            return _traced_on_host(question, on_host, reason)
+            return _trace_on_host(request, on_host, reason)
         except DlctlError as error:
             if _ends_the_run(error):
                 raise
             if may_differ:
                 warning = other_release_warning(report, f"torch {host_torch}")
-                host = question.seats[0].host
+                host = request.budgets[0].host
                 self._release_warnings = [f"{warning}; on {host}, {error.message}"]
             return estimate
 
@@ -130,12 +138,13 @@ class MemoryCheck:
         return MemoryCheckResult(None, [f"memory was not checked: {error.message}"], self._config)
 
 
-def _traced_on_host(question: EstimateRequest, on_host: OnHost, reason: str) -> Estimate:
-    estimate = Estimate.model_validate(on_host(_ENTRY, question.model_dump(mode="json")))
-    estimate.assumptions.append(f"traced on {question.seats[0].host}, because {reason}")
+def _trace_on_host(request: EstimateRequest, on_host: RemoteCall, reason: str) -> Estimate:
+    logger.info("tracing the model on %s, because %s", request.budgets[0].host, reason)
+    estimate = Estimate.model_validate(on_host(_REMOTE_ENTRY, request.model_dump(mode="json")))
+    estimate.assumptions.append(f"traced on {request.budgets[0].host}, because {reason}")
     return estimate
 
 
 def _ends_the_run(error: DlctlError) -> bool:
-    """Say whether this is more than a failed trace, such as a lost host or a signal."""
+    """Return whether the error is more than a failed trace, such as a lost host or a signal."""
     return error.exit_code not in (DlctlError.exit_code, DoesNotFitError.exit_code)

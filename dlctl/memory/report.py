@@ -1,4 +1,4 @@
-"""The memory report: an estimate, judged against a cluster's budgets. No torch."""
+"""This module compares an estimate with the budgets of a cluster's tasks."""
 
 from __future__ import annotations
 
@@ -24,50 +24,60 @@ _STEP_PHASES = ("training", "inference")
 
 @dataclass(frozen=True)
 class TaskMemory:
-    seat: TaskBudget
-    claims: list[MemoryRequirement]
-    """On its device, then on host RAM if that is another memory."""
+    """One task's memory requirements, with its budget."""
+
+    budget: TaskBudget
+    requirements: list[MemoryRequirement]
+    """The requirement on the task's device, and then on RAM if the device is a GPU."""
+
+    @property
+    def claims(self) -> list[MemoryRequirement]:
+        return self.requirements
 
     @property
     def task(self) -> str:
-        return self.seat.task
+        return self.budget.task
 
     @property
     def host(self) -> str:
-        return self.seat.host
+        return self.budget.host
 
     @property
     def required_bytes(self) -> int:
-        return self.claims[0].required_bytes
+        return self.requirements[0].required_bytes
 
     @property
     def tightest(self) -> MemoryRequirement:
-        """The claim that fails, else the one on its device."""
-        return next((claim for claim in self.claims if claim.fits is False), self.claims[0])
+        """The requirement that does not fit, or else the one on the task's device."""
+        return next(
+            (requirement for requirement in self.requirements if requirement.fits is False),
+            self.requirements[0],
+        )
 
     @property
     def fits(self) -> bool | None:
         return self.tightest.fits
 
     def describe(self) -> str:
-        claim = self.tightest
-        needs = f"{self.task} on {self.host} needs {format_size(claim.required_bytes)}"
-        when = "" if claim.phase in _STEP_PHASES else f" for {claim.phase}"
-        if claim.budget_bytes is None:
+        requirement = self.tightest
+        needs = f"{self.task} on {self.host} needs {format_size(requirement.required_bytes)}"
+        when = "" if requirement.phase in _STEP_PHASES else f" for {requirement.phase}"
+        if requirement.budget_bytes is None:
             return needs + when
-        budget = format_size(claim.budget_bytes)
-        if claim.memory != "RAM":
-            return f"{needs}{when}, and {claim.memory} has {budget} free"
-        if self.seat.sharing == 1:
+        budget = format_size(requirement.budget_bytes)
+        if requirement.memory != "RAM":
+            return f"{needs}{when}, and {requirement.memory} has {budget} free"
+        tasks = self.budget.tasks_on_machine
+        if tasks == 1:
             return f"{needs} of RAM{when}, and has {budget}"
-        return f"{needs} of RAM{when}, and has {budget} as one of {self.seat.sharing} tasks there"
+        return f"{needs} of RAM{when}, and has {budget} as one of {tasks} tasks there"
 
     def to_json(self) -> dict[str, Any]:
-        device, ram = self.claims[0], self.claims[-1]
+        device, ram = self.requirements[0], self.requirements[-1]
         return {
             "task": self.task,
             "host": self.host,
-            "device": self.seat.device,
+            "device": self.budget.device,
             "required_bytes": device.required_bytes,
             "budget_bytes": device.budget_bytes,
             "fits": self.fits,
@@ -80,26 +90,34 @@ class TaskMemory:
         }
 
 
-def _how_pressing(task: TaskMemory) -> tuple[bool, bool, float]:
-    is_worker = task.seat.duty.role == "worker"
+def _urgency(task: TaskMemory) -> tuple[bool, bool, float]:
+    """Rank a task for the verdict: one that does not fit, then a worker, then the least room."""
+    is_worker = task.budget.task_role.role == "worker"
     return task.fits is False, is_worker, task.tightest.excess(headroom=False)
 
 
 class MemoryReport:
-    """Its attributes are the keys of `dlctl memory-report --json`."""
+    """The memory that a run needs, and whether it fits.
 
-    def __init__(self, estimate: Estimate, seats: Sequence[TaskBudget]) -> None:
-        needs = estimate.needs
+    The attributes are the keys of `dlctl memory-report --json`.
+    """
+
+    def __init__(self, estimate: Estimate, budgets: Sequence[TaskBudget]) -> None:
+        footprint = estimate.footprint
         self.mode = estimate.mode
-        self.device = needs.device
+        self.device = footprint.device
         self.batch_size = estimate.batch_size
         self.parameters = estimate.parameters
         self.trainable_parameters = estimate.trainable_parameters
-        self.evaluation_peak_bytes = needs.evaluation.peak_bytes if needs.evaluation else None
-        self.evaluation_batch_size = needs.evaluation.batch_size if needs.evaluation else None
+        self.evaluation_peak_bytes = (
+            footprint.evaluation.peak_bytes if footprint.evaluation else None
+        )
+        self.evaluation_batch_size = (
+            footprint.evaluation.batch_size if footprint.evaluation else None
+        )
         self.method = estimate.method
         self.torch_version = estimate.torch_version
-        self.peak_bytes = needs.peak_bytes
+        self.peak_bytes = footprint.peak_bytes
         self.by_type = estimate.by_type
         self.per_example_bytes = estimate.per_example_bytes
         self.fixed_bytes = self.peak_bytes - self.batch_size * self.per_example_bytes
@@ -109,20 +127,22 @@ class MemoryReport:
         self.plan = estimate.plan
         self.measured_peak_bytes = estimate.measured_peak_bytes
 
-        self.tasks = [TaskMemory(seat, task_requirements(needs, seat)) for seat in seats]
-        if any("nccl" in task.claims[0].parts for task in self.tasks):
+        self.tasks = [
+            TaskMemory(budget, task_requirements(footprint, budget)) for budget in budgets
+        ]
+        if any("nccl" in task.requirements[0].parts for task in self.tasks):
             self.assumptions.append(nccl.ASSUMPTION)
-        self.tightest = max(self.tasks, key=_how_pressing)
-        on_device = self.tightest.claims[0]
+        self.tightest = max(self.tasks, key=_urgency)
+        on_device = self.tightest.requirements[0]
         self.required_bytes = on_device.required_bytes
         self.phase = self.tightest.tightest.phase
-        self.reclaimable_bytes = needs.reclaimable_bytes
+        self.reclaimable_bytes = footprint.reclaimable_bytes
         self.headroom_bytes = on_device.headroom_bytes
         self.budget_bytes = on_device.budget_bytes
         self.fits = self.tightest.fits
         self.max_batch_size = None if self.fits is None else estimate.max_batch_size
         self.remedies = estimate.remedies if self.fits is False else []
-        if self.fits is False and self.tightest.seat.duty.role == "ps":
+        if self.fits is False and self.tightest.budget.task_role.role == "ps":
             self.remedies = ["add ps tasks to share the parameters, or give it more memory"]
         self.warnings = [*estimate.warnings, *self._budget_warnings()]
 
@@ -132,7 +152,7 @@ class MemoryReport:
 
     @property
     def plan_yaml(self) -> str | None:
-        """The auto plan, to paste into the run file."""
+        """The plan of `cache.default: auto` as YAML, to paste into the run file."""
         return dump_yaml({"cache": self.plan.cache.model_dump()}) if self.plan else None
 
     def does_not_fit_error(self) -> DoesNotFitError:

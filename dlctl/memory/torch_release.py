@@ -1,4 +1,4 @@
-"""Decides whether the tasks' torch release could change a verdict that another release gave."""
+"""This module decides whether tracing with another torch release could change the verdict."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ def same_release(version: str, other: str) -> bool:
 
 
 def depends_on_release(report: MemoryReport) -> bool:
-    """Say whether a task is over its budget, or so near it that another release might be."""
+    """Return whether a task is over its budget, or so near it that another release might be."""
     return any(
-        claim.budget_bytes is not None and _SAFE_FACTOR * claim.required_bytes > claim.budget_bytes
+        requirement.budget_bytes is not None
+        and _SAFE_FACTOR * requirement.required_bytes > requirement.budget_bytes
         for task in report.tasks
-        for claim in task.claims
+        for requirement in task.requirements
     )
 
 
@@ -32,7 +33,7 @@ def other_release_warning(report: MemoryReport, tasks_torch: str) -> str:
 
 
 def pin_warnings(report: MemoryReport, run: RunFile) -> list[str]:
-    """Warn if the run's requirements rule out the torch that gave a close verdict."""
+    """Warn if the verdict is close and the run's requirements exclude the torch that traced it."""
     if not depends_on_release(report):
         return []
     for pin in map(parse_requirement, RequirementsFile(run.config.environment, run.project).lines):

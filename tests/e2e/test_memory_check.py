@@ -1,4 +1,4 @@
-"""The gate and the cache modes, through `dlctl train`."""
+"""These tests check the memory check and the cache modes through `dlctl train`."""
 
 import pytest
 import torch
@@ -52,7 +52,7 @@ def is_on_a_host(lab, text):
 def test_a_run_trains_within_its_budget_by_the_auto_plan(folder):
     large = ["training.batch_size=16384", "data.train.args.count=16384", "training.steps=2"]
     # Importing a CUDA build of torch takes far more RAM than importing a CPU build.
-    interpreter = memory_report(folder / "run.yaml").tightest.claims[0].parts["interpreter"]
+    interpreter = memory_report(folder / "run.yaml").tightest.requirements[0].parts["interpreter"]
     budget = interpreter + (192 << 20)
     settings = [*large, f"cluster.defaults.memory={budget >> 20}MiB", "cache.default=auto"]
     done = dlctl(*train(*settings), cwd=folder)
@@ -81,7 +81,7 @@ def test_data_that_only_the_host_has_is_traced_there_and_refused_before_any_task
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-memory-check"]])
-def test_a_wrong_argument_is_told_with_its_line_before_anything_is_shipped(folder, lab, flags):
+def test_a_wrong_argument_is_reported_with_its_line_before_anything_is_shipped(folder, lab, flags):
     (folder / "run.yaml").write_text(RUN_FILE.replace("SGD}", "SGD, args: {lr: abc}}"))
     (folder / "never-shipped.txt").write_text(marker := f"only in {folder} {flags}")
     done = lab.dlctl(*train("cluster.jobs.worker=[h1]"), *flags, cwd=folder)

@@ -1,4 +1,4 @@
-"""Models and data whose memory is not settled by one plain training step."""
+"""These models and data sets have memory that one plain training step does not show."""
 
 import itertools
 
@@ -38,16 +38,16 @@ def pretrained(path):
     return nn.Sequential(body.requires_grad_(False), nn.AdaptiveAvgPool1d(2), nn.Linear(2, 2))
 
 
-class Talkative(nn.Linear):
-    """This runs one kind of collective, and ends with a row from every worker for each own row."""
+class WithCollective(nn.Linear):
+    """This layer runs one kind of collective, and repeats its output once for each worker."""
 
     def __init__(self, collective):
         super().__init__(64, 256)
         self.collective = collective
 
     def forward(self, x):
-        own, workers = super().forward(x), dist.get_world_size()
-        copy = own.detach().clone()
+        local, workers = super().forward(x), dist.get_world_size()
+        copy = local.detach().clone()
         match self.collective:
             case "all_gather":
                 dist.all_gather([torch.empty_like(copy) for _ in range(workers)], copy)
@@ -69,7 +69,7 @@ class Talkative(nn.Linear):
             case "subgroup":
                 dist.broadcast(copy, 0, group=dist.new_group([0, 1]))
                 dist.barrier()
-        return own.repeat(1, workers)
+        return local.repeat(1, workers)
 
 
 def normalised(synchronised):

@@ -1,4 +1,4 @@
-"""The true peak of a plain PyTorch step, from the CPU allocator's own events.
+"""This module measures the true peak of a plain PyTorch step, from the CPU allocator's events.
 
 It shares no code with dlctl's trace or with --verify, and sees what kernels allocate inside.
 """
@@ -13,8 +13,8 @@ STEADY = "steady step"
 
 
 def true_peak(make_step):
-    """`make_step` builds the model and batch too, as the profiler sees no earlier block."""
-    gc.freeze()  # earlier garbage is no part of this, and takes long to look for
+    """`make_step` must also build the model and the batch, as the profiler sees no older block."""
+    gc.freeze()  # older garbage must not count, and collecting it is slow
     try:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             step = make_step()

@@ -1,4 +1,7 @@
-"""The report's peak against the allocator's. benchmarks/memory/accuracy.py has every model."""
+"""These tests compare the report's peak with the allocator's.
+
+benchmarks/memory/accuracy.py does the same for every model in the zoo.
+"""
 
 from dataclasses import replace
 
@@ -69,7 +72,7 @@ def test_the_runs_own_optimizer_precision_and_accumulation(training, optimizer, 
 
 
 @pytest.mark.parametrize("name", unusual_models.MODELS)
-def test_odd_models(name):
+def test_unusual_models(name):
     def make_step():
         model, batch = unusual_models.build(name), [torch.randn(512, 64), torch.randint(10, (512,))]
         return training_step(model, batch, torch.optim.SGD(model.parameters()))
@@ -82,7 +85,7 @@ def test_odd_models(name):
     )
 
 
-def test_real_steps_at_small_batches_are_extended_to_a_large_one(monkeypatch):
+def test_real_steps_at_small_batches_are_extrapolated_to_a_large_one(monkeypatch):
     monkeypatch.setattr("dlctl.memory.trace.measure._QUICK_BYTES", 1 << 20)
 
     def make_step():
@@ -99,7 +102,10 @@ def test_real_steps_count_what_kernels_hold_for_nested_tensors():
     truth = true_peak(
         lambda: inference_step(unusual_models.padded_encoder(), [torch.randn(64, 64), None])
     )
-    settings = {**unusual_settings("tied", 64), "model": "tests.memory.odd_models:padded_encoder"}
+    settings = {
+        **unusual_settings("tied", 64),
+        "model": "tests.memory.unusual_models:padded_encoder",
+    }
     report = report_of(settings, mode="inference")
     assert (report.method, report.peak_bytes) == ("real steps", near(truth))
 
@@ -109,13 +115,13 @@ def test_fused_attention_in_inference(args):
     truth = true_peak(
         lambda: inference_step(unusual_models.self_attention(**args), [torch.randn(64, 64), None])
     )
-    model = {"factory": "tests.memory.odd_models:self_attention", "args": args}
+    model = {"factory": "tests.memory.unusual_models:self_attention", "args": args}
     report = report_of({**unusual_settings("tied", 64), "model": model}, mode="inference")
     assert (report.method, report.peak_bytes) == ("trace", near(truth))
 
 
 def test_a_recomputed_layer_may_read_its_mask():
-    settings = {**unusual_settings("tied"), "model": "tests.memory.odd_models:masked"}
+    settings = {**unusual_settings("tied"), "model": "tests.memory.unusual_models:masked"}
     report = report_of({**settings, "cache": {"layers": {"part": "none"}}}, verify=True)
     assert (report.method, report.peak_bytes) == ("trace", near(report.measured_peak_bytes))
 
@@ -126,7 +132,7 @@ def test_layer_drop_is_traced_in_the_step_that_drops_nothing():
         batch = [torch.randn(512, 64), torch.randint(10, (512,))]
         return training_step(model, batch, torch.optim.SGD(model.parameters()))
 
-    model = {"factory": "tests.memory.odd_models:dropping_layers", "args": {"rate": 0.5}}
+    model = {"factory": "tests.memory.unusual_models:dropping_layers", "args": {"rate": 0.5}}
     report = report_of({**unusual_settings("tied"), "model": model})
     assert report.peak_bytes == near(true_peak(make_step))
     assert any("values that were random" in text for text in report.assumptions)
@@ -143,7 +149,7 @@ def test_inference_calls_predict():
         model, x = unusual_models.build("tied").eval(), torch.randn(512, 64)
         return lambda: unusual_models.twice(model, x)
 
-    settings = {**unusual_settings("tied"), "predict": "tests.memory.odd_models:twice"}
+    settings = {**unusual_settings("tied"), "predict": "tests.memory.unusual_models:twice"}
     assert report_of(settings, mode="inference").peak_bytes == near(true_peak(make_step))
 
 
@@ -152,7 +158,7 @@ def test_weights_from_a_file(tmp_path):
         unusual_models.with_part(torch.nn.Linear(256, 256)).state_dict(), tmp_path / "weights.pt"
     )
     model = {
-        "factory": "tests.memory.odd_models:from_file",
+        "factory": "tests.memory.unusual_models:from_file",
         "args": {"path": str(tmp_path / "weights.pt")},
     }
     report = report_of({"model": model, "example": NUMBERS}, verify=True)
@@ -162,7 +168,7 @@ def test_weights_from_a_file(tmp_path):
 
 def test_from_pretrained_with_weights_that_are_converted(tmp_path):
     zoo.CASES["bert"].model().bfloat16().save_pretrained(tmp_path)
-    loading = {"factory": "tests.memory.odd_models:pretrained", "args": {"path": str(tmp_path)}}
+    loading = {"factory": "tests.memory.unusual_models:pretrained", "args": {"path": str(tmp_path)}}
     loaded, fresh = (
         report_of({**settings_of("bert"), "model": loading}),
         report_of(settings_of("bert")),
@@ -176,7 +182,7 @@ def test_from_pretrained_with_weights_that_are_converted(tmp_path):
     [
         ("Recurrent", "pad", None),
         ("PackedRecurrent", "pad_with_lengths", None),
-        ("Recurrent", "time_major", "tests.memory.odd_models:time_major_step"),
+        ("Recurrent", "time_major", "tests.memory.unusual_models:time_major_step"),
     ],
 )
 def test_lengths_that_vary_are_traced_at_their_maximum(model, collate, step):
@@ -186,8 +192,8 @@ def test_lengths_that_vary_are_traced_at_their_maximum(model, collate, step):
         return training_step(getattr(zoo, model)(), together(longest))
 
     data = {
-        "train": "tests.memory.odd_models:sentences",
-        "collate": f"tests.memory.odd_models:{collate}",
+        "train": "tests.memory.unusual_models:sentences",
+        "collate": f"tests.memory.unusual_models:{collate}",
     }
     report = report_of({"model": f"tests.memory.zoo:{model}", "data": data, "step": step})
     assert "lengths vary, and were traced at the longest of all 2,000" in report.assumptions

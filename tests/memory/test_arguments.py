@@ -1,4 +1,4 @@
-"""Which arguments of factories are refused on the launcher, and which are left for the hosts."""
+"""These tests check which factory arguments the launcher refuses, and which it leaves to hosts."""
 
 import sys
 
@@ -74,9 +74,9 @@ def check(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
-    def run(*overrides, traces=True):
+    def run(*overrides, will_trace=True):
         config = load_run_file("run.yaml", overrides=overrides).config
-        FactoryCheck(config, DatasetCache() if traces else None).run()
+        FactoryCheck(config, DatasetCache() if will_trace else None).run()
 
     yield run
     sys.modules.pop("factories_to_check", None)
@@ -118,15 +118,15 @@ WRONG_WHEN_RUN = [
 
 
 @pytest.mark.parametrize(
-    ("override", "key", "traces"),
+    ("override", "key", "will_trace"),
     [(*each, False) for each in WRONG_WITHOUT_RUNNING_THE_PROJECT]
     + [(*each, True) for each in WRONG_WHEN_RUN],
 )
-def test_a_wrong_argument_is_named(check, override, key, traces):
+def test_a_wrong_argument_is_named(check, override, key, will_trace):
     with pytest.raises(SettingError) as raised:
-        check(override, traces=traces)
+        check(override, will_trace=will_trace)
     assert format_key(raised.value.key) == key
-    assert traces or "factories_to_check" not in sys.modules
+    assert will_trace or "factories_to_check" not in sys.modules
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_what_may_work_on_the_hosts_passes_and_no_hook_is_made(check, tmp_path, 
 
 
 def test_data_is_built_only_where_the_trace_would_build_it(check, tmp_path):
-    check(traces=False)
+    check(will_trace=False)
     check("example=[{shape: [4]}, {shape: [], dtype: int64}]")
     assert not (tmp_path / "rows-ran").exists()
     check()

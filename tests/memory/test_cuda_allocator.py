@@ -1,4 +1,4 @@
-"""The replay of CUDA's caching allocator, against sizes worked out from torch's rules."""
+"""These tests check the simulated CUDA allocator against sizes that follow from torch's rules."""
 
 import pytest
 from torch import nn
@@ -15,10 +15,10 @@ def test_the_allocator_rounds_splits_and_merges():
     for _ in range(4096):
         allocator.allocate(1)
     assert allocator.reserved_bytes == 2 * MIB  # 4,096 × 512
-    pieces = [allocator.allocate(6 * MIB) for _ in range(3)]
+    blocks = [allocator.allocate(6 * MIB) for _ in range(3)]
     assert allocator.reserved_bytes == 22 * MIB
-    for piece in (pieces[0], pieces[2], pieces[1]):
-        allocator.release(piece)
+    for block in (blocks[0], blocks[2], blocks[1]):
+        allocator.release(block)
     allocator.allocate(20 * MIB)
     assert allocator.reserved_bytes == 22 * MIB
     allocator.allocate(10 * MIB + 1)

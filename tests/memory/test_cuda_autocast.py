@@ -1,4 +1,4 @@
-"""A step's own autocast, and autocast's rules, in a trace for CUDA."""
+"""These tests check a step's own autocast, and autocast's rules, in a trace for CUDA."""
 
 import sys
 

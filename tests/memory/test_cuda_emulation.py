@@ -1,7 +1,9 @@
+"""These tests check traces for CUDA, which are made on a CPU."""
+
 import pytest
 from torch import nn
 
-from benchmarks.memory.published import PUBLISHED
+from tests.memory.published_runs import PUBLISHED
 from tests.memory.reports import NUMBERS, report_of, settings_of
 
 MIB = 1 << 20
@@ -51,7 +53,7 @@ def test_other_kinds_of_model_are_of_the_cpus_order(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["resnet-18", "bi-lstm", "gpt-2", "llama"])
-def test_the_profile_against_a_real_gpu(name):
+def test_the_emulation_against_a_real_gpu(name):
     if name in ("gpt-2", "llama"):
         pytest.importorskip("transformers")
     run = settings_of(name, {"batch_size": 128, "precision": "bf16"})

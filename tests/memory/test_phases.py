@@ -1,4 +1,4 @@
-"""Evaluation, loading, collectives and skipped batches, against plain PyTorch."""
+"""These tests check evaluation, loading, collectives and skipped batches against plain PyTorch."""
 
 import pytest
 import torch
@@ -6,22 +6,16 @@ import torch.distributed as dist
 from torch import nn
 
 from dlctl.errors import DlctlError
-from dlctl.memory.accounting import task_budgets
-from dlctl.memory.analysis.estimator import Estimator
-from dlctl.memory.messages import EstimateRequest
-from dlctl.memory.report import MemoryReport
-from dlctl.spec.placement.api import place_offline
-from dlctl.spec.run.config import RunConfig
 from tests.memory import phase_models
 from tests.memory.reference_steps import true_peak
-from tests.memory.reports import NUMBERS, report_of
+from tests.memory.reports import NUMBERS, report_for_cluster, report_of
 
 MIB = 1 << 20
-pytestmark = pytest.mark.usefixtures("fixed_interpreter")
+pytestmark = pytest.mark.usefixtures("fixed_baseline")
 
 
 def named(name, **args):
-    reference = f"tests.memory.whole_runs:{name}"
+    reference = f"tests.memory.phase_models:{name}"
     return {"factory": reference, "args": args} if args else reference
 
 
@@ -41,11 +35,8 @@ def row_run(**others):
 
 
 def tasks_of(settings, **jobs):
-    config = RunConfig.model_validate(settings | {"cluster": {"jobs": jobs}})
-    seats = task_budgets(place_offline(config), config)
-    question = EstimateRequest(config=config.to_yaml(), device="cpu", threads=1, seats=seats)
-    report = MemoryReport(Estimator(question).estimate(), seats)
-    return {task.task: task.claims[0] for task in report.tasks}
+    report = report_for_cluster(settings | {"cluster": {"jobs": jobs}})
+    return {task.task: task.requirements[0] for task in report.tasks}
 
 
 def test_evaluations_peak_is_that_of_plain_pytorch_beside_the_optimizers_state():
@@ -131,7 +122,7 @@ def test_weights_that_are_read_from_a_file_are_held_twice_while_loading(tmp_path
     ],
 )
 def test_a_model_with_a_collective_is_traced_as_one_of_the_workers(collective):
-    run = {"model": named("Talkative", collective=collective), "example": NUMBERS}
+    run = {"model": named("WithCollective", collective=collective), "example": NUMBERS}
     report = report_of(run, workers=3)
     assert (report.method, report.layers[0].output_bytes) == ("trace", 32 * 3 * 256 * 4)
     assert not dist.is_initialized()
@@ -154,7 +145,7 @@ def test_sync_batch_norm_needs_what_batch_norm_does():
         ("rows", "drop_damaged", "skip_two_of_three"),
     ],
 )
-def test_a_batch_that_is_skipped_gives_way_to_one_that_trains(train, collate, step):
+def test_a_skipped_batch_is_replaced_by_one_that_trains(train, collate, step):
     data = {"train": named(train), "eval": named(train), "collate": named(collate)}
     report = report_of(row_run(data=data, step=named(step)))
     plain = report_of(row_run(step=named("plain_step")))

@@ -1,22 +1,24 @@
+"""These tests check the plans of `cache.default: auto`, and the remedies that name them."""
+
 import itertools
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.memory.planner import compare
 from dlctl.memory.planner.candidates import Candidate
 from dlctl.memory.planner.search import cheapest_choice
 from dlctl.spec.parse.yaml_io import load_yaml
 from dlctl.spec.run.activations import CacheMode
+from tests.memory.plan_comparison import compare
 from tests.memory.reports import report_of, settings_of, shallow_settings, unusual_settings
 
-pytestmark = pytest.mark.usefixtures("fixed_interpreter")
+pytestmark = pytest.mark.usefixtures("fixed_baseline")
 PEAK = 100
 
 
 @st.composite
-def options(draw):
+def candidates(draw):
     start = draw(st.integers(0, 8))
     order = range(start, start + draw(st.integers(1, 3)))
     cost, freed, outside = (draw(st.integers(1, most)) for most in (50, 30, PEAK))
@@ -25,15 +27,15 @@ def options(draw):
 
 def holds(chosen, target):
     freed, reached = 0, 0
-    for option in sorted(chosen, key=lambda each: each.order.start):
-        if option.order.start < reached or option.peak_outside - freed > target:
+    for candidate in sorted(chosen, key=lambda each: each.order.start):
+        if candidate.order.start < reached or candidate.peak_outside - freed > target:
             return False
-        freed, reached = freed + option.freed_bytes, option.order.stop
+        freed, reached = freed + candidate.freed_bytes, candidate.order.stop
     return PEAK - freed <= target
 
 
 @settings(max_examples=100, deadline=None, database=None)
-@given(st.lists(options(), max_size=8), st.integers(30, PEAK - 1))
+@given(st.lists(candidates(), max_size=8), st.integers(30, PEAK - 1))
 def test_the_search_equals_trying_every_subset(offered, target):
     subsets = (s for n in range(len(offered) + 1) for s in itertools.combinations(offered, n))
     costs = [sum(each.cost for each in subset) for subset in subsets if holds(subset, target)]
@@ -51,7 +53,7 @@ def test_a_real_plan_stays_in_budget_and_works_no_more_than_checkpoint_sequentia
 
 
 def planned(share, **layers):
-    """With a budget that leaves `share` of the plain step's peak, and the headroom."""
+    """Return an auto plan's report, for a budget of `share` of the peak plus the headroom."""
     plain = report_of(shallow_settings(32768))
     with_headroom = 1 + plain.headroom_bytes / plain.required_bytes
     budget = int((plain.required_bytes - (1 - share) * plain.peak_bytes) * with_headroom)
@@ -79,7 +81,7 @@ def test_nothing_is_recomputed_where_all_fits():
     assert (report.plan.cache.layers, report.plan.added_flops) == ({}, 0)
 
 
-def test_on_a_gpu_what_is_dear_to_recompute_goes_to_the_host():
+def test_on_a_gpu_layers_that_are_costly_to_recompute_are_offloaded():
     model = {"factory": "tests.memory.zoo:deep_mlp", "args": {"width": 8192, "depth": 6}}
     run = {**settings_of("deep mlp", {"batch_size": 65536}), "model": model}
     budget = report_of(run, device="cuda").required_bytes
@@ -108,7 +110,7 @@ def test_a_refusal_names_a_smaller_batch_and_a_plan_where_neither_is_enough():
 
 
 def test_a_model_that_cannot_be_recomputed_is_still_refused():
-    run = {**unusual_settings("tied", 65536), "model": "tests.memory.odd_models:never_twice"}
+    run = {**unusual_settings("tied", 65536), "model": "tests.memory.unusual_models:never_twice"}
     report = report_of(run, budget=1 << 30)
     assert report.fits is False
     assert report.remedies[0] == f"it fits with --set training.batch_size={report.max_batch_size}"

@@ -1,4 +1,4 @@
-"""Each remedy is pasted as a user would paste it, and must then fit."""
+"""These tests apply each remedy as a user would paste it, and check that the run then fits."""
 
 import re
 
@@ -11,13 +11,13 @@ from tests.memory.reports import NUMBERS, report_of, shallow_settings
 MIB = 1 << 20
 WIDTH = 1 << 15
 WEIGHTS = 4 * WIDTH * WIDTH
-pytestmark = pytest.mark.usefixtures("fixed_interpreter")
+pytestmark = pytest.mark.usefixtures("fixed_baseline")
 
 
 def heavy(optimizer="AdamW", batch_size=2, **args):
     """Return a run that is nearly all one weight of 4 GiB."""
     return {
-        "model": {"factory": "tests.memory.whole_runs:wide", "args": {"width": WIDTH}},
+        "model": {"factory": "tests.memory.phase_models:wide", "args": {"width": WIDTH}},
         "example": NUMBERS,
         "optimizer": {"factory": f"torch.optim:{optimizer}", "args": args},
         "training": {"batch_size": batch_size},

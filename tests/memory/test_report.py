@@ -1,13 +1,12 @@
-"""The report's splits against cases worked out on paper, and its verdicts."""
+"""These tests check the report's breakdowns against formulas, and its verdicts."""
 
 import pytest
 from torch import nn
 
-from benchmarks.memory import split
-from benchmarks.memory.split import SCALARS
 from dlctl.errors import DlctlError, SettingError
 from dlctl.memory.analysis import layers
-from tests.memory import unusual_models
+from tests.memory import mlp_formulas, unusual_models
+from tests.memory.mlp_formulas import SCALARS
 from tests.memory.reports import NUMBERS, report_of, settings_of, shallow_settings, unusual_settings
 
 MIB = 1 << 20
@@ -17,25 +16,25 @@ def dropping():
     return nn.Sequential(nn.Linear(10, 1000), nn.Dropout(), nn.Linear(1000, 2))
 
 
-@pytest.mark.parametrize("name", split.CASES)
+@pytest.mark.parametrize("name", mlp_formulas.CASES)
 def test_the_split_by_type(name):
-    on_paper, reported = zip(*split.compare(name).values(), strict=True)
-    assert reported == pytest.approx(on_paper, abs=SCALARS)
+    expected, reported = zip(*mlp_formulas.compare(name).values(), strict=True)
+    assert reported == pytest.approx(expected, abs=SCALARS)
 
 
-def test_the_line_and_the_layers_of_dense_10_20_27():
-    report = report_of(split.run_file([10, 20, 27], 100), mode="inference")
+def test_fixed_per_example_and_layer_bytes_of_a_small_mlp():
+    report = report_of(mlp_formulas.run_file([10, 20, 27], 100), mode="inference")
     assert (report.parameters, report.fixed_bytes, report.per_example_bytes) == (787, 3148, 228)
     assert [(row.name, row.parameters, row.output_bytes) for row in report.layers[1:]] == [
         ("0", 220, 100 * 80),
         ("1", 567, 100 * 108),
     ]
-    assert report_of(split.run_file([10, 20, 27], 1000)).per_example_bytes == 128 + 3 * 108
+    assert report_of(mlp_formulas.run_file([10, 20, 27], 1000)).per_example_bytes == 128 + 3 * 108
 
 
 def test_a_dropout_mask_is_floats_on_a_cpu_and_bytes_on_cuda():
     def kept_by_dropout(device):
-        run = {**split.run_file([10], 64), "model": f"{__name__}:dropping"}
+        run = {**mlp_formulas.run_file([10], 64), "model": f"{__name__}:dropping"}
         return report_of(run, device=device).layers[2].kept_bytes
 
     assert kept_by_dropout("cpu") == 64 * 1000 * (4 + 4)
@@ -47,10 +46,10 @@ def test_layers_and_timeline_add_up_to_the_peak():
     assert sum(report.by_type.values()) == report.peak_bytes
     for name, size in report.by_type.items():
         assert sum(row.by_type[name] for row in report.layers) == size
-    assert max(sum(moment.by_type.values()) for moment in report.timeline) == report.peak_bytes
+    assert max(sum(point.by_type.values()) for point in report.timeline) == report.peak_bytes
 
 
-def test_the_line_predicts_a_nearby_batch():
+def test_fixed_and_per_example_bytes_predict_a_nearby_batch():
     report, nearby = (report_of(settings_of("cnn", {"batch_size": size})) for size in (64, 80))
     line = report.fixed_bytes + 80 * report.per_example_bytes
     assert line == pytest.approx(nearby.peak_bytes, rel=0.001)
@@ -74,20 +73,25 @@ def test_effective_modes():
     useless = [text.split()[0] for text in on_cpu.warnings if "saves nothing" in text]
     assert useless == ["cache.layers.8"]  # one block alone keeps its input and its output
     assert next(row.cache_mode for row in on_gpu.layers if row.name == "6") == "host"
-    assert on_gpu.tasks[0].claims[1].parts["offloaded"] == 2 * MIB  # that input and that output
+    assert (
+        on_gpu.tasks[0].requirements[1].parts["offloaded"] == 2 * MIB
+    )  # that input and that output
 
 
 def test_several_workers_each_hold_gradient_buckets():
-    alone, together = (report_of(split.run_file([10, 20], 2), workers=count) for count in (1, 3))
+    alone, together = (
+        report_of(mlp_formulas.run_file([10, 20], 2), workers=count) for count in (1, 3)
+    )
     assert together.peak_bytes == alone.peak_bytes
     buckets = [
-        task.claims[0].parts.get("gradient_buckets") for task in (*alone.tasks, *together.tasks)
+        task.requirements[0].parts.get("gradient_buckets")
+        for task in (*alone.tasks, *together.tasks)
     ]
     assert buckets == [None] + [4 * alone.parameters] * 3
 
 
 @pytest.mark.parametrize("name", ["tied", "pairs"])  # a peak that is linear, and one that is not
-def test_the_largest_batch_is_the_last_that_leaves_the_headroom(name, fixed_interpreter):
+def test_the_largest_batch_is_the_last_that_leaves_the_headroom(name, fixed_baseline):
     def room_at(size):
         report = report_of(unusual_settings(name, size))
         return 900 * MIB - report.required_bytes - report.headroom_bytes
@@ -98,12 +102,12 @@ def test_the_largest_batch_is_the_last_that_leaves_the_headroom(name, fixed_inte
     assert room_at(largest) >= 0 > room_at(largest + 1)
 
 
-def test_verdicts_at_the_edge_of_the_budget(fixed_interpreter):
-    unjudged = report_of(settings_of("mlp"))
-    assert (unjudged.fits, unjudged.budget_bytes, unjudged.max_batch_size) == (None, None, None)
-    close = report_of(settings_of("mlp"), budget=unjudged.required_bytes)
+def test_verdicts_at_the_edge_of_the_budget(fixed_baseline):
+    no_budget = report_of(settings_of("mlp"))
+    assert (no_budget.fits, no_budget.budget_bytes, no_budget.max_batch_size) == (None, None, None)
+    close = report_of(settings_of("mlp"), budget=no_budget.required_bytes)
     assert close.fits and close.warnings[0].startswith("a close fit")
-    short = report_of(settings_of("mlp"), budget=unjudged.required_bytes - 1)
+    short = report_of(settings_of("mlp"), budget=no_budget.required_bytes - 1)
     assert short.fits is False and "1 B short" in short.does_not_fit_error().message
 
 
@@ -117,7 +121,7 @@ def test_a_model_larger_than_any_machine_is_reported_and_refused():
 
 def line_of(text):
     with open(unusual_models.__file__) as source:
-        return next(f"odd_models.py:{n}" for n, line in enumerate(source, 1) if text in line)
+        return next(f"unusual_models.py:{n}" for n, line in enumerate(source, 1) if text in line)
 
 
 def test_guesses_are_listed_with_their_lines():
@@ -127,20 +131,20 @@ def test_guesses_are_listed_with_their_lines():
 
 def test_what_can_be_neither_traced_nor_run_names_the_line():
     with pytest.raises(DlctlError, match=f"{line_of('.numpy()')} calls .numpy") as raised:
-        report_of({"model": "tests.memory.odd_models:too_large_to_run", "example": NUMBERS})
+        report_of({"model": "tests.memory.unusual_models:too_large_to_run", "example": NUMBERS})
     assert "real steps cannot stand in" in raised.value.hints[0]
 
 
-def test_a_fault_in_the_model_is_told_in_torchs_real_words():
+def test_an_error_in_the_model_is_reported_with_torchs_message():
     with pytest.raises(
-        DlctlError, match=r"odd_models.py:\d+ raised .* shapes cannot be multiplied"
+        DlctlError, match=r"unusual_models.py:\d+ raised .* shapes cannot be multiplied"
     ):
-        report_of({"model": "tests.memory.odd_models:wrong_width", "example": NUMBERS})
+        report_of({"model": "tests.memory.unusual_models:wrong_width", "example": NUMBERS})
 
 
 def test_a_model_that_cannot_be_built_names_its_line():
     with pytest.raises(DlctlError, match=f"cannot be built: .*{line_of('is_missing')} raised Mod"):
-        report_of({"model": "tests.memory.odd_models:broken", "example": NUMBERS})
+        report_of({"model": "tests.memory.unusual_models:broken", "example": NUMBERS})
 
 
 def test_neither_data_nor_example_is_a_wrong_setting():

@@ -1,4 +1,4 @@
-"""Models that do what a trace finds hard. Each takes 64 numbers and gives 10 scores."""
+"""These models do things that are hard to trace. Each takes 64 numbers and gives 10 scores."""
 
 import copy
 
@@ -8,7 +8,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 
-class Odd(nn.Module):
+class Wrapper(nn.Module):
+    """Two linear layers around the function `middle`, which may use the modules in `parts`."""
+
     def __init__(self, middle, width=256, **parts):
         super().__init__()
         self.first, self.last = nn.Linear(64, width), nn.Linear(width, 10)
@@ -46,23 +48,23 @@ def one_hot(model, x):
 def tied():
     first, second = nn.Linear(256, 256), nn.Linear(256, 256)
     second.weight = first.weight
-    return Odd(lambda model, x: model.b(model.a(x).relu()), a=first, b=second)
+    return Wrapper(lambda model, x: model.b(model.a(x).relu()), a=first, b=second)
 
 
 def copied():
     layer = nn.Linear(256, 256)
     nn.init.trunc_normal_(layer.weight)
     nn.init.orthogonal_(layer.weight)
-    return Odd(lambda m, x: m.stack(x), stack=nn.Sequential(layer, copy.deepcopy(layer)))
+    return Wrapper(lambda m, x: m.stack(x), stack=nn.Sequential(layer, copy.deepcopy(layer)))
 
 
 def with_part(part):
-    return Odd(lambda model, x: model.part(x), part=part)
+    return Wrapper(lambda model, x: model.part(x), part=part)
 
 
 def sparse():
     table = nn.Embedding(5000, 256, sparse=True)
-    return Odd(lambda model, x: x + model.table(torch.arange(len(x))), table=table)
+    return Wrapper(lambda model, x: x + model.table(torch.arange(len(x))), table=table)
 
 
 def penalised(model, x):
@@ -78,8 +80,8 @@ def each_column(model, x):
 
 
 def with_loss(loss):
-    """These losses hold on to a storage as large as their input."""
-    return Odd(lambda model, x: x * loss(x.sigmoid(), torch.zeros_like(x)))
+    """Use a loss whose result keeps a storage as large as its input."""
+    return Wrapper(lambda model, x: x * loss(x.sigmoid(), torch.zeros_like(x)))
 
 
 def patches(model, x):
@@ -114,29 +116,29 @@ class ReadsMask(nn.Linear):
 
 
 def masked():
-    """Its masks take most of what a trace computes for real in one forward pass."""
-    return Odd(lambda model, x: model.part(x, torch.ones(1000)), part=ReadsMask(256, 256))
+    """Return a model whose masks use most of a trace's compute budget for one forward pass."""
+    return Wrapper(lambda model, x: model.part(x, torch.ones(1000)), part=ReadsMask(256, 256))
 
 
 def padded_encoder():
-    """In inference it turns its batch into a nested tensor."""
+    """Return a model that turns its batch into a nested tensor in inference."""
 
     def encode(model, x):
         padding = torch.arange(16).expand(len(x), 16) > 13
         return model.part(x.view(-1, 16, 16), src_key_padding_mask=padding).flatten(1)
 
     layer = nn.TransformerEncoderLayer(16, 2, 128, batch_first=True)
-    return Odd(encode, part=nn.TransformerEncoder(layer, 1))
+    return Wrapper(encode, part=nn.TransformerEncoder(layer, 1))
 
 
 def self_attention(**options):
-    """In inference it runs one fused kernel."""
+    """Return a model whose attention is one fused kernel in inference."""
 
     def attend(model, x):
         words = x.view(-1, 64, 4)
         return model.part(words, words, words, **options)[0].flatten(1)
 
-    return Odd(attend, part=nn.MultiheadAttention(4, 2, batch_first=True))
+    return Wrapper(attend, part=nn.MultiheadAttention(4, 2, batch_first=True))
 
 
 class Once(nn.Linear):
@@ -146,46 +148,46 @@ class Once(nn.Linear):
 
 
 MODELS = {
-    "each column": lambda: Odd(each_column),
+    "each column": lambda: Wrapper(each_column),
     "mean squared error": lambda: with_loss(functional.mse_loss),
     "binary cross entropy": lambda: with_loss(functional.binary_cross_entropy),
-    "patches": lambda: Odd(patches),
-    "ctc": lambda: Odd(aligned),
-    "checks for nan": lambda: Odd(checks_for_nan),
+    "patches": lambda: Wrapper(patches),
+    "ctc": lambda: Wrapper(aligned),
+    "checks for nan": lambda: Wrapper(checks_for_nan),
     "tied": tied,
     "copied": copied,
     "lazy": lambda: with_part(nn.Sequential(nn.LazyLinear(256), nn.LazyBatchNorm1d())),
-    "double": lambda: Odd(
+    "double": lambda: Wrapper(
         lambda m, x: m.part(x.double()).float(), part=nn.Linear(256, 256).double()
     ),
-    "unused": lambda: Odd(lambda model, x: x.relu(), spare=nn.Linear(256, 256)),
+    "unused": lambda: Wrapper(lambda model, x: x.relu(), spare=nn.Linear(256, 256)),
     "spectral norm": lambda: with_part(
         nn.utils.parametrizations.spectral_norm(nn.Linear(256, 256))
     ),
     "weight norm": lambda: with_part(nn.utils.parametrizations.weight_norm(nn.Linear(256, 256))),
-    "own checkpoint": lambda: Odd(
+    "own checkpoint": lambda: Wrapper(
         lambda m, x: checkpoint(lambda y: y.sin().cos(), x, use_reentrant=False)
     ),
-    "reentrant checkpoint": lambda: Odd(
+    "reentrant checkpoint": lambda: Wrapper(
         lambda m, x: checkpoint(m.part, x, use_reentrant=True), part=nn.GELU()
     ),
-    "second derivative": lambda: Odd(penalised, part=nn.Linear(256, 256)),
-    "fourier": lambda: Odd(lambda model, x: torch.fft.irfft(torch.fft.rfft(x) * 2)),
-    "complex product": lambda: Odd(complex_product),
-    "vmap": lambda: Odd(mapped),
-    "sorts": lambda: Odd(
+    "second derivative": lambda: Wrapper(penalised, part=nn.Linear(256, 256)),
+    "fourier": lambda: Wrapper(lambda model, x: torch.fft.irfft(torch.fft.rfft(x) * 2)),
+    "complex product": lambda: Wrapper(complex_product),
+    "vmap": lambda: Wrapper(mapped),
+    "sorts": lambda: Wrapper(
         lambda model, x: x.sort().values + x.topk(5).values.cumsum(1).sum(1, True)
     ),
-    "pairs": lambda: Odd(lambda model, x: (x @ x.T).softmax(1) @ x),
-    "out argument": lambda: Odd(into_a_given_tensor),
-    "one hot": lambda: Odd(one_hot),
+    "pairs": lambda: Wrapper(lambda model, x: (x @ x.T).softmax(1) @ x),
+    "out argument": lambda: Wrapper(into_a_given_tensor),
+    "one hot": lambda: Wrapper(one_hot),
     "compiled": lambda: with_part(torch.compile(nn.Linear(256, 256), backend="eager")),
-    "numpy": lambda: Odd(through_numpy),
-    "slices by value": lambda: Odd(slices_by_value),
+    "numpy": lambda: Wrapper(through_numpy),
+    "slices by value": lambda: Wrapper(slices_by_value),
     "sparse": sparse,
 }
 if hasattr(functional, "grouped_mm"):  # older releases lack it
-    MODELS["grouped products"] = lambda: Odd(
+    MODELS["grouped products"] = lambda: Wrapper(
         grouped, experts=nn.Parameter(torch.randn(2, 256, 256))
     )
 UNTRACEABLE = ["numpy", "slices by value", "sparse"]
@@ -196,7 +198,7 @@ def build(name):
 
 
 def too_large_to_run():
-    return Odd(through_numpy, ballast=nn.Linear(1 << 20, 1 << 20))
+    return Wrapper(through_numpy, ballast=nn.Linear(1 << 20, 1 << 20))
 
 
 def never_twice():
@@ -209,7 +211,7 @@ def dropping_layers(rate):
             x = x if torch.rand([]) < rate else layer(x)
         return x
 
-    return Odd(some, stack=nn.ModuleList(nn.Linear(256, 256) for _ in range(8)))
+    return Wrapper(some, stack=nn.ModuleList(nn.Linear(256, 256) for _ in range(8)))
 
 
 def broken():

@@ -1,4 +1,4 @@
-"""Models for the memory tests and benchmarks. Each case is a factory and one example."""
+"""These models serve the memory tests and benchmarks. Each case has a factory and an example."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -181,7 +181,7 @@ def encoder_stack(depth=8, width=128):
 
 
 class Experts(nn.Module):
-    """Routing makes shapes that depend on the weights, so this one cannot be traced."""
+    """A mixture of experts. Its shapes depend on the weights, so it cannot be traced."""
 
     def __init__(self):
         super().__init__()
@@ -388,5 +388,5 @@ def model(case):
 
 
 def examples(case, count=8):
-    """The same eight over and over, so that the data set takes no memory to speak of."""
+    """Repeat the same eight examples, so that the data set takes almost no memory."""
     return CASES[case].examples() * (count // 8)

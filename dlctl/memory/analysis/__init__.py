@@ -1,0 +1,1 @@
+"""This package turns traces into an estimate. The tracing process starts in entry.py."""

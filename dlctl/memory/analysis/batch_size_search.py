@@ -1,4 +1,4 @@
-"""Finds the largest batch that fits."""
+"""This module searches for the largest batch size that fits."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ _LARGEST = 1 << 24
 
 
 def largest_batch(excess: Callable[[int], float], start: int, limit: int | None = None) -> int:
-    """0 if no batch fits. `excess` gives the bytes over the budget, and costs a trace each time.
+    """Return the largest batch size that fits, or 0 if none does.
 
-    The peak is the highest of many lines in the batch size, so a line through two sizes is only a
-    guess of where to look next. The answer itself has been traced.
+    `excess` gives the bytes over the budget at a batch size, and each call costs a trace. The peak
+    is the maximum of many linear functions of the batch size, so a line through two sizes only
+    suggests the next size to try. The size that is returned has been traced.
     """
     limit = limit or _LARGEST
     seen = {start: excess(start), start + 1: excess(start + 1)}

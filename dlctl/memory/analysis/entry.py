@@ -1,45 +1,41 @@
-"""The tracing process: `python -m dlctl.memory.analysis.entry PROJECT`.
+"""This is the tracing process: `python -m dlctl.memory.analysis.entry PROJECT`.
 
-It imports torch at once. It then reads from stdin a request to check the factories' arguments, a
-question, or one and then the other, and writes a line to stdout for each. It ends when stdin
-closes, so it does not outlive the launcher.
+The process imports torch at once. It then reads requests from stdin and writes replies to stdout,
+as dlctl.memory.messages describes. It exits when stdin closes, so it never outlives the launcher.
 """
 
 from __future__ import annotations
 
 import gc
-import json
 import os
 import queue
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
-
-from dlctl.errors import DlctlError
-from dlctl.memory.input_tracking import InputTracker
+from typing import NoReturn, TextIO
 
 
 def main() -> NoReturn:
     incoming, outgoing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what user code prints is no part of the reply
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_read_until_closed, args=(incoming, requests), daemon=True).start()
-    for reply in _replies(Path(sys.argv[1]), requests):
-        print(json.dumps(reply), file=outgoing, flush=True)
-    _end()
+    os.dup2(2, 1)  # what user code prints must not mix with the replies
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_read_until_closed, args=(incoming, lines), daemon=True).start()
+    _serve(Path(sys.argv[1]), lines, outgoing)
+    _exit()
 
 
-def _replies(project: Path, requests: queue.SimpleQueue[str]) -> Iterator[dict[str, Any]]:
-    gc.disable()  # a fifth of torch's import is spent collecting nothing
-    import torch._dynamo  # noqa: F401  # optimizers import it, and tasks are forked with it
+def _serve(project: Path, lines: queue.SimpleQueue[str], outgoing: TextIO) -> None:
+    gc.disable()  # the collector would take a fifth of torch's import time, and find no garbage
+    import torch._dynamo  # noqa: F401  # tasks have it too, so it counts in the baseline RAM
 
     from dlctl import torch_compat
-    from dlctl.memory.analysis.estimator import answer
+    from dlctl.errors import DlctlError
+    from dlctl.memory import messages
+    from dlctl.memory.analysis.estimator import Estimator
     from dlctl.memory.analysis.factory_check import FactoryCheck
+    from dlctl.memory.input_tracking import InputTracker
     from dlctl.memory.trace.sample_batches import DatasetCache
     from dlctl.model.factories import enter_project
     from dlctl.spec.load.references import named_paths
@@ -47,33 +43,41 @@ def _replies(project: Path, requests: queue.SimpleQueue[str]) -> Iterator[dict[s
 
     gc.freeze()
     gc.enable()
-    watcher = InputTracker()
+
+    def send(reply: messages.Reply) -> None:
+        outgoing.write(messages.encode(reply))
+        outgoing.flush()
+
+    tracker, datasets = InputTracker(), DatasetCache()
     enter_project(project)
-    request, data = json.loads(requests.get()), DatasetCache()
     try:
-        if "check" in request:
-            config = RunConfig.from_yaml(request["check"])
-            FactoryCheck(config, data if request["traces"] else None).run()
-            gc.collect()  # the model that was built is no part of the trace
-            yield {}
-            request = json.loads(requests.get())
-        estimate = answer(request, data)
+        while isinstance(request := messages.decode_request(lines.get()), messages.CheckRequest):
+            config = RunConfig.from_yaml(request.config)
+            FactoryCheck(config, datasets if request.will_trace else None).run()
+            gc.collect()  # the model that the check built must not count in the trace
+            send(messages.CheckReply())
+        estimate = Estimator(request, datasets).estimate()
     except DlctlError as error:
-        yield {"error": error.to_record()}
+        send(messages.ErrorReply(error=error.to_record()))
         return
-    named = named_paths(RunConfig.from_yaml(request["config"]), project)
-    dependencies = watcher.record(named, without=torch_compat.generated_source_files())
-    yield {"estimate": estimate, "dependencies": dependencies}
+    inputs = tracker.finish(
+        include=named_paths(RunConfig.from_yaml(request.config), project),
+        exclude=torch_compat.generated_source_files(),
+    )
+    send(messages.EstimateReply(estimate=estimate, inputs=inputs))
 
 
-def _read_until_closed(incoming: TextIO, requests: queue.SimpleQueue[str]) -> None:
+def _read_until_closed(incoming: TextIO, lines: queue.SimpleQueue[str]) -> None:
     for line in incoming:
-        requests.put(line)
-    _end()
+        lines.put(line)
+    _exit()
 
 
-def _end() -> NoReturn:
-    """Along with any process that user code started."""
+def _exit() -> NoReturn:
+    """Exit at once, and kill any process that user code started.
+
+    A normal exit cannot be used: the reader thread must be able to end a trace that is running.
+    """
     if os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Works out what evaluation needs, from a trace of data.eval's largest batch."""
+"""This module finds the footprint of evaluation, by tracing the largest batch of data.eval."""
 
 from __future__ import annotations
 
@@ -6,36 +6,37 @@ import math
 
 from dlctl.data.sampler import BatchLayout
 from dlctl.errors import DlctlError
-from dlctl.memory.accounting import EvaluationFootprint
 from dlctl.memory.analysis.step_footprint import allocator_bytes
+from dlctl.memory.footprint import EvaluationFootprint
 from dlctl.memory.trace.sample_batches import SampleBatches
-from dlctl.memory.trace.source import TraceSource, run_user_code
+from dlctl.memory.trace.source import TraceSource
+from dlctl.memory.trace.user_errors import run_user_code
 from dlctl.spec.run.config import RunConfig
 
 
-class EvaluationSizing:
-    """This traces evaluation at any batch size. `scorers` is the tasks that share data.eval."""
+class EvaluationSizer:
+    """This class traces evaluation at any batch size. `evaluators` tasks share data.eval."""
 
-    def __init__(self, config: RunConfig, source: TraceSource, scorers: int) -> None:
-        self._config, self._source, self._scorers = config, source, scorers
-        self._known: dict[tuple[int, int | None], EvaluationFootprint | None] = {}
+    def __init__(self, config: RunConfig, source: TraceSource, evaluators: int) -> None:
+        self._config, self._source, self._evaluators = config, source, evaluators
+        self._footprints: dict[tuple[int, int | None], EvaluationFootprint | None] = {}
         self.warnings: list[str] = []
         self.assumptions: list[str] = []
         self.lacks_data = False
         self._samples = self._choose_samples()
         self._count = None if self._samples is source.samples else self._samples.count
 
-    def needs(self, batch_size: int) -> EvaluationFootprint | None:
-        """Return the needs under this `training.batch_size`, or None if it cannot be traced."""
+    def footprint(self, batch_size: int) -> EvaluationFootprint | None:
+        """Return the footprint at this `training.batch_size`, or None if it cannot be traced."""
         key = self._largest_batch(batch_size), self._examples(batch_size)
-        if key not in self._known:
+        if key not in self._footprints:
             try:
-                self._known[key] = self._traced(*key)
+                self._footprints[key] = self._trace(*key)
             except DlctlError as error:
-                self._known[key] = None
+                self._footprints[key] = None
                 if batch_size == self._config.training.batch_size:
                     self.warnings.append(f"evaluation's memory was not checked: {error.message}")
-        return self._known[key]
+        return self._footprints[key]
 
     def _choose_samples(self) -> SampleBatches:
         source = self._source
@@ -56,18 +57,18 @@ class EvaluationSizing:
         return samples
 
     def _examples(self, batch_size: int) -> int | None:
-        """Return how many examples are scored, if that is known."""
+        """Return how many examples are evaluated, if that is known."""
         steps = self._config.training.eval_steps
         limits = [self._count, steps and steps * batch_size]
         return min(filter(None, limits), default=None)
 
     def _largest_batch(self, batch_size: int) -> int:
         """Return the examples in the largest batch, as a small data.eval may not fill one."""
-        layout = BatchLayout(self._scorers, batch_size)
+        layout = BatchLayout(self._evaluators, batch_size)
         first_step = min(self._count or layout.step_size, layout.step_size)
         return math.ceil(first_step / math.ceil(first_step / batch_size))
 
-    def _traced(self, size: int, examples: int | None) -> EvaluationFootprint:
+    def _trace(self, size: int, examples: int | None) -> EvaluationFootprint:
         config, source = self._config, self._source
         trace = source.trace_evaluation(self._samples, size)
         if config.metrics and examples is None:

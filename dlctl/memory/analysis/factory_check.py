@@ -1,4 +1,4 @@
-"""Checks the arguments of a run's factories in the tracing process, before hosts are touched."""
+"""This module checks a run's factory arguments in the tracing process, before hosts are used."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from dlctl.memory.analysis.wrong_argument import try_factory
 from dlctl.memory.cuda.autocast import allowing_cuda_autocast
 from dlctl.memory.trace.fake_process_group import fake_process_group
 from dlctl.memory.trace.sample_batches import DatasetCache
-from dlctl.memory.trace.source import USER_FAILURES
 from dlctl.memory.trace.tracer import Tracer
+from dlctl.memory.trace.user_errors import USER_FAILURES
 from dlctl.model.factories import build, check_arguments, parameter_names, resolve
 from dlctl.spec.load.signatures import check_in_source, check_numbers, supplied_by_dlctl
 from dlctl.spec.placement.roles import worker_jobs
@@ -31,10 +31,11 @@ _ANY_LENGTH = 1000
 
 
 class FactoryCheck:
-    """This checks each factory's signature, and calls those that are safe to call.
+    """This class checks each factory's signature, and calls the factories that are safe to call.
 
-    Hooks are never called. With `data`, which the trace will then use, the project's other
-    factories are. Without it there is no memory check, and only torch's own factories are called.
+    Hooks are never called. With `data`, which the trace will then reuse, the project's other
+    factories are called. Without `data`, the run has no memory check, and only torch's factories
+    are called.
     """
 
     def __init__(self, config: RunConfig, data: DatasetCache | None) -> None:
@@ -55,23 +56,23 @@ class FactoryCheck:
     def _check(self, key: KeyPath, factory: Factory) -> None:
         call = self._caller(key, factory) if factory.args else None
         is_checked = check_in_source(key, factory, Path.cwd())
-        # The model's imports come first in any case, so that they are not taken for the data's.
+        # The model is always imported first, so that its imports do not count as the data set's.
         is_needed = call is not None or (key == ("model",) and self._data is not None)
         if not is_needed and (is_checked or (factory.is_file and self._data is None)):
             return
         try:
             function = resolve(factory, key)
         except SettingError as error:
-            # With no near name to suggest, it may be in the hosts' release of the library.
+            # If there is no similar name to suggest, the hosts' release of the library may have it.
             if factory.is_file or error.hints:
                 raise
             return
         except USER_FAILURES:
-            return  # it may need what only the hosts have
+            return  # the import may need a package that only the hosts have
         if isinstance(factory, Function) and factory.bare and not inspect.isclass(function):
             return
         check_arguments(function, factory, key, *supplied_by_dlctl(key))
-        if _is_torchs(factory):  # its losses look at most arguments only when they are called
+        if _is_from_torch(factory):  # torch's losses check most arguments only when called
             with contextlib.suppress(TypeError, ValueError):
                 check_numbers(inspect.signature(function), factory, key)
         if call:
@@ -79,7 +80,7 @@ class FactoryCheck:
 
     def _caller(self, key: KeyPath, factory: Factory) -> Callable[[Factory], object] | None:
         """Return a function that calls this setting's factory, if it may be called here."""
-        if key[0] == "hooks" or not (self._data or _is_torchs(factory)):
+        if key[0] == "hooks" or not (self._data or _is_from_torch(factory)):
             return None
         if key in (("data", "train"), ("data", "eval")):
             is_traced = self._data and not self._config.example
@@ -95,15 +96,15 @@ class FactoryCheck:
         config = self._config.model_copy(update={"model": factory})
         self._tracer = Tracer(config, "training", "cpu")
 
-    def _build_data(self, which: Any, factory: Factory) -> None:
+    def _build_data(self, split: Any, factory: Factory) -> None:
         assert self._data
-        data = self._config.data.model_copy(update={which: factory})
-        self._data.samples(self._config.model_copy(update={"data": data}), which)
+        data = self._config.data.model_copy(update={split: factory})
+        self._data.samples(self._config.model_copy(update={"data": data}), split)
 
     def _build_optimizer(self, factory: Factory) -> None:
         key = ("optimizer",)
-        if factory.source == "torch.optim":  # their checks need no model
-            self._optimizer = build(factory, key, _stand_in_parameters())
+        if factory.source == "torch.optim":  # torch's optimizers need no model for their checks
+            self._optimizer = build(factory, key, _dummy_parameters())
             return
         if self._tracer is None and self._data:
             self._build_model(self._config.model)
@@ -111,34 +112,34 @@ class FactoryCheck:
         model = self._tracer.model
         wants_model = parameter_names(resolve(factory, key))[:1] == ["model"]
         trainable = [each for each in model.parameters() if each.requires_grad]
-        with self._tracer.surroundings():
+        with self._tracer.tracing():
             self._optimizer = build(factory, key, model if wants_model else trainable)
 
     def _build_scheduler(self, factory: Factory) -> None:
-        # Lists in its arguments have to match the real optimizer's parameter groups.
+        # A list among the scheduler's arguments must match the real optimizer's parameter groups.
         if self._optimizer is None:
             self._build_optimizer(self._config.optimizer)
         _, names = supplied_by_dlctl(("scheduler",))
         totals = dict.fromkeys(names, self._config.training.steps or _ANY_LENGTH)
-        with self._tracer.surroundings() if self._tracer else contextlib.nullcontext():
+        with self._tracer.tracing() if self._tracer else contextlib.nullcontext():
             scheduler = build(factory, ("scheduler",), self._optimizer, **totals)
             # torch's schedulers first use most of their arguments when they step.
             if type(scheduler).step is torch.optim.lr_scheduler.LRScheduler.step:
                 with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # of stepping before the optimizer
+                    warnings.simplefilter("ignore")  # torch warns of a step before the optimizer's
                     scheduler.step()
 
 
-def _is_torchs(factory: Factory) -> bool:
+def _is_from_torch(factory: Factory) -> bool:
     return factory.source.split(".")[0] == "torch" and not factory.is_file
 
 
-def _stand_in_parameters() -> list[nn.Parameter]:
+def _dummy_parameters() -> list[nn.Parameter]:
     return [nn.Parameter(torch.zeros(2, 2))]
 
 
 def _hosts_have_other_versions(config: RunConfig) -> bool:
-    """Say whether a requirement rules out a package here, whose arguments may then differ."""
+    """Return whether the run requires another version of a package, whose arguments may differ."""
     for pin in filter(
         None, map(parse_requirement, RequirementsFile(config.environment, Path.cwd()).lines)
     ):

@@ -1,4 +1,4 @@
-"""The report's rows for layers, with the cache mode that really acts on each."""
+"""This module makes the report's row for each layer, with the cache mode that takes effect."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def layer_rows(
     model: nn.Module, cache: CacheSettings, trace: Trace, breakdown: Breakdown, device: str
 ) -> list[LayerMemory]:
     modes = _effective_modes(model, cache, trace, device)
-    by_layer, kept = breakdown.by_layer(), breakdown.kept_by_layer()
+    by_layer, kept = breakdown.by_layer(), trace.kept_by_layer()
     parameters: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
         if not nn.parameter.is_lazy(parameter):
             parameters[name.rpartition(".")[0]] += parameter.numel()
-    outputs = {visit.name: visit.output_bytes for visit in trace.visits}
+    outputs = {call.name: call.output_bytes for call in trace.calls}
     return [
         LayerMemory(
             name=name or ROOT_LAYER,
@@ -47,8 +47,8 @@ def _effective_modes(
     model: nn.Module, cache: CacheSettings, trace: Trace, device: str
 ) -> dict[str, tuple[CacheMode, str | None]]:
     names = {module: name for name, module in model.named_modules()}
-    called = {visit.name for visit in trace.visits}
-    with_graph = {visit.name for visit in trace.visits if visit.has_graph}
+    called = {call.name for call in trace.calls}
+    with_graph = {call.name for call in trace.calls if call.has_graph}
     frozen = called - with_graph
     training = any(operator.phase != "forward" for operator in trace.operators)
     modes: dict[str, tuple[CacheMode, str | None]] = {}

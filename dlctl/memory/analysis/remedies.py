@@ -1,4 +1,4 @@
-"""Finds settings under which a run fits. Each remedy that is named has been traced."""
+"""This module finds settings with which a run would fit. Each remedy is confirmed by a trace."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import torch
 
 from dlctl.errors import DlctlError
 from dlctl.memory import accounting
-from dlctl.memory.accounting import MemoryRequirement, WorkerFootprint
-from dlctl.memory.analysis.sizing import Sizing
+from dlctl.memory.accounting import MemoryRequirement
+from dlctl.memory.analysis.sizer import RunSizer
+from dlctl.memory.footprint import WorkerFootprint
 from dlctl.memory.trace.step_trace import UPDATE, Trace
 from dlctl.model.factories import parameter_names, resolve
 from dlctl.spec.run.config import RunConfig
@@ -23,32 +24,32 @@ _STATE = ("parameters", "parameter_gradients", "updater_state")
 
 
 class Change(NamedTuple):
-    """This is some settings for `--set`, and what they do in the field's words."""
+    """Settings to pass to `--set`, with a note that names the technique."""
 
     settings: dict[str, Any]
     note: str = ""
 
 
-def find_remedies(base: Sizing, largest_batch: int) -> list[str]:
+def find_remedies(base: RunSizer, largest_batch: int) -> list[str]:
     """Return lines that name settings which fit, or else that say why there are none."""
     state = sum(map(base.given.trace.bytes_of, _STATE))
     floor = _without_activations(base, state)
-    if accounting.worst_excess(floor, base.question.seats, headroom=False) > 0:
-        return _too_large(base, floor)
+    if accounting.worst_excess(floor, base.request.budgets, headroom=False) > 0:
+        return _too_large_advice(base, floor)
     search = _Search(base)
     ways = list(search.single_changes(largest_batch)) or search.combination()
     if not ways:
         return search.failure()
-    return [f"{'or' if n else 'it fits'} with {_in_words(way)}" for n, way in enumerate(ways)]
+    return [f"{'or' if n else 'it fits'} with {_format_changes(way)}" for n, way in enumerate(ways)]
 
 
 class _Search:
-    """This tries single changes, and then ever larger combinations of them."""
+    """This class tries single changes, and then ever larger combinations of them."""
 
-    def __init__(self, base: Sizing) -> None:
+    def __init__(self, base: RunSizer) -> None:
         self._base = base
-        self._changes = list(_changes_of(base))
-        self._closest = base.excess(base.chosen.trace), base.needs(base.chosen.trace)
+        self._changes = list(_other_changes(base))
+        self._closest = base.excess(base.chosen.trace), base.footprint(base.chosen.trace)
 
     def single_changes(self, largest_batch: int) -> Iterator[list[Change]]:
         base = self._base
@@ -58,31 +59,31 @@ class _Search:
         if not base.is_auto and (plan := self._plan(base, base.size)):
             yield [plan]
         for change in self._changes:
-            if (sizing := self._changed([change])) and self._fits(sizing, sizing.chosen.trace):
+            if (sizer := self._changed([change])) and self._fits(sizer, sizer.chosen.trace):
                 yield [change]
 
     def combination(self) -> list[list[Change]]:
         for count in range(len(self._changes) + 1):
             for changes in itertools.combinations(self._changes, count):
-                sizing = self._changed(changes) if changes else self._base
-                if sizing and (more := self._batch_and_plan(sizing)) is not None:
+                sizer = self._changed(changes) if changes else self._base
+                if sizer and (more := self._batch_and_plan(sizer)) is not None:
                     return [[*changes, *more]]
         return []
 
     def failure(self) -> list[str]:
-        base, (_, needs) = self._base, self._closest
-        claim = _tightest_claim(base, needs)
+        base, (_, footprint) = self._base, self._closest
+        requirement = _tightest_requirement(base, footprint)
         tried = ["activation checkpointing"] * base.training + [c.note for c in self._changes]
         hint = "use shorter or smaller examples, a smaller model, or a device with more memory"
-        if "metric_outputs" in claim.parts:
+        if "metric_outputs" in requirement.parts:
             hint = "metrics keep every output: set training.eval_steps, or return less from `step`"
-        elif claim.phase == "evaluation":
+        elif requirement.phase == "evaluation":
             hint = "make data.eval's examples smaller, or give an evaluator task more memory"
-        elif claim.phase == "loading":
+        elif requirement.phase == "loading":
             hint = "build the model in its final dtype, and load its weights with mmap=True"
         return [
             f"no batch size fits, even with {' and '.join(tried)}: "
-            f"at best {claim.phase} needs {format_size(claim.required_bytes)}",
+            f"at best {requirement.phase} needs {format_size(requirement.required_bytes)}",
             hint,
         ]
 
@@ -94,47 +95,47 @@ class _Search:
         for size in itertools.islice(sizes, _MOST_ACCUMULATIONS_TRIED if base.training else 0):
             note = f"gradient accumulation, still {total:,} examples for each update"
             changes = [_batch(size), Change({"training.accumulate": total // size}, note)]
-            if (sizing := self._changed(changes)) and self._fits(sizing, sizing.chosen.trace):
+            if (sizer := self._changed(changes)) and self._fits(sizer, sizer.chosen.trace):
                 yield changes
                 return
 
-    def _batch_and_plan(self, sizing: Sizing) -> list[Change] | None:
+    def _batch_and_plan(self, sizer: RunSizer) -> list[Change] | None:
         """Return what else these settings need in order to fit, or None if nothing is enough."""
-        if not _update_fits(sizing):
-            self._fits(sizing, sizing.given.trace)
+        if not _update_fits(sizer):
+            self._fits(sizer, sizer.given.trace)
             return None
-        chosen = sizing.chosen
-        if self._fits(sizing, chosen.trace):
+        chosen = sizer.chosen
+        if self._fits(sizer, chosen.trace):
             return []
-        if not sizing.is_auto and (plan := self._plan(sizing, sizing.size)):
+        if not sizer.is_auto and (plan := self._plan(sizer, sizer.size)):
             return [plan]
-        if sizing.size == 1:
+        if sizer.size == 1:
             return None
-        if sizing is not self._base:
-            larger = sizing.try_trace(sizing.size + 1, chosen.cache)
-            if size := sizing.largest_batch(chosen, larger):
+        if sizer is not self._base:
+            larger = sizer.try_trace(sizer.size + 1, chosen.cache)
+            if size := sizer.largest_batch(chosen, larger):
                 return [_batch(size)]
         # BatchNorm cannot train on a single example.
-        size = 1 if (trace := sizing.try_trace(1, chosen.cache)) else 2
-        if trace and self._fits(sizing, trace):
+        size = 1 if (trace := sizer.try_trace(1, chosen.cache)) else 2
+        if trace and self._fits(sizer, trace):
             return [_batch(1)]
-        plan = self._plan(sizing, size)
+        plan = self._plan(sizer, size)
         return [_batch(size), plan] if plan else None
 
-    def _plan(self, sizing: Sizing, size: int) -> Change | None:
-        if not sizing.training or not _update_fits(sizing):
+    def _plan(self, sizer: RunSizer, size: int) -> Change | None:
+        if not sizer.training or not _update_fits(sizer):
             return None
         try:
-            planned = sizing.planned(size)
+            planned = sizer.planned(size)
         except DlctlError:
             return None
-        if not self._fits(sizing, planned.trace):
+        if not self._fits(sizer, planned.trace):
             return None
-        summary = sizing.planner(size).describe(planned).summary
+        summary = sizer.planner(size).describe(planned).summary
         kind = "checkpointing" if "none" in str(planned.cache.model_dump()) else "offloading"
         return Change({"cache.default": "auto"}, f"activation {kind}: {summary}")
 
-    def _changed(self, changes: Sequence[Change]) -> Sizing | None:
+    def _changed(self, changes: Sequence[Change]) -> RunSizer | None:
         data = self._base.config.to_data()
         for key, value in (pair for change in changes for pair in change.settings.items()):
             *path, last = key.split(".")
@@ -147,18 +148,18 @@ class _Search:
         except DlctlError:
             return None  # the model does not run with these settings
 
-    def _fits(self, sizing: Sizing, trace: Trace) -> bool:
-        needs = sizing.needs(trace)
-        if self._closest[1].evaluation and not needs.evaluation:
+    def _fits(self, sizer: RunSizer, trace: Trace) -> bool:
+        footprint = sizer.footprint(trace)
+        if self._closest[1].evaluation and not footprint.evaluation:
             return False  # evaluation fails with these settings
-        excess = sizing.excess(trace)
+        excess = sizer.excess(trace)
         if excess < self._closest[0]:
-            self._closest = excess, needs
+            self._closest = excess, footprint
         return excess <= 0
 
 
-def _changes_of(base: Sizing) -> Iterator[Change]:
-    """Yield the changes beside batch size and cache modes, the least intrusive first."""
+def _other_changes(base: RunSizer) -> Iterator[Change]:
+    """Yield the changes other than batch size and cache modes, the least intrusive first."""
     training = base.config.training
     if base.training:
         yield from _optimizer_changes(base)
@@ -170,7 +171,7 @@ def _changes_of(base: Sizing) -> Iterator[Change]:
         yield Change({"training.accumulate": 1}, "no gradient accumulation")
 
 
-def _optimizer_changes(base: Sizing) -> Iterator[Change]:
+def _optimizer_changes(base: RunSizer) -> Iterator[Change]:
     optimizer = base.source.tracer.workload.optimizer
     if any(group.get("fused") for group in optimizer.param_groups):
         return
@@ -178,26 +179,26 @@ def _optimizer_changes(base: Sizing) -> Iterator[Change]:
     names = parameter_names(resolve(base.config.optimizer, ("optimizer",)))
     one_at_a_time = {"optimizer.args.foreach": False}
     # torch's Adagrad has a fused kernel for the CPU alone.
-    has_kernel = base.question.device == "cpu" or not isinstance(optimizer, torch.optim.Adagrad)
+    has_kernel = base.request.device == "cpu" or not isinstance(optimizer, torch.optim.Adagrad)
     if "fused" in names and has_kernel:
         settings = {"optimizer.args.fused": True} | (one_at_a_time if args.get("foreach") else {})
         yield Change(settings, "a fused optimizer")
-    elif "foreach" in names and args.get("foreach", base.question.device == "cuda") is not False:
+    elif "foreach" in names and args.get("foreach", base.request.device == "cuda") is not False:
         yield Change(one_at_a_time, "an optimizer that updates one tensor at a time")
 
 
-def _update_fits(sizing: Sizing) -> bool:
-    """Say whether the optimizer's update fits, which no batch size or cache mode changes."""
-    trace = sizing.given.trace
+def _update_fits(sizer: RunSizer) -> bool:
+    """Return whether the optimizer's update fits. No batch size or cache mode affects it."""
+    trace = sizer.given.trace
     held = trace.curve(block for block in trace.device_blocks if block.role != "batch")
     update = [int(held[n]) for n, each in enumerate(trace.operators) if each.phase == UPDATE]
-    needs = _without_activations(sizing, max(update, default=0))
-    return accounting.worst_excess(needs, sizing.question.seats, headroom=False) <= 0
+    footprint = _without_activations(sizer, max(update, default=0))
+    return accounting.worst_excess(footprint, sizer.request.budgets, headroom=False) <= 0
 
 
-def _without_activations(sizing: Sizing, tensor_bytes: int) -> WorkerFootprint:
+def _without_activations(sizer: RunSizer, tensor_bytes: int) -> WorkerFootprint:
     return dataclasses.replace(
-        sizing.needs(sizing.given.trace),
+        sizer.footprint(sizer.given.trace),
         peak_bytes=tensor_bytes,
         allocator_bytes=0,
         untouched_bytes=0,
@@ -207,17 +208,17 @@ def _without_activations(sizing: Sizing, tensor_bytes: int) -> WorkerFootprint:
     )
 
 
-def _too_large(base: Sizing, floor: WorkerFootprint) -> list[str]:
-    claim = _tightest_claim(base, floor)
-    least = format_size(claim.required_bytes)
-    if claim.phase == "loading" and claim.memory == "RAM":
+def _too_large_advice(base: RunSizer, floor: WorkerFootprint) -> list[str]:
+    requirement = _tightest_requirement(base, floor)
+    least = format_size(requirement.required_bytes)
+    if requirement.phase == "loading" and requirement.memory == "RAM":
         return [
             f"no batch size fits: building the model and loading its weights needs {least}",
             "build it in its final dtype, load its weights with mmap=True, or give it more RAM",
         ]
     what = "weights, gradients and optimizer state" if base.training else "weights"
     hint = "keep the weights in bfloat16, or use a smaller model or more memory"
-    if claim.excess(headroom=False) >= floor.peak_bytes:
+    if requirement.excess(headroom=False) >= floor.peak_bytes:
         hint = "give the task more memory, as even a tiny model would not fit"
     elif base.training:
         hint = (
@@ -231,20 +232,20 @@ def _too_large(base: Sizing, floor: WorkerFootprint) -> list[str]:
     ]
 
 
-def _tightest_claim(sizing: Sizing, needs: WorkerFootprint) -> MemoryRequirement:
-    claims = (
-        claim
-        for seat in sizing.question.seats
-        for claim in accounting.task_requirements(needs, seat)
+def _tightest_requirement(sizer: RunSizer, footprint: WorkerFootprint) -> MemoryRequirement:
+    requirements = (
+        requirement
+        for budget in sizer.request.budgets
+        for requirement in accounting.task_requirements(footprint, budget)
     )
-    return max(claims, key=lambda claim: claim.excess(headroom=False))
+    return max(requirements, key=lambda requirement: requirement.excess(headroom=False))
 
 
 def _batch(size: int) -> Change:
     return Change({"training.batch_size": size})
 
 
-def _in_words(changes: Sequence[Change]) -> str:
+def _format_changes(changes: Sequence[Change]) -> str:
     settings = {key: value for change in changes for key, value in change.settings.items()}
     flags = " ".join(f"--set {key}={str(value).lower()}" for key, value in settings.items())
     notes = "; ".join(change.note for change in changes if change.note)

@@ -1,14 +1,15 @@
-"""From a trace to what a worker's process holds."""
+"""This module turns the trace of a step into the footprint of a worker's process."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 from torch import Tensor
 
-from dlctl.memory.accounting import WorkerFootprint
-from dlctl.memory.cuda.allocator import requests_of, reserved_bytes
-from dlctl.memory.trace.step_trace import Trace
+from dlctl.memory.cuda.allocator import Request, reserved_bytes
+from dlctl.memory.footprint import WorkerFootprint
+from dlctl.memory.trace.step_trace import UPDATE, Trace
 from dlctl.memory.trace.tracer import Tracer
 
 
@@ -17,11 +18,12 @@ def step_footprint(
     tracer: Tracer,
     batches: int | None,
     interpreter_bytes: int,
-    served_state_bytes: int | None = None,
+    ps_state_bytes: int | None = None,
 ) -> WorkerFootprint:
-    """`batches` is the number that training holds at a time; None for inference.
+    """Return a worker's footprint, without evaluation.
 
-    `served_state_bytes` is the optimizer's state, where ps tasks hold it.
+    `batches` is how many batches training holds at a time, or None for inference. `ps_state_bytes`
+    is the size of the optimizer's state if ps tasks hold it.
     """
     shaped, on_gpu = tracer.shaped_parameters(), tracer.device == "cuda"
     unavoidable, reclaimable = allocator_bytes(trace, tracer.device)
@@ -34,9 +36,9 @@ def step_footprint(
         untouched_bytes=0 if on_gpu else _untouched_bytes(trace),
         parameter_bytes=trace.bytes_of("parameters"),
         gradient_bytes=sum(parameter.nbytes for parameter in shaped if parameter.requires_grad),
-        state_bytes=served_state_bytes or trace.bytes_of("updater_state"),
-        tensor_bytes=() if served_state_bytes is None else tuple(each.nbytes for each in shaped),
-        # A step's batches wait in RAM, and the next is collated while the last is still held.
+        state_bytes=ps_state_bytes or trace.bytes_of("updater_state"),
+        tensor_bytes=() if ps_state_bytes is None else tuple(each.nbytes for each in shaped),
+        # A step's batches wait in RAM, and the next is collated while the last is still in use.
         waiting_batch_bytes=trace.bytes_of("batch") * ((batches or 1) + on_gpu),
         offloaded_bytes=_pinned_bytes(trace),
         interpreter_bytes=interpreter_bytes,
@@ -50,12 +52,12 @@ def allocator_bytes(trace: Trace, device: str) -> tuple[int, int]:
     """Return what CUDA's allocator must hold beyond the peak, and what more it may cache."""
     if device != "cuda":
         return 0, 0
-    least, with_room = reserved_bytes(requests_of(trace), trace.peak_bytes)
-    return max(0, least - trace.peak_bytes), with_room - least
+    least, unlimited = reserved_bytes(_allocator_requests(trace), trace.peak_bytes)
+    return max(0, least - trace.peak_bytes), unlimited - least
 
 
 def _saving_bytes(parameter: Tensor) -> int:
-    """A parameter with gaps is copied to be written, and a trained one is searched for NaN."""
+    """Saving copies a non-contiguous parameter, and makes a NaN mask for a trainable one."""
     if not parameter.is_contiguous():
         return parameter.nbytes
     return parameter.numel() if parameter.requires_grad else 0
@@ -63,24 +65,59 @@ def _saving_bytes(parameter: Tensor) -> int:
 
 def _pinned_bytes(trace: Trace) -> int:
     """torch rounds each block of pinned memory up to a power of two."""
-    parked = [block for block in trace.blocks if block.role == "offloaded"]
-    return int(trace.curve(replace(b, size=1 << (b.size - 1).bit_length()) for b in parked).max())
+    offloaded = [block for block in trace.blocks if block.role == "offloaded"]
+    return int(
+        trace.curve(replace(b, size=1 << (b.size - 1).bit_length()) for b in offloaded).max()
+    )
 
 
 def _untouched_bytes(trace: Trace) -> int:
-    """Most of an LSTM's workspace is never written, and so never becomes resident.
+    """Return the part of the peak that never becomes resident, as LSTMs do not write to it.
 
-    The forward pass writes the gates and one state; its backward pass a third of the whole more.
+    An LSTM's forward pass writes only the gates and one state to its workspace. Its backward pass
+    writes another third of the workspace.
     """
     idle = []
     for block in trace.device_blocks:
-        kernel = trace.operators[block.born].kernel if 0 <= block.born < len(trace.held) else None
-        if kernel and kernel.name == "mkldnn_rnn_layer":
-            written = 5 * kernel.results[0].nbytes * trace.batch_size // kernel.inputs[0].shape[1]
+        signature = (
+            trace.operators[block.allocated_at].signature
+            if 0 <= block.allocated_at < len(trace.live_bytes)
+            else None
+        )
+        if signature and signature.name == "mkldnn_rnn_layer":
+            written = (
+                5 * signature.results[0].nbytes * trace.batch_size // signature.inputs[0].shape[1]
+            )
             if block.size > written:
                 unwritten = block.size - written
-                last = replace(block, born=block.died - 1, size=-min(block.size // 3, unwritten))
+                last = replace(
+                    block, allocated_at=block.freed_at - 1, size=-min(block.size // 3, unwritten)
+                )
                 idle += [replace(block, size=unwritten), last]
     if not idle:
         return 0
-    return max(0, int(trace.held.max() - (trace.held - trace.curve(idle)).max()))
+    return max(0, int(trace.live_bytes.max() - (trace.live_bytes - trace.curve(idle)).max()))
+
+
+def _allocator_requests(trace: Trace) -> list[Request]:
+    """List two steps' requests. The optimizer's state arrives in the first step's update."""
+    requests: list[Request] = []
+    allocations: dict[int, list[Request]] = defaultdict(list)
+    frees: dict[int, list[Request]] = defaultdict(list)
+    state: list[Request] = []
+    for block in trace.device_blocks:
+        if block.allocated_at >= 0:
+            allocations[block.allocated_at].append((block, block.size))
+            frees[max(block.freed_at - 1, block.allocated_at)].append((block, None))
+        else:
+            (state if block.role == "updater_state" else requests).append((block, block.size))
+    has_update = any(operator.phase == UPDATE for operator in trace.operators)
+    for index, operator in [*enumerate(trace.operators)] * 2:
+        if operator.phase == UPDATE or not has_update:
+            requests += state
+            state = []
+        requests += allocations.get(index, ())
+        if operator.workspace:
+            requests += [("scratch", operator.workspace), ("scratch", None)]
+        requests += frees.get(index, ())
+    return requests

@@ -1,4 +1,4 @@
-"""Decides whether a factory failed because of one of its arguments, and not of this machine."""
+"""This module decides whether a factory failed because of an argument or of this machine."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dlctl.errors import DlctlError, KeyPath, SettingError
-from dlctl.memory.trace.source import USER_FAILURES, describe_error
+from dlctl.memory.trace.user_errors import USER_FAILURES, describe_error
 from dlctl.spec.run.factory import Factory
 
-# Such errors and values may be about what the hosts have, and the launcher lacks.
-_OF_THE_MACHINE = re.compile(
+# Errors and values like these may concern something that only the hosts have.
+_ABOUT_THE_MACHINE = re.compile(
     r"cuda|gpu|device|install|availab|not found|not exist|no such|version|environ|memory", re.I
 )
 _LIKE_A_PATH = re.compile(r"[/\\~$]|\.[a-z]", re.I)
@@ -23,34 +23,34 @@ _PLAIN_NUMBERS = (1, 16)
 def try_factory(key: KeyPath, factory: Factory, call: Callable[[Factory], object]) -> None:
     """Call the factory, and raise a SettingError if one of its arguments is shown to be wrong.
 
-    An argument is wrong if the error speaks of it, and the call works once it is left out or is
-    a plain number. Any other failure is left for the hosts, where it may not happen.
+    An argument is wrong if the error mentions it, and the call works once the argument is left out
+    or replaced by a plain number. Any other failure is ignored, as it may not happen on the hosts.
     """
     error = _failure_of(call, factory)
-    if error is None or _may_be_the_machine(error):
+    if error is None or _may_depend_on_machine(error):
         return
     for name, value in factory.args.items():
-        if not _speaks_of(error, name, value) or _LIKE_A_PATH.search(_as_text(value)):
+        if not _mentions(error, name, value) or _LIKE_A_PATH.search(_as_text(value)):
             continue
         for args in _alternatives(factory.args, name):
             if _failure_of(call, factory.model_copy(update={"args": args})) is None:
                 hint = "give a number" if name in args else "give another value, or leave it out"
                 problem = f"{factory.factory} does not accept {value!r}"
-                raise SettingError((*key, "args", name), problem, _said(error), hint)
-    _blame_by_name(key, factory, error)
-    # Several words may stand where numbers belong, so that leaving out one is not enough.
+                raise SettingError((*key, "args", name), problem, _describe(error), hint)
+    _raise_if_unknown_keyword(key, factory, error)
+    # Several arguments may be strings in place of numbers, so leaving out one is not enough.
     words = [name for name, value in factory.args.items() if isinstance(value, str)]
     if isinstance(error, TypeError) and words[1:]:
         fewer = next(_alternatives(factory.args, words[-1]))
         try_factory(key, factory.model_copy(update={"args": fewer}), call)
 
 
-def _blame_by_name(key: KeyPath, factory: Factory, error: BaseException) -> None:
+def _raise_if_unknown_keyword(key: KeyPath, factory: Factory, error: BaseException) -> None:
     """Raise if the factory passed its `**kwargs` on to a function that refused one by name."""
     unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
     if isinstance(error, TypeError) and unknown and unknown[1] in factory.args:
         problem = f"{factory.factory} takes no {unknown[1]}"
-        raise SettingError((*key, "args", unknown[1]), problem, _said(error))
+        raise SettingError((*key, "args", unknown[1]), problem, _describe(error))
 
 
 def _failure_of(call: Callable[[Factory], object], factory: Factory) -> BaseException | None:
@@ -61,20 +61,20 @@ def _failure_of(call: Callable[[Factory], object], factory: Factory) -> BaseExce
     return None
 
 
-def _may_be_the_machine(error: BaseException) -> bool:
+def _may_depend_on_machine(error: BaseException) -> bool:
     kinds = (TypeError, ValueError, LookupError, AttributeError, AssertionError, RuntimeError)
     if not isinstance(error, kinds) or isinstance(error, DlctlError):
         return True
     if isinstance(error.__cause__ or error.__context__, OSError | ImportError):
         return True
     if traceback.extract_tb(error.__traceback__)[-1].filename in ("<frozen os>", os.__file__):
-        return True  # a variable that is not set here
-    # torch lists a function's signatures, which name devices, when it gets a wrong type.
-    return not isinstance(error, TypeError) and bool(_OF_THE_MACHINE.search(str(error)))
+        return True  # an environment variable is not set here
+    # For a wrong type, torch lists the function's signatures, and those mention devices.
+    return not isinstance(error, TypeError) and bool(_ABOUT_THE_MACHINE.search(str(error)))
 
 
-def _speaks_of(error: BaseException, name: str, value: Any) -> bool:
-    if "'NoneType' object" in str(error):  # often what stands in for an import that failed
+def _mentions(error: BaseException, name: str, value: Any) -> bool:
+    if "'NoneType' object" in str(error):  # None often replaces a failed import
         return value is None
     items = value if isinstance(value, list) else []
     words = [re.escape(str(each)) for each in (name, value, *items)]
@@ -95,5 +95,5 @@ def _as_text(value: Any) -> str:
     return str(value) if isinstance(value, str | list | dict) else ""
 
 
-def _said(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     return describe_error(error, "it")

@@ -1,7 +1,7 @@
-"""Makes autocast in a CPU trace behave as it would on CUDA.
+"""This module makes autocast in a CPU trace behave as it would on CUDA.
 
-The trace's tensors are on the CPU, so the CPU's autocast stands in for CUDA's: it is switched on
-and off with it, and it is given CUDA's rules for each operator.
+The trace's tensors are on the CPU, so CPU autocast stands in for CUDA autocast. The two are enabled
+and disabled together, and CPU autocast is given CUDA's rule for each operator.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-# The operators that CUDA's autocast has a rule for, and the CPU's leaves alone.
+# CUDA autocast has a rule for these operators, and CPU autocast does not.
 _CAST_TO_FLOAT = (
     *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p"),
     *("reciprocal", "rsqrt", "sinh", "tan", "softplus", "layer_norm", "group_norm", "rms_norm"),
@@ -35,7 +35,7 @@ _CAST_TO_FLOAT = (
     *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "dist", "pdist", "renorm"),
 )
-_GIVE_FLOAT = ("sum", "sum.dim_IntList", "cumsum", "cumprod", "linalg_vector_norm")
+_RETURN_FLOAT = ("sum", "sum.dim_IntList", "cumsum", "cumprod", "linalg_vector_norm")
 _CAST_TO_HALF = (
     *("einsum", "mv", "addmv", "addr", "linalg_multi_dot"),
     *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
@@ -44,16 +44,17 @@ _CAST_TO_WIDEST = (
     *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot"),
     *("index_put", "tensordot", "scatter_add"),
 )
-# CUDA has no rule for these, but it has the same one for the operators that they call.
+# CUDA has no rule for these operators, but has the CPU's rule for the operators that they call.
 _CPU_RULES_KEPT = ("conv1d.padding", "conv2d.padding", "conv3d.padding", "cross_entropy_loss")
 
 
 @contextlib.contextmanager
 def allowing_cuda_autocast() -> Iterator[None]:
-    """Keep `torch.autocast("cuda")` enabled when it is made on a machine with no GPU.
+    """Keep `torch.autocast("cuda")` enabled when it is created on a machine with no GPU.
 
-    A decorator is made when its module is imported, so this must cover the user's imports too.
+    A decorator is created when its module is imported, so this must cover the user's imports too.
     """
+    # These are patched because torch has no option to skip its checks for a GPU.
     with (
         patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
         patch("torch.cuda.is_bf16_supported", lambda *args, **kwargs: True),
@@ -62,16 +63,20 @@ def allowing_cuda_autocast() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def cuda_autocast(computing: bool) -> Iterator[None]:
-    """With `computing`, operators really run, so those that a CPU runs only in float32 still do."""
+def cuda_autocast(real: bool) -> Iterator[None]:
+    """Apply CUDA's autocast rules to CPU tensors in this block.
+
+    With `real`, operators really run, so those that a CPU supports only in float32 stay in float32.
+    """
     cast = autocast_mode._cast
     with (
         allowing_cuda_autocast(),
-        _cuda_rules(computing),
+        _cuda_rules(real),
         _cuda_default_dtype(),
+        # These are patched because user code names "cuda", while its tensors are on the CPU.
         patch("torch.set_autocast_enabled", _for_both_devices(torch.set_autocast_enabled)),
         patch("torch.set_autocast_dtype", _for_both_devices(torch.set_autocast_dtype)),
-        # `custom_fwd` casts only the inputs that are on its device.
+        # This is patched because `custom_fwd` casts only the inputs on the device that it names.
         patch.object(autocast_mode, "_cast", lambda value, _, dtype: cast(value, "cpu", dtype)),
     ):
         yield
@@ -88,7 +93,7 @@ def _cuda_default_dtype() -> Iterator[None]:
 
 
 def _for_both_devices(setter: Callable[..., None]) -> Callable[..., None]:
-    """With one state for both, a step may name its device as "cuda" or as `x.device.type`."""
+    """Give the CPU and CUDA one state, so a step may name "cuda" or `x.device.type`."""
 
     def set_both(*args: Any) -> None:
         *named, value = args  # no device means CUDA
@@ -99,22 +104,24 @@ def _for_both_devices(setter: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def _cuda_rules(computing: bool) -> Iterator[None]:
+def _cuda_rules(real: bool) -> Iterator[None]:
     on_cpu, on_cuda = _operators_with_rules("AutocastCPU"), _operators_with_rules("AutocastCUDA")
-    rules = dict.fromkeys(_CAST_TO_FLOAT, _in_float) | dict.fromkeys(_GIVE_FLOAT, _giving_float)
+    rules = dict.fromkeys(_CAST_TO_FLOAT, _in_float) | dict.fromkeys(
+        _RETURN_FLOAT, _returning_float
+    )
     rules |= dict.fromkeys(_CAST_TO_HALF, _in_half) | dict.fromkeys(_CAST_TO_WIDEST, _in_widest)
     rules |= {"softmax.int": _softmax, "log_softmax.int": _softmax}
-    rules = {name: rule for name, rule in rules.items() if name in on_cuda}  # as in this release
+    rules = {name: rule for name, rule in rules.items() if name in on_cuda}  # releases differ
     rules["cross_entropy_loss"] = _cross_entropy
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of overriding a kernel
+            warnings.simplefilter("ignore")  # torch warns when a kernel is overridden
             for name, rule in rules.items():
                 packet, _, overload = name.partition(".")
                 op = getattr(getattr(aten, packet), overload or "default")
                 library.impl(name, functools.partial(_below_autocast, rule, op), "AutocastCPU")
-            for name in () if computing else on_cpu.difference(on_cuda, _CPU_RULES_KEPT):
+            for name in () if real else on_cpu.difference(on_cuda, _CPU_RULES_KEPT):
                 library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
         yield
     finally:
@@ -123,7 +130,7 @@ def _cuda_rules(computing: bool) -> Iterator[None]:
 
 @functools.cache
 def _operators_with_rules(key: str) -> frozenset[str]:
-    """Even a CPU build of torch registers CUDA's rules."""
+    """List the operators with an autocast rule. Even a CPU build of torch registers CUDA's."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     return frozenset(name.removeprefix("aten::") for name in names if name.startswith("aten::"))
 
@@ -151,7 +158,7 @@ def _in_widest(op: Any, half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     return _in_float(op, half, *args, **kwargs) if mixed else op(*args, **kwargs)
 
 
-def _giving_float(op: Any, half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+def _returning_float(op: Any, half: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
     if args[0].dtype in HALF_DTYPES and kwargs.get("dtype") is None:
         kwargs["dtype"] = torch.float32
     return op(*args, **kwargs)
@@ -162,7 +169,7 @@ def _softmax(op: Any, half: torch.dtype, scores: Tensor, dim: int, dtype: Any = 
 
 
 def _cross_entropy(op: Any, half: torch.dtype, scores: Tensor, target: Tensor, *rest: Any) -> Any:
-    """CUDA has no rule for it as a whole, so its log_softmax and nll_loss are cast apart."""
+    """CUDA has no rule for cross_entropy itself, but casts its log_softmax and its nll_loss."""
     if target.is_floating_point() or len(rest) > 3 or scores.dtype not in HALF_DTYPES:
         return _in_float(op, half, scores, target, *rest)
     logs = functional.log_softmax(scores, int(scores.ndim > 1), dtype=scores.dtype)

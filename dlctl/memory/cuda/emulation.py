@@ -1,4 +1,7 @@
-"""Makes a CPU trace take the kernels that CUDA would. Built from torch's rules, with no GPU."""
+"""This module makes a trace on a CPU use the kernels that CUDA would choose.
+
+The choices follow torch's own rules, and need no GPU.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,6 @@ from torch import Tensor, nn
 
 from dlctl.memory.cuda.autocast import HALF_DTYPES, cast_tensors, cuda_autocast
 from dlctl.memory.ops.signature import OpSignature
-from dlctl.model import optimizers
 
 aten = torch.ops.aten
 
@@ -26,64 +28,64 @@ _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 @contextlib.contextmanager
-def emulating_cuda(computing: bool) -> Iterator[None]:
-    """With `computing`, values matter, so the fused kernels that a CPU lacks are left out."""
+def emulating_cuda(real: bool) -> Iterator[None]:
+    """Make code in this block allocate as it would on a GPU.
+
+    With `real`, the values matter, so the fused kernels that a CPU cannot run are not used.
+    """
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of overriding a kernel
+        warnings.simplefilter("ignore")  # torch warns when a kernel is overridden
         library.impl("dropout", _dropout, "AutogradCPU")
-        if not computing:
+        if not real:
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             for name in _GATES:
                 library.impl(f"{name}.input", functools.partial(_recurrent, name), "AutogradCPU")
-    can_fuse = optimizers.can_fuse
-
-    def fuses_on_cuda(*arguments: Any, device_type: str | None) -> bool:
-        return can_fuse(*arguments, device_type="cuda")  # type: ignore[misc]
-
     try:
         with (
+            # Python code has no dispatcher entry to override, so the rest has to be patched.
+            # Optimizers default to their foreach kernels only on the devices in this list.
             patch("torch.optim.optimizer._get_foreach_kernels_supported_devices", lambda: ["cpu"]),
-            patch.object(optimizers, "can_fuse", fuses_on_cuda),
-            cuda_autocast(computing),
-            # It refuses CPU tensors, and keeps what BatchNorm keeps but for a few statistics.
+            cuda_autocast(real),
+            # SyncBatchNorm refuses CPU tensors. It saves what BatchNorm does, and a few statistics.
             patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm1d.forward),
-            patch.multiple(Tensor, cuda=_stay, to=_to_cpu(Tensor.to)),
-            patch.multiple(nn.Module, cuda=_stay, to=_to_cpu(nn.Module.to)),
+            # User code that moves a tensor or a module to a GPU must leave it on the CPU.
+            patch.multiple(Tensor, cuda=_no_move, to=_to_cpu(Tensor.to)),
+            patch.multiple(nn.Module, cuda=_no_move, to=_to_cpu(nn.Module.to)),
         ):
             yield
     finally:
         library._destroy()
 
 
-def cuda_workspace_bytes(kernel: OpSignature) -> int:
-    """cuDNN's workspace varies with its algorithm; most reorder the operands once."""
-    if kernel.name.startswith("convolution"):
-        return sum(layout.nbytes for layout in kernel.inputs)
-    if kernel.name.startswith("_scaled_dot_product") and kernel.name.endswith("backward"):
-        return 4 * kernel.inputs[1].elements  # the query's gradient is summed in float32
-    if "softmax" in kernel.name and "backward" in kernel.name and "log" not in kernel.name:
-        return kernel.inputs[0].nbytes  # gradient × output
+def cuda_workspace_bytes(signature: OpSignature) -> int:
+    """Estimate a CUDA kernel's workspace. Most of cuDNN's algorithms reorder the operands once."""
+    if signature.name.startswith("convolution"):
+        return sum(meta.nbytes for meta in signature.inputs)
+    if signature.name.startswith("_scaled_dot_product") and signature.name.endswith("backward"):
+        return 4 * signature.inputs[1].elements  # the query's gradient is summed in float32
+    if "softmax" in signature.name and "backward" in signature.name and "log" not in signature.name:
+        return signature.inputs[0].nbytes  # gradient × output
     return 0
 
 
-def _stay(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _no_move(self: Any, *args: Any, **kwargs: Any) -> Any:
     return self
 
 
 def _to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
-    def here(value: Any) -> Any:
+    def on_cpu(value: Any) -> Any:
         named = isinstance(value, str | torch.device) and str(value).startswith("cuda")
         return "cpu" if named else value
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return move(self, *map(here, args), **{name: here(v) for name, v in kwargs.items()})
+        return move(self, *map(on_cpu, args), **{name: on_cpu(v) for name, v in kwargs.items()})
 
     return to
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    """The fused kernel keeps one byte for each element."""
+    """CUDA's fused dropout saves a mask of one byte for each element."""
     return aten.native_dropout(input, p, True)[0] if train and p > 0 else input
 
 
@@ -98,6 +100,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Choose flash, memory-efficient or plain attention, as torch does on CUDA."""
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, float("-inf"))
     fused = query.ndim == 4 and query.dtype != torch.float64 and query.shape[-1] % 4 == 0
@@ -128,7 +131,7 @@ def _recurrent(name: str, sequence: Tensor, state: Any, weights: Any, *options: 
 
 
 class _CudnnRecurrent(torch.autograd.Function):
-    """cuDNN keeps the gates and states of every step in a reserve, and needs as much to work."""
+    """cuDNN saves every step's gates and states in a reserve, and needs a workspace as large."""
 
     @staticmethod
     def forward(ctx: Any, shape: tuple[int, ...], sequence: Tensor, *rest: Tensor) -> Any:

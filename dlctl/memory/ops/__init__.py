@@ -1,0 +1,1 @@
+"""This package intercepts torch's operators, and finds the memory and work of each call."""

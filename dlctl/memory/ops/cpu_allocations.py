@@ -1,4 +1,4 @@
-"""Listens to torch's CPU allocator."""
+"""This module records the allocations and frees of torch's CPU allocator."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfi
 _MARK = "dlctl::mark"
 
 
-class Allocations:
+class AllocationLog:
+    """The allocations and frees that happened inside a `record_allocations` block."""
+
     changes: list[int]
-    """Sizes in order: positive when allocated, negative when freed."""
+    """The sizes in order. A size is positive for an allocation, and negative for a free."""
     marked = 0
 
     def mark(self) -> None:
-        """Only what comes after this counts for the peak."""
+        """Make `peak_bytes` ignore any peak before this point."""
         with torch.autograd.profiler.record_function(_MARK):
             pass
 
@@ -28,21 +30,21 @@ class Allocations:
 
 
 @contextlib.contextmanager
-def record_allocations() -> Iterator[Allocations]:
-    """The result is filled in when the block ends."""
-    heard = Allocations()
+def record_allocations() -> Iterator[AllocationLog]:
+    """Record this block's allocations. The log is filled in when the block ends."""
+    allocations = AllocationLog()
     # The legacy profiler starts in microseconds, and prints nothing.
     config = ProfilerConfig(
         ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
     )
     torch.autograd._enable_profiler_legacy(config)
     try:
-        yield heard
+        yield allocations
     finally:
         threads = torch.autograd._disable_profiler_legacy()
-    heard.changes = []
+    allocations.changes = []
     for event in max(threads, key=len):
         if str(event.kind()) == "memory_alloc":
-            heard.changes.append(event.cpu_memory_usage())
+            allocations.changes.append(event.cpu_memory_usage())
         elif event.name() == _MARK:
-            heard.marked = len(heard.changes)
+            allocations.marked = len(allocations.changes)

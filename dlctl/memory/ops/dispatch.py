@@ -1,8 +1,8 @@
-"""Hands every operator that this thread runs to a function.
+"""This module passes every operator that the current thread runs to a handler.
 
-A TorchDispatchMode would do that too, but while one is active torch avoids in-place operators,
-in gradient accumulation for one, so the step that is seen is not the step that trains. The
-dispatch key used here lies just below autograd, and torch behaves as ever above it.
+A TorchDispatchMode could do that too, but while one is active torch avoids in-place operators, for
+example in gradient accumulation. The traced step would then differ from the real one. The dispatch
+key used here lies just below autograd, so torch behaves normally above it.
 """
 
 from __future__ import annotations
@@ -26,8 +26,18 @@ _FAKE: Any = torch._C._parse_dispatch_key("Fake")
 _FAKE_KEYS = torch._C.DispatchKeySet(_FAKE)
 _LOWER_KEYS = torch._C._dispatch_keyset_full_after(_KEY)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# Tensor subclasses need the first two with results that Python has not seen. The rest is for speed.
-_UNSEEN = ("detach", "alias", "view", "_unsafe_view", "t", "transpose.int", "expand", "permute")
+# Tensor subclasses need `detach` and `alias` to return tensors that Python has not yet wrapped. The
+# other views are skipped for speed.
+_NOT_INTERCEPTED = (
+    "detach",
+    "alias",
+    "view",
+    "_unsafe_view",
+    "t",
+    "transpose.int",
+    "expand",
+    "permute",
+)
 _WITHOUT_DATA = ("_unsafe_view", "set_", "is_pinned", "is_same_size", "is_set_to", "unsafe_split")
 
 _handlers: list[Handler] = []
@@ -35,12 +45,15 @@ _handlers: list[Handler] = []
 
 @contextlib.contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
-    """The handler runs with interception paused. It is not shown views, which hold no memory."""
+    """Pass each operator in this block to `handler`, which runs with interception paused.
+
+    Views are not passed, as they hold no memory.
+    """
     with contextlib.ExitStack() as stack:
         if _KEY_NAME == "Fake":
             _register_fallback()
         elif not _handlers:
-            stack.enter_context(_borrowing_the_key())
+            stack.enter_context(_overriding_every_operator())
         _handlers.append(handler)
         stack.callback(_handlers.pop)
         stack.enter_context(torch._C._IncludeDispatchKeyGuard(_KEY))
@@ -48,32 +61,33 @@ def intercepting(handler: Handler) -> Iterator[None]:
 
 
 def paused() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which operators are not intercepted."""
     return torch._C._ExcludeDispatchKeyGuard(_KEYS)
 
 
 @functools.cache
 def _register_fallback() -> list[torch.library.Library]:
-    """Take all operators with one fallback, which lasts as long as the returned libraries."""
-    every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    every.fallback(_on_operator, _KEY_NAME)
-    for name in _UNSEEN:
+    """Register one fallback for all operators. It lasts as long as the returned libraries."""
+    all_namespaces, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    all_namespaces.fallback(_on_operator, _KEY_NAME)
+    for name in _NOT_INTERCEPTED:
         aten.impl(name, torch.library.fallthrough_kernel, _KEY_NAME)
-    return [every, aten]
+    return [all_namespaces, aten]
 
 
 @contextlib.contextmanager
-def _borrowing_the_key() -> Iterator[None]:
-    """Give each operator a kernel on a key that has torch's fallback, until the block ends.
+def _overriding_every_operator() -> Iterator[None]:
+    """Register a kernel for each operator until the block ends, as torch owns the key's fallback.
 
-    That kernel sends the operator on to the key Fake, so that the keys between the two, for
-    conjugates, tensor subclasses and torch.func, still come first.
+    Each kernel redispatches to the Fake key. The keys between the two, for conjugates, tensor
+    subclasses and torch.func, therefore still run before the handler.
     """
     libraries: dict[str, Any] = {}
-    unseen = {f"aten::{name}" for name in _UNSEEN}
+    skipped = {f"aten::{name}" for name in _NOT_INTERCEPTED}
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of overriding a kernel
-            for name in set(torch._C._dispatch_get_all_op_names()) - unseen:
+            warnings.simplefilter("ignore")  # torch warns when a kernel is overridden
+            for name in set(torch._C._dispatch_get_all_op_names()) - skipped:
                 namespace = name.partition("::")[0]
                 if namespace not in libraries:
                     libraries[namespace] = torch.library.Library(namespace, "IMPL")
@@ -105,7 +119,7 @@ def _operator(name: str) -> Any:
 
 
 def _on_operator(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _is_composite(op):  # autograd takes these apart, but not in inference mode
+    if _is_composite(op):  # autograd decomposes these, except in inference mode
         return op._op_dk(_COMPOSITE, *args, **kwargs)
     with paused(), torch._C.DisableTorchFunction():
         return op(*args, **kwargs) if _touches_no_data(op) else _handlers[-1](op, args, kwargs)

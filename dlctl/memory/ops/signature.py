@@ -1,4 +1,4 @@
-"""An operator with the shapes of its arguments: all that its memory and work depend on."""
+"""This module describes an operator call by its shapes, which determine its memory and work."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from torch import Tensor
 
 
 class TensorMeta(NamedTuple):
+    """The shape, strides and dtype of a tensor, without its values."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -31,20 +33,23 @@ class TensorMeta(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of the smallest storage that holds it."""
+        """The size of the smallest storage that can hold the tensor."""
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if self.elements else 0
 
 
 @dataclass(eq=False)
 class OpSignature:
-    """Equal calls share one Kernel, so a block that is repeated 80 times is worked out once."""
+    """An operator with its arguments, in which each tensor is replaced by a `TensorMeta`.
+
+    Equal calls share one signature, so a block that is repeated 80 times is analysed once.
+    """
 
     op: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     results: Any = None
-    """The layouts of what it returns, once known."""
+    """The operator's results as `TensorMeta`s, or None until they are known."""
 
     @property
     def name(self) -> str:
@@ -55,24 +60,29 @@ class OpSignature:
         return list(metas_in((self.args, self.kwargs)))
 
     def arguments(self, make: Callable[[TensorMeta], Tensor]) -> tuple[Any, dict[str, Any]]:
-        """With the tensors that `make` supplies."""
+        """Return the positional and keyword arguments, with tensors that `make` creates."""
         kwargs = {name: map_metas(value, make) for name, value in self.kwargs}
         return map_metas(self.args, make), kwargs
 
 
-_known: dict[Any, OpSignature] = {}
+_signatures: dict[Any, OpSignature] = {}
 
 
 def signature_of(op: Any, args: Any, kwargs: dict[str, Any]) -> OpSignature:
+    """Return the one signature that is shared by all calls with these shapes."""
     blur = _ignores_float_values(op)
     key = (op, to_metas(args, blur), tuple((k, to_metas(v, blur)) for k, v in kwargs.items()))
-    # 1, 1.0 and True are equal as keys, and give results of different dtypes.
+    # 1, 1.0 and True are equal as keys, but give results of different dtypes.
     typed = (key, tuple(map(type, args)))
-    return _known.get(typed) or _known.setdefault(typed, OpSignature(*key))
+    return _signatures.get(typed) or _signatures.setdefault(typed, OpSignature(*key))
 
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+# The four functions below do not use torch's pytree. They run for every operator of a trace, on
+# plain tuples and lists, where pytree is several times slower. It would also unpack a TensorMeta.
 
 
 def flat_tensors(values: Any) -> list[Tensor]:
@@ -86,7 +96,7 @@ def flat_tensors(values: Any) -> list[Tensor]:
 
 
 def to_metas(value: Any, blur_floats: bool = False) -> Any:
-    """The value with a layout for each tensor, and a tuple for each list."""
+    """Replace each tensor by its `TensorMeta` and each list by a tuple, to get a hashable value."""
     if isinstance(value, Tensor):
         return TensorMeta.of(value)
     if isinstance(value, tuple | list) and not isinstance(value, TensorMeta):
@@ -114,5 +124,5 @@ def metas_in(value: Any) -> Iterator[TensorMeta]:
 
 @functools.cache
 def _ignores_float_values(op: Any) -> bool:
-    """An optimizer's step sizes change with every step, and change no shape."""
+    """An optimizer's step sizes differ in every step but affect no shape, so they are ignored."""
     return torch.Tag.pointwise in op.tags or "_foreach_" in op.name()

@@ -1,0 +1,1 @@
+"""This package plans activation checkpointing and offloading for `cache.default: auto`."""

@@ -1,11 +1,10 @@
-"""Finds cache settings that save nothing, by tracing the step without them."""
+"""This module finds cache settings that save nothing, by tracing the step without them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dlctl.memory.analysis.breakdown import kept_by_layer
 from dlctl.memory.planner.search import TracedPlan
 from dlctl.memory.trace.step_trace import Trace
 from dlctl.spec.run.activations import CacheSettings
@@ -16,7 +15,7 @@ _ADVICE = "cache.default: auto finds the layers and segments that do"
 def useless_settings(
     given: TracedPlan, trace: Callable[[CacheSettings], Trace], device: str, most_traces: int
 ) -> Iterator[str]:
-    """If there are more patterns than `most_traces`, they are judged as one."""
+    """Yield a warning for each such setting. More than `most_traces` patterns are tested as one."""
     cache = given.cache
     acting = ("none", "host") if device == "cuda" else ("none",)
     patterns = [pattern for pattern, mode in cache.layers.items() if mode in acting]
@@ -29,10 +28,10 @@ def useless_settings(
     }
     if cache.default in acting:
         without["cache.default"] = {"default": "device"}
-    kept = kept_by_layer(given.trace).total()
+    kept = given.trace.kept_by_layer().total()
     for key, change in without.items():
         other = trace(cache.model_copy(update=change))
-        if kept >= 0.999 * kept_by_layer(other).total():
+        if kept >= 0.999 * other.kept_by_layer().total():
             yield f"{key} saves nothing: the step keeps no more without it; {_ADVICE}"
         elif len(without) == 1 and given.trace.peak_bytes > 0.99 * other.peak_bytes:
             phase = given.trace.operators[given.trace.peak_at].phase

@@ -1,4 +1,4 @@
-"""A process group with no peers, so that a model with collectives is traced as one worker."""
+"""This module fakes a process group, so that a model with collectives is traced as one worker."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BACKEND = "dlctl_trace"
 
 @contextlib.contextmanager
 def fake_process_group(workers: int) -> Iterator[None]:
-    """Make this process rank 0 of so many workers, until the block ends."""
+    """Make this process rank 0 of `workers` imaginary workers, until the block ends."""
     if dist.is_initialized():
         yield
         return
@@ -41,9 +41,9 @@ def _register_backend() -> None:
 
 
 class FakeProcessGroup(dist.ProcessGroup):
-    """This group answers each collective as if every peer held the same tensors as this process.
+    """A group that answers each collective as if every peer held the same tensors as this process.
 
-    It uses ordinary operators, so the trace sees what is written and which values can be trusted.
+    It uses ordinary operators, so the trace sees what is written and can track the taint.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -69,14 +69,14 @@ class FakeProcessGroup(dist.ProcessGroup):
         return _done(tensors)
 
     def allgather(self, outputs: Any, inputs: Any, *options: Any) -> Any:
-        for gathered, own in zip(outputs, inputs, strict=True):
+        for gathered, local in zip(outputs, inputs, strict=True):
             for output in gathered:
-                _copy(output, own)
+                _copy(output, local)
         return _done(outputs)
 
-    def all_gather_single(self, output: Any, own: Any, *options: Any) -> Any:
-        for part in output.detach().view(self.size(), own.numel()).unbind():
-            _copy(part, own)
+    def all_gather_single(self, output: Any, local: Any, *options: Any) -> Any:
+        for part in output.detach().view(self.size(), local.numel()).unbind():
+            _copy(part, local)
         return _done([output])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any) -> Any:
@@ -84,16 +84,16 @@ class FakeProcessGroup(dist.ProcessGroup):
             _copy(output, parts[self.rank()])
         return self.allreduce(outputs, *options)
 
-    def reduce_scatter_single(self, output: Any, whole: Any, *options: Any) -> Any:
-        return self.reduce_scatter([output], [whole.chunk(self.size())], *options)
+    def reduce_scatter_single(self, output: Any, combined: Any, *options: Any) -> Any:
+        return self.reduce_scatter([output], [combined.chunk(self.size())], *options)
 
     def alltoall(self, outputs: Any, inputs: Any, *options: Any) -> Any:
         for output in outputs:
             _copy(output, inputs[self.rank()])
         return _done(outputs)
 
-    def all_to_all_single(self, output: Any, own: Any, *options: Any) -> Any:
-        _copy(output, own)
+    def all_to_all_single(self, output: Any, local: Any, *options: Any) -> Any:
+        _copy(output, local)
         return _done([output])
 
     def scatter(self, outputs: Any, inputs: Any, *options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The RAM that a task needs before it holds any tensor."""
+"""This module measures the RAM that a task's process needs before it holds any tensor."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 _MIB = 1 << 20
-_GRAIN = 16 * _MIB
+_ROUNDING_BYTES = 16 * _MIB
 _MODULE_BYTES = 48 << 10
 _MAPPED_CODE_BYTES = 56 * _MIB
-"""The pages of torch's libraries that a task runs."""
+"""The size of the pages of torch's libraries that a task executes."""
 
 
 def _resident_bytes() -> int:
-    """Mapped files are a constant here, as weights that were mapped to be traced do not count."""
+    """Count mapped files as a constant, so that weights mapped for the trace are left out."""
     statm = Path("/proc/self/statm")
     if statm.exists():
         _, resident, mapped = map(int, statm.read_text().split()[:3])
@@ -25,7 +25,7 @@ def _resident_bytes() -> int:
 
 
 class ProcessGrowth(NamedTuple):
-    """This is how much the process has grown, in resident bytes and in imported modules."""
+    """How much the process has grown, in resident bytes and in imported modules."""
 
     resident: int = 0
     modules: int = 0
@@ -35,11 +35,16 @@ class ProcessGrowth(NamedTuple):
         return cls(_resident_bytes(), len(sys.modules))
 
     def plus(self, before: ProcessGrowth, after: ProcessGrowth) -> ProcessGrowth:
-        return ProcessGrowth(*(own + b - a for own, a, b in zip(self, before, after, strict=True)))
+        return ProcessGrowth(
+            *(total + b - a for total, a, b in zip(self, before, after, strict=True))
+        )
 
 
 class ProcessBaseline:
-    """Read off this process, which has imported what a task will, and built a hollow model."""
+    """The RAM that Python and the imported libraries take.
+
+    It is measured on this process, which has imported what a task will and built an unbacked model.
+    """
 
     def __init__(self, without: ProcessGrowth) -> None:
         """`without` is what data sets have added to the process so far."""
@@ -47,8 +52,10 @@ class ProcessBaseline:
         self._modules = len(sys.modules) - without.modules
 
     def size(self) -> int:
-        """Later imports are counted, not weighed: the data set that they came with is not ours.
+        """Return the baseline, rounded so that the same run file gives the same report.
 
-        It is rounded, so that the same run file gives the same report."""
+        Modules that were imported after the measurement count as a fixed size each. Measuring again
+        would include the data set that was built with them.
+        """
         later = (len(sys.modules) - self._modules) * _MODULE_BYTES
-        return round((self._resident + later) / _GRAIN) * _GRAIN
+        return round((self._resident + later) / _ROUNDING_BYTES) * _ROUNDING_BYTES

@@ -1,4 +1,4 @@
-"""Writes down each operator, each storage's birth and death, and the layer behind them."""
+"""This module records each operator, each allocation and free, and the layer that caused them."""
 
 from __future__ import annotations
 
@@ -30,45 +30,49 @@ from dlctl.memory.trace.step_trace import (
 )
 from dlctl.model.batches import tensors_in
 
-Runner = Callable[[OpSignature | None, Any, Any, Any, list[Tensor]], Any]
+Executor = Callable[[OpSignature | None, Any, Any, Any, list[Tensor]], Any]
 
 
 class TraceRecorder:
-    """With no `runner`, operators really run, and their scratch memory is measured as they do."""
+    """This class builds a `Trace` from the operators that run while it is recording.
 
-    def __init__(self, runner: Runner | None) -> None:
+    Without an `executor`, operators really run, and their workspaces are measured as they do.
+    """
+
+    def __init__(self, executor: Executor | None) -> None:
         self.phase = FORWARD
         self.names: dict[nn.Module, str] = {}
-        self._runner = runner
+        self._executor = executor
         self._live: dict[int, tuple[Block, Any]] = {}
         self._serials = itertools.count()
         self.begin()
 
     def begin(self) -> None:
-        """Forget all but the blocks that are still held."""
+        """Start a new step. Only the blocks that are still live are carried over."""
         self.phase = FORWARD
         self.saves: list[SavedTensor] = []
         self._operators: list[Operator] = []
         self._blocks = [block for block, _ in self._live.values()]
         for block in self._blocks:
-            block.born = block.last_read = -1
-        self._visits: list[ModuleCall] = []
-        self._open: list[ModuleCall] = []
+            block.allocated_at = block.last_read = -1
+        self._calls: list[ModuleCall] = []
+        self._call_stack: list[ModuleCall] = []
         self._ticks = itertools.count()
         self._summed_into: dict[Block, int] = {}
-        # Autograd numbers its nodes as it makes them, which leads from a node to its layer.
+        # Autograd numbers its nodes in order of creation, so a node's number identifies its layer.
         self._node_numbers, self._node_layers = [-1], [""]
 
     def end(self, batch_size: int) -> Trace:
-        twins = {block: copy.copy(block) for block in self._blocks}
+        """Return the trace of the step since `begin`."""
+        copies = {block: copy.copy(block) for block in self._blocks}
         for block, _ in self._live.values():
-            twins[block].died = self.now
+            copies[block].freed_at = self.now
         for block, at in self._summed_into.items():
-            if block.died == at + 1:
-                twins[block].died = at
-        saves = [SavedTensor(twins[s.block], s.at, s.needed, s.released) for s in self.saves]
-        blocks = [block for block in twins.values() if block.size]
-        return Trace(batch_size, [*self._operators], blocks, [*self._visits], saves)
+            if block.freed_at == at + 1:
+                copies[block].freed_at = at
+        saves = [SavedTensor(copies[s.block], s.at, s.needed, s.released) for s in self.saves]
+        blocks = [block for block in copies.values() if block.size]
+        return Trace(batch_size, [*self._operators], blocks, [*self._calls], saves)
 
     @property
     def now(self) -> int:
@@ -84,7 +88,11 @@ class TraceRecorder:
             yield
 
     def blocks_of(self, tensor: Tensor, layer: str | None = None) -> list[Block]:
-        """A storage that was made with no operator, as from numpy, is born when first seen."""
+        """Return the blocks behind a tensor, and start to track any that are new.
+
+        A storage that no operator made, such as a numpy array's, is allocated when it is first
+        seen.
+        """
         if tensor.is_sparse:
             return self.blocks_of(tensor._indices(), layer) + self.blocks_of(
                 tensor._values(), layer
@@ -96,19 +104,20 @@ class TraceRecorder:
         if key not in self._live:
             layer = self._layer if layer is None else layer
             block = Block(storage.nbytes(), self.now, layer, serial=next(self._serials))
-            self._live[key] = block, weakref.ref(storage, lambda _: self._on_death(key))
+            self._live[key] = block, weakref.ref(storage, lambda _: self._on_free(key))
             self._blocks.append(block)
         return [self._live[key][0]]
 
     @contextlib.contextmanager
-    def overlooking(self) -> Iterator[None]:
-        """What is first seen inside is not counted, unless it is seen again."""
+    def ignoring_new_blocks(self) -> Iterator[None]:
+        """Do not count the blocks that are first seen in this block, unless they are seen again."""
         before = set(self._live)
         yield
         for key in set(self._live) - before:
             self._live.pop(key)[0].size = 0
 
     def label(self, value: Any, role: str, layer: str | None = None) -> None:
+        """Set the role, and optionally the layer, of the blocks of all tensors in `value`."""
         for tensor in tensors_in(value):
             for block in self.blocks_of(tensor):
                 block.role = role
@@ -116,11 +125,11 @@ class TraceRecorder:
 
     @property
     def _layer(self) -> str:
-        return self._open[-1].name if self._open else ""
+        return self._call_stack[-1].name if self._call_stack else ""
 
-    def _on_death(self, key: int) -> None:
+    def _on_free(self, key: int) -> None:
         block, _ = self._live.pop(key)
-        block.died = self.now
+        block.freed_at = self.now
 
     def _on_operator(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = flat_tensors((*args, *kwargs.values()))
@@ -135,35 +144,42 @@ class TraceRecorder:
         phase, layer, number = self.phase, self._layer, -1
         if (node := torch._C._current_autograd_node()) is not None:
             phase, number = RECOMPUTE if torch.is_grad_enabled() else BACKWARD, node._sequence_nr()
-            if not self._open:
+            if not self._call_stack:
                 layer = self._layer_of(node)
         for tensor in inputs:
             for block in self.blocks_of(tensor, layer):
                 block.last_read = self.now
-                block.is_foreign |= block.born == self.now
-        kernel = signature_of(op, args, kwargs) if all(map(is_dense, inputs)) else None
+                block.is_external |= block.allocated_at == self.now
+        signature = signature_of(op, args, kwargs) if all(map(is_dense, inputs)) else None
         if phase == BACKWARD and op is torch.ops.aten.add.Tensor and len(inputs) == 2:
             self._note_gradient_sum(inputs[0], inputs[1], number)
-        if self._runner:
-            result, scratch = self._runner(kernel, op, args, kwargs, inputs), None
+        if self._executor:
+            result, workspace = self._executor(signature, op, args, kwargs, inputs), None
         else:
-            result, scratch = _run_for_real(kernel, op, args, kwargs)
+            result, workspace = _run_for_real(signature, op, args, kwargs)
         for tensor in flat_tensors([result]):
             for block in self.blocks_of(tensor, layer):
                 if block.role is None and is_dense(tensor):
-                    # It may have been resized.
-                    least = unshrunk_bytes(kernel) if kernel else 0
+                    # The operator may have resized the storage.
+                    least = unshrunk_bytes(signature) if signature else 0
                     block.size = max(block.size, tensor.untyped_storage().nbytes(), least)
         name = op.overloadpacket.__name__
-        self._operators.append(Operator(name, phase, layer, number, kernel, scratch))
+        self._operators.append(Operator(name, phase, layer, number, signature, workspace))
         return result
 
     def _note_gradient_sum(self, total: Tensor, other: Tensor, node: int) -> None:
-        """Autograd adds in place to a gradient that nothing else holds. Here it never does, as
-        it sees our hold on the storage. So the sum takes the place of one that dies at once."""
+        """Record a sum of gradients that a real step would do in place.
+
+        Autograd adds in place to a gradient that nothing else refers to. In a trace it never does,
+        as it sees the recorder's reference to the storage. So if the old gradient is freed right
+        after the sum, `end` lets the sum replace it.
+        """
         if is_dense(total) and total._base is None and total.shape == other.shape:
             [block] = self.blocks_of(total)
-            waited = 0 <= block.born < self.now and self._operators[block.born].node != node
+            waited = (
+                0 <= block.allocated_at < self.now
+                and self._operators[block.allocated_at].node != node
+            )
             if waited and block.size == total.nbytes and block not in self.blocks_of(other):
                 self._summed_into[block] = self.now
 
@@ -176,41 +192,43 @@ class TraceRecorder:
         if module not in self.names:
             return
         now, saved, tick = self.now, len(self.saves), next(self._ticks)
-        parent = self._open[-1] if self._open else None
-        visit = ModuleCall(
+        parent = self._call_stack[-1] if self._call_stack else None
+        call = ModuleCall(
             self.names[module], parent, range(now, now), range(saved, saved), range(tick, tick)
         )
-        self._open.append(visit)
+        self._call_stack.append(call)
         self._note_node_number()
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if module not in self.names:
             return
-        visit = self._open.pop()
+        call = self._call_stack.pop()
         self._note_node_number()
         outputs = list(tensors_in(output))
         for tensor in outputs:
             for block in self.blocks_of(tensor):
-                if block.role is None and block.born >= 0:
+                if block.role is None and block.allocated_at >= 0:
                     block.role = "output"
         if torch._C._current_autograd_node() is None:
-            visit.operators = range(visit.operators.start, self.now)
-            visit.saves = range(visit.saves.start, len(self.saves))
-            visit.order = range(visit.order.start, next(self._ticks))
-            visit.has_graph = any(each.requires_grad for each in outputs) or not outputs
-            visit.output_bytes = sum(each.nbytes for each in outputs if is_dense(each))
-            self._visits.append(visit)
+            call.operators = range(call.operators.start, self.now)
+            call.saves = range(call.saves.start, len(self.saves))
+            call.order = range(call.order.start, next(self._ticks))
+            call.has_graph = any(each.requires_grad for each in outputs) or not outputs
+            call.output_bytes = sum(each.nbytes for each in outputs if is_dense(each))
+            self._calls.append(call)
 
     def _note_node_number(self) -> None:
         self._node_numbers.append(torch.autograd._get_sequence_nr())
         self._node_layers.append(self._layer)
 
 
-def _run_for_real(kernel: OpSignature | None, op: Any, args: Any, kwargs: Any) -> tuple[Any, int]:
-    with record_allocations() as heard:
+def _run_for_real(
+    signature: OpSignature | None, op: Any, args: Any, kwargs: Any
+) -> tuple[Any, int]:
+    with record_allocations() as allocations:
         result = op(*args, **kwargs)
     fixed_shape = torch.Tag.dynamic_output_shape not in op.tags
     ordinary = all(map(is_dense, flat_tensors([result])))
-    if kernel and kernel.results is None and fixed_shape and ordinary:
-        kernel.results = to_metas(result)
-    return result, heard.peak_bytes - max(0, sum(heard.changes))
+    if signature and signature.results is None and fixed_shape and ordinary:
+        signature.results = to_metas(result)
+    return result, allocations.peak_bytes - max(0, sum(allocations.changes))

@@ -1,12 +1,10 @@
-"""Where traces come from: hollow tensors if they can, else real steps."""
+"""This module chooses how a run is traced: with unbacked tensors, or else with real steps."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import traceback
 from collections.abc import Callable
-from typing import TypeVar
 
 from torch import nn
 
@@ -23,18 +21,24 @@ from dlctl.memory.trace.sample_batches import (
 )
 from dlctl.memory.trace.step_trace import Trace
 from dlctl.memory.trace.tracer import Tracer
-from dlctl.memory.trace.unbacked_tensor import Untraceable
-from dlctl.memory.trace.user_errors import failing_line, is_in_project
+from dlctl.memory.trace.user_errors import (
+    USER_FAILURES,
+    describe_error,
+    run_user_code,
+    wrap_user_error,
+)
 from dlctl.model.activations.layer_selection import choose_modes
 from dlctl.model.factories import resolve
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.config import RunConfig
 
-Result = TypeVar("Result")
-USER_FAILURES = (Exception, SystemExit, Untraceable)
-
 
 class TraceSource:
+    """This class holds a run's model and sample batches, and traces them on request.
+
+    It falls back to measuring real steps if the model cannot run on unbacked tensors.
+    """
+
     def __init__(
         self,
         config: RunConfig,
@@ -43,18 +47,18 @@ class TraceSource:
         cache: CacheSettings,
         data: DatasetCache | None = None,
     ) -> None:
-        """Builds the model and the batch, and makes the first trace, under `cache`."""
+        """Build the model and the batch, and make the first trace with the settings `cache`."""
         self._config, self._mode, self._device = config, mode, device
         self.data = data or DatasetCache()
-        self._obstacle: str | None = None
+        self._fallback_reason: str | None = None
         with allowing_cuda_autocast() if device == "cuda" else contextlib.nullcontext():
             self._start(cache)
 
     def _start(self, cache: CacheSettings) -> None:
-        tracer, obstacle = self._build_hollow()
-        interpreter = ProcessBaseline(without=self.data.growth)
+        tracer, trace_error = self._build_tracer()
+        baseline = ProcessBaseline(without=self.data.growth)
         if tracer:
-            choose_modes(tracer.model, cache)  # a wrong pattern need not wait for the data
+            choose_modes(tracer.model, cache)  # report a wrong pattern before the data is built
         self.samples = run_user_code("the data cannot be built", self._build_samples)
         if tracer:
             try:
@@ -62,22 +66,24 @@ class TraceSource:
             except SettingError:
                 raise
             except USER_FAILURES as error:
-                obstacle = error
-        if obstacle or not tracer:
-            tracer = self._fall_back(tracer, obstacle, cache)
+                trace_error = error
+        if trace_error or not tracer:
+            tracer = self._fall_back(tracer, trace_error, cache)
         self.tracer: Tracer = tracer
-        self.interpreter_bytes = interpreter.size()
+        self.interpreter_bytes = baseline.size()
 
-    def trace(self, batch_size: int, cache: CacheSettings, *, survey: bool = False) -> Trace:
+    def trace(self, batch_size: int, cache: CacheSettings, *, track_saves: bool = False) -> Trace:
         return run_user_code(
             f"a batch of {batch_size:,} cannot be traced",
-            lambda: self.tracer.trace(self.samples, batch_size, cache, survey=survey),
+            lambda: self.tracer.trace(self.samples, batch_size, cache, track_saves=track_saves),
         )
 
     def trace_evaluation(self, samples: SampleBatches, batch_size: int) -> Trace:
         return run_user_code(
             "it cannot be traced",
-            lambda: _unskipped(samples, lambda: self.tracer.trace_evaluation(samples, batch_size)),
+            lambda: _retry_skipped_batches(
+                samples, lambda: self.tracer.trace_evaluation(samples, batch_size)
+            ),
         )
 
     def assumptions(self) -> list[str]:
@@ -90,24 +96,24 @@ class TraceSource:
             return None
         ran = self.tracer.batches_run[self._config.training.batch_size]
         return (
-            f"the model cannot be traced ({self._obstacle}), so real steps were measured, "
+            f"the model cannot be traced ({self._fallback_reason}), so real steps were measured, "
             f"with {ran}; other data may need more"
         )
 
     def _first_trace(self, tracer: Tracer, cache: CacheSettings) -> Trace:
         size = self._config.training.batch_size
-        return _unskipped(self.samples, lambda: tracer.trace(self.samples, size, cache))
+        return _retry_skipped_batches(self.samples, lambda: tracer.trace(self.samples, size, cache))
 
-    def _build_hollow(self) -> tuple[Tracer | None, BaseException | None]:
+    def _build_tracer(self) -> tuple[Tracer | None, BaseException | None]:
         config = self._config
-        # Imports are not part of the model, and must leave real tensors behind.
+        # Import outside the trace, as tensors that a module makes on import must stay real.
         run_user_code("the model cannot be built", lambda: resolve(config.model, ("model",)))
         try:
             return Tracer(config, self._mode, self._device), None
         except SettingError:
             raise
         except (ImportError, OSError, SystemExit) as error:
-            raise _failure("the model cannot be built", error) from None
+            raise wrap_user_error("the model cannot be built", error) from None
         except USER_FAILURES as error:
             return None, error
 
@@ -116,20 +122,21 @@ class TraceSource:
         return SyntheticBatches(example) if example else self.data.samples(self._config, "train")
 
     def _fall_back(
-        self, hollow: Tracer | None, obstacle: BaseException | None, cache: CacheSettings
+        self, shape_tracer: Tracer | None, trace_error: BaseException | None, cache: CacheSettings
     ) -> Tracer:
-        assert obstacle is not None
+        assert trace_error is not None
         config = self._config
-        self._obstacle = describe_error(obstacle)
+        self._fallback_reason = describe_error(trace_error)
         try:
-            require_free_ram(_least_bytes(hollow.model, self._mode) if hollow else 0)
-        except DlctlError as lack:
-            error = _failure("the model cannot be traced", obstacle)
-            error.hints.append(f"real steps cannot stand in: {lack.message}")
+            require_free_ram(_least_bytes(shape_tracer.model, self._mode) if shape_tracer else 0)
+        except DlctlError as shortage:
+            error = wrap_user_error("the model cannot be traced", trace_error)
+            error.hints.append(f"real steps cannot stand in: {shortage.message}")
             raise error from None
         if config.example and config.data.train:
             try:
-                self.samples = self.data.samples(config, "train")  # real values serve better
+                # real steps are better with real values
+                self.samples = self.data.samples(config, "train")
             except USER_FAILURES:
                 self.samples.assumptions.append("data.train could not be built here")
         gc.collect()
@@ -140,47 +147,17 @@ class TraceSource:
         return tracer
 
 
-def _unskipped(samples: SampleBatches, trace: Callable[[], Trace]) -> Trace:
-    """Trace, and go on to other examples for as long as the step skips their batch."""
+def _retry_skipped_batches(samples: SampleBatches, trace: Callable[[], Trace]) -> Trace:
+    """Trace, and try other examples for as long as the step skips the batch."""
     while True:
         try:
             return trace()
         except SkippedBatchError:
-            if not samples.take_others():
+            if not samples.try_other_examples():
                 raise
 
 
 def _least_bytes(model: nn.Module, mode: StepMode) -> int:
-    """Weights, and for those that train a gradient and two moments."""
+    """Count the weights, with a gradient and two Adam moments for each trainable one."""
     known = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
     return sum(p.nbytes * (4 if mode == "training" and p.requires_grad else 1) for p in known)
-
-
-def run_user_code(what: str, action: Callable[[], Result]) -> Result:
-    try:
-        return action()
-    except DlctlError:
-        raise
-    except USER_FAILURES as error:
-        raise _failure(what, error) from None
-
-
-def _failure(what: str, error: BaseException) -> DlctlError:
-    shown = None if isinstance(error, Untraceable) else _own_traceback(error)
-    return DlctlError(f"{what}: {describe_error(error)}", traceback=shown)
-
-
-def describe_error(error: BaseException, subject: str = "the step") -> str:
-    """Describe an error in one line. `subject` stands in if no line of user code raised it."""
-    line = failing_line(error) or subject
-    if isinstance(error, Untraceable):
-        return f"{line} {error}"
-    text = str(error).strip().partition("\n")[0]
-    return f"{line} raised {type(error).__name__}{': ' if text else ''}{text}"
-
-
-def _own_traceback(error: BaseException) -> str | None:
-    """The frames of the project alone; a library's would bury them."""
-    stack = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in stack if is_in_project(frame.filename)]
-    return "".join(traceback.format_list(own)) if len(own) > 1 else None

@@ -1,4 +1,4 @@
-"""Traces the run's own step at any batch size and under any cache settings, on one model."""
+"""This module traces a run's step at any batch size and with any cache settings."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ from dlctl.memory.trace.recorder import TraceRecorder
 from dlctl.memory.trace.sample_batches import SampleBatches, SkippedBatchError
 from dlctl.memory.trace.shape_executor import ShapeExecutor
 from dlctl.memory.trace.step_trace import UPDATE, Block, SavedTensor, Trace
-from dlctl.memory.trace.unbacked_tensor import Taint, add_taint, taint_of
-from dlctl.memory.trace.unbacked_tensor import hollow_tensor as hollow
+from dlctl.memory.trace.unbacked_tensor import Taint, add_taint, taint_of, unbacked_tensor
 from dlctl.memory.trace.workload import Workload
 from dlctl.model.activations.offload import Offloader, using_offloader
 from dlctl.model.activations.policy import cached_units, temporary_cache_settings
@@ -30,81 +29,97 @@ from dlctl.spec.run.activations import CacheMode, CacheSettings
 from dlctl.spec.run.config import RunConfig
 
 _COMPUTED_BYTES = 24 << 20
-"""How much of building the model, and of each forward pass, may be computed for real."""
+"""How many bytes may really be computed while the model is built, and in each forward pass."""
 _MOST_SKIPS = 8
 
 
 class Tracer:
-    """With `real`, the model has its weights and every operator runs."""
+    """This class builds the model once, and records its steps.
+
+    By default the model's weights are unbacked. With `real`, they exist and every operator runs.
+    """
 
     def __init__(
         self, config: RunConfig, mode: StepMode, device: str, *, real: bool = False
     ) -> None:
         self.device = device
         self.real = real
-        self._runner = ShapeExecutor()
-        self._recorder = TraceRecorder(None if real else self._runner)
-        self._warm = False
-        with self.surroundings(), _mapping_weight_files(self._recorder):
-            self.workload = Workload(config, mode, torch.device("cpu"))
+        self._executor = ShapeExecutor()
+        self._recorder = TraceRecorder(None if real else self._executor)
+        self._has_stepped = False
+        kernel_device = "cuda" if device == "cuda" else None
+        with self.tracing(), _mapping_weight_files(self._recorder):
+            self.workload = Workload(config, mode, torch.device("cpu"), kernel_device)
         built = self._recorder.end(0)
-        resident = (block for block in built.blocks if block.role or not block.is_foreign)
+        resident = (block for block in built.blocks if block.role or not block.is_external)
         self.building_bytes = int(built.curve(resident).max(initial=0))
         self.model = self.workload.model
         self._recorder.names = {module: name for name, module in self.model.named_modules()}
 
     @property
     def guesses(self) -> list[str]:
-        return list(self._runner.guesses)
+        return list(self._executor.guesses)
 
     def trace(
-        self, samples: SampleBatches, batch_size: int, cache: CacheSettings, *, survey: bool = False
+        self,
+        samples: SampleBatches,
+        batch_size: int,
+        cache: CacheSettings,
+        *,
+        track_saves: bool = False,
     ) -> Trace:
-        """One steady step. In a survey autograd holds nothing, and what it saves is listed."""
-        with self.surroundings(), temporary_cache_settings(self.model, cache):
+        """Trace one step in the steady state, which is after the optimizer has made its state.
+
+        With `track_saves`, autograd holds no activations, and the trace lists the tensors that it
+        would save. The planner needs that list.
+        """
+        with self.tracing(), temporary_cache_settings(self.model, cache):
             batch = self._batch(samples, batch_size)
             self.workload.prepare(batch, read=lambda value: 1.0)
             modes = [mode for _, mode in cached_units(self.model)]
             first = None
-            if not self._warm or (CacheMode.NONE in modes and self.workload.training):
+            if not self._has_stepped or (CacheMode.NONE in modes and self.workload.training):
                 first = self._step(batch, batch_size)
                 gc.collect(1)
-                self._warm = True
-            with self._surveying() if survey else contextlib.nullcontext():
+                self._has_stepped = True
+            with self._tracking_saves() if track_saves else contextlib.nullcontext():
                 trace = self._step(batch, batch_size)
             del batch
-        if first and not survey:
-            trace.first_step_extra = _extra_of(first, trace)
-        return self._with_scratch(trace)
+        if first and not track_saves:
+            trace.first_step_extra = _first_step_extra(first, trace)
+        return self._with_workspace(trace)
 
     def trace_evaluation(self, samples: SampleBatches, batch_size: int) -> Trace:
-        """Trace one batch of evaluation, beside all that the training steps have left."""
-        with self.surroundings():
+        """Trace one batch of evaluation, on top of the state that training steps have left."""
+        with self.tracing():
             batch = self._batch(samples, batch_size)
             self._begin()
             outputs = self.workload.evaluate(batch)
             trace = self._recorder.end(batch_size)
             del batch
         trace.outputs = outputs
-        return self._with_scratch(trace)
+        return self._with_workspace(trace)
 
     def shaped_parameters(self) -> list[torch.nn.Parameter]:
-        return [parameter for _, parameter in self._owned("parameters")]
+        """Return the model's parameters, except for those of lazy layers that never ran."""
+        return [parameter for _, parameter in self._tensors_by_layer("parameters")]
 
     def _batch(self, samples: SampleBatches, size: int) -> Any:
-        with self._recorder.overlooking():  # the data set, from which the batch is taken
-            batch = self.workload.needed_part(samples.batch(size))
+        with self._recorder.ignoring_new_blocks():  # the data set's own tensors do not count
+            batch = self.workload.model_inputs(samples.batch(size))
         self._recorder.label(batch, "batch", "")
         return batch
 
-    def _with_scratch(self, trace: Trace) -> Trace:
+    def _with_workspace(self, trace: Trace) -> Trace:
         if self.device == "cuda" and not self.real:
             for operator in trace.operators:
-                operator.scratch = cuda_workspace_bytes(operator.kernel) if operator.kernel else 0
+                operator.workspace = (
+                    cuda_workspace_bytes(operator.signature) if operator.signature else 0
+                )
         return trace
 
     def _step(self, batch: Any, size: int) -> Trace:
-        for _ in range(_MOST_SKIPS):  # a step may skip by its own count, or at random
+        for _ in range(_MOST_SKIPS):  # a step function may skip by a counter, or at random
             self._begin()
             if self.workload.step(batch, size, self._before_update):
                 self._label_state()
@@ -114,38 +129,39 @@ class Tracer:
     def _begin(self) -> None:
         self._label_state()
         self._recorder.begin()
-        self._runner.allow(_COMPUTED_BYTES)
+        self._executor.set_compute_budget(_COMPUTED_BYTES)
 
     def _before_update(self) -> None:
         self._recorder.phase = UPDATE
-        self._runner.allow(0)
-        for layer, parameter in self._owned("parameters"):
+        self._executor.set_compute_budget(0)
+        for layer, parameter in self._tensors_by_layer("parameters"):
             self._recorder.label(parameter.grad, "parameter_gradients", layer)
 
     def _label_state(self) -> None:
-        learner = self.workload.learner
-        state = getattr(learner.optimizer, "state", {}) if learner else {}
-        for layer, buffer in self._owned("buffers"):
+        engine = self.workload.engine
+        state = getattr(engine.optimizer, "state", {}) if engine else {}
+        for layer, buffer in self._tensors_by_layer("buffers"):
             self._recorder.label(buffer, "working_fixed", layer)
-        for layer, parameter in self._owned("parameters"):
+        for layer, parameter in self._tensors_by_layer("parameters"):
             self._recorder.label(parameter, "parameters", layer)
             self._recorder.label(state.get(parameter), "updater_state", layer)
             if not self.real:
-                add_taint(parameter, Taint.HOLLOW)
+                add_taint(parameter, Taint.UNBACKED)
 
-    def _owned(self, kind: str) -> Iterator[tuple[str, Any]]:
+    def _tensors_by_layer(self, kind: str) -> Iterator[tuple[str, Any]]:
         for name, tensor in getattr(self.model, f"named_{kind}")():
             if not torch.nn.parameter.is_lazy(tensor):
                 yield name.rpartition(".")[0], tensor
 
     @contextlib.contextmanager
-    def surroundings(self) -> Iterator[None]:
-        """Hold this around user code that touches the model, whose tensors may be hollow."""
-        self._runner.allow(_COMPUTED_BYTES)
+    def tracing(self) -> Iterator[None]:
+        """Enter this around any user code that touches the model, whose tensors may be unbacked."""
+        self._executor.set_compute_budget(_COMPUTED_BYTES)
         random_state = torch.get_rng_state
 
         def counted_random_state() -> Tensor:
-            # torch's checkpoint keeps one for each call, made with no operator.
+            # torch.utils.checkpoint saves an RNG state for each call. No operator makes it, so the
+            # function is patched to let the recorder see it.
             state = random_state()
             self._recorder.label(state, "cached_fixed" if self.device == "cpu" else "offloaded")
             return state
@@ -154,19 +170,19 @@ class Tracer:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(patch("torch.get_rng_state", counted_random_state))
             if not self.real:
-                stack.enter_context(self._runner.guarding_reads())
+                stack.enter_context(self._executor.guarding_reads())
             if self.device == "cuda":
-                stack.enter_context(using_offloader(_TracedLink(self._recorder)))
-                stack.enter_context(emulating_cuda(computing=self.real))
+                stack.enter_context(using_offloader(_TracedOffloader(self._recorder)))
+                stack.enter_context(emulating_cuda(real=self.real))
             stack.enter_context(self._recorder.recording())
             yield
 
-    def _surveying(self) -> saved_tensors_hooks:
+    def _tracking_saves(self) -> saved_tensors_hooks:
         copies: dict[Any, Tensor] = {}  # every block saves the same rotary table, or mask
 
-        def twin_of(tensor: Tensor, block: Block) -> Tensor:
-            if taint_of(tensor) is Taint.HOLLOW:
-                return hollow(TensorMeta.of(tensor))
+        def substitute_for(tensor: Tensor, block: Block) -> Tensor:
+            if taint_of(tensor) is Taint.UNBACKED:
+                return unbacked_tensor(TensorMeta.of(tensor))
             key = block, tensor._version, tensor.storage_offset(), TensorMeta.of(tensor)
             if key not in copies:
                 copies[key] = tensor.detach().clone()
@@ -175,37 +191,41 @@ class Tracer:
 
         def pack(tensor: Tensor) -> Any:
             blocks = self._recorder.blocks_of(tensor) if is_dense(tensor) else []
-            if not blocks or blocks[0].born < 0:
+            if not blocks or blocks[0].allocated_at < 0:
                 return tensor.detach()
             with paused():
-                twin = twin_of(tensor, blocks[0])
-            return _Receipt(self._recorder, SavedTensor(blocks[0], self._recorder.now), twin)
+                substitute = substitute_for(tensor, blocks[0])
+            return _TrackedSave(
+                self._recorder, SavedTensor(blocks[0], self._recorder.now), substitute
+            )
 
         def unpack(packed: Any) -> Tensor:
-            return packed.redeem() if isinstance(packed, _Receipt) else packed
+            return packed.unpack() if isinstance(packed, _TrackedSave) else packed
 
         return saved_tensors_hooks(pack, unpack)
 
 
-class _Receipt:
-    """Stands for a saved tensor in a survey, and notes when autograd needs it and lets it go."""
+class _TrackedSave:
+    """This replaces a saved tensor, and records when autograd needs it and releases it."""
 
-    def __init__(self, recorder: TraceRecorder, saved: SavedTensor, twin: Tensor) -> None:
-        self._recorder, self._saved, self._twin = recorder, saved, twin
+    def __init__(self, recorder: TraceRecorder, saved: SavedTensor, substitute: Tensor) -> None:
+        self._recorder, self._saved, self._substitute = recorder, saved, substitute
         recorder.saves.append(saved)
-        for block in recorder.blocks_of(self._twin):
-            block.size, block.role = 0, "stand-in"
+        for block in recorder.blocks_of(self._substitute):
+            block.size, block.role = 0, "substitute"
 
-    def redeem(self) -> Tensor:
+    def unpack(self) -> Tensor:
         if self._saved.needed is None:
             self._saved.needed = self._recorder.now
-        return self._twin
+        return self._substitute
 
     def __del__(self) -> None:
         self._saved.released = self._recorder.now
 
 
-class _TracedLink(Offloader):
+class _TracedOffloader(Offloader):
+    """This emulates activation offloading with copies on the CPU."""
+
     def __init__(self, recorder: TraceRecorder) -> None:
         self._recorder = recorder
 
@@ -213,25 +233,25 @@ class _TracedLink(Offloader):
         return True
 
     def to_host(self, data: Tensor) -> Any:
-        parked = data.clone()
-        self._recorder.label(parked, "offloaded")
-        return parked
+        offloaded = data.clone()
+        self._recorder.label(offloaded, "offloaded")
+        return offloaded
 
-    def to_device(self, parked: Any, device: torch.device) -> Tensor:
-        fetched = parked.clone()
+    def to_device(self, offloaded: Any, device: torch.device) -> Tensor:
+        fetched = offloaded.clone()
         self._recorder.label(fetched, "cached")
         return fetched
 
 
-def _extra_of(first: Trace, steady: Trace) -> int:
-    """The optimizer has no state until the first step ends."""
+def _first_step_extra(first: Trace, steady: Trace) -> int:
+    """Leave out the optimizer's state, which does not exist until the first step ends."""
     held = first.curve(block for block in first.device_blocks if block.role != "updater_state")
-    return max(0, int(held.max() - steady.held.max()))
+    return max(0, int(held.max() - steady.live_bytes.max()))
 
 
 @contextlib.contextmanager
 def _mapping_weight_files(recorder: TraceRecorder) -> Iterator[None]:
-    """Pretrained weights are mapped and never read."""
+    """Memory-map the files of pretrained weights, so that a trace never reads them."""
     load: Any = torch.load
 
     def mapped(file: Any, *args: Any, **options: Any) -> Any:
@@ -243,14 +263,15 @@ def _mapping_weight_files(recorder: TraceRecorder) -> Iterator[None]:
                 return loaded
         return load(file, *args, **options)
 
-    # transformers would convert weights on other threads, where nothing is intercepted.
-    with patch("torch.load", mapped), _variable("HF_DEACTIVATE_ASYNC_LOAD", "1"):
+    # torch.load is patched because the user's factory calls it. Without the variable, transformers
+    # would convert weights on other threads, where operators are not intercepted.
+    with patch("torch.load", mapped), _environment_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"):
         yield
 
 
 @contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    """patch.dict reads every variable, which would tie a stored estimate to them all."""
+def _environment_variable(name: str, value: str) -> Iterator[None]:
+    """Set a variable. patch.dict would read them all, and a cached estimate would depend on all."""
     before = os.environ.get(name)
     os.environ[name] = value
     try:

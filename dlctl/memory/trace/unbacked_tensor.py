@@ -1,6 +1,7 @@
-"""Hollow tensors: plain CPU tensors whose memory is never touched.
+"""This module makes unbacked tensors: CPU tensors whose memory is reserved but never touched.
 
-To user code and to libraries they are ordinary tensors, so both take their ordinary paths.
+Unlike meta or fake tensors, they look like ordinary tensors, so user code and libraries take their
+usual code paths. Each storage carries a `Taint` that says how far its values can be trusted.
 """
 
 from __future__ import annotations
@@ -22,34 +23,41 @@ _CPU = torch.device("cpu")
 
 
 class Taint(enum.IntEnum):
-    """How far a storage's contents can be trusted. A result is as bad as its worst input."""
+    """How unreliable a storage's values are. A result has the worst taint of its inputs."""
 
-    TRUE = 0
-    LIKELY = 1
-    """Computed from random numbers, or from a batch that was made up."""
-    BLIND = 2
-    """A few numbers that stand for the outcome of hollow tensors, like a loss."""
-    HOLLOW = 3
+    EXACT = 0
+    SYNTHETIC = 1
+    """The values were computed from random numbers, or from a synthetic batch."""
+    GUESSED = 2
+    """The values are a few guessed numbers in place of a result of unbacked tensors, like a loss.
+    """
+    UNBACKED = 3
+    """The storage has no values."""
 
 
-class Untraceable(BaseException):
-    """The step needs values that a trace lacks. User code that catches Exception lets it by."""
+class UntraceableError(BaseException):
+    """The step needs values that a trace does not have.
+
+    This is not an Exception, so that user code does not catch it.
+    """
 
 
 def taint_of(tensor: Tensor) -> Taint:
-    return getattr(tensor.untyped_storage(), "_dlctl_values", Taint.TRUE)
+    return getattr(tensor.untyped_storage(), "_dlctl_taint", Taint.EXACT)
 
 
-def add_taint(tensor: Tensor, values: Taint) -> None:
+def add_taint(tensor: Tensor, taint: Taint) -> None:
     storage = tensor.untyped_storage()
-    if values is Taint.HOLLOW and storage.nbytes() <= TINY_BYTES:
-        values = Taint.BLIND
-    storage._dlctl_values = max(values, taint_of(tensor))  # type: ignore[attr-defined]
+    if taint is Taint.UNBACKED and storage.nbytes() <= TINY_BYTES:
+        taint = Taint.GUESSED
+    storage._dlctl_taint = max(taint, taint_of(tensor))  # type: ignore[attr-defined]
 
 
 class _Arena:
-    """Address space that all hollow storages share. Each starts at an address of its own,
-    as libraries compare addresses to find tied weights."""
+    """The address space that all unbacked storages share.
+
+    Each storage starts at a different address, as libraries compare addresses to find tied weights.
+    """
 
     def __init__(self) -> None:
         self._maps: list[mmap.mmap] = []
@@ -69,13 +77,17 @@ class _Arena:
 _arena = _Arena()
 
 
-def hollow_tensor(layout: TensorMeta, truth: bool = False) -> Tensor:
-    """A tiny one has memory, and holds a harmless guess: ones, zeros or `truth`, by its dtype."""
-    if layout.nbytes <= TINY_BYTES:
-        tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_CPU)
-        tensor.fill_(truth or layout.dtype.is_floating_point)
+def unbacked_tensor(meta: TensorMeta, bool_value: bool = False) -> Tensor:
+    """Return a tensor that takes no memory.
+
+    A tiny tensor does get memory, with a harmless guess: ones for floats, and otherwise
+    `bool_value`.
+    """
+    if meta.nbytes <= TINY_BYTES:
+        tensor = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=_CPU)
+        tensor.fill_(bool_value or meta.dtype.is_floating_point)
     else:
-        tensor = torch.empty(0, dtype=layout.dtype, device=_CPU)
-        tensor.set_(_arena.storage(layout.nbytes), 0, layout.shape, layout.strides)
-    add_taint(tensor, Taint.HOLLOW)
+        tensor = torch.empty(0, dtype=meta.dtype, device=_CPU)
+        tensor.set_(_arena.storage(meta.nbytes), 0, meta.shape, meta.strides)
+    add_taint(tensor, Taint.UNBACKED)
     return tensor

@@ -1,4 +1,4 @@
-"""The user's model with the step that is reported on, for traces and for real steps alike."""
+"""This module runs the user's model and step, in the same way for traces and for real steps."""
 
 from __future__ import annotations
 
@@ -17,22 +17,32 @@ from dlctl.model.engine import Batch, TrainingEngine, build_model
 from dlctl.model.inference import Predictor, inference_inputs
 from dlctl.model.step_function import StepFunction, forward, metric_outputs
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.strategy import PARAMETER_SERVER
 from dlctl.training.evaluation.evaluate import eval_mode
 
 
 class Workload:
-    def __init__(self, config: RunConfig, mode: StepMode, device: torch.device) -> None:
+    """The run's model with its training, evaluation or inference step.
+
+    `kernel_device` is the device type that the optimizer's kernel is chosen for, if not `device`.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        mode: StepMode,
+        device: torch.device,
+        kernel_device: str | None = None,
+    ) -> None:
         self.config = config
         self.training = mode == "training"
         self.model = build_model(config).to(device).train(self.training)
-        self.learner: TrainingEngine | None = None
-        self._device = device
+        self.engine: TrainingEngine | None = None
+        self._device, self._kernel_device = device, kernel_device
         self._predictor = None if self.training else Predictor(config, device)
 
     def prepare(self, batch: Any, read: Callable[[Any], float] = float) -> None:
         """Give lazy layers their shapes, and make the optimizer."""
-        if self.learner or not self.training:
+        if self.engine or not self.training:
             return
         if any(map(nn.parameter.is_lazy, self.model.state_dict(keep_vars=True).values())):
             with torch.no_grad():
@@ -40,50 +50,52 @@ class Workload:
                     self.model.eval(), to_device(batch, self._device)
                 )
             self.model.train()
-        self.learner = TrainingEngine(self.config, self.model, self._device, read=read)
+        self.engine = TrainingEngine(
+            self.config, self.model, self._device, read=read, kernel_device=self._kernel_device
+        )
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        assert self.learner
-        return self.learner.optimizer
+        assert self.engine
+        return self.engine.optimizer
 
-    def needed_part(self, batch: Any) -> Any:
+    def model_inputs(self, batch: Any) -> Any:
         return batch if self.training else inference_inputs(self.model, batch)
 
     def step(self, batch: Any, size: int, before_update: Callable[[], None] = lambda: None) -> bool:
-        """Run one step. Returns False if the step function skipped the batch."""
-        if self.learner is None:
+        """Run one step. Return False if the step function skipped the batch."""
+        if self.engine is None:
             assert self._predictor
             self._predictor(self.model, to_device(batch, self._device))
             return True
-        # From the second batch on, gradients are there already, and each batch is like the last.
+        # Two batches are enough for accumulation, as every later one is like the second.
         several = self.config.training.accumulate > 1 or self.config.data.partition == "weighted"
         batches = [Batch(batch, size)] * (1 + several)
-        if self.learner.forward_backward(batches).skipped == len(batches):
+        if self.engine.forward_backward(batches).skipped == len(batches):
             return False
         before_update()
-        if self.config.strategy.kind == PARAMETER_SERVER:  # the ps tasks make the update
+        if self.config.strategy.traits.uses_ps_tasks:  # the ps tasks make the update
             self.model.zero_grad()
-        elif self.learner.has_gradients():
-            self.learner.clip_gradients()
-            self.learner.optimizer_step()
+        elif self.engine.has_gradients():
+            self.engine.clip_gradients()
+            self.engine.optimizer_step()
         return True
 
     def evaluate(self, batch: Any) -> OutputBytes:
-        """Score one batch as `Evaluation` does, and return what it would keep for metrics."""
-        assert self.learner
-        step = self.learner.step_function
+        """Evaluate one batch as training does, and return the size of what is kept for metrics."""
+        assert self.engine
+        step = self.engine.step_function
         with eval_mode(self.model):
             result = step(self.model, batch, evaluating=True)
             if result is None:
                 raise SkippedBatchError("the step returned None for data.eval's largest batch")
             if not self.config.metrics:
                 return OutputBytes()
-            if result.outputs is None:  # a custom step that keeps its outputs to itself
+            if result.outputs is None:  # a custom step function returned no outputs
                 with step.autocast():
                     outputs, result.targets = forward(self.model, batch)
                 result.outputs = metric_outputs(outputs) if isinstance(batch, Mapping) else outputs
         kept = list(tensors_in((result.outputs, result.targets)))
-        # Half precision is widened to float32 first, and then joined.
+        # Half precision is widened to float32 first, and then concatenated.
         joined = (each.nbytes * (4 if each.dtype in HALF_DTYPES else 1) for each in kept)
         return OutputBytes(sum(each.nbytes for each in kept), sum(joined))

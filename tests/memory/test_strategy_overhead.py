@@ -1,30 +1,22 @@
-"""What each task holds by its role, for layers of 10-20-27 in fp32 with AdamW."""
+"""These tests check what each role and strategy adds, for a 10-20-27 MLP in fp32 with AdamW."""
 
 import pytest
 
-from benchmarks.memory import split
-from dlctl.memory.accounting import task_budgets
-from dlctl.memory.analysis.estimator import Estimator
-from dlctl.memory.messages import EstimateRequest
-from dlctl.memory.report import MemoryReport
-from dlctl.spec.placement.api import place_offline
-from dlctl.spec.run.config import RunConfig
+from tests.memory import mlp_formulas
+from tests.memory.reports import report_for_cluster
 
 WEIGHTS, LARGEST = 3148, 4 * 20 * 27
 
 
 def report_of(strategy, hosts=None, **data):
     cluster = {"jobs": {"worker": ["a*2"], "ps": ["b*2"], "evaluator": ["c"]}, "hosts": hosts or {}}
-    settings = split.run_file([10, 20, 27], 2) | {"strategy": strategy, "cluster": cluster}
+    settings = mlp_formulas.run_file([10, 20, 27], 2) | {"strategy": strategy, "cluster": cluster}
     settings |= {"optimizer": {"factory": "torch.optim:AdamW"}, "data": {"eval": "m:f", **data}}
-    config = RunConfig.model_validate(settings)
-    seats = task_budgets(place_offline(config), config)
-    question = EstimateRequest(config=config.to_yaml(), device="cpu", threads=1, seats=seats)
-    return MemoryReport(Estimator(question).estimate(), seats)
+    return report_for_cluster(settings)
 
 
 def parts_of(report):
-    return {task.task: task.claims[0].parts for task in report.tasks}
+    return {task.task: task.requirements[0].parts for task in report.tasks}
 
 
 def test_averaging_holds_copies_and_the_first_worker_snapshots():
@@ -67,14 +59,9 @@ def test_batches_that_are_loaded_ahead_count():
 )
 def test_workers_that_run_collectives_on_gpus_hold_nccls_buffers(workers, kind, mode, mib):
     jobs = {"worker": workers} | ({"ps": ["c"]} if kind == "parameter-server" else {})
-    settings = split.run_file([10, 20, 27], 2) | {"strategy": {"kind": kind}}
+    settings = mlp_formulas.run_file([10, 20, 27], 2) | {"strategy": {"kind": kind}}
     settings |= {"cluster": {"jobs": jobs}, "training": {"device": "cuda"}}
-    config = RunConfig.model_validate(settings)
-    seats = task_budgets(place_offline(config), config)
-    question = EstimateRequest(
-        config=config.to_yaml(), mode=mode, device="cuda", threads=1, seats=seats
-    )
-    report = MemoryReport(Estimator(question).estimate(), seats)
+    report = report_for_cluster(settings, mode=mode, device="cuda")
     held = {parts.get("nccl", 0) for task, parts in parts_of(report).items() if "worker" in task}
     assert held == {mib << 20}
     assert any("NCCL" in text for text in report.assumptions) == bool(mib)
