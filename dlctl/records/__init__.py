@@ -1,1 +1,1 @@
-"""The run folder and its events. No torch."""
+"""This package reads and writes the run folder and its events. It does not import torch."""

@@ -1,4 +1,4 @@
-"""The run folder: what it holds, and how one is claimed."""
+"""This module knows the layout of a run folder, and creates, finds and repairs one."""
 
 from __future__ import annotations
 
@@ -21,24 +21,26 @@ RUN_FILE = "run.yaml"
 EVENTS = "events.jsonl"
 MODEL = "model.safetensors"
 NEVER_STARTED_HINT = "its launcher was killed first; run the same `dlctl train` command again"
-_VIEWS = ("report.html", "trace.json", "tensorboard")
+_REPORTS = ("report.html", "trace.json", "tensorboard")
 _RUNS = "runs"
 _BEST = "best.safetensors"
 _BACKUP = "run.backup.yaml"
 _DEBUG_LOG = "debug.log"
 _FOLDERS = ("checkpoints", "code", "logs", "outputs")
-_CONTENTS = (EVENTS, RUN_FILE, _BACKUP, MODEL, _BEST, *_FOLDERS, *_VIEWS)
+_CONTENTS = (EVENTS, RUN_FILE, _BACKUP, MODEL, _BEST, *_FOLDERS, *_REPORTS)
 
 
 def is_run_folder(path: Path) -> bool:
-    """Say whether this is a run's folder, even one that has lost a file."""
-    signs = [os.path.isfile(path / name) for name in (EVENTS, RUN_FILE, _BACKUP)]
-    if sum(signs) == 1 and not signs[2]:
+    """Return whether this is a run folder, even one that has lost a file."""
+    found = [name for name in (EVENTS, RUN_FILE, _BACKUP) if os.path.isfile(path / name)]
+    if found in ([EVENTS], [RUN_FILE]):  # Any project could have one file of such a name.
         return os.path.isdir(path / "code") and any(path.glob("checkpoints/step-*-g*-p*"))
-    return sum(signs) > 1
+    return len(found) > 1
 
 
 class RunFolder:
+    """This is the folder on the launcher's machine that holds one run's files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.run_file = path / RUN_FILE
@@ -55,12 +57,12 @@ class RunFolder:
         self.supervisor_log = self.logs / "supervisor.log"
         self.debug_log = self.logs / _DEBUG_LOG
         self.outputs = path / "outputs"
-        self.report, self.trace, self.tensorboard = (path / name for name in _VIEWS)
-        self._made: list[Path] = []
+        self.report, self.trace, self.tensorboard = (path / name for name in _REPORTS)
+        self._created_folders: list[Path] = []
 
     @classmethod
     def find(cls, run: str | os.PathLike[str]) -> RunFolder:
-        """By its path, or its name under runs/."""
+        """Find a run by its path or by its name under runs/, and repair it if it is damaged."""
         for path in (Path(run), Path(_RUNS, run)):
             if is_run_folder(path):
                 folder = cls(Path(os.path.abspath(path)))
@@ -74,16 +76,16 @@ class RunFolder:
 
     @classmethod
     def all(cls) -> list[RunFolder]:
-        """Those under runs/, the one with the latest event last."""
+        """Return the folders under runs/, ordered by the time of their last event."""
         folders = list(map(cls, filter(is_run_folder, Path(_RUNS).absolute().glob("*"))))
         for folder in folders:
             folder.repair()
-        whole = (folder for folder in folders if folder.events.exists())
-        return sorted(whole, key=lambda folder: folder.events.stat().st_mtime)
+        readable = (folder for folder in folders if folder.events.exists())
+        return sorted(readable, key=lambda folder: folder.events.stat().st_mtime)
 
     @classmethod
     def claim(cls, wanted: Path | None, name: str) -> RunFolder:
-        """`wanted`, or a new runs/NAME-TIMESTAMP. Nothing that is there is ever overwritten."""
+        """Create a run folder at `wanted`, or else at runs/NAME-TIMESTAMP. Overwrite nothing."""
         if wanted is not None:
             check_unused(wanted)
             if cls(wanted).never_started:
@@ -92,11 +94,13 @@ class RunFolder:
         numbered = (Path(f"{stem}-{number}") for number in itertools.count(2))
         for path in [wanted] if wanted else itertools.chain([stem], numbered):
             folder = cls(Path(os.path.abspath(path)))
-            folder._made = [each for each in (path, *path.parents) if not os.path.exists(each)]
+            folder._created_folders = [
+                each for each in (path, *path.parents) if not os.path.exists(each)
+            ]
             try:
                 path.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(FileExistsError):
-                    folder.events.touch(exist_ok=False)  # of two launchers, one gets through
+                    folder.events.touch(exist_ok=False)  # Only one of two launchers succeeds.
                     folder.run_file.touch()
                     return folder
             except OSError as error:
@@ -108,6 +112,7 @@ class RunFolder:
 
     @property
     def is_supervised(self) -> bool:
+        """True while a supervisor holds the lock on events.jsonl."""
         try:
             with self.events.open("rb") as events:
                 fcntl.flock(events, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -117,17 +122,17 @@ class RunFolder:
 
     @property
     def never_started(self) -> bool:
-        """Say whether its launcher was killed before the run had settings, or had made anything."""
+        """True if the launcher was killed before it saved the settings or produced anything."""
         logs = [path for path in self.logs.glob("*") if not path.name.startswith(_DEBUG_LOG)]
-        made = (self._backup, self.checkpoints, self.outputs, self.model, self.best, *logs)
+        products = (self._backup, self.checkpoints, self.outputs, self.model, self.best, *logs)
         if (
             not self.run_file.is_file()
-            or _bytes_of(self.run_file)
-            or any(map(os.path.lexists, made))
+            or _read_if_exists(self.run_file)
+            or any(map(os.path.lexists, products))
         ):
             return False
         # A launcher takes the lock before it writes this event.
-        has_launch = re.match(rb'{"time": [0-9.]+, "type": "run"', _bytes_of(self.events))
+        has_launch = re.match(rb'{"time": [0-9.]+, "type": "run"', _read_if_exists(self.events))
         return bool(has_launch) and not self.is_supervised
 
     @property
@@ -140,25 +145,26 @@ class RunFolder:
         """Return the run's settings as text, or raise an error that says how to replace them."""
         if self.never_started:
             raise SpecError(f"{self.path.name} never began to train", NEVER_STARTED_HINT)
-        data = _bytes_of(self.run_file)
+        data = _read_if_exists(self.run_file)
         if not data.strip() or b"\0" in data:
             hint = f"put the run file that you trained with there, or {_BACKUP} if you have a copy"
             raise SpecError(f"{self.run_file} is missing or damaged", hint)
         return data.decode(errors="replace")
 
     def repair(self) -> None:
-        """Undo what a crash or a full disk can do to the files that every command needs."""
+        """Repair what a crash or a full disk can do to the files that every command needs."""
         with contextlib.suppress(OSError):
             if not self.events.exists():
                 self.events.touch()
-            backup, own = _bytes_of(self._backup), _bytes_of(self.run_file)
-            is_torn = own != backup and (b"\0" in own or backup.startswith(own))
-            if is_torn and backup.endswith(b"\n") and b"\0" not in backup:
+            backup, current = _read_if_exists(self._backup), _read_if_exists(self.run_file)
+            is_damaged = current != backup and (b"\0" in current or backup.startswith(current))
+            if is_damaged and backup.endswith(b"\n") and b"\0" not in backup:
                 write_atomically(self.run_file, backup)
             if self._old_code.exists() and not self.code.exists() and not self.is_supervised:
                 (self.new_code if self.new_code.exists() else self._old_code).rename(self.code)
 
     def commit_new_code(self) -> None:
+        """Replace code/ with `new_code`. If this is interrupted, `repair` completes it."""
         if self.new_code.exists():
             shutil.rmtree(self._old_code, ignore_errors=True)
             if self.code.exists():
@@ -167,24 +173,26 @@ class RunFolder:
             shutil.rmtree(self._old_code, ignore_errors=True)
 
     def log(self, task: str) -> Path:
+        """Return the path of a task's log."""
         return self.logs / f"{TaskName.parse(task).file_stem}.log"
 
     def write_run_file(self, text: str) -> None:
+        """Save the run's settings twice, so that `repair` can restore a damaged run.yaml."""
         for path in (self.run_file, self._backup):
             write_atomically(path, text.encode())
 
     def discard(self) -> None:
-        """Undo the claim of a run that never began, so that its command can be tried again."""
+        """Undo `claim` for a run that never started, so that its command can be tried again."""
         for folder in (self.code, self.logs):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.run_file, self._backup, self.stop_request, self.events):
             file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            for folder in self._made:
+            for folder in self._created_folders:
                 folder.rmdir()
 
 
-def _bytes_of(path: Path) -> bytes:
+def _read_if_exists(path: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
 
 
@@ -192,13 +200,14 @@ def _check_format(folder: RunFolder) -> None:
     path = folder.path
     if not folder.events.exists():
         raise SpecError(f"{path} has lost its {EVENTS}", "make the folder writable, or copy it")
-    found = re.search(rb"(?m)^format: *([0-9]+)", _bytes_of(folder.run_file))
+    found = re.search(rb"(?m)^format: *([0-9]+)", _read_if_exists(folder.run_file))
     if found and int(found[1]) > FORMAT:
         problem = f"{path} has format {int(found[1])}, and this dlctl reads up to format {FORMAT}"
         raise SpecError(problem, "upgrade dlctl")
 
 
 def check_unused(path: Path) -> None:
+    """Raise a SpecError if a new run in this folder would overwrite anything."""
     if RunFolder(path).never_started:
         return
     if os.path.lexists(path / EVENTS):

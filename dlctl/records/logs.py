@@ -1,4 +1,4 @@
-"""Reads what a run's tasks printed."""
+"""This module reads what a run's tasks printed."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ _LONGEST_LINE_BYTES = 1 << 20
 
 
 class LogReader:
-    """Reads the tasks' logs in small pieces, each with its task. A very long line is split.
+    """This reads the logs of all tasks, or of one, as pairs of a task and a small piece of text.
 
-    Each pass gives the text that is new since the last.
+    Each iteration yields the text that was added since the last. A very long line is split.
     """
 
     def __init__(self, folder: RunFolder, task: str | None = None) -> None:
@@ -23,6 +23,7 @@ class LogReader:
         self._offsets: dict[Path, int] = {}
 
     def tasks(self) -> dict[str, Path]:
+        """Return the path of each task's log, in task order."""
         named = (path.stem.rpartition("-") for path in self._folder.logs.glob("*-*.log"))
         tasks = sorted((job, int(index)) for job, _, index in named if index.isdigit())
         return {name: self._folder.log(name) for name in (f"{job}:{n}" for job, n in tasks)}
@@ -31,16 +32,17 @@ class LogReader:
         self._offsets = {path: path.stat().st_size for path in self.tasks().values()}
 
     def next_pieces(self) -> list[tuple[str, str]]:
-        """Returns at most one piece for each task, for a caller that has other work too."""
-        return [(task, text) for task, path in self._chosen() if (text := self._read(path))]
+        """Return at most one piece for each task, for a caller that has other work too."""
+        return [(task, text) for task, path in self._selected_logs() if (text := self._read(path))]
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        for task, path in self._chosen():
-            end = path.stat().st_size  # or a task that prints on would starve the others
+        for task, path in self._selected_logs():
+            # Stop at the present end, or a task that keeps printing would starve the others.
+            end = path.stat().st_size
             while self._offsets.get(path, 0) < end and (text := self._read(path)):
                 yield task, text
 
-    def _chosen(self) -> list[tuple[str, Path]]:
+    def _selected_logs(self) -> list[tuple[str, Path]]:
         return [each for each in self.tasks().items() if self._task in (None, each[0])]
 
     def _read(self, path: Path) -> str:
@@ -48,6 +50,6 @@ class LogReader:
         with path.open("rb") as file:
             file.seek(offset)
             data = file.read(_PIECE_BYTES) + file.readline(_LONGEST_LINE_BYTES)
-        text, used = codecs.utf_8_decode(data, "replace")  # leaves half a character for later
+        text, used = codecs.utf_8_decode(data, "replace")  # A cut character waits for its rest.
         self._offsets[path] = offset + used
         return text

@@ -1,4 +1,4 @@
-"""Paths as people read them."""
+"""This module formats paths for messages."""
 
 from __future__ import annotations
 
@@ -7,5 +7,5 @@ from pathlib import Path
 
 
 def display_path(path: Path) -> str:
-    """As it is best typed from here."""
+    """Return the relative or the absolute form of a path, whichever is shorter."""
     return min(os.path.relpath(path), os.path.abspath(path), key=len)

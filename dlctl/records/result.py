@@ -1,4 +1,4 @@
-"""How a run stands, as `dlctl.train` returns it and `--json` prints it."""
+"""This module has the result of a run, which `dlctl.train` returns and `--json` prints."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ Status = Literal["planned", "running", "waiting", "succeeded", "failed", "stoppe
 
 @dataclass(frozen=True)
 class RunResult:
+    """This is a run's status, how far it got, and its metrics or its error."""
+
     status: Status
     run_dir: Path | None = None
     steps: int = 0
@@ -23,7 +25,7 @@ class RunResult:
     error: dict[str, str | None] | None = None
     warnings: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
-    """What held the run back, then the settings to try."""
+    """The run's bottleneck, followed by the settings to try."""
     config: dict[str, Any] | None = None
     """The resolved run file, for a dry run."""
     memory: dict[str, Any] | None = None
@@ -33,6 +35,7 @@ class RunResult:
 
     @classmethod
     def never_started(cls, error: DlctlError) -> RunResult:
+        """Return the result of a command that ended before its run started."""
         status: Status = "stopped" if isinstance(error, StoppedError) else "failed"
         return cls(status, error=error_summary(error))
 
@@ -54,6 +57,7 @@ class RunResult:
 
 
 def error_summary(error: DlctlError) -> dict[str, str | None]:
+    """Return an error in the form of `RunResult.error`."""
     return {
         "message": str(error),
         "task": error.task,
@@ -63,7 +67,7 @@ def error_summary(error: DlctlError) -> dict[str, str | None]:
 
 
 def strict_json(value: Any) -> Any:
-    """With null for NaN and infinity, which JSON lacks."""
+    """Return a copy with None in place of NaN and infinity, which JSON does not have."""
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,1 +1,1 @@
-"""HTML and other views of a run or a report."""
+"""This package renders runs and memory reports as HTML pages, traces and TensorBoard files."""

@@ -1,4 +1,4 @@
-"""The memory report as one page that needs no network and no script."""
+"""This module renders the memory report as one HTML page."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dlctl.memory.report import MemoryReport
 from dlctl.views.memory_summary import facts, label, layer_rows, task_groups, verdict
 from dlctl.views.pages import render
 
-_MOST_LAYERS = 80
+_MAX_LAYERS = 80
 _LEFT, _TOP, _WIDTH, _HEIGHT = 72, 24, 868, 300
 _COLOURS = (
     *("#3b5b92", "#6f9bd8", "#a9c4ea", "#d9822b", "#c2453d"),
@@ -21,7 +21,8 @@ _COLOURS = (
 
 
 def memory_page(report: MemoryReport, title: str) -> str:
-    rows = layer_rows(report, _MOST_LAYERS)
+    """Return the page's HTML."""
+    rows = layer_rows(report, _MAX_LAYERS)
     return render(
         "memory.html",
         label=label,
@@ -38,9 +39,10 @@ def memory_page(report: MemoryReport, title: str) -> str:
 
 
 def _chart(timeline: Sequence[TimelinePoint], peak: int) -> dict[str, Any]:
+    """Compute the SVG coordinates of the stacked chart of memory over one step."""
     step = _WIDTH / len(timeline)
     ticks = _ticks(peak)
-    totals = [sum(moment.by_type.values()) for moment in timeline]
+    totals = [sum(point.by_type.values()) for point in timeline]
 
     def x(position: float) -> float:
         return round(_LEFT + position * step, 1)
@@ -51,12 +53,12 @@ def _chart(timeline: Sequence[TimelinePoint], peak: int) -> dict[str, Any]:
     def outline(sizes: list[int]) -> list[str]:
         return [f"{x(at + side)},{y(size)}" for at, size in enumerate(sizes) for side in (0, 1)]
 
-    areas, floor = {}, [0] * len(timeline)
+    areas, lower = {}, [0] * len(timeline)
     for name in MEMORY_TYPES:
-        roof = [below + moment.by_type[name] for below, moment in zip(floor, timeline, strict=True)]
-        if roof != floor:
-            areas[name] = " ".join(outline(roof) + outline(floor)[::-1])
-        floor = roof
+        upper = [below + point.by_type[name] for below, point in zip(lower, timeline, strict=True)]
+        if upper != lower:
+            areas[name] = " ".join(outline(upper) + outline(lower)[::-1])
+        lower = upper
     return {
         "left": _LEFT,
         "right": _LEFT + _WIDTH,
@@ -67,12 +69,12 @@ def _chart(timeline: Sequence[TimelinePoint], peak: int) -> dict[str, Any]:
         "ticks": [(y(size), size) for size in ticks],
         "phases": [(x(start), x(stop), name) for name, start, stop in _phases(timeline)],
         "peak": (x(totals.index(max(totals)) + 0.5), y(peak)),
-        "moments": [(x(at), moment, totals[at]) for at, moment in enumerate(timeline)],
+        "points": [(x(at), point, totals[at]) for at, point in enumerate(timeline)],
     }
 
 
 def _ticks(peak: int) -> list[int]:
-    """Round sizes from zero to just above the peak."""
+    """Return round sizes from zero to just above the peak."""
     gap = 2 ** max(0, math.ceil(math.log2(max(peak, 1) / 7)))
     return list(range(0, peak + gap + 1, gap))
 

@@ -1,4 +1,4 @@
-"""What the terminal and the page both say of a memory report."""
+"""This module prepares the parts of a memory report that the terminal and the page both show."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _PART_NAMES = {
 
 @dataclass(eq=False)
 class LayerRow:
-    """A layer with all that is inside it, or a run of `count` such layers that are alike."""
+    """This table row is a layer with all its children, or `count` identical layers in a row."""
 
     name: str
     type: str
@@ -49,11 +49,13 @@ class LayerRow:
 
 
 def verdict(report: MemoryReport) -> str:
-    word = {True: "Fits", False: "Does not fit", None: "No budget"}[report.fits]
-    return f"{word}: {report.tightest.describe()}"
+    """Say in one line whether the run fits, and describe its tightest task."""
+    headline = {True: "Fits", False: "Does not fit", None: "No budget"}[report.fits]
+    return f"{headline}: {report.tightest.describe()}"
 
 
 def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
+    """Yield the report's headline figures, each as a label and a text."""
     subject = f"{report.mode} on {report.device}, batch {report.batch_size:,}"
     yield "Step", subject
     trainable = f"{report.trainable_parameters:,} trainable"
@@ -83,42 +85,43 @@ def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
 
 
 def label(name: str) -> str:
+    """Return the words that users see for a type or part of memory."""
     return _PART_NAMES.get(name, name.replace("_", " "))
 
 
 def task_groups(report: MemoryReport) -> list[tuple[str, TaskMemory]]:
-    """Neighbours on one host with the same needs and budgets share a row."""
+    """Return the task table's rows. Adjacent tasks with equal host, needs and budgets share one."""
 
-    def likeness(task: TaskMemory) -> Any:
+    def group_key(task: TaskMemory) -> Any:
         return task.host, [(claim.required_bytes, claim.budget_bytes) for claim in task.claims]
 
-    runs = [list(run) for _, run in groupby(report.tasks, likeness)]
+    runs = [list(run) for _, run in groupby(report.tasks, group_key)]
     return [(run[0].task + (f" ×{len(run)}" if run[1:] else ""), run[0]) for run in runs]
 
 
-def layer_rows(report: MemoryReport, most: int) -> list[LayerRow]:
-    """The model's tree with repeated blocks folded. The largest layers are opened first."""
+def layer_rows(report: MemoryReport, max_rows: int) -> list[LayerRow]:
+    """Return the model's tree as rows. Repeats are folded, and the largest layers expand first."""
     children: dict[str, list[LayerMemory]] = defaultdict(list)
     for layer in report.layers[1:]:
         children[layer.name.rpartition(".")[0] or ROOT_LAYER].append(layer)
     root = _tree(report.layers[0], children, 0)
     _fold(root)
     shown = [root]
-    closed = [root]
-    while closed:
-        row = max(closed, key=lambda each: each.peak_bytes + each.kept_bytes)
-        closed.remove(row)
-        own = _own_share(row, root)
-        room = most - len(shown) - len(own)
+    collapsed = [root]
+    while collapsed:
+        row = max(collapsed, key=lambda each: each.peak_bytes + each.kept_bytes)
+        collapsed.remove(row)
+        remainder = _remainder_row(row, root)
+        room = max_rows - len(shown) - len(remainder)
         if len(row.children) <= room or row is root:
             place = shown.index(row) + 1
-            shown[place:place] = inside = [*_at_most(row.children, max(room, 2)), *own]
-            closed += [each for each in inside if each.children]
+            shown[place:place] = inside = [*_truncate(row.children, max(room, 2)), *remainder]
+            collapsed += [each for each in inside if each.children]
     return shown
 
 
-def _own_share(row: LayerRow, root: LayerRow) -> list[LayerRow]:
-    """A row for what is in none of the children, where that is much: a vocabulary's loss, say."""
+def _remainder_row(row: LayerRow, root: LayerRow) -> list[LayerRow]:
+    """Return a row for memory outside all children, if it is notable, as a large loss may be."""
     inside = row.children
     sizes = {name: row.by_type[name] - sum(c.by_type[name] for c in inside) for name in row.by_type}
     kept = row.kept_bytes - sum(child.kept_bytes for child in inside)
@@ -151,7 +154,8 @@ def _tree(layer: LayerMemory, children: dict[str, list[LayerMemory]], depth: int
 
 
 def _fold(row: LayerRow) -> None:
-    runs = [list(run) for _, run in groupby(row.children, _shape)]
+    """Merge adjacent children that have the same structure into one row, at every depth."""
+    runs = [list(run) for _, run in groupby(row.children, _structure)]
     row.children = [run[0] for run in runs]
     for first, *rest in runs:
         for other in rest:
@@ -161,15 +165,15 @@ def _fold(row: LayerRow) -> None:
         _fold(first)
 
 
-def _shape(row: LayerRow) -> Any:
-    inside = [(child.name, _shape(child)) for child in row.children]
+def _structure(row: LayerRow) -> Any:
+    inside = [(child.name, _structure(child)) for child in row.children]
     numbered = row.name.rstrip("0123456789")
     return numbered, row.type, row.parameters, row.cache_mode, row.cache_note, inside
 
 
-def _merge(row: LayerRow, twin: LayerRow) -> None:
-    _add(row, twin)
-    for child, other in zip(row.children, twin.children, strict=True):
+def _merge(row: LayerRow, repeat: LayerRow) -> None:
+    _add(row, repeat)
+    for child, other in zip(row.children, repeat.children, strict=True):
         _merge(child, other)
 
 
@@ -180,14 +184,15 @@ def _add(row: LayerRow, other: LayerRow) -> None:
         row.by_type[name] += other.by_type[name]
 
 
-def _at_most(rows: list[LayerRow], most: int) -> list[LayerRow]:
-    if len(rows) <= most:
+def _truncate(rows: list[LayerRow], max_rows: int) -> list[LayerRow]:
+    """Shorten a list of rows by summing those at its end into one."""
+    if len(rows) <= max_rows:
         return rows
-    rest = rows[most - 1 :]
+    rest = rows[max_rows - 1 :]
     modes = {row.cache_mode for row in rest}
     mode = modes.pop() if len(modes) == 1 else "mixed"
     empty = dict.fromkeys(MEMORY_TYPES, 0)
     others = LayerRow(f"and {len(rest)} more", "", rest[0].depth, 0, empty, 0, mode, None)
     for row in rest:
         _add(others, row)
-    return [*rows[: most - 1], others]
+    return [*rows[: max_rows - 1], others]

@@ -1,4 +1,4 @@
-"""A run as one page: its curves, where each task's time went, its memory and its faults."""
+"""This module renders report.html: a run's curves, its tasks' time and memory, and its faults."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dlctl.views.charts import Axis, line_chart, share_boxes, span_boxes
 from dlctl.views.history import RunHistory
 from dlctl.views.pages import render
 
-_KINDS = {
+_KIND_COLOURS = {
     "compute": "#3f9463",
     "data": "#6f9bd8",
     "communication": "#d9a02b",
@@ -20,22 +20,23 @@ _KINDS = {
     "checkpoint": "#667085",
 }
 _LINE_COLOURS = ("#3b6fc2", "#d9822b", "#3f9463", "#c2453d", "#8a7fa8", "#2aa3a3")
-_MOST_LANES = 64
+_MAX_TASKS_SHOWN = 64
 _CLOSE_UP_SPANS = 60
 
 
 def run_page(history: RunHistory) -> str:
-    state, tasks = history.state, list(history.hosts)[:_MOST_LANES]
+    """Return the page's HTML."""
+    state, tasks = history.state, list(history.hosts)[:_MAX_TASKS_SHOWN]
     return render(
         "run.html",
         state=state,
         history=history,
         facts=list(_facts(history)),
         advice=state.advice,
-        kinds=_KINDS,
+        kinds=_KIND_COLOURS,
         colours=_LINE_COLOURS,
         curves={name: _curve(name, each) for name, each in history.curves.items() if each},
-        whole=_whole_run(history, tasks),
+        overview=_overview(history, tasks),
         close_up=_close_up(history, tasks),
         seconds={task: _seconds_of(history, task) for task in tasks},
         memory=_memory(history, tasks),
@@ -57,7 +58,7 @@ def _facts(history: RunHistory) -> Iterator[tuple[str, str]]:
 
 def _curve(name: str, points: Any) -> dict[str, Any]:
     x, y, lines = line_chart({name: points}, from_zero=name in ("examples/s", "learning rate"))
-    return {"lines": lines, "x": x.ticks(_number, least=1), "y": y.ticks(_number)}
+    return {"lines": lines, "x": x.ticks(_format_number, min_step=1), "y": y.ticks(_format_number)}
 
 
 def _memory(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
@@ -68,20 +69,22 @@ def _memory(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
     return {"lines": lines, "x": x.ticks(format_duration), "y": y.ticks(format_size, unit=unit)}
 
 
-def _whole_run(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
+def _overview(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
     intervals = [interval for task in tasks for interval in history.intervals[task]]
     if not intervals:
         return None
     axis = Axis.over([edge for each in intervals for edge in (each.start, each.end)])
     return {
-        "lanes": {t: list(share_boxes(history.intervals[t], list(_KINDS), axis)) for t in tasks},
-        "ticks": axis.ticks(format_duration, least=0.1),
+        "lanes": {
+            t: list(share_boxes(history.intervals[t], list(_KIND_COLOURS), axis)) for t in tasks
+        },
+        "ticks": axis.ticks(format_duration, min_step=0.1),
         "faults": [axis.at(at) for at, _ in history.faults if axis.low <= at <= axis.high],
     }
 
 
 def _close_up(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
-    """Some steps from where the first task's spans are still whole, and past the slow start."""
+    """Show a few steps: after the slow start, but before a task keeps only some of its spans."""
     spans = history.spans[tasks[0]] if tasks else []
     if not spans:
         return None
@@ -89,7 +92,9 @@ def _close_up(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
     axis = Axis.over([shown[0].start, shown[-1].start + shown[-1].length])
     return {
         "lanes": {task: list(span_boxes(history.spans[task], axis)) for task in tasks},
-        "ticks": Axis(0, 1000 * (axis.high - axis.low)).ticks(lambda ms: f"{_number(ms)} ms"),
+        "ticks": Axis(0, 1000 * (axis.high - axis.low)).ticks(
+            lambda ms: f"{_format_number(ms)} ms"
+        ),
         "faults": [],
         "start": axis.low,
     }
@@ -102,5 +107,5 @@ def _seconds_of(history: RunHistory, task: str) -> Counter[str]:
     return seconds
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -1,4 +1,4 @@
-"""Writes the files that look back on a run."""
+"""This module writes a run's report.html and trace.json."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dlctl.views.trace import chrome_trace
 
 
 def write_report(folder: RunFolder) -> list[Path]:
-    """The page, and the trace if the run kept its spans."""
+    """Write the page, and the trace if the run recorded spans. Return the paths."""
     history = RunHistory(folder)
     folder.report.write_text(run_page(history), "utf-8", errors="replace")
     if not any(history.spans.values()):

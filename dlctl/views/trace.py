@@ -1,4 +1,4 @@
-"""A run's spans in the Trace Event Format, which Perfetto and Chrome open."""
+"""This module exports a run's spans in the Trace Event Format, which Perfetto and Chrome open."""
 
 from __future__ import annotations
 
@@ -10,20 +10,28 @@ from dlctl.views.history import RunHistory
 
 
 def chrome_trace(history: RunHistory) -> str:
+    """Return the text of trace.json."""
     return json.dumps({"traceEvents": list(_events(history)), "displayTimeUnit": "ms"})
 
 
 def _events(history: RunHistory) -> Iterator[dict[str, Any]]:
-    """A host is a process, and a task is a thread of it."""
+    """Show each host as a process, and each of its tasks as a thread."""
     hosts = {host: number for number, host in enumerate(dict.fromkeys(history.hosts.values()), 1)}
     for host, number in hosts.items():
         yield {"ph": "M", "name": "process_name", "pid": number, "args": {"name": host}}
     for number, (task, host) in enumerate(history.hosts.items(), len(hosts) + 1):
-        lane = {"pid": hosts[host], "tid": number}
-        yield {"ph": "M", "name": "thread_name", **lane, "args": {"name": task}}
+        thread = {"pid": hosts[host], "tid": number}
+        yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": task}}
         for kind, start, length in history.spans[task]:
             begins, ends = _microseconds(start), _microseconds(start + length)
-            yield {"ph": "X", "name": kind, "cat": kind, **lane, "ts": begins, "dur": ends - begins}
+            yield {
+                "ph": "X",
+                "name": kind,
+                "cat": kind,
+                **thread,
+                "ts": begins,
+                "dur": ends - begins,
+            }
     for when, text in history.faults:
         yield {"ph": "i", "s": "g", "name": text, "pid": 1, "tid": 0, "ts": _microseconds(when)}
 

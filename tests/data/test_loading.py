@@ -1,4 +1,4 @@
-"""The data settings, in real runs."""
+"""These tests check the `data` settings in real runs."""
 
 from collections import Counter
 
@@ -80,7 +80,7 @@ def test_the_batch_that_shapes_lazy_layers_is_not_lost_from_a_generator(warm):
     assert warm.train(2, changes | {"model": "nets.py:lazy"}).state.examples == 2 * 37
 
 
-def test_examples_that_are_not_prebatched_are_said_not_to_be(warm):
+def test_prebatched_on_single_examples_is_an_error(warm):
     error = warm.train(1, {"data.prebatched": True}).error
     assert (error.key, "turn data.prebatched off" in str(error)) == (("data", "prebatched"), True)
 

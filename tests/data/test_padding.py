@@ -6,13 +6,13 @@ import torch
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, classify, train_plainly
 
-TALKATIVE = {"model": "nets.py:Talkative", "recovery.hang_timeout": "20s"}
+WITH_COLLECTIVE = {"model": "nets.py:Talkative", "recovery.hang_timeout": "20s"}
 
 
 @pytest.mark.parametrize(("accumulate", "count"), [(1, 13), (2, 41)])
 def test_a_collective_in_the_model_when_the_last_step_is_short(warm, accumulate, count):
     settings = {"training.accumulate": accumulate, "data.train.args.count": count}
-    run = warm.train(3, TALKATIVE | settings)
+    run = warm.train(3, WITH_COLLECTIVE | settings)
     plain = train_plainly(nets.mlp, sets.points(count), 12 * accumulate)
     assert_same_weights(run.weights, plain)
     assert run.state.examples == 2 * count
@@ -25,26 +25,30 @@ def test_a_collective_in_the_model_when_the_last_step_is_short(warm, accumulate,
         ({"kind": "parameter-server", "mode": "sync"}, {"ps": 1}),
     ],
 )
-def test_under_the_other_strategies_that_keep_in_step(warm, strategy, jobs):
-    run = warm.train(3, TALKATIVE | {"strategy": strategy, "data.train.args.count": 13}, **jobs)
+def test_padding_under_the_other_synchronous_strategies(warm, strategy, jobs):
+    run = warm.train(
+        3, WITH_COLLECTIVE | {"strategy": strategy, "data.train.args.count": 13}, **jobs
+    )
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(13), 12))
 
 
 @pytest.mark.parametrize(("eval_steps", "scored"), [(None, 13), (2, 8)])
 def test_evaluation_scores_no_padding(warm, eval_steps, scored):
     held_out = {"factory": "sets.py:points", "args": {"count": 13}}
-    run = warm.train(3, TALKATIVE | {"data.eval": held_out, "training.eval_steps": eval_steps})
+    run = warm.train(
+        3, WITH_COLLECTIVE | {"data.eval": held_out, "training.eval_steps": eval_steps}
+    )
     model = nets.mlp()
     model.load_state_dict(run.weights)
     expected = classify(model, sets.points(13)[:scored]).item()
     assert run.metrics["eval_loss"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_shares_of_unequal_length(warm):
-    shares = {"data.train": "sets.py:own_share", "data.eval": "sets.py:own_share"}
-    quiet, talkative = warm.train(2, shares), warm.train(2, TALKATIVE | shares)
-    torch.testing.assert_close(talkative.weights, quiet.weights)
-    assert talkative.metrics == pytest.approx(quiet.metrics)
+def test_per_rank_data_sets_of_unequal_length(warm):
+    per_rank = {"data.train": "sets.py:own_share", "data.eval": "sets.py:own_share"}
+    without, with_collective = warm.train(2, per_rank), warm.train(2, WITH_COLLECTIVE | per_rank)
+    torch.testing.assert_close(with_collective.weights, without.weights)
+    assert with_collective.metrics == pytest.approx(without.metrics)
 
 
 def test_padding_leaves_batch_norms_statistics_alone(warm):

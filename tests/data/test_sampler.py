@@ -1,3 +1,5 @@
+"""Every example is used once in an epoch, for any layout of workers and after any resize."""
+
 import itertools
 import random
 
@@ -44,17 +46,17 @@ repartitions = st.sampled_from(["always", "on-resize", "never"])
 
 
 def steps_of_all(dataset, layout, epoch=1, start=None, **settings):
-    """For each step, each worker's work."""
+    """Return, for each step, the StepBatches of every worker."""
     examples, data = (
-        DataSource(dataset, list, own_share=False),
+        DataSource(dataset, list, False),
         DataSettings(prefetch=0, **settings),
     )
-    feeds = [BatchLoader(examples, layout, rank, 3, data) for rank in range(layout.workers)]
-    return list(zip(*(feed.steps(epoch, **start or {}) for feed in feeds), strict=True))
+    loaders = [BatchLoader(examples, layout, rank, 3, data) for rank in range(layout.workers)]
+    return list(zip(*(loader.steps(epoch, **start or {}) for loader in loaders), strict=True))
 
 
-def examples_in(works):
-    return [number for work in works for batch in work.batches for number in batch.data]
+def examples_in(parts):
+    return [number for part in parts for batch in part.batches for number in batch.data]
 
 
 @given(layouts(), st.integers(0, 150), st.sampled_from([range, Counting]), st.booleans())
@@ -65,18 +67,18 @@ def test_each_step_covers_the_next_examples_once(layout, count, kind, drop_last)
     steps = steps_of_all(kind(count), layout, shuffle=False, drop_last=drop_last)
     assert [sorted(examples_in(step)) for step in steps] == expected
     assert layout.steps_in(count, drop_last) == len(expected)
-    works = [work for step in steps for work in step]
-    assert layout.worker_steps_in(count, drop_last) == sum(bool(work.batches) for work in works)
-    for work in works:
-        assert layout.weights or len(work.batches) <= layout.accumulate
-        assert all(1 <= b.examples == len(b.data) <= layout.batch_size for b in work.batches)
+    parts = [part for step in steps for part in step]
+    assert layout.worker_steps_in(count, drop_last) == sum(bool(part.batches) for part in parts)
+    for part in parts:
+        assert layout.weights or len(part.batches) <= layout.accumulate
+        assert all(1 <= b.examples == len(b.data) <= layout.batch_size for b in part.batches)
 
 
 @given(layouts(), st.integers(1, 150), kinds, repartitions)
 def test_every_example_is_used_once_an_epoch(layout, count, kind, repartition):
-    works = sum(steps_of_all(kind(count), layout, repartition=repartition), ())
-    assert sorted(examples_in(works)) == list(range(count))
-    seeds = [batch.seed for work in works for batch in work.batches]
+    parts = sum(steps_of_all(kind(count), layout, repartition=repartition), ())
+    assert sorted(examples_in(parts)) == list(range(count))
+    seeds = [batch.seed for part in parts for batch in part.batches]
     assert len(set(seeds)) == len(seeds)
 
 
@@ -89,33 +91,33 @@ def test_other_workers_can_finish_an_epoch(before, after, count, kind, repartiti
 
 
 @given(layouts(), layouts(), st.integers(1, 150), kinds, st.randoms())
-def test_what_was_used_out_of_order_is_left_out(before, after, count, kind, chance):
-    works = [each for each in sum(steps_of_all(kind(count), before), ()) if chance.random() < 0.5]
+def test_what_was_used_out_of_order_is_left_out(before, after, count, kind, rng):
+    parts = [each for each in sum(steps_of_all(kind(count), before), ()) if rng.random() < 0.5]
     used = []
-    for work in chance.sample(works, len(works)):
-        add_spans(used, work.spans)
+    for part in rng.sample(parts, len(parts)):
+        add_spans(used, part.spans)
     assert all(a[1] < b[0] for a, b in itertools.pairwise(used))
-    assert len(positions_outside(used, 0, count)) == count - len(examples_in(works))
+    assert len(positions_outside(used, 0, count)) == count - len(examples_in(parts))
     rest = sum(steps_of_all(kind(count), after, start={"used": used}), ())
-    assert sorted(examples_in([*works, *rest])) == list(range(count))
+    assert sorted(examples_in([*parts, *rest])) == list(range(count))
 
 
 @given(layouts(), st.integers(1, 150), st.sampled_from([range, prebatched]))
 def test_without_repartition_each_worker_keeps_its_examples(layout, count, kind):
-    def shares(epoch):
+    def partitions(epoch):
         steps = steps_of_all(kind(count), layout, epoch, repartition="never")
-        return [sorted(examples_in(own)) for own in zip(*steps, strict=True)]
+        return [sorted(examples_in(worker_steps)) for worker_steps in zip(*steps, strict=True)]
 
-    assert shares(0) == shares(1)
+    assert partitions(0) == partitions(1)
 
 
-def test_kept_shares_are_still_shuffled_and_others_are_dealt_anew():
-    def first_share(epoch, repartition):
+def test_a_fixed_partition_is_still_shuffled_and_always_repartitions():
+    def first_partition(epoch, repartition):
         steps = steps_of_all(range(64), BatchLayout(2, 4), epoch, repartition=repartition)
         return examples_in(step[0] for step in steps)
 
-    assert first_share(0, "on-resize") != first_share(1, "on-resize")
-    assert sorted(first_share(0, "always")) != sorted(first_share(1, "always"))
+    assert first_partition(0, "on-resize") != first_partition(1, "on-resize")
+    assert sorted(first_partition(0, "always")) != sorted(first_partition(1, "always"))
 
 
 def test_weights_set_each_workers_part_of_a_step():
@@ -124,7 +126,7 @@ def test_weights_set_each_workers_part_of_a_step():
     assert list(layout.batch_slices(16, 1)) == [slice(12, 16)]
 
 
-def test_a_short_step_leaves_no_lone_example():
+def test_a_short_step_has_no_batch_of_one_example():
     layout = BatchLayout(workers=4, batch_size=32)
     parts = [
         [(each.start, each.stop) for each in layout.batch_slices(33, rank)] for rank in range(4)

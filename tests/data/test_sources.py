@@ -1,3 +1,5 @@
+"""Packed values, exported shards and the user's shard files are read back exactly."""
+
 import collections
 import math
 
@@ -15,19 +17,19 @@ from dlctl.model.packing import pack, unpack
 from dlctl.spec.run.data import ShardFiles
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
-plain_values = st.recursive(
+serializable_values = st.recursive(
     leaves | st.binary(),
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(leaves, inner),
     max_leaves=8,
 )
 
 
-@given(plain_values)
-def test_a_parcel_gives_back_what_went_in(value):
+@given(serializable_values)
+def test_unpack_returns_what_was_packed(value):
     assert repr(unpack(pack(value))) == repr(value)
 
 
-def test_parcels_of_tensors_and_odd_containers():
+def test_packing_tensors_arrays_and_unusual_containers():
     grid = torch.arange(12.0).view(3, 4)
     value = [
         *(grid.t(), grid[1, 1], grid.bfloat16(), grid > 3, grid[:0], grid.to_sparse()),

@@ -1,3 +1,5 @@
+"""`dlctl.Server` starts, stops and forms process groups."""
+
 import json
 import os
 import socket

@@ -28,8 +28,8 @@ from tests.memory.reference_steps import loss_of, training_step, true_peak
 CPU = torch.device("cpu")
 
 
-class NumpyLink(Offloader):
-    """Parks tensors in numpy's memory, which torch's allocator does not see."""
+class NumpyOffloader(Offloader):
+    """This offloads tensors to numpy's memory, which torch's allocator does not see."""
 
     def __init__(self):
         self.moved = []
@@ -41,12 +41,12 @@ class NumpyLink(Offloader):
         self.moved.append(data.nbytes)
         return data.numpy().copy()
 
-    def to_device(self, parked, device):
-        return torch.from_numpy(parked).clone()
+    def to_device(self, offloaded, device):
+        return torch.from_numpy(offloaded).clone()
 
 
-class Around(nn.Module):
-    """Calls `block` in the way that `call` says."""
+class WithBlock(nn.Module):
+    """This model calls `block` in the way that `call` says."""
 
     def __init__(self, block, call=lambda block, x: block(x)):
         super().__init__()
@@ -61,12 +61,12 @@ class Structured(nn.Linear):
         return {"out": (super().forward(pair[0] * pair[1]).tanh() * scale + extra["bias"], None)}
 
 
-class DrawsInPython(nn.Linear):
+class UsesPythonRandom(nn.Linear):
     def forward(self, x):
         return (super().forward(x) * random.random() * np.random.rand()).sin()
 
 
-class Counts(nn.Linear):
+class CountsCalls(nn.Linear):
     calls = 0
 
     def forward(self, x):
@@ -76,7 +76,7 @@ class Counts(nn.Linear):
 
 
 class MovingCodebook(nn.Linear):
-    """Changes a large buffer behind autograd's back, as a VQ-VAE does."""
+    """This changes a large buffer without autograd seeing it, as a VQ-VAE does."""
 
     def __init__(self):
         super().__init__(32, 32)
@@ -102,34 +102,36 @@ def chain(*layers):
 
 
 BLOCKS = {
-    "dropout": lambda: Around(chain(linear(), nn.Dropout(), linear())),
-    "batch norm": lambda: Around(chain(nn.BatchNorm1d(32, momentum=None), nn.Tanh())),
-    "spectral norm": lambda: Around(nn.utils.parametrizations.spectral_norm(linear())),
-    "old spectral norm, called twice": lambda: Around(
+    "dropout": lambda: WithBlock(chain(linear(), nn.Dropout(), linear())),
+    "batch norm": lambda: WithBlock(chain(nn.BatchNorm1d(32, momentum=None), nn.Tanh())),
+    "spectral norm": lambda: WithBlock(nn.utils.parametrizations.spectral_norm(linear())),
+    "old spectral norm, called twice": lambda: WithBlock(
         nn.utils.spectral_norm(linear()), lambda block, x: block(block(x))
     ),
-    "in-place first layer": lambda: Around(
+    "in-place first layer": lambda: WithBlock(
         chain(nn.LeakyReLU(inplace=True), linear()), lambda block, x: block(x) + x
     ),
-    "input changed afterwards": lambda: Around(chain(nn.Tanh(), linear()), added_in_place),
-    "shared": lambda: Around(chain(*[chain(linear(), nn.BatchNorm1d(32))] * 3)),
-    "frozen": lambda: Around(chain(linear(), nn.GELU()).requires_grad_(False)),
-    "bidirectional": lambda: Around(
+    "input changed afterwards": lambda: WithBlock(chain(nn.Tanh(), linear()), added_in_place),
+    "shared": lambda: WithBlock(chain(*[chain(linear(), nn.BatchNorm1d(32))] * 3)),
+    "frozen": lambda: WithBlock(chain(linear(), nn.GELU()).requires_grad_(False)),
+    "bidirectional": lambda: WithBlock(
         nn.LSTM(32, 8, 2, dropout=0.3, bidirectional=True), lambda block, x: block(x)[0]
     ),
-    "attention": lambda: Around(nn.MultiheadAttention(32, 4), lambda block, x: block(x, x, x)[0]),
-    "keywords and tuples": lambda: Around(
+    "attention": lambda: WithBlock(
+        nn.MultiheadAttention(32, 4), lambda block, x: block(x, x, x)[0]
+    ),
+    "keywords and tuples": lambda: WithBlock(
         Structured(32, 32),
         lambda block, x: block((x, x.cos()), scale=2, extra={"bias": x})["out"][0],
     ),
-    "python's random numbers": lambda: Around(DrawsInPython(32, 32)),
-    "attributes": lambda: Around(Counts(32, 32), lambda block, x: block(x) + block.penalty),
-    "large buffer": lambda: Around(MovingCodebook()),
+    "python's random numbers": lambda: WithBlock(UsesPythonRandom(32, 32)),
+    "attributes": lambda: WithBlock(CountsCalls(32, 32), lambda block, x: block(x) + block.penalty),
+    "large buffer": lambda: WithBlock(MovingCodebook()),
 }
 
 
 def history(model, loss, precision=None):
-    """The losses, gradients and state of three steps, and the next random number."""
+    """Return the losses, gradients and state of three steps, and the next random number."""
     torch.manual_seed(1)
     random.seed(1)
     np.random.seed(1)
@@ -153,7 +155,7 @@ def assert_same_history(build, change, loss, precision=None):
 
     changed = built()
     change(changed)
-    with using_offloader(NumpyLink()):
+    with using_offloader(NumpyOffloader()):
         found = history(changed, loss, precision)
     torch.testing.assert_close(found, history(built(), loss, precision), rtol=0, atol=0)
 
@@ -177,7 +179,7 @@ def test_results_are_the_same_under_autocast(mode):
 
 
 @pytest.mark.parametrize("name", ["vae", "t5", "packed lstm"])
-def test_whole_models_recompute_exactly(name):
+def test_real_models_recompute_exactly(name):
     case = zoo.CASES[name]
     batch = torch.utils.data.default_collate(case.examples()[:2])
     assert_same_history(
@@ -204,7 +206,7 @@ def peak_with(layers):
         apply_cache_settings(model, CacheSettings(layers=layers), CPU)
         return training_step(model, case.batch())
 
-    with using_offloader(NumpyLink()):
+    with using_offloader(NumpyOffloader()):
         return true_peak(make_step)
 
 
@@ -217,9 +219,9 @@ def test_modes_free_the_memory_that_they_should():
 
 def test_host_moves_each_activation_once_and_no_parameter():
     model = dlctl.set_cache_mode(chain(linear(), nn.ReLU(), linear(), nn.Tanh()), "host")
-    with using_offloader(link := NumpyLink()):
+    with using_offloader(offloader := NumpyOffloader()):
         model(torch.randn(100, 32))
-    assert link.moved == [100 * 32 * 4] * 3  # the input, and the outputs of ReLU and Tanh
+    assert offloader.moved == [100 * 32 * 4] * 3  # the input, and the outputs of ReLU and Tanh
 
 
 def test_a_key_value_cache_is_not_kept_alive():
@@ -237,7 +239,7 @@ def test_a_key_value_cache_is_not_kept_alive():
 
 
 def test_a_tensor_left_on_a_layer_does_not_chain_steps_together():
-    model = dlctl.set_cache_mode(Around(Counts(32, 32)), "none", "block")
+    model = dlctl.set_cache_mode(WithBlock(CountsCalls(32, 32)), "none", "block")
     storages = []
     for _ in range(4):
         square(model).backward()
@@ -260,7 +262,7 @@ def test_backward_can_run_twice():
 
 
 def test_an_input_that_starts_to_change_in_place_is_an_error():
-    model = dlctl.set_cache_mode(Around(chain(nn.Tanh(), linear())), "none", "block")
+    model = dlctl.set_cache_mode(WithBlock(chain(nn.Tanh(), linear())), "none", "block")
     square(model).backward()
     model.call = added_in_place
     with pytest.raises(TrainingError, match="an input of block was changed in place"):
@@ -268,19 +270,19 @@ def test_an_input_that_starts_to_change_in_place_is_an_error():
 
 
 @pytest.mark.parametrize(
-    "twin_of", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
 )
-def test_a_copy_trains_its_own_weights_and_keeps_its_modes(twin_of):
+def test_a_copy_trains_its_own_weights_and_keeps_its_modes(duplicate):
     model = dlctl.set_cache_mode(chain(linear(), nn.Tanh(), linear()), "none", ["0-1", "2"])
-    twin = twin_of(model)
-    square(twin).backward()
+    copied = duplicate(model)
+    square(copied).backward()
     assert all(each.grad is None for each in model.parameters())
-    assert all(each.grad is not None for each in twin.parameters())
-    assert [unit.name for unit, _ in cached_units(twin)] == ["0-1", "2"]
+    assert all(each.grad is not None for each in copied.parameters())
+    assert [unit.name for unit, _ in cached_units(copied)] == ["0-1", "2"]
 
 
 def test_class_and_signature_stay():
-    model = dlctl.set_cache_mode(Around(Structured(32, 32)), dlctl.CacheMode.NONE, "block")
+    model = dlctl.set_cache_mode(WithBlock(Structured(32, 32)), dlctl.CacheMode.NONE, "block")
     assert type(model.block) is Structured
     assert list(inspect.signature(model.block.forward).parameters) == ["pair", "scale", "extra"]
 
@@ -329,7 +331,7 @@ def test_a_pattern_that_matches_nothing_names_near_ones(pattern, hint):
     assert raised.value.hints[0].startswith(hint)
 
 
-def test_settings_that_cannot_act_are_warned_of():
+def test_settings_that_have_no_effect_give_a_warning():
     assert apply_cache_settings(zoo.mlp(), CacheSettings(default="host"), CPU) == [
         OFFLOAD_ON_CPU_WARNING
     ]
@@ -342,7 +344,7 @@ def test_settings_that_cannot_act_are_warned_of():
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_is_refused_by_name():
     with pytest.raises(SettingError, match="block holds TorchScript"):
-        dlctl.set_cache_mode(Around(torch.jit.script(linear())), "none")
+        dlctl.set_cache_mode(WithBlock(torch.jit.script(linear())), "none")
 
 
 @pytest.mark.gpu

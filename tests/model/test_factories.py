@@ -1,3 +1,5 @@
+"""The functions and classes that a run file names are imported and called."""
+
 import sys
 
 import pytest
@@ -19,14 +21,14 @@ class Triple:
 @pytest.fixture(autouse=True)
 def inside_a_project(tmp_path, monkeypatch):
     (tmp_path / "sub dir").mkdir()
-    for name in ("their_code.py", "random.py", "sub dir/odd-name.py"):
+    for name in ("user_code.py", "random.py", "sub dir/odd-name.py"):
         (tmp_path / name).write_text(CODE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("DLCTL_DATA_DIR", str(tmp_path / "data"))
     enter_project(tmp_path)
     yield
-    sys.modules.pop("their_code", None)
+    sys.modules.pop("user_code", None)
 
 
 def function(setting):
@@ -34,23 +36,23 @@ def function(setting):
 
 
 def test_a_class_is_constructed_a_function_used_and_a_factory_called():
-    assert function("their_code.py:double")(1) == 2
-    assert function("their_code:Triple")(1) == 3
-    assert function({"factory": "their_code.py:times", "args": {"factor": 5}})(1) == 5
+    assert function("user_code.py:double")(1) == 2
+    assert function("user_code:Triple")(1) == 3
+    assert function({"factory": "user_code.py:times", "args": {"factor": 5}})(1) == 5
     assert function("torch.nn.functional:mse_loss") is torch.nn.functional.mse_loss
 
 
 def test_a_file_is_the_module_that_user_code_imports():
-    assert function("./their_code.py:double") is __import__("their_code").double
+    assert function("./user_code.py:double") is __import__("user_code").double
 
 
 @pytest.mark.parametrize("file", ["random.py", "sub dir/odd-name.py"])
-def test_a_file_whose_name_is_taken_or_no_identifier(file):
+def test_a_file_whose_name_is_taken_or_is_not_an_identifier(file):
     assert function(f"{file}:double")(4) == 8
 
 
-def test_offered_arguments_go_only_to_those_who_name_them():
-    factory = Factory(factory="their_code.py:needs", args={"width": 1})
+def test_optional_arguments_go_only_to_factories_that_name_them():
+    factory = Factory(factory="user_code.py:needs", args={"width": 1})
     assert build(factory, ("model",), total_steps=9, rank=0) == (1, 9)
     with pytest.raises(SettingError, match="missing a required argument: 'width'"):
-        build(Factory(factory="their_code.py:needs"), ("model",))
+        build(Factory(factory="user_code.py:needs"), ("model",))

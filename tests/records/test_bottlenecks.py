@@ -1,3 +1,5 @@
+"""The advice after a run names its bottleneck and a setting to try."""
+
 import pytest
 
 from dlctl.records.bottlenecks import find_bottleneck, recorded_settings
@@ -22,10 +24,10 @@ SLOW = [{"compute": 2, "waiting": 8}, {"compute": 10}]
         (SERVER | {"max_staleness": 1}, SLOW, "strategy.max_staleness=null"),
     ],
 )
-def test_what_dominates_is_named_with_its_setting(strategy, seconds, words):
+def test_the_bottleneck_is_named_with_its_setting(strategy, seconds, words):
     tasks = {
-        f"worker:{rank}": TaskState(f"h{rank}", "cpu", "worker", rank, examples=100, seconds=own)
-        for rank, own in enumerate(seconds)
+        f"worker:{rank}": TaskState(f"h{rank}", "cpu", "worker", rank, examples=100, seconds=spent)
+        for rank, spent in enumerate(seconds)
     }
     advice = find_bottleneck(tasks, recorded_settings(RunConfig(model="m:f", strategy=strategy)))
     assert words in " ".join(advice) if words else not advice

@@ -1,4 +1,4 @@
-"""A run folder with a torn, zeroed or missing file can still be read, and resumed."""
+"""A run folder with a truncated, zeroed or missing file can still be read, and resumed."""
 
 import shutil
 
@@ -25,18 +25,19 @@ def zeroed_in_the_middle(data):
 DAMAGE = {
     "missing": None,
     "empty": lambda data: b"",
-    "torn": lambda data: data[: len(data) // 2],
-    "torn at a line's end": lambda data: data[: data.rfind(b"\n", 0, len(data) // 2) + 1],
+    "truncated": lambda data: data[: len(data) // 2],
+    "truncated at a line's end": lambda data: data[: data.rfind(b"\n", 0, len(data) // 2) + 1],
     "zeroed": lambda data: bytes(len(data)),
     "zeroed at the start": lambda data: bytes(len(data) // 8) + data[len(data) // 8 :],
     "zeroed in the middle": zeroed_in_the_middle,
 }
+COMMAND = typer.main.get_command(app)
 FILES = ["events.jsonl", "run.yaml", "run.backup.yaml", "logs/worker-0.log", "report.html"]
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, own_cache):
-    """It was resumed once, so that its checkpoint is not of the first generation."""
+    """Return a run that was resumed once, so its checkpoint is not of the first generation."""
     folder, quick = tmp_path_factory.mktemp("finished") / "run", {"memory_check": False}
     dlctl.train(PROJECT / "run.yaml", overrides={"training.epochs": 1}, run_dir=folder, **quick)
     dlctl.train(resume=folder, overrides={"training.epochs": 2}, **quick)
@@ -51,9 +52,9 @@ def damaged(finished, tmp_path, name, damage):
 
 
 def run_command(*words):
-    """In this process, so that anything but a DlctlError fails the test as a traceback would."""
+    """Run a command in this process, so that any exception but a DlctlError fails the test."""
     try:
-        typer.main.get_command(app)(list(words), prog_name="dlctl", standalone_mode=False)
+        COMMAND(list(words), prog_name="dlctl", standalone_mode=False)
     except DlctlError as error:
         return error
     return None
@@ -86,7 +87,7 @@ def test_the_events_may_lack_any_one_line(finished, tmp_path, monkeypatch):
         assert load_resumed(folder, False, flags={})[0].config.training.epochs == 2
 
 
-@pytest.mark.parametrize("damage", ["missing", "torn"])
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
 def test_it_resumes_from_its_checkpoint_without_its_events(finished, tmp_path, damage):
     folder = damaged(finished, tmp_path, "events.jsonl", damage)
     result = dlctl.train(resume=folder, overrides={"training.epochs": 3}, memory_check=False)
@@ -103,7 +104,7 @@ def test_an_older_folder_that_has_no_backup_says_how_to_replace_its_run_file(fin
         load_resumed(folder, False, flags={})
 
 
-def test_a_death_between_the_old_code_and_the_new(finished, tmp_path):
+def test_an_interrupted_code_update_is_completed(finished, tmp_path):
     folder = RunFolder(shutil.copytree(finished, tmp_path / "run"))
     folder.code.rename(folder.path / ".code.old")
     folder.new_code.mkdir()

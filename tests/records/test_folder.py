@@ -1,3 +1,5 @@
+"""A new run gets a folder of its own, and overwrites nothing."""
+
 import pytest
 
 from dlctl.errors import SpecError

@@ -1,3 +1,5 @@
+"""The memory report's page is self-contained, and its chart and rows add up."""
+
 import re
 from html.parser import HTMLParser
 
@@ -26,15 +28,17 @@ class Tags(HTMLParser):
 def test_the_page_is_offline_and_keeps_text_as_text(report):
     page = memory_page(report, "<script>alert(1)</script>")
     assert not [
-        tag for tag, own in Tags(page).found if tag == "script" or {"src", "href"} & set(own)
+        tag
+        for tag, attributes in Tags(page).found
+        if tag == "script" or {"src", "href"} & set(attributes)
     ]
     assert not re.search(r"https?:|url\(", page)
 
 
 def test_the_stacked_areas_reach_the_peaks_mark(report):
     tags = Tags(memory_page(report, "run.yaml")).found
-    corners = " ".join(own["points"] for tag, own in tags if tag == "polygon").split()
-    [mark] = [own for tag, own in tags if tag == "circle"]
+    corners = " ".join(attributes["points"] for tag, attributes in tags if tag == "polygon").split()
+    [mark] = [attributes for tag, attributes in tags if tag == "circle"]
     assert min(float(corner.split(",")[1]) for corner in corners) == float(mark["cy"])
 
 
@@ -46,7 +50,7 @@ def test_folded_rows_lose_no_bytes(report, most):
     assert sum(row.peak_bytes for row in rows if row.depth == 1) == root.peak_bytes
 
 
-def test_blocks_fold_only_with_their_like(report):
+def test_only_identical_blocks_fold_together(report):
     rows = [(row.name, row.cache_mode) for row in layer_rows(report, 40) if row.depth == 1]
     assert rows == [
         *(("0", "device"), ("1-4", "none"), ("5-10", "device"), ("11", "device")),
