@@ -68,9 +68,14 @@ def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
     if report.evaluation_peak_bytes is not None:
         peak = format_size(report.evaluation_peak_bytes)
         yield "Evaluation", f"a tensor peak of {peak}, at batch {report.evaluation_batch_size:,}"
-    claim = report.tightest.claims[0]
-    yield "Phases", ", ".join(f"{name} {format_size(size)}" for name, size in claim.phases.items())
-    listed = " + ".join(f"{label(name)} {format_size(size)}" for name, size in claim.parts.items())
+    requirement = report.tightest.requirements[0]
+    yield (
+        "Phases",
+        ", ".join(f"{name} {format_size(size)}" for name, size in requirement.phases.items()),
+    )
+    listed = " + ".join(
+        f"{label(name)} {format_size(size)}" for name, size in requirement.parts.items()
+    )
     yield "Required", f"{format_size(report.required_bytes)} = {listed}"
     if report.reclaimable_bytes:
         cached = format_size(report.reclaimable_bytes)
@@ -93,7 +98,10 @@ def task_groups(report: MemoryReport) -> list[tuple[str, TaskMemory]]:
     """Return the task table's rows. Adjacent tasks with equal host, needs and budgets share one."""
 
     def group_key(task: TaskMemory) -> Any:
-        return task.host, [(claim.required_bytes, claim.budget_bytes) for claim in task.claims]
+        return task.host, [
+            (requirement.required_bytes, requirement.budget_bytes)
+            for requirement in task.requirements
+        ]
 
     runs = [list(run) for _, run in groupby(report.tasks, group_key)]
     return [(run[0].task + (f" ×{len(run)}" if run[1:] else ""), run[0]) for run in runs]
