@@ -1,4 +1,4 @@
-"""A model with its optimizer, and the parts of one update, for training and the memory trace."""
+"""The forward pass, backward pass and optimizer step that training and the memory trace share."""
 
 from __future__ import annotations
 
@@ -24,16 +24,17 @@ from dlctl.spec.run.config import RunConfig
 
 
 class Batch(NamedTuple):
-    """This is the input of one forward pass."""
+    """The input of one forward pass. With gradient accumulation, a step has several."""
 
     data: Any
     examples: int
-    """0 for padding, which runs only so that the worker joins the model's own collectives."""
+    """This is 0 for padding, which runs only to take part in the model's own collectives."""
     seed: int | None = None
-    """For dropout and its kin."""
+    """The seed for dropout and other random layers."""
 
 
 def build_model(config: RunConfig) -> nn.Module:
+    """Call the run file's model factory, seeded so that every task builds the same weights."""
     seed_everything(config.training.seed)
     model = build(config.model, ("model",))
     if not isinstance(model, nn.Module):
@@ -42,7 +43,7 @@ def build_model(config: RunConfig) -> nn.Module:
     return model
 
 
-def _zero_if(condition: Tensor, gradient: Tensor) -> Tensor:
+def _zero_where(condition: Tensor, gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
         gradient = gradient.coalesce()
         gradient.values().masked_fill_(condition, 0)
@@ -51,9 +52,13 @@ def _zero_if(condition: Tensor, gradient: Tensor) -> Tensor:
 
 
 class TrainingEngine:
-    """One update is `accumulate` (or a strategy's own form of it), `clip`, then `update`.
+    """Holds a model with its step function, optimizer and gradient scaler.
 
-    `read` turns a loss or a weight into a float. A trace, which has no values, brings its own.
+    One update is `forward_backward` (or a strategy's version of it), then `clip_gradients`, then
+    `optimizer_step`.
+
+    The last two arguments are for the memory trace. `read` turns a loss or a weight into a float,
+    as traced tensors have no values. `kernel_device` is passed to `build_optimizer`.
     """
 
     def __init__(
@@ -73,7 +78,7 @@ class TrainingEngine:
         self._read = read
         self._after_batch = contextlib.ExitStack()
         self._clip_norm = config.training.clip_norm
-        # Losses are scaled by weight / this, so that full batches need no correction afterwards.
+        # Each loss is scaled by its weight over this, so that full batches need no correction.
         self._full_weight = config.training.batch_size * config.training.accumulate
 
     def forward_backward(self, batches: Sequence[Batch]) -> StepStats:
@@ -85,22 +90,22 @@ class TrainingEngine:
                 if objective is not None:
                     objective.backward()
                 del objective
-        tally = sum_losses(losses, self.read(values_to_read(losses)))
-        if not tally.weight:
+        stats = sum_losses(losses, self.read(values_to_read(losses)))
+        if not stats.weight:
             self.model.zero_grad()
         elif len(batches) > 1:
-            self.normalize_gradients(tally)
-        return tally
+            self.normalize_gradients(stats)
+        return stats
 
     def read(self, values: Sequence[Any]) -> list[float]:
-        """Read these as floats. It is the one place in a step where the host waits for a GPU."""
+        """Read these values as floats. Only here does a step make the host wait for the GPU."""
         return list(map(self._read, values)) if self._read else read_floats(values, self.device)
 
     @contextlib.contextmanager
     def microbatch(self, batch: Batch | None) -> Iterator[None]:
-        """Hold this around a batch's `objective` and backward pass."""
+        """Hold this around a batch's `forward_loss` and backward pass."""
         with self._after_batch:
-            if batch and not batch.examples:  # padding must not move BatchNorm's statistics
+            if batch and not batch.examples:  # Padding must not change BatchNorm's statistics.
                 tensors = ModelTensors(self.model)
                 self._after_batch.callback(tensors.load, tensors.buffer_copies())
             yield
@@ -110,7 +115,7 @@ class TrainingEngine:
     ) -> Tensor | None:
         """Run the forward pass, add to `losses`, and return what to call backward on, if anything.
 
-        `alone` says that no other batch, here or on another worker, adds to the gradient.
+        `alone` means that no other batch, here or on another worker, adds to the gradient.
         """
         if batch.seed is not None:
             seed_everything(batch.seed)
@@ -120,7 +125,7 @@ class TrainingEngine:
             return None
         weight = batch.examples if result.weight is None else result.weight
         if not isinstance(weight, Tensor) or weight.device.type != result.loss.device.type:
-            weight = float(weight)  # it is on the host already
+            weight = float(weight)  # It is already on the host.
         if batch.examples:
             loss = result.loss.detach()
             losses.append(BatchLoss(batch.examples, weight, loss, result.summed, result.means))
@@ -144,18 +149,18 @@ class TrainingEngine:
         if weight is None or result.has_safe_gradient:
             return
         if isinstance(weight, Tensor) and not weight.is_cpu:
-            is_empty = weight == 0  # reading it here would stall the GPU
+            is_empty = weight == 0  # Reading it here would stall the GPU.
         elif self.read([weight]) == [0]:
             is_empty = torch.ones((), dtype=torch.bool, device=self.device)
         else:
             return
         for parameter in self.model.parameters():
             if parameter.requires_grad:
-                hook = parameter.register_hook(functools.partial(_zero_if, is_empty))
+                hook = parameter.register_hook(functools.partial(_zero_where, is_empty))
                 self._after_batch.callback(hook.remove)
 
     def normalize_gradients(self, total: StepStats, averaged_over: int = 1) -> None:
-        """Correct the gradients once the step's whole weight is known."""
+        """Rescale the gradients, now that the step's total weight is known."""
         if not total.weight:
             return
         factor = averaged_over * (1 if total.summed else self._full_weight / total.weight)
@@ -167,23 +172,29 @@ class TrainingEngine:
         return bool(self._gradients())
 
     def clip_gradients(self) -> None:
-        """Bring the gradients to their true scale, within the norm if one is set."""
+        """Undo fp16's loss scaling, and clip the gradients if `training.clip_norm` is set."""
         if self.scaler.is_enabled() and not torch_compat.has_scale(self.scaler):
-            # It starts at its first loss, and a worker that was idle has had none.
+            # The scaler initializes itself at its first loss, and an idle worker has had none.
             self.scaler.scale(torch.zeros((), device=self.device))
         self.scaler.unscale_(self.optimizer)
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self.model.parameters(), self._clip_norm)
 
     def optimizer_step(self) -> None:
+        """Apply the gradients, and release them."""
         for group in (each for each in self.optimizer.param_groups if each.get("fused")):
             for each in group["params"]:
                 match_strides(each, self.optimizer.state.get(each, {}))
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if hasattr(self.optimizer, "zero_grad"):  # some keep gradients of their own
+        if hasattr(self.optimizer, "zero_grad"):  # Some optimizers keep their own gradients.
             self.optimizer.zero_grad()
         self.model.zero_grad()
+
+    def learning_rate(self) -> float | None:
+        """Return the learning rate of the first parameter group, if the optimizer has one."""
+        rate = self.optimizer.param_groups[0].get("lr")
+        return None if rate is None else float(rate)
 
     def _gradients(self) -> list[Tensor]:
         return [each.grad for each in self.model.parameters() if each.grad is not None]

@@ -1,4 +1,4 @@
-"""The one step function: a model and a batch in, a loss out.
+"""The step function, which takes a model and a batch and returns the loss.
 
 Training and evaluation run it, and the memory report traces it.
 """
@@ -24,23 +24,29 @@ AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class StepResult:
+    """The loss of one batch, with what is needed to combine it with other batches."""
+
     loss: Tensor
     weight: Tensor | float | None = None
-    """What the loss was divided by; None for the number of examples."""
+    """The denominator of the mean loss. None stands for the number of examples."""
     summed: bool = False
-    """The loss is a sum, so batches are added and not averaged."""
+    """Whether the loss is a sum, so that batches are added and not averaged."""
     means: dict[str, Any] = field(default_factory=dict)
+    """Any other metrics that a custom step has returned."""
     has_safe_gradient: bool = False
-    """The gradient is zero, and not NaN, when the batch has no targets."""
+    """Whether the gradient is zero, and not NaN, when the batch has no targets."""
     # The rest is kept for evaluation only.
     outputs: Any = None
     targets: Any = None
     hits: tuple[Tensor, Tensor] | None = None
-    """Classes predicted rightly, and targets counted."""
+    """The number of correct predictions, and the number of targets."""
 
 
 class StepFunction:
-    """Its functions are those that the run file names, or without one, those that are given."""
+    """Runs the model and the loss, or else the user's custom `step`, under autocast.
+
+    The functions come from the run file. Without a `config`, they are `loss` and `custom`.
+    """
 
     def __init__(
         self, config: RunConfig | None, device: torch.device, loss: Any = None, custom: Any = None
@@ -57,7 +63,7 @@ class StepFunction:
         self._dtype = AUTOCAST_DTYPES.get(config.training.precision) if config else None
 
     def untrained_parameters(self) -> list[str]:
-        """Those of a loss or step that is a module. Only the model's are trained."""
+        """Name the parameters of a loss or step that is a module. dlctl does not train them."""
         modules = (each for each in (self._custom, self._loss) if isinstance(each, nn.Module))
         return [name for each in modules for name, p in each.named_parameters() if p.requires_grad]
 
@@ -72,49 +78,53 @@ class StepFunction:
         """Run the forward pass and the loss. None means that the batch is to be skipped."""
         if batch is None and not self._custom:
             return None
-        watcher = LossRecorder(keep_scores=evaluating)
+        recorder = LossRecorder(keep_scores=evaluating)
         with self.autocast():
             if self._custom:
-                with watcher:
+                with recorder:
                     returned = self._custom(model, batch)
                 if returned is None:
                     return None
                 result = _read_step_result(returned)
                 del returned
             elif isinstance(batch, Mapping):
-                with watcher:
+                with recorder:
                     result = _read_model_result(*forward(model, batch))
             else:
                 outputs, targets = forward(model, batch)
-                with watcher:
+                with recorder:
                     loss = _scalar(self._loss(outputs, targets), "the loss")
                 summed = getattr(self._loss, "reduction", None) == "sum"
                 result = StepResult(loss, summed=summed, outputs=outputs, targets=targets)
-        self._weigh(result, watcher, evaluating)
+        self._find_denominator(result, recorder, evaluating)
         if not evaluating:
             result.outputs = result.targets = None
         return result
 
-    def _weigh(self, result: StepResult, watcher: LossRecorder, evaluating: bool) -> None:
+    def _find_denominator(
+        self, result: StepResult, recorder: LossRecorder, evaluating: bool
+    ) -> None:
+        """Fill in what the loss was divided by and, when evaluating, the correct predictions."""
         scores, classes = result.outputs, None if self._custom else result.targets
         ignored = getattr(self._loss, "ignore_index", IGNORE_INDEX)
-        result.summed |= result.weight is None and watcher.is_sum(result.loss)
-        if source := watcher.source_of(result.loss):
+        result.summed |= result.weight is None and recorder.is_sum(result.loss)
+        if source := recorder.source_of(result.loss):
             scores, classes, ignored = source.scores, source.target, source.ignore_index
             if result.weight is None:
                 result.weight = source.denominator()
                 result.has_safe_gradient = source.class_weights is None
                 result.summed = source.reduction == "sum"
-        elif result.weight is None and _holds_classes(classes):
-            if sole := watcher.only_call:  # with a term added, and perhaps its labels shifted
-                scores, classes, ignored = sole.scores, sole.target, sole.ignore_index
+        elif result.weight is None and _is_class_indices(classes):
+            # The model has added a term to this loss, and may have shifted the labels for it.
+            if call := recorder.only_call:
+                scores, classes, ignored = call.scores, call.target, call.ignore_index
             result.weight = (classes != ignored).sum()
-        if evaluating and not self._custom and _holds_classes(classes):
-            result.hits = _hits(scores, classes, ignored)
+        if evaluating and not self._custom and _is_class_indices(classes):
+            result.hits = _count_correct(scores, classes, ignored)
 
 
 def forward(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    """The model's outputs for a tuple or mapping batch, and the batch's targets."""
+    """Return the model's outputs for a tuple or mapping batch, and the batch's targets."""
     if isinstance(batch, Mapping):
         arguments = forward_kwargs(model, batch)
         return model(**arguments), arguments.get("labels", batch.get("labels"))
@@ -127,8 +137,8 @@ def forward(model: nn.Module, batch: Any) -> tuple[Any, Any]:
 
 
 def metric_outputs(outputs: Any) -> Any:
-    """What metrics are given of a mapping model's result: its logits, else all but its loss."""
-    logits = _part(outputs, "logits")
+    """Return what metrics get of a mapping batch's outputs: the logits, or all but the loss."""
+    logits = _output_field(outputs, "logits")
     if type(outputs) in (tuple, list) and outputs[1:] and getattr(outputs[0], "ndim", None) == 0:
         return outputs[1]
     if logits is None and isinstance(outputs, Mapping):
@@ -136,15 +146,15 @@ def metric_outputs(outputs: Any) -> Any:
     return outputs if logits is None else logits
 
 
-def _part(outputs: Any, name: str) -> Any:
+def _output_field(outputs: Any, name: str) -> Any:
     return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
 
 
 def _read_model_result(outputs: Any, targets: Any) -> StepResult:
-    loss = _part(outputs, "loss")
+    loss = _output_field(outputs, "loss")
     first = outputs[0] if type(outputs) in (tuple, list) and outputs else outputs
     if loss is None and isinstance(first, Tensor) and not first.ndim:
-        loss = first  # as Hugging Face's models return it with return_dict=False
+        loss = first  # Hugging Face's models return it so with return_dict=False.
     if loss is None:
         raise TrainingError(
             f"the model was called as model(**batch), and its {type(outputs).__name__} has no loss",
@@ -182,16 +192,16 @@ def _scalar(value: Any, what: str) -> Tensor:
     return value.reshape(()) if value.ndim else value
 
 
-def _holds_classes(target: Any) -> TypeGuard[Tensor]:
+def _is_class_indices(target: Any) -> TypeGuard[Tensor]:
     return isinstance(target, Tensor) and not (
         target.is_floating_point() or target.is_complex() or target.dtype == torch.bool
     )
 
 
-def _hits(scores: Any, classes: Tensor, ignored: int) -> tuple[Tensor, Tensor] | None:
+def _count_correct(scores: Any, classes: Tensor, ignored: int) -> tuple[Tensor, Tensor] | None:
     if not isinstance(scores, Tensor) or scores.ndim != classes.ndim + 1 or scores.ndim < 2:
         return None
-    for axis in (1, scores.ndim - 1):  # torch's place for the classes, then the last
+    for axis in (1, scores.ndim - 1):  # torch has classes on axis 1, and many models last.
         if scores.shape[axis] > 1 and scores.select(axis, 0).shape == classes.shape:
             counted = classes != ignored
             return ((scores.argmax(axis) == classes) & counted).sum(), counted.sum()

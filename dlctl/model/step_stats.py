@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dlctl.errors import TrainingError
+from dlctl.errors import LostPeerError, TrainingError
+
+NOT_FINITE_HINT = "lower the learning rate, set training.clip_norm, or check the data for NaN"
 
 
 class BatchLoss(NamedTuple):
-    """This is what one batch gave. Its tensors are detached, and still on the device."""
+    """The loss and metrics of one batch. Its tensors are detached, and still on the device."""
 
     examples: int
     weight: Tensor | float
@@ -32,7 +34,7 @@ class BatchLoss(NamedTuple):
         return cls(examples, 0, torch.zeros((), device=device), False, {}, is_skipped=True)
 
     def weighted_loss(self) -> Tensor:
-        """Return the batch's term in the step's loss. A mean over no targets is NaN: it adds 0."""
+        """Return the batch's term in the step's loss. A batch with no targets adds 0, not NaN."""
         loss = self.loss.float() if self.summed else self.loss.float() * self.weight
         if isinstance(self.weight, Tensor):
             return loss.masked_fill(self.weight == 0, 0)
@@ -41,12 +43,14 @@ class BatchLoss(NamedTuple):
 
 @dataclass
 class StepStats:
-    """This holds the sums over the batches of a step."""
+    """The sums over the batches of a step, as Python numbers."""
 
     examples: float = 0
     weight: float = 0
+    """The sum of the losses' denominators, such as examples or tokens."""
     weighted_loss: float = 0
     summed: bool = False
+    """Whether the loss is a sum, and not a mean."""
     weighted_means: dict[str, float] = field(default_factory=dict)
     skipped: int = 0
     """The batches that were None, or for which the step function returned None."""
@@ -61,29 +65,37 @@ class StepStats:
         self.weighted_loss += other.weighted_loss
 
 
+def check_loss_is_finite(local: StepStats, total: StepStats) -> None:
+    """Fail on a loss that is not finite. Only the worker that caused it reports the root cause."""
+    if not math.isfinite(local.weighted_loss):
+        raise TrainingError(f"the loss is {local.loss}, which is not finite", NOT_FINITE_HINT)
+    if not math.isfinite(total.weighted_loss):
+        raise LostPeerError("the workers' combined loss is not finite")
+
+
 def values_to_read(losses: Sequence[BatchLoss]) -> list[Any]:
-    """List the values that `tally_of` needs as floats."""
+    """List the values that `sum_losses` needs as floats."""
     return [value for each in losses for value in (each.weight, each.loss, *each.means.values())]
 
 
 def sum_losses(losses: Sequence[BatchLoss], numbers: Sequence[float]) -> StepStats:
-    """Sum the batches, given the floats that were read for `numbers_in(losses)`."""
-    tally, values = StepStats(), iter(numbers)
+    """Sum the batches, given the floats that were read for `values_to_read(losses)`."""
+    stats, values = StepStats(), iter(numbers)
     for batch in losses:
         weight, loss = next(values), next(values)
         means = {name: next(values) for name in batch.means}
         if not 0 <= weight < math.inf:
             raise TrainingError(f"step returned the weight {weight}", "return a count, 0 or more")
-        tally.examples += batch.examples
-        tally.skipped += batch.is_skipped
+        stats.examples += batch.examples
+        stats.skipped += batch.is_skipped
         if weight == 0:
             continue
-        tally.weight += weight
-        tally.summed = batch.summed
-        tally.weighted_loss += loss * (1 if batch.summed else weight)
+        stats.weight += weight
+        stats.summed = batch.summed
+        stats.weighted_loss += loss * (1 if batch.summed else weight)
         for name, mean in means.items():
-            tally.weighted_means[name] = tally.weighted_means.get(name, 0.0) + mean * weight
-    return tally
+            stats.weighted_means[name] = stats.weighted_means.get(name, 0.0) + mean * weight
+    return stats
 
 
 def read_floats(values: Sequence[Any], device: torch.device) -> list[float]:

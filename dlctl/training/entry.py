@@ -1,51 +1,73 @@
-"""The entry points of a forked task. Each tells the launcher how it ended."""
+"""The entry points of a task that the agent forks. Each reports to the launcher how it ended."""
 
 from __future__ import annotations
 
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from dlctl.model.factories import enter_project
+from dlctl.protocol.events import Role
 from dlctl.protocol.paths import CODE
 from dlctl.protocol.task_context import TaskContext
-from dlctl.training.evaluation.evaluator_task import evaluate
+from dlctl.protocol.task_specs import RemoteCallSpec, TrainingTaskSpec
+from dlctl.training.checkpoints.manager import CheckpointManager
+from dlctl.training.evaluation.evaluator_task import run_evaluator
 from dlctl.training.runtime.allocator import configure_allocator
 from dlctl.training.runtime.failure import describe_failure
 from dlctl.training.runtime.task import TaskRuntime
-from dlctl.training.strategies.parameter_server.ps_task import hold_parameters
-from dlctl.training.worker import work
+from dlctl.training.strategies.parameter_server.ps_task import run_ps_task
+from dlctl.training.worker import run_worker
 
-_JOBS = {"worker": work, "ps": hold_parameters, "evaluator": evaluate}
+_MAIN_OF_ROLE: dict[Role, Callable[[TaskRuntime, CheckpointManager], None]] = {
+    "worker": run_worker,
+    "ps": run_ps_task,
+    "evaluator": run_evaluator,
+}
 
 
-def train(link: TaskContext) -> None:
-    post, project = TaskRuntime(link), link.folder / CODE
-    link.emit("started", pid=os.getpid())
+def train(context: TaskContext[TrainingTaskSpec]) -> None:
+    """Run a worker, a ps task or an evaluator until training ends."""
+    spec, project = context.spec, context.folder / CODE
+    runtime = TaskRuntime(context)
+    checkpoints = CheckpointManager(runtime)
+    context.emit({"type": "started", "pid": os.getpid()})
     try:
-        configure_allocator(post.device, link.spec["memory"])
-        torch.set_num_threads(link.spec["threads"])
-        post.take_up()
+        configure_allocator(runtime.device, spec["memory"])
+        torch.set_num_threads(spec["threads"])
+        runtime.connect()
+        checkpoints.start_transfers()
         enter_project(project)
-        _JOBS[post.role](post)
-        post.finish()
+
+        _MAIN_OF_ROLE[runtime.role](runtime, checkpoints)
+
+        runtime.timeline.begin_phase("end")
+        checkpoints.wait_for_writes_and_copies()
+        runtime.reporter.report_finished()
+        checkpoints.saver.release_callbacks()
+        # The server is left to end with the process, because destroying a gloo group can deadlock
+        # in torch 2.6.
     except BaseException as error:
-        failure, where = describe_failure(error, project), post.reporter.place
-        link.emit("failure", **failure, place=where, committed=post.rescue.last_commit)
-        post.rescue.leave(1)
+        failure = describe_failure(error, project)
+        failure["place"] = runtime.reporter.location
+        failure["committed"] = checkpoints.saver.last_commit
+        context.emit(failure)
+        checkpoints.saver.save_and_exit(1)
 
 
-def remote_call(link: TaskContext) -> None:
+def remote_call(context: TaskContext[RemoteCallSpec]) -> None:
     """Call one of dlctl's functions inside the project, and send back its result."""
-    project = Path(link.spec["project"] or link.folder / CODE)
+    spec = context.spec
+    project = Path(spec["project"] or context.folder / CODE)
     try:
-        module, _, name = link.spec["entry"].partition(":")
+        module, _, name = spec["entry"].partition(":")
         function = getattr(importlib.import_module(module), name)
-        sys.dont_write_bytecode = True  # the project may be the user's own folder
+        sys.dont_write_bytecode = True  # The project may be the user's own folder.
         enter_project(project)
-        link.emit("answer", result=function(link.spec["request"]))
+        context.emit({"type": "answer", "result": function(spec["request"])})
     except BaseException as error:
-        link.emit("failure", **describe_failure(error, project))
+        context.emit(describe_failure(error, project))

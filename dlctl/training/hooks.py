@@ -1,4 +1,4 @@
-"""User code that runs inside each worker at set points of training."""
+"""Hooks: the user's callbacks, which each worker calls at fixed points of training."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
 
 from dlctl.agent.tasks.fast_exit import flush_files
-from dlctl.distributed.collectives import any_rank
 from dlctl.errors import SettingError, TrainingError, did_you_mean
 from dlctl.model.factories import build
 from dlctl.model.serialization import SERIALIZABLE_TYPES, NotSerializableError, to_json_tree
+from dlctl.spec.run.config import RunConfig
+from dlctl.training.runtime.reporter import Reporter
 
-if TYPE_CHECKING:
-    from dlctl.training.runtime.task import TaskRuntime
-
-POINTS = ("pre_update", "post_update", "on_round", "on_eval", "on_epoch", "on_end")
+HookPoint = Literal["pre_update", "post_update", "on_round", "on_eval", "on_epoch", "on_end"]
+POINTS: tuple[HookPoint, ...] = get_args(HookPoint)
 
 
 @dataclass
 class HookContext:
+    """The argument of every hook method. It gives access to the state of this worker."""
+
     model: nn.Module
     """The user's own module, never a wrapper."""
     optimizer: torch.optim.Optimizer
@@ -42,7 +43,7 @@ class HookContext:
     batch: Any = None
     """This worker's last batch of the step, on its device; None if it had none."""
     step: int = 0
-    """The updates made so far."""
+    """The number of updates made so far."""
     epoch: int = 0
     """The current epoch, from 0."""
     loss: float | None = None
@@ -54,7 +55,7 @@ class HookContext:
     """The device that this worker trains on."""
 
     def log(self, **metrics: Any) -> None:
-        """Record numbers in the run's events. Rank 0's are part of the result."""
+        """Record numbers in the run's events. Those from rank 0 become part of the result."""
         try:
             numbers = {name: float(_detached(value)) for name, value in metrics.items()}
         except (TypeError, ValueError, RuntimeError) as error:
@@ -68,36 +69,36 @@ class HookContext:
 
 
 class Hook:
-    """Override what you need. Any object with some of these methods will do.
+    """The base class for callbacks into training. Override the methods that you need.
 
-    One that has `state_dict()` and `load_state_dict(state)` is saved in checkpoints.
+    Any object with some of these methods works as a hook. If it also has `state_dict()` and
+    `load_state_dict(state)`, its state is saved in checkpoints.
     """
 
     def pre_update(self, context: HookContext) -> None:
-        """The gradients are combined and clipped, and not yet applied."""
+        """Called when the gradients are combined and clipped, but not yet applied."""
 
     def post_update(self, context: HookContext) -> None:
-        """The optimizer has stepped."""
+        """Called after the optimizer has stepped."""
 
     def on_round(self, context: HookContext) -> None:
-        """Under parameter averaging, the workers' models have been averaged."""
+        """Called under parameter averaging, after the workers' models have been averaged."""
 
     def on_eval(self, context: HookContext) -> None:
-        """An evaluation has ended; its figures are in `context.metrics`."""
+        """Called after an evaluation. Its scores are in `context.metrics`."""
 
     def on_epoch(self, context: HookContext) -> None:
-        """An epoch has ended, and has been evaluated."""
+        """Called after an epoch has ended and has been evaluated."""
 
     def on_end(self, context: HookContext) -> None:
-        """Training has ended. The model is saved after this."""
+        """Called when training has ended, before the model is saved."""
 
 
-class Hooks:
-    """This makes a worker's hooks, and calls them."""
+class HookRunner:
+    """Builds a worker's hooks from the run file, checks them, and calls them."""
 
-    def __init__(self, post: TaskRuntime, context: HookContext) -> None:
-        config, self._context = post.config, context
-        self._rescue, self._reporter = post.rescue, post.reporter
+    def __init__(self, config: RunConfig, context: HookContext, reporter: Reporter) -> None:
+        self._context, self._reporter = context, reporter
         self._hooks = [build(factory, ("hooks", n)) for n, factory in enumerate(config.hooks)]
         for position, hook in enumerate(self._hooks):
             if not any(hasattr(hook, point) for point in POINTS):
@@ -111,23 +112,24 @@ class Hooks:
                 problem = f"{name} would never be called"
                 raise SettingError(("hooks", position), problem, did_you_mean(name, POINTS))
             if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
-                problem = "it has a state_dict, and no load_state_dict to go on from it"
+                problem = "it has a state_dict, but no load_state_dict to restore it"
                 raise SettingError(("hooks", position), problem, "add load_state_dict(state)")
         factories = [each.factory for each in config.hooks]
+        # A hook's state is saved under its factory, with a number in case that is used twice.
         self._names = [f"{name} {factories[:n].count(name)}" for n, name in enumerate(factories)]
         self._methods = {point: list(_methods_at(point, self._hooks)) for point in POINTS}
-        self._rescue.close_hooks = self._close
 
-    def has(self, *points: str) -> bool:
+    def has(self, *points: HookPoint) -> bool:
+        """Return whether any hook has a method for one of these points."""
         return any(self._methods[point] for point in points)
 
-    def call(self, point: str) -> None:
-        self._reporter.hook = point
+    def call(self, point: HookPoint) -> None:
+        self._reporter.running_hook = point
         for method in self._methods[point]:
             method(self._context)
-        self._reporter.hook = None
+        self._reporter.running_hook = None
 
-    def states(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         states = {}
         for position, (name, hook) in enumerate(zip(self._names, self._hooks, strict=True)):
             if hasattr(hook, "state_dict"):
@@ -141,36 +143,32 @@ class Hooks:
                     ) from None
         return states
 
-    def restore(self, states: dict[str, Any]) -> None:
+    def load_state_dict(self, states: dict[str, Any]) -> None:
         for name, hook in zip(self._names, self._hooks, strict=True):
             if name in states and hasattr(hook, "state_dict"):
                 hook.load_state_dict(states[name])
 
-    def stop_wanted(self) -> bool:
-        """Say whether any worker's hook wants to stop. This collective also confirms the hooks."""
-        wanted = bool(self._hooks) and any_rank(self._context.stop_wanted)[0]
-        self._rescue.confirm()
-        return wanted
-
-    def _close(self) -> None:
-        """Close what hooks left open, for a task that is about to exit without finalising."""
+    def close(self) -> None:
+        """Close the files that hooks left open, before an exit that runs no finalizers."""
         if not self._hooks:
             return
         flush_files()
         everything = gc.get_objects()
-        # These are whole only once closed. An archive may write into a compressed file.
+        # These files are valid only once closed. Archives come first, because an archive may be
+        # writing into a compressed file.
         for kind in (tarfile.TarFile, zipfile.ZipFile, gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile):
             for file in [each for each in everything if issubclass(type(each), kind)]:
                 with contextlib.suppress(Exception):
                     if not hasattr(file, "writable") or file.writable():
                         file.close()
         del everything
-        self._hooks[:] = [None] * len(self._hooks)  # so that other writers are finalised
+        self._hooks[:] = [None] * len(self._hooks)  # This lets other writers be finalized.
         self._methods = {point: [] for point in POINTS}
         gc.collect()
 
 
 def _methods_at(point: str, hooks: list[Any]) -> Iterator[Callable[[HookContext], None]]:
+    """Yield the hooks' methods for this point, without the empty ones that `Hook` provides."""
     for hook in hooks:
         method = getattr(hook, point, None)
         if method and getattr(method, "__func__", None) is not getattr(Hook, point):

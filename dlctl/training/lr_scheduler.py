@@ -1,4 +1,4 @@
-"""The learning-rate scheduler, stepped after each update, evaluation or epoch."""
+"""Builds the learning-rate scheduler, and steps it after each update, evaluation or epoch."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from dlctl.model.factories import build, parameter_names, resolve
 from dlctl.model.serialization import NotSerializableError, to_json_tree
 from dlctl.spec.run.factory import SchedulerFactory
 from dlctl.spec.run.scheduler import BuiltinScheduler
+from dlctl.training.checkpoints.parts import SchedulerState
 
 _KEY = ("scheduler",)
-_TOTALS = ("total_steps", "num_training_steps")
-_METRICS = ("metrics", "metric", "loss")
+_TOTAL_ARGUMENTS = ("total_steps", "num_training_steps")
+_METRIC_ARGUMENTS = ("metrics", "metric", "loss")
 
 
 class LRSchedule:
-    """This makes the run file's scheduler, and calls it in the way that it expects."""
+    """Wraps the run file's scheduler, and calls it in the way that its signature expects."""
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class LRSchedule:
         self._scheduler: Any
         if settings is None:
             return
-        # An idle worker's optimizer has not stepped, nor has one that a ps task stands in for.
+        # The optimizer does not step on an idle worker, or when ps tasks make the updates.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
         if isinstance(settings, BuiltinScheduler):
             self._interval = "step"
@@ -47,27 +48,28 @@ class LRSchedule:
         else:
             self._interval, self._metric = settings.interval, settings.metric
             self._build(settings, optimizer, {"step": steps, "epoch": epochs}.get(self._interval))
-        self._argument = _argument_of(self._scheduler)
-        if self._metric and self._argument not in _METRICS:
+        self._argument = _required_step_argument(self._scheduler)
+        if self._metric and self._argument not in _METRIC_ARGUMENTS:
             problem = f"has no effect, as {type(self._scheduler).__name__}.step takes no metric"
             raise SettingError((*_KEY, "metric"), problem, "remove it")
 
-    def come_to(self, step: int, loss: float | None) -> None:
-        """Step up to this update. Other workers may have made some since the last call."""
-        for _ in range(self._step, step) if self._interval == "step" else ():
-            self._advance(loss)
+    def advance_to(self, step: int, loss: float | None) -> None:
+        """Step a per-step scheduler up to this update. Other workers may have made several."""
+        if self._interval == "step":
+            for _ in range(self._step, step):
+                self._advance(loss)
         self._step = step
 
-    def after(self, interval: str, metrics: Mapping[str, float], usual_metric: str) -> None:
+    def after(self, interval: str, metrics: Mapping[str, float], default_metric: str) -> None:
         """Step after an `epoch` or an `eval`, if that is the scheduler's interval."""
         if self._interval != interval:
             return
         if self._metric and metrics and self._metric not in metrics:
             hint = did_you_mean(self._metric, metrics) or f"the run has {', '.join(metrics)}"
             raise SettingError((*_KEY, "metric"), f"there is no {self._metric}", hint)
-        self._advance(metrics.get(self._metric or usual_metric))
+        self._advance(metrics.get(self._metric or default_metric))
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> SchedulerState:
         state = None
         if self._interval and hasattr(self._scheduler, "state_dict"):
             with contextlib.suppress(NotSerializableError):
@@ -80,8 +82,11 @@ class LRSchedule:
             "state": state,
         }
 
-    def restore(self, saved: Mapping[str, Any], same_settings: bool) -> bool:
-        """Return whether the schedule is the same. Another is stepped to where the run stands."""
+    def restore(self, saved: SchedulerState, same_settings: bool) -> bool:
+        """Restore the schedule, and return whether it is the same one that was saved.
+
+        A schedule that has changed is instead stepped from its start to the run's position.
+        """
         is_same = same_settings and saved["total"] == self._total
         if is_same and saved["state"] is not None:
             self._scheduler.load_state_dict(saved["state"])
@@ -95,20 +100,20 @@ class LRSchedule:
     def _build_builtin(
         self, settings: BuiltinScheduler, optimizer: torch.optim.Optimizer, steps: int | None
     ) -> None:
-        is_share = isinstance(settings.warmup, float)
-        if settings.kind != "constant" or is_share:
+        is_fraction = isinstance(settings.warmup, float)
+        if settings.kind != "constant" or is_fraction:
             self._total = steps
             if steps is None:
                 problem = "needs the number of steps, and data.train has no known length"
                 raise SettingError(_KEY, problem, "set training.steps")
-        warmup = math.ceil(settings.warmup * (steps or 0)) if is_share else int(settings.warmup)
+        warmup = math.ceil(settings.warmup * (steps or 0)) if is_fraction else int(settings.warmup)
         self._scheduler = _WarmupAndDecay(optimizer, settings.kind, warmup, steps or 0)
 
     def _build(
         self, factory: SchedulerFactory, optimizer: torch.optim.Optimizer, total: int | None
     ) -> None:
         names = parameter_names(resolve(factory, _KEY))
-        if wanted := next((name for name in _TOTALS if name in names), None):
+        if wanted := next((name for name in _TOTAL_ARGUMENTS if name in names), None):
             self._total = factory.args.get(wanted, total)
             if total is None and wanted not in factory.args:
                 raise SettingError(
@@ -116,16 +121,17 @@ class LRSchedule:
                     f"{factory.factory} takes {wanted}, and the run has no known length",
                     f"set training.steps, or give {wanted} in its args",
                 )
-        self._scheduler = build(factory, _KEY, optimizer, **dict.fromkeys(_TOTALS, total))
+        self._scheduler = build(factory, _KEY, optimizer, **dict.fromkeys(_TOTAL_ARGUMENTS, total))
         if not hasattr(self._scheduler, "step"):
             problem = f"{factory.factory} returned {type(self._scheduler).__name__}"
             raise SettingError(_KEY, problem, "return a torch.optim.lr_scheduler.LRScheduler")
 
     def _advance(self, metric: float | None) -> None:
         if self._advances == self._total:
-            return  # fewer workers take more steps than it was made for
+            return  # A run that has lost workers takes more steps than were planned.
         self._advances += 1
-        if self._interval == "step" and hasattr(self._scheduler, "step_update"):  # as timm's have
+        # The schedulers of timm have `step_update`.
+        if self._interval == "step" and hasattr(self._scheduler, "step_update"):
             self._scheduler.step_update(self._advances)
         elif self._argument == "epoch":
             self._scheduler.step(self._advances)
@@ -136,7 +142,7 @@ class LRSchedule:
 
 
 class _WarmupAndDecay:
-    """This is the built-in scheduler. Unlike LambdaLR, it takes up groups that are added later."""
+    """The built-in scheduler. Unlike LambdaLR, it also covers groups that a hook adds later."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, kind: str, warmup: int, total: int
@@ -160,7 +166,7 @@ class _WarmupAndDecay:
         self._steps = state["steps"]
 
 
-def _argument_of(scheduler: Any) -> str | None:
+def _required_step_argument(scheduler: Any) -> str | None:
     """Return the name of the argument that a scheduler's `step` needs, if it needs one."""
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         return "metrics"
@@ -169,7 +175,7 @@ def _argument_of(scheduler: Any) -> str | None:
         for each in inspect.signature(scheduler.step).parameters.values()
         if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
-    if needed and (needed[1:] or needed[0] not in (*_METRICS, "epoch")):
+    if needed and (needed[1:] or needed[0] not in (*_METRIC_ARGUMENTS, "epoch")):
         problem = f"{type(scheduler).__name__}.step needs {' and '.join(needed)}"
         raise SettingError(_KEY, problem, "dlctl can pass one argument, named metrics or epoch")
     return needed[0] if needed else None

@@ -1,43 +1,66 @@
-"""How far training has come. All workers agree on it whenever they pause."""
+"""How far training has come, as checkpoints store it."""
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlctl.data.sampler import Span
 from dlctl.model.step_stats import StepStats
 
-Span = Sequence[int]
-"""The positions in an epoch's order from one number up to another."""
+# The keys in checkpoints are frozen. These are the fields whose key differs from their name.
+_STORED_KEYS = {
+    "consumed": "used",
+    "epoch_start": "before_epoch",
+    "epoch_layout": "dealt_by",
+    "sync_points": "pauses",
+    "summarized_at": "summed_up_at",
+}
+_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
 
 
 @dataclass
 class Progress:
+    """The counters of a run and its position in the data. All workers agree at each sync point."""
+
     step: int = 0
     examples: int = 0
     weight: float = 0
+    """The sum of the losses' denominators, such as tokens, over the run."""
     weighted_loss: float = 0
-    """Summed over the whole run, as are the three above."""
+    """The sum of each loss times its denominator, over the run."""
     updated: bool = False
+    """Whether any step has changed the weights."""
     epoch: int = 0
     position: int = 0
-    """Where in the epoch's order the next step begins, if workers keep in step."""
-    used: list[Span] = field(default_factory=list)
-    """What has been trained on in this epoch, if they do not."""
-    before_epoch: Sequence[float] = (0, 0, 0)
-    """The step, weight and weighted loss when this epoch began."""
-    dealt_by: Sequence[Any] | None = None
-    """The Layout that this epoch began with."""
-    pauses: int = 0
+    """Where the next step begins in the epoch's order of examples, if workers step together."""
+    consumed: list[Span] = field(default_factory=list)
+    """The parts of that order that have been trained on, if workers are asynchronous."""
+    epoch_start: Sequence[float] = (0, 0, 0)
+    """The values of `step`, `weight` and `weighted_loss` when this epoch began."""
+    epoch_layout: Sequence[Any] | None = None
+    """The fields of the `BatchLayout` that this epoch began with."""
+    sync_points: int = 0
+    """The number of evaluations and epoch ends so far."""
     evaluated_at: int = -1
-    summed_up_at: int = -1
+    """The step of the last evaluation."""
+    summarized_at: int = -1
+    """The step at which the metrics of an epoch, or of a last partial one, were last reported."""
     stopping: bool = False
+    """Whether a hook or early stopping has asked to end the run."""
     metrics: dict[str, float] = field(default_factory=dict)
     best_score: Sequence[Any] | None = None
-    """Early stopping's metric, and its best value so far."""
+    """The name of early stopping's metric, and its best value so far."""
     evaluations_since_best: int = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {_STORED_KEYS.get(name, name): value for name, value in vars(self).items()}
+        return state | {"metrics": dict(self.metrics)}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Progress:
+        return cls(**{_FIELD_NAMES.get(key, key): value for key, value in state.items()})
 
     def advance(self, total: StepStats, steps: int = 1) -> None:
         self.step += steps
@@ -46,30 +69,12 @@ class Progress:
         self.weighted_loss += total.weighted_loss
 
     def begin_epoch(self, epoch: int) -> None:
-        self.epoch, self.position, self.used, self.dealt_by = epoch, 0, [], None
-        self.before_epoch = (self.step, self.weight, self.weighted_loss)
+        self.epoch, self.position, self.consumed, self.epoch_layout = epoch, 0, [], None
+        self.epoch_start = (self.step, self.weight, self.weighted_loss)
 
     @property
     def epoch_loss(self) -> float | None:
-        _, weight, weighted_loss = self.before_epoch
-        gained = self.weight - weight
-        return (self.weighted_loss - weighted_loss) / gained if gained else None
-
-
-def add_spans(spans: list[Span], more: Iterable[Span]) -> None:
-    """Keeps them in order, and joins those that touch."""
-    for start, end in more:
-        first = bisect.bisect_left(spans, start, key=lambda span: span[1])
-        last = bisect.bisect_right(spans, end, key=lambda span: span[0])
-        if first < last:
-            start, end = min(start, spans[first][0]), max(end, spans[last - 1][1])
-        spans[first:last] = [(start, end)]
-
-
-def outside(spans: Sequence[Span], start: int, end: int) -> Sequence[int]:
-    """The positions from start up to end that no span holds."""
-    first = bisect.bisect_right(spans, start, key=lambda span: span[1])
-    near = spans[first : bisect.bisect_left(spans, end, key=lambda span: span[0])]
-    if not near:
-        return range(start, end)
-    return [at for at in range(start, end) if not any(a <= at < b for a, b in near)]
+        """The mean loss of this epoch so far."""
+        _, weight, weighted_loss = self.epoch_start
+        epoch_weight = self.weight - weight
+        return (self.weighted_loss - weighted_loss) / epoch_weight if epoch_weight else None

@@ -1,4 +1,4 @@
-"""The course of a run on one worker: train, and pause to evaluate, end an epoch or save."""
+"""A worker's training loop. `Trainer.train_step` is one step, whatever the strategy."""
 
 from __future__ import annotations
 
@@ -10,203 +10,267 @@ from dlctl.distributed.collectives import all_gather_json, any_rank
 from dlctl.errors import TrainingError
 from dlctl.model.optimizers import has_train_eval_modes, set_training
 from dlctl.model.seeding import derive_seed, seed_everything
+from dlctl.model.step_stats import check_loss_is_finite
 from dlctl.spec.units import pluralize
 from dlctl.training.checkpointer import Checkpointer
 from dlctl.training.checkpoints.best import BestWeights, report_missing_metric
-from dlctl.training.evaluation.early_stopping import is_out_of_patience
-from dlctl.training.evaluation.evaluators import Scorer
-from dlctl.training.metrics import SKIPPED
+from dlctl.training.evaluation.early_stopping import should_stop_early
+from dlctl.training.evaluation.evaluators import Evaluator
+from dlctl.training.metrics import SKIPPED_BATCHES
 from dlctl.training.strategies.base import Strategy
-from dlctl.training.worker_state import Trainee
+from dlctl.training.worker_state import WorkerState
 
 
 class Trainer:
-    """It keeps nothing of its own, so it can go on from any state that was committed."""
+    """Runs a worker's steps, and stops at sync points to evaluate, end an epoch or save.
+
+    At a sync point, all workers have the same model and progress. The trainer keeps all its state
+    in `WorkerState`, so it can resume from any committed step.
+    """
 
     def __init__(
         self,
-        trainee: Trainee,
+        worker: WorkerState,
         strategy: Strategy,
-        scorer: Scorer | None,
+        evaluator: Evaluator | None,
         checkpointer: Checkpointer,
     ) -> None:
-        self._trainee, self._strategy, self._scorer = trainee, strategy, scorer
-        self._checkpointer, self._best = (
-            checkpointer,
-            BestWeights(trainee.post, trainee.learner.model),
-        )
-        self._training, self._reporter = trainee.post.config.training, trainee.post.reporter
-        self._progress, self._hooks = trainee.progress, trainee.hooks
-        self._rescue, self._timeline = trainee.post.rescue, trainee.timeline
+        self._worker, self._strategy = worker, strategy
+        self._evaluator, self._checkpointer = evaluator, checkpointer
+        self._config, self._reporter = worker.runtime.config, worker.runtime.reporter
+        self._engine, self._progress = worker.engine, worker.progress
+        self._hooks, self._hook_context = worker.hooks, worker.hook_context
+        self._saver, self._timeline = worker.saver, worker.timeline
+        self._best = BestWeights(worker.runtime, worker.checkpoints.storage, worker.engine.model)
 
-    def run(self) -> None:
-        trainee, progress = self._trainee, self._progress
-        trainee.learner.model.train()
-        with self._rescue.updating():
-            self._reporter.follow(progress)
-        self._checkpointer.after_pause(save=False)
+    def train(self) -> None:
+        """Train until the run's last step or epoch, or until a hook stops it."""
+        worker, progress, context = self._worker, self._progress, self._hook_context
+        self._engine.model.train()
+        with self._saver.updating():
+            self._reporter.track(progress)
+        self._checkpointer.at_sync_point(save=False)
         while not self._is_done():
-            self._reporter.doing("training")
-            self._timeline.begin("step")
-            trainee.context.epoch = progress.epoch
-            through = not self._is_over() and self._strategy.train(self._next_pause())
+            self._reporter.set_activity("training")
+            self._timeline.begin_phase("step")
+            context.epoch = progress.epoch
+            epoch_is_complete = not self._has_no_steps_left() and self._train_to_sync_point()
+
             self._timeline.enter("waiting")
-            stop, leave = any_rank(trainee.context.stop_wanted, self._rescue.pause_wanted)
-            self._note_stop(stop)
-            if leave:
-                self._checkpointer.after_pause(save=True)
-                self._rescue.leave(0)
-            if through or self._is_over():
+            stop, pause = any_rank(context.stop_wanted, self._saver.pause_requested)
+            self._record_stop(stop)
+            if pause:
+                self._checkpointer.at_sync_point(save=True)
+                self._saver.save_and_exit(0)
+            if epoch_is_complete or self._has_no_steps_left():
                 with self._optimizer_in_eval_mode():
-                    self._sum_up(through)
+                    self._end_epoch(epoch_is_complete)
             elif self._evaluation_is_due():
                 with self._optimizer_in_eval_mode():
-                    self._evaluate()
+                    self._evaluate_within_epoch()
+
             self._timeline.enter("waiting")
-            stop, due = any_rank(
-                trainee.context.stop_wanted, trainee.checkpoint_is_due(progress.step)
-            )
-            self._rescue.confirm()
-            self._note_stop(stop)
-            self._checkpointer.after_pause(save=due or self._is_done())
+            stop, save = any_rank(context.stop_wanted, worker.checkpoint_is_due(progress.step))
+            self._saver.confirm()  # That collective shows that all workers finished their hooks.
+            self._record_stop(stop)
+            self._checkpointer.at_sync_point(save=save or self._is_done())
         self._finish()
 
-    def _note_stop(self, wanted: bool) -> None:
-        if wanted:
-            with self._rescue.updating():
+    def _train_to_sync_point(self) -> bool:
+        """Take steps until the next sync point, and return whether the epoch is complete."""
+        strategy = self._strategy
+        strategy.begin_steps(until=self._next_sync_point())
+        while strategy.should_step():
+            self.train_step()
+            strategy.after_step()
+        return strategy.end_steps()
+
+    def train_step(self) -> None:
+        """Take one step: load batches, compute gradients, update the weights, and report."""
+        worker, strategy, engine = self._worker, self._strategy, self._engine
+        hooks, context = self._hooks, self._hook_context
+
+        # The forward and backward passes, and whatever exchange of gradients the strategy has.
+        batches = strategy.next_batches()
+        outcome = strategy.forward_backward(batches)
+        if outcome is None:  # The epoch has no more data.
+            return
+        local, total = outcome.local, outcome.total
+
+        # The rest changes checkpointed state, so an emergency save sees all of it or none of it.
+        with self._saver.updating(commits=not strategy.syncs_in_rounds):
+            if total is not None:  # Otherwise, ps tasks have already made the update.
+                strategy.before_update()
+                check_loss_is_finite(local, total)
+                context.loss = total.loss
+                if total.weight and engine.has_gradients():
+                    engine.clip_gradients()
+                    hooks.call("pre_update")
+                    engine.optimizer_step()
+                    self._progress.updated = True
+                else:
+                    engine.model.zero_grad()
+
+            step = strategy.count_step(batches, outcome)
+            worker.epoch_metrics.add_step(local)
+            learning_rate = engine.learning_rate()
+            worker.lr_schedule.advance_to(step, context.loss)
+            context.step = step
+
+            # The hooks run before the report, so that their time and errors belong to this step.
+            if outcome.is_applied:
+                self._reporter.step = step - 1
+                hooks.call("post_update")
+            self._reporter.report_step(step, local.examples, learning_rate)
+
+    # When to stop
+
+    def _record_stop(self, stop: bool) -> None:
+        if stop:
+            with self._saver.updating():
                 self._progress.stopping = True
 
-    def _is_over(self) -> bool:
-        progress, training = self._progress, self._training
+    def _has_no_steps_left(self) -> bool:
+        progress, training = self._progress, self._config.training
         if training.steps:
             return progress.stopping or progress.step >= training.steps
         return progress.stopping or progress.epoch >= training.epochs
 
     def _is_done(self) -> bool:
-        return self._is_over() and self._progress.summed_up_at == self._progress.step
+        return self._has_no_steps_left() and self._progress.summarized_at == self._progress.step
 
     def _evaluation_is_due(self) -> bool:
-        every, progress = self._training.eval_every, self._progress
-        on_time = bool(every and progress.step and progress.step % every == 0)
-        return on_time and progress.evaluated_at != progress.step
+        every, progress = self._config.training.eval_every, self._progress
+        is_eval_step = bool(every and progress.step and progress.step % every == 0)
+        return is_eval_step and progress.evaluated_at != progress.step
 
-    def _next_pause(self) -> float:
-        step, every = self._progress.step, self._training.eval_every
+    def _next_sync_point(self) -> float:
+        """Return the next step at which the workers must evaluate, save or finish."""
+        step, training = self._progress.step, self._config.training
         if self._evaluation_is_due():
             return step
-        pauses = [step - step % every + every if every else math.inf]
-        if not self._strategy.has_own_optimizer:  # a checkpoint must not cut a round short
-            pauses.append(self._checkpointer.cadence.due_step)
-        return min(*pauses, self._training.steps or math.inf)
+        every = training.eval_every
+        steps = [step - step % every + every if every else math.inf]
+        if not self._strategy.syncs_in_rounds:  # A checkpoint must not cut a round short.
+            steps.append(self._worker.checkpoint_interval.due_step)
+        return min(*steps, training.steps or math.inf)
+
+    # The work at a sync point
 
     @contextlib.contextmanager
     def _optimizer_in_eval_mode(self) -> Iterator[None]:
-        """Let a schedule-free optimizer swap in its averaged weights, which no checkpoint gets."""
-        optimizer = self._trainee.learner.optimizer
+        """Let a schedule-free optimizer swap in its averaged weights for the length of the block.
+
+        A checkpoint must hold the training weights, so nothing can be saved until they are back.
+        One is therefore saved first.
+        """
+        optimizer = self._engine.optimizer
         if not has_train_eval_modes(optimizer):
             yield
             return
-        self._checkpointer.after_pause(save=True)  # nothing can be saved until they are back
-        with self._rescue.updating(commits=False):
-            self._rescue.require_confirmation()
+        self._checkpointer.at_sync_point(save=True)
+        with self._saver.updating(commits=False):
+            self._saver.require_confirmation()
             set_training(optimizer, False)
         yield
-        with self._rescue.updating():
+        with self._saver.updating():
             set_training(optimizer, True)
 
-    def _evaluate(self) -> None:
-        self._timeline.begin("evaluation")
-        scores = self._scores()
-        with self._rescue.updating():
-            self._record("eval", scores, {})
-            self._mind_early_stopping(scores, complete=False)
-        self._best.consider(self._progress.metrics, self._progress, complete=False)
+    def _evaluate_within_epoch(self) -> None:
+        self._timeline.begin_phase("evaluation")
+        scores = self._evaluate()
+        with self._saver.updating():
+            self._record_metrics("eval", scores, {})
+            self._check_early_stopping(scores, complete=False)
+        self._best.save_if_best(self._progress.metrics, self._progress, complete=False)
 
-    def _sum_up(self, whole: bool) -> None:
-        """An epoch has ended, or the run has in the middle of one."""
-        trainee, progress = self._trainee, self._progress
-        if whole and progress.step == progress.before_epoch[0]:
+    def _end_epoch(self, is_complete: bool) -> None:
+        """Evaluate, and report the epoch's metrics. A run's last epoch may be incomplete."""
+        worker, progress, evaluator = self._worker, self._progress, self._evaluator
+        if is_complete and progress.step == progress.epoch_start[0]:
             again = "return a data set that can be read again"
             hint = again if progress.epoch else "check its factory, and data.drop_last"
             raise TrainingError(f"data.train gave no examples in epoch {progress.epoch + 1}", hint)
-        self._timeline.begin("epoch")
+        self._timeline.begin_phase("epoch")
         loss = {} if progress.epoch_loss is None else {"loss": progress.epoch_loss}
-        means = loss | trainee.means.over_all_workers()
-        if SKIPPED in means and not progress.updated:
+        means = loss | worker.epoch_metrics.over_all_workers()
+        if SKIPPED_BATCHES in means and not progress.updated:
             hint = "return the loss from `step`; None skips the batch"
             raise TrainingError(f"epoch {progress.epoch + 1} skipped every batch", hint)
-        scores = self._scores()
-        with self._rescue.updating():
-            self._record("epoch", scores, means)
-            progress.summed_up_at = progress.step
-            if whole:
-                # An evaluator's score counts once, or its delay would look like a plateau.
-                known = scores if self._scorer and self._scorer.tells_its_own else progress.metrics
-                known = known | self._logged_by_hooks()
-                trainee.schedule.after("epoch", known, "eval_loss" if self._scorer else "loss")
+        scores = self._evaluate()
+        with self._saver.updating():
+            self._record_metrics("epoch", scores, means)
+            progress.summarized_at = progress.step
+            if is_complete:
+                # A remote evaluator's score counts only once, or its delay would look like a
+                # plateau to the scheduler.
+                metrics = scores if evaluator and evaluator.is_remote else progress.metrics
+                metrics = metrics | self._hook_metrics()
+                worker.lr_schedule.after("epoch", metrics, "eval_loss" if evaluator else "loss")
                 self._hooks.call("on_epoch")
-                trainee.begin_epoch(progress.epoch + 1)
-            self._mind_early_stopping(scores | means, complete=bool(scores) or not self._scorer)
-        self._best.consider(progress.metrics, progress, complete=True)
+                worker.begin_epoch(progress.epoch + 1)
+            self._check_early_stopping(scores | means, complete=bool(scores) or not evaluator)
+        self._best.save_if_best(progress.metrics, progress, complete=True)
 
-    def _scores(self) -> dict[str, float]:
-        """Those that are new. An evaluator's are of an earlier step."""
+    def _evaluate(self) -> dict[str, float]:
+        """Return the new scores, if any. A remote evaluator's scores are from an earlier step."""
         progress, scores = self._progress, {}
         self._timeline.enter("evaluation")
-        if self._scorer and progress.evaluated_at != progress.step:
-            scores = self._scorer.score(progress)
-        seed_everything(derive_seed(self._training.seed, "pause", progress.step))
+        if self._evaluator and progress.evaluated_at != progress.step:
+            scores = self._evaluator.evaluate(progress)
+        # The hooks that follow draw the same random numbers, whatever the evaluation drew.
+        seed_everything(derive_seed(self._config.training.seed, "pause", progress.step))
         return scores
 
-    def _record(self, source: str, scores: dict[str, float], means: dict[str, float]) -> None:
-        progress = self._progress
-        self._rescue.require_confirmation()
-        progress.evaluated_at, progress.pauses = progress.step, progress.pauses + 1
-        if SKIPPED in means:  # over the whole run, where the other figures are the last epoch's
-            self._trainee.means.sums.pop(SKIPPED, None)
-            means[SKIPPED] += progress.metrics.get(SKIPPED, 0)
+    def _record_metrics(
+        self, source: str, scores: dict[str, float], means: dict[str, float]
+    ) -> None:
+        """Store and report evaluation `scores` and training `means`, and run `on_eval`."""
+        worker, progress = self._worker, self._progress
+        self._saver.require_confirmation()
+        progress.evaluated_at, progress.sync_points = progress.step, progress.sync_points + 1
+        if SKIPPED_BATCHES in means:  # This count covers the whole run, and not only the epoch.
+            worker.epoch_metrics.sums.pop(SKIPPED_BATCHES, None)
+            means[SKIPPED_BATCHES] += progress.metrics.get(SKIPPED_BATCHES, 0)
         progress.metrics |= means | scores
-        told_already = self._scorer and self._scorer.tells_its_own
-        if figures := means if told_already else means | scores:
-            self._reporter.metrics(source, figures)
+        scores_are_reported = self._evaluator and self._evaluator.is_remote
+        if unreported := means if scores_are_reported else means | scores:
+            self._reporter.report_metrics(source, unreported)
         if scores:
             self._hooks.call("on_eval")
-            known = progress.metrics | self._logged_by_hooks()
-            self._trainee.schedule.after("eval", known, "eval_loss")
+            worker.lr_schedule.after("eval", progress.metrics | self._hook_metrics(), "eval_loss")
 
-    def _logged_by_hooks(self) -> dict[str, float]:
-        """Return what rank 0's hooks have logged, if a setting may act on it. It is a collective.
+    def _hook_metrics(self) -> dict[str, float]:
+        """Return what rank 0's hooks have logged, if a setting may act on it. This is a collective.
 
-        Each worker's hooks may log other values, and all must take the same decisions.
+        Each worker's hooks may log different values, but all workers must decide alike.
         """
-        trainee, config = self._trainee, self._trainee.post.config
-        watched = getattr(config.scheduler, "metric", None)
-        if not (config.hooks and (config.early_stopping or watched)):
+        config, names = self._config, self._worker.hook_metric_names
+        scheduler_metric = getattr(config.scheduler, "metric", None)
+        if not (config.hooks and (config.early_stopping or scheduler_metric)):
             return {}
-        return all_gather_json(
-            {name: self._progress.metrics[name] for name in trainee.logged_names}
-        )[0]
+        return all_gather_json({name: self._progress.metrics[name] for name in names})[0]
 
-    def _mind_early_stopping(self, figures: dict[str, float], complete: bool) -> None:
-        """Count these new figures. `complete` says that every metric has been made by now."""
-        post, progress = self._trainee.post, self._progress
-        settings = post.config.early_stopping
-        if not settings or not figures or self._is_over():
+    def _check_early_stopping(self, metrics: dict[str, float], complete: bool) -> None:
+        """Count these new metrics. `complete` means that every metric of the run exists by now."""
+        progress, settings = self._progress, self._config.early_stopping
+        if not settings or not metrics or self._has_no_steps_left():
             return
-        figures = figures | self._logged_by_hooks()
-        value = figures.get(settings.metric)
-        if complete and settings.metric not in progress.metrics | figures:
-            report_missing_metric(post, ("early_stopping",), settings.metric, progress.metrics)
-        if value is not None and is_out_of_patience(settings, value, progress):
-            self._trainee.context.stop()
+        metrics = metrics | self._hook_metrics()
+        value = metrics.get(settings.metric)
+        if complete and settings.metric not in progress.metrics | metrics:
+            runtime = self._worker.runtime
+            report_missing_metric(runtime, ("early_stopping",), settings.metric, progress.metrics)
+        if value is not None and should_stop_early(settings, value, progress):
+            self._hook_context.stop()
             count = pluralize(progress.evaluations_since_best, "evaluation")
             text = f"stopped early at step {progress.step:,}: {settings.metric} has not improved"
-            self._reporter.once("warning", text=f"{text} for {count}")
+            self._reporter.warn(f"{text} for {count}")
 
     def _finish(self) -> None:
-        self._rescue.disarm()  # the last checkpoint is written, and on_end may change the model
-        self._timeline.begin("end")
-        self._trainee.stop_loading()
+        self._saver.disable()  # The last checkpoint is written, and `on_end` may change the model.
+        self._timeline.begin_phase("end")
+        self._worker.stop_loading()
         self._strategy.finish()
         if not self._progress.updated:
             raise TrainingError(
@@ -214,8 +278,8 @@ class Trainer:
                 "check that some targets are not ignored, and that the loss is not detached",
             )
         self._timeline.enter(None)
-        set_training(self._trainee.learner.optimizer, False)
-        if self._scorer:
-            self._record("eval", self._scorer.finish(self._progress), {})
-        with self._rescue.reading():  # or a halt would close the hooks' files under them
+        set_training(self._engine.optimizer, False)
+        if self._evaluator:
+            self._record_metrics("eval", self._evaluator.finish(self._progress), {})
+        with self._saver.reading():  # Otherwise a halt could close files that a hook is writing.
             self._hooks.call("on_end")

@@ -1,8 +1,6 @@
-"""A worker's job: build the data and the model, train, and save."""
+"""The main function of a worker: build the data, the model and the optimizer, train, and save."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -17,90 +15,105 @@ from dlctl.model.step_function import StepFunction
 from dlctl.protocol.paths import OUTPUTS, TRAINED
 from dlctl.records.folder import MODEL
 from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
-from dlctl.training.checkpointer import Checkpointer
+from dlctl.training.checkpointer import Checkpointer, WorkerStateDict
+from dlctl.training.checkpoints.manager import CheckpointManager
 from dlctl.training.checkpoints.weights import save_weights, unsavable_keys
-from dlctl.training.checkpoints.worker_state import WorkerStateDict
-from dlctl.training.dataloaders import open_feeds
+from dlctl.training.dataloaders import build_loaders
 from dlctl.training.evaluation.evaluate import Evaluation, eval_mode
-from dlctl.training.evaluation.evaluators import OnEvaluator, OnWorkers, Scorer
+from dlctl.training.evaluation.evaluators import Evaluator, InlineEvaluator, RemoteEvaluator
 from dlctl.training.runtime.task import TaskRuntime
-from dlctl.training.strategies.all_reduce import AllReduce
-from dlctl.training.strategies.averaging.local_sgd import Averaging
+from dlctl.training.strategies.all_reduce import AllReduceStrategy
+from dlctl.training.strategies.averaging.local_sgd import AveragingStrategy
 from dlctl.training.strategies.base import Strategy
-from dlctl.training.strategies.parameter_server.worker import ParameterServerWorker
+from dlctl.training.strategies.parameter_server.worker import ParameterServerStrategy
 from dlctl.training.trainer import Trainer
-from dlctl.training.worker_state import Trainee
+from dlctl.training.worker_state import WorkerState
 
-_STRATEGIES: dict[str, Callable[[Trainee], Strategy]] = {
-    ALL_REDUCE: AllReduce,
-    AVERAGING: Averaging,
-    PARAMETER_SERVER: ParameterServerWorker,
+_STRATEGIES: dict[str, type[Strategy]] = {
+    ALL_REDUCE: AllReduceStrategy,
+    AVERAGING: AveragingStrategy,
+    PARAMETER_SERVER: ParameterServerStrategy,
 }
 
 
-def work(post: TaskRuntime) -> None:
-    config, reporter = post.config, post.reporter
-    has_evaluator = bool(post.with_role("evaluator"))
+def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
+    config, reporter = runtime.config, runtime.reporter
+    has_evaluator_task = bool(runtime.with_role("evaluator"))
 
-    reporter.doing("loading data")
-    scores_here = config.data.eval and not has_evaluator
-    feed, *held_out = (
-        open_feeds(post, "train", "eval") if scores_here else open_feeds(post, "train")
-    )
+    reporter.set_activity("loading data")
+    if config.data.eval and not has_evaluator_task:
+        loader, eval_loader = build_loaders(runtime, "train", "eval")
+    else:
+        [loader], eval_loader = build_loaders(runtime, "train"), None
 
-    reporter.doing("building model")
-    learner = TrainingEngine(config, _prepare_model(post, feed), post.device)
-    if names := learner.step_function.untrained_parameters():
-        text = f"the loss's own {names[0]} is not trained; put it in the model, and use `step`"
-        reporter.once("warning", text=text)
-    scorer: Scorer | None = None
-    if held_out:
-        scorer = OnWorkers(
-            post, Evaluation(post, held_out[0], learner.model, learner.step_function)
+    # The strategy wraps the model before the engine builds the optimizer over its parameters.
+    reporter.set_activity("building model")
+    strategy = _STRATEGIES[config.strategy.kind](runtime)
+    model = strategy.wrap_model(build_model(config))
+    _prepare_model(runtime, model, loader)
+    engine = TrainingEngine(config, model, runtime.device)
+    if names := engine.step_function.untrained_parameters():
+        reporter.warn(
+            f"the loss's own {names[0]} is not trained; put it in the model, and use `step`"
         )
-    elif has_evaluator:
-        scorer = OnEvaluator(post, learner.model)
-    output_dir = post.folder / OUTPUTS / post.name.file_stem
+
+    evaluator: Evaluator | None = None
+    if eval_loader:
+        evaluation = Evaluation(runtime, eval_loader, model, engine.step_function)
+        evaluator = InlineEvaluator(runtime, evaluation)
+    elif has_evaluator_task:
+        evaluator = RemoteEvaluator(runtime, model)
+
+    output_dir = runtime.folder / OUTPUTS / runtime.name.file_stem
     output_dir.mkdir(parents=True, exist_ok=True)
-    trainee = Trainee(post, learner, feed, output_dir)
-    parameters = sum(parameter.numel() for parameter in learner.model.parameters())
-    state = WorkerStateDict(trainee)
-    state.own()  # a hook whose state cannot be saved should fail now
-    saved = state.restore(post.origin) if post.origin else {}
-    strategy = _STRATEGIES[config.strategy.kind](trainee)
-    strategy.restore(saved)
-    progress = trainee.progress
-    reporter.once(
-        "plan",
-        steps=trainee.steps,
-        epochs=trainee.epochs,
-        parameters=parameters,
-        start={"step": progress.step, "epoch": progress.epoch, "examples": progress.examples},
-        metrics=progress.metrics,
-    )
-    Trainer(trainee, strategy, scorer, Checkpointer(trainee, strategy, state)).run()
+    worker = WorkerState(runtime, checkpoints, engine, loader, output_dir)
+    state = WorkerStateDict(worker)
+    state.rank_state()  # A hook whose state cannot be saved should fail now, and not hours later.
+    strategy_state = state.restore(checkpoints.resume_point) if checkpoints.resume_point else {}
+    strategy.setup(worker)
+    strategy.load_state_dict(strategy_state)
 
-    any_rank(True)  # a model is saved only if every worker came through
-    if post.rank == 0:
-        reporter.doing("saving")
-        save_weights(learner.model, post.folder / TRAINED / MODEL)
+    _report_plan(worker)
+    Trainer(worker, strategy, evaluator, Checkpointer(worker, strategy, state)).train()
+
+    any_rank(True)  # This is a barrier: the model is saved only if every worker has finished.
+    if runtime.rank == 0:
+        reporter.set_activity("saving")
+        save_weights(model, runtime.folder / TRAINED / MODEL)
 
 
-def _prepare_model(post: TaskRuntime, feed: BatchLoader) -> nn.Module:
-    config, device = post.config, post.device
-    model = build_model(config).to(device)
+def _prepare_model(runtime: TaskRuntime, model: nn.Module, loader: BatchLoader) -> None:
+    """Initialize lazy layers, then apply activation checkpointing and compilation in place."""
+    config, device = runtime.config, runtime.device
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        # Lazy layers take their shapes from a first batch, which DDP cannot wait for.
+        # Lazy layers take their shapes from a first batch, and DDP needs the shapes before that.
         random_state = torch.get_rng_state()
-        if first := feed.first_batch():
+        if first := loader.first_batch():
             torch.set_rng_state(random_state)
             with eval_mode(model):
                 StepFunction(config, device)(model, to_device(first.data, device))
     keep_cudnn_dropout_state(model, device)
     for warning in apply_cache_settings(model, config.cache, device):
-        post.reporter.once("warning", text=warning)
+        runtime.reporter.warn(warning)
     if keys := unsavable_keys(model):
-        post.reporter.once("warning", text=f"{MODEL} holds tensors only, and will lack {keys[0]}")
+        runtime.reporter.warn(f"{MODEL} holds tensors only, and will lack {keys[0]}")
     if config.training.compile:
-        model.compile()  # in place, which keeps its class and the names of its weights
-    return model
+        model.compile()  # Compiling in place keeps the model's class and the names of its weights.
+
+
+def _report_plan(worker: WorkerState) -> None:
+    progress = worker.progress
+    worker.runtime.reporter.emit_for_run(
+        {
+            "type": "plan",
+            "steps": worker.total_steps,
+            "epochs": worker.total_epochs,
+            "parameters": sum(each.numel() for each in worker.engine.model.parameters()),
+            "start": {
+                "step": progress.step,
+                "epoch": progress.epoch,
+                "examples": progress.examples,
+            },
+            "metrics": progress.metrics,
+        }
+    )

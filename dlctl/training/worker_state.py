@@ -1,190 +1,211 @@
-"""One worker's own part in training, which each strategy drives in its way."""
+"""The state of one worker, which the trainer, the strategy and the checkpointer share."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import astuple
 from pathlib import Path
 
 from dlctl.data.loader import BatchLoader, StepBatches
 from dlctl.data.sampler import BatchLayout
-from dlctl.errors import LostPeerError, TrainingError
 from dlctl.model.batches import example_spec_of, to_device
 from dlctl.model.engine import TrainingEngine
-from dlctl.model.step_stats import StepStats
 from dlctl.spec.run.config import DEFAULT_LOSS
 from dlctl.spec.run.factory import Function
+from dlctl.training.checkpoints.interval import CheckpointInterval
+from dlctl.training.checkpoints.manager import CheckpointManager
 from dlctl.training.checkpoints.resume import ResumePoint
-from dlctl.training.hooks import HookContext, Hooks
+from dlctl.training.hooks import HookContext, HookRunner
 from dlctl.training.lr_scheduler import LRSchedule
 from dlctl.training.metrics import WeightedMeans
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.task import TaskRuntime
 
-NOT_FINITE_HINT = "lower the learning rate, set training.clip_norm, or check the data for NaN"
 
+class WorkerState:
+    """Holds a worker's model, optimizer, schedule, hooks and position in the data.
 
-class Trainee:
+    It takes no steps itself, and never calls the trainer or the strategy.
+    """
+
     def __init__(
-        self, post: TaskRuntime, learner: TrainingEngine, feed: BatchLoader, output_dir: Path
+        self,
+        runtime: TaskRuntime,
+        checkpoints: CheckpointManager,
+        engine: TrainingEngine,
+        loader: BatchLoader,
+        output_dir: Path,
     ) -> None:
-        config = post.config
-        self.post, self.learner, self.feed = post, learner, feed
-        self.timeline = post.reporter.timeline
+        config = runtime.config
+        self.runtime, self.timeline = runtime, runtime.timeline
+        self.checkpoints, self.saver = checkpoints, checkpoints.saver
+        self.engine, self.loader = engine, loader
+        self.checkpoint_interval = CheckpointInterval(config.checkpoint.every)
+
         self.progress = Progress()
-        if post.origin:
-            self._go_on_from(post.origin)
-        if not self._used:
-            self.progress.dealt_by = astuple(feed.layout)
-        self.checkpoint_is_due: Callable[[int], bool] = lambda step: False
-        length = [config.training.epochs, config.training.steps, config.data.drop_last]
-        self.shape_of_run = repr([feed.layout, feed.length, *length])
-        self.logged_names: set[str] = set()
-        """The metrics that hooks have logged."""
-        self.hooked_step = 0
+        if checkpoints.resume_point:
+            self._restore_progress(checkpoints.resume_point)
+        if not self._examples_consumed:
+            self.progress.epoch_layout = astuple(loader.layout)
+        self.length_settings = self._describe_length_settings()
+        self.total_steps, self.total_epochs = self._plan_length()
+
+        self.epoch_metrics = WeightedMeans()
+        """This epoch's means of what the step function returns besides its loss."""
+        self.initial_param_groups = [dict(group) for group in engine.optimizer.param_groups]
+        """The optimizer's groups as they were before the scheduler or a hook changed them."""
+        self.lr_schedule = LRSchedule(
+            config.scheduler, engine.optimizer, self.total_steps, self.total_epochs
+        )
+
+        self.hook_metric_names: set[str] = set()
+        """The names of the metrics that hooks have logged."""
+        self.last_hooked_step = 0
         """Under the parameter server, the last step for which this worker has run its hooks."""
-        self.means = WeightedMeans()
-        """Of what the step function returns beside its loss, over this epoch."""
-        self.steps, self.epochs = self._length_of_run()
-        self.rates_at_first = [dict(group) for group in learner.optimizer.param_groups]
-        self.schedule = LRSchedule(config.scheduler, learner.optimizer, self.steps, self.epochs)
-        self.context = HookContext(
-            model=learner.model,
-            optimizer=learner.optimizer,
-            rank=post.rank,
-            world_size=post.size,
+        self.hook_context = HookContext(
+            model=engine.model,
+            optimizer=engine.optimizer,
+            rank=runtime.rank,
+            world_size=runtime.world_size,
             output_dir=output_dir,
-            device=post.device,
+            device=runtime.device,
             step=self.progress.step,
             epoch=self.progress.epoch,
             metrics=self.progress.metrics,
-            _record=self._record,
+            _record=self._record_hook_metrics,
         )
-        self.hooks = Hooks(post, self.context)
-        self._is_first_batch = post.rank == 0
-        self._work: Generator[StepBatches, None, None] | None = None
+        self.hooks = HookRunner(config, self.hook_context, runtime.reporter)
+        self.saver.close_hooks = self.hooks.close
 
-    def next_work(self, numbers: Iterator[int] | None = None) -> StepBatches | None:
-        """None once its data is through for this epoch. `numbers` counts at the first call."""
-        progress = self.progress
+        self._inspects_next_batch = runtime.rank == 0
+        self._epoch_steps: Generator[StepBatches, None, None] | None = None
+
+    def next_batches(self, step_numbers: Iterator[int] | None = None) -> StepBatches | None:
+        """Load this worker's batches for its next step, or return None if the epoch has no more.
+
+        `step_numbers` chooses among the epoch's steps. Only an epoch's first call reads it.
+        """
+        progress, context = self.progress, self.hook_context
         self.timeline.enter("data")
-        if self._work is None:
-            self._work = self.feed.steps(
+        if self._epoch_steps is None:
+            self._epoch_steps = self.loader.steps(
                 progress.epoch,
                 progress.position,
-                used=list(progress.used),
-                numbers=numbers,
-                dealt_by=BatchLayout(*progress.dealt_by) if progress.dealt_by else None,
+                used=list(progress.consumed),
+                numbers=step_numbers,
+                initial_layout=BatchLayout(*progress.epoch_layout)
+                if progress.epoch_layout
+                else None,
             )
-        work = next(self._work, None)
+        step = next(self._epoch_steps, None)
         self.timeline.enter("compute")
-        self.context.batch = None
-        if work and work.batches:
-            last = work.batches[-1]
-            self.context.batch = to_device(last.data, self.post.device)
-            work.batches[-1] = last._replace(data=self.context.batch)
-            if self._is_first_batch and self.context.batch is not None:
-                self._look_at_first_batch()
-        return work
-
-    def _record(self, values: dict[str, float]) -> None:
-        self.logged_names |= values.keys()
-        self.post.reporter.metrics("hook", values, self.context.step)
-
-    def _look_at_first_batch(self) -> None:
-        self._is_first_batch, config, batch = False, self.post.config, self.context.batch
-        if config.example is None:  # the run folder should say it, even with no memory check
-            resolved = config.model_copy(update={"example": example_spec_of(batch)})
-            self.post.reporter.once("example", example=resolved.to_data()["example"])
-        has_own_loss = config.loss and config.loss != Function.model_validate(DEFAULT_LOSS)
-        if has_own_loss and isinstance(batch, Mapping):
-            text = "loss has no effect, as the model gives the loss of a mapping batch; use `step`"
-            self.post.reporter.once("warning", text=text)
+        context.batch = None
+        if step and step.batches:
+            last = step.batches[-1]
+            context.batch = to_device(last.data, self.runtime.device)
+            step.batches[-1] = last._replace(data=context.batch)
+            if self._inspects_next_batch and context.batch is not None:
+                self._inspect_first_batch()
+        return step
 
     @property
-    def epoch_is_through(self) -> bool:
-        """As far as the data's length can tell, without reading on."""
-        return self._used >= self.feed.end_of_epoch(self.progress.position)
-
-    @property
-    def _used(self) -> int:
-        return self.progress.position + sum(end - start for start, end in self.progress.used)
-
-    def wants_pause(self, step: int) -> bool:
-        return self.post.rescue.pause_wanted or self.checkpoint_is_due(step)
+    def epoch_is_complete(self) -> bool:
+        """Whether the data's length shows that the epoch has ended. A stream never shows that."""
+        return self._examples_consumed >= self.loader.end_of_epoch(self.progress.position)
 
     def begin_epoch(self, epoch: int) -> None:
         self.stop_loading()
         self.progress.begin_epoch(epoch)
-        self.progress.dealt_by = astuple(self.feed.layout)
-        self.means = WeightedMeans()
+        self.progress.epoch_layout = astuple(self.loader.layout)
+        self.epoch_metrics = WeightedMeans()
 
     def stop_loading(self) -> None:
-        if self._work:
-            self._work.close()
-        self._work = None
+        if self._epoch_steps:
+            self._epoch_steps.close()
+        self._epoch_steps = None
 
-    def update(self, total: StepStats, own: StepStats) -> None:
-        """Apply the gradient that is in the parameters, which is that of `total`."""
-        learner = self.learner
-        check_finite(own, total)
-        self.context.loss = total.loss
-        if total.weight and learner.has_gradients():
-            learner.clip_gradients()
-            self.hooks.call("pre_update")
-            learner.optimizer_step()
-            self.progress.updated = True
-        else:
-            learner.model.zero_grad()
+    def advance_to(self, step: int) -> None:
+        """Move the schedule and the step counters to a step that other workers have reached."""
+        self.lr_schedule.advance_to(step, self.hook_context.loss)
+        self.hook_context.step = self.runtime.reporter.step = step
 
-    def stepped(self, step: int, own: StepStats, *, call_hooks: bool = True) -> None:
-        """End a step that had this worker's batches in it: its schedule, hooks and report."""
-        for name, weighted_mean in own.weighted_means.items():
-            self.means.add(name, weighted_mean, own.weight)
-        self.means.skip(own.skipped)
-        rate = self.learner.optimizer.param_groups[0].get("lr")
-        rate = None if rate is None else float(rate)
-        self.schedule.come_to(step, self.context.loss)
-        self.context.step = step
-        if call_hooks:  # before the report, as their time and their errors are this step's
-            self.post.reporter.step = step - 1
-            self.hooks.call("post_update")
-        self.post.reporter.stepped(step, own.examples, rate)
+    def checkpoint_is_due(self, step: int) -> bool:
+        """Return whether to save. A save that is due by time waits for the last one to finish."""
+        interval = self.checkpoint_interval
+        by_time = step < interval.due_step
+        return interval.is_due(step) and not (by_time and self.checkpoints.storage.is_busy)
 
-    def come_to(self, step: int) -> None:
-        self.schedule.come_to(step, self.context.loss)
-        self.context.step = self.post.reporter.step = step
+    def wants_sync_point(self, step: int) -> bool:
+        """Return whether this worker needs all workers to stop, for a checkpoint or a pause."""
+        return self.saver.pause_requested or self.checkpoint_is_due(step)
 
-    def _go_on_from(self, origin: ResumePoint) -> None:
-        progress = self.progress = Progress(**origin.course["progress"])
-        progress.stopping &= not origin.is_resumed
-        is_resized = self._used and progress.dealt_by != astuple(self.feed.layout)
-        if is_resized and self.feed.source.is_per_rank:
+    @property
+    def _examples_consumed(self) -> int:
+        return self.progress.position + sum(end - start for start, end in self.progress.consumed)
+
+    def _record_hook_metrics(self, values: dict[str, float]) -> None:
+        self.hook_metric_names |= values.keys()
+        self.runtime.reporter.report_metrics("hook", values, self.hook_context.step)
+
+    def _inspect_first_batch(self) -> None:
+        self._inspects_next_batch = False
+        config, reporter, batch = (
+            self.runtime.config,
+            self.runtime.reporter,
+            self.hook_context.batch,
+        )
+        if config.example is None:  # The run folder records it even without a memory check.
+            resolved = config.model_copy(update={"example": example_spec_of(batch)})
+            reporter.emit_for_run({"type": "example", "example": resolved.to_data()["example"]})
+        has_custom_loss = config.loss and config.loss != Function.model_validate(DEFAULT_LOSS)
+        if has_custom_loss and isinstance(batch, Mapping):
+            reporter.warn(
+                "loss has no effect, as the model gives the loss of a mapping batch; use `step`"
+            )
+
+    def _restore_progress(self, checkpoint: ResumePoint) -> None:
+        progress = self.progress = Progress.from_state_dict(checkpoint.train_state["progress"])
+        progress.stopping &= not checkpoint.is_manual
+        is_resized = self._examples_consumed and progress.epoch_layout != astuple(
+            self.loader.layout
+        )
+        if is_resized and self.loader.source.is_per_rank:
             progress.begin_epoch(progress.epoch)
-            text = f"epoch {progress.epoch + 1} starts again, as data.train makes other shares now"
-            self.post.reporter.once("warning", text=text)
+            self.runtime.reporter.warn(
+                f"epoch {progress.epoch + 1} starts again, as data.train makes other shares now"
+            )
 
-    def _length_of_run(self) -> tuple[int | None, int | None]:
-        """Steps and epochs; a stream leaves one of them unknown."""
-        config, progress, length = self.post.config, self.progress, self.feed.expected_length
+    def _describe_length_settings(self) -> str:
+        """Describe all that decides the number of steps. Checkpoints store this frozen text."""
+        config, layout = self.runtime.config, self.loader.layout
+        others = [
+            self.loader.length,
+            config.training.epochs,
+            config.training.steps,
+            config.data.drop_last,
+        ]
+        stored_layout = (
+            f"Layout(workers={layout.workers!r}, batch_size={layout.batch_size!r}, "
+            f"accumulate={layout.accumulate!r}, weights={layout.weights!r})"
+        )
+        return f"[{', '.join([stored_layout, *map(repr, others)])}]"
+
+    def _plan_length(self) -> tuple[int | None, int | None]:
+        """Return the run's total steps and epochs. With a stream, one of them is unknown."""
+        config, progress, length = self.runtime.config, self.progress, self.loader.expected_length
         steps, epochs = config.training.steps, config.training.epochs
         if length is None:
             return steps, None if steps else epochs
-        layout, drop_last = self.feed.layout, config.data.drop_last
-        count = layout.worker_steps_in if config.strategy.is_async else layout.steps_in
-        per_epoch = count(length, drop_last)
-        after_this = progress.step + count(max(0, length - self._used), drop_last)
+        layout, drop_last = self.loader.layout, config.data.drop_last
+        count_steps = layout.worker_steps_in if config.strategy.is_async else layout.steps_in
+        per_epoch = count_steps(length, drop_last)
+        examples_left = max(0, length - self._examples_consumed)
+        at_epoch_end = progress.step + count_steps(examples_left, drop_last)
         if steps:
-            return steps, progress.epoch + 1 + max(0, math.ceil((steps - after_this) / per_epoch))
-        shape, planned = self.post.origin.course["length"] if self.post.origin else (None, None)
-        if shape == self.shape_of_run:
-            return planned, epochs
-        return max(progress.step, after_this + (epochs - progress.epoch - 1) * per_epoch), epochs
-
-
-def check_finite(own: StepStats, total: StepStats) -> None:
-    if not math.isfinite(own.weighted_loss):
-        raise TrainingError(f"the loss is {own.loss}, which is not finite", NOT_FINITE_HINT)
-    if not math.isfinite(total.weighted_loss):
-        raise LostPeerError("the workers' combined loss is not finite")
+            return steps, progress.epoch + 1 + max(0, math.ceil((steps - at_epoch_end) / per_epoch))
+        if checkpoint := self.checkpoints.resume_point:
+            saved_settings, planned_steps = checkpoint.train_state["length"]
+            if saved_settings == self.length_settings:
+                return planned_steps, epochs
+        return max(progress.step, at_epoch_end + (epochs - progress.epoch - 1) * per_epoch), epochs

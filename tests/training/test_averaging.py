@@ -1,3 +1,5 @@
+"""Parameter averaging is compared with the same rounds written in plain PyTorch."""
+
 import copy
 
 import pytest
@@ -31,16 +33,18 @@ def average_plainly(build, frequency, *, state="keep", outer=None):
     )
     batches = list(DataLoader(sets.points(36), 4))
     for start in [*range(0, len(batches), 2 * frequency)] * 2:
-        own = [batches[start : start + 2 * frequency][rank::2] for rank in range(2)]
-        for model, optimizer, its_batches in zip(models, optimizers, own, strict=True):
+        shares = [batches[start : start + 2 * frequency][rank::2] for rank in range(2)]
+        for model, optimizer, local_batches in zip(models, optimizers, shares, strict=True):
             model.load_state_dict(shared.state_dict())
-            for batch in its_batches:
+            for batch in local_batches:
                 optimizer.zero_grad()
                 classify(model, batch).backward()
                 optimizer.step()
 
-        def mean(first, second, own=own):
-            return (first * len(own[0]) + second * len(own[1])) / (len(own[0]) + len(own[1]))
+        def mean(first, second, shares=shares):
+            return (first * len(shares[0]) + second * len(shares[1])) / (
+                len(shares[0]) + len(shares[1])
+            )
 
         for ours, *theirs in zip(*(m.parameters() for m in (shared, *models)), strict=True):
             ours.grad = (ours - mean(*theirs)).detach()

@@ -1,4 +1,4 @@
-"""What Hugging Face's Trainer and Lightning do for a user's objects, dlctl does too."""
+"""dlctl follows the conventions of Hugging Face's Trainer and Lightning for a user's objects."""
 
 import pytest
 import torch
@@ -82,7 +82,7 @@ def test_reentrant_checkpointing_on_several_workers(warm, accumulate):
     assert_same_weights(run.weights, plain)
 
 
-@pytest.mark.parametrize("call", [None, 3, 6], ids=["calm", "dies training", "dies evaluating"])
+@pytest.mark.parametrize("call", [None, 3, 6], ids=["no fault", "dies training", "dies evaluating"])
 def test_a_schedule_free_optimizer_scores_and_saves_its_averaged_weights(warm, tmp_path, call):
     schedulefree = pytest.importorskip("schedulefree")
     torch.manual_seed(0)
@@ -121,7 +121,7 @@ def test_a_schedule_free_optimizer_scores_and_saves_its_averaged_weights(warm, t
         ({"scheduler.kind": "cosine", "data.train": "sets.py:Stream"}, "set training.steps"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(warm, changes, words):
+def test_unsupported_settings_are_refused_by_name(warm, changes, words):
     error = warm.train(2, changes).error
     assert isinstance(error, SettingError) and words in str(error)
 
@@ -160,7 +160,7 @@ def test_schedules_are_hugging_faces_even_on_a_stream_with_a_length(
     assert run.notes(0)["rates"] == pytest.approx(expected)
 
 
-def test_a_builtin_schedule_goes_on_after_a_fault(warm, tmp_path):
+def test_a_builtin_schedule_continues_after_a_fault(warm, tmp_path):
     changes = RECOVERS | {"scheduler": {"kind": "cosine", "warmup": 2}}
     run = warm.train(2, changes | in_step("SIGKILL", 1, 5, tmp_path))
     torch.testing.assert_close(run.weights, warm.train(2, changes).weights, rtol=0, atol=0)
@@ -188,7 +188,7 @@ def test_a_scheduler_that_follows_a_metric(warm):
     assert run.notes(0)["rates"] == run.notes(1)["rates"] == pytest.approx([0.1, 0.3, 0.2])
 
 
-def test_a_builtin_schedule_takes_up_a_group_that_a_hook_adds(warm):
+def test_a_builtin_schedule_covers_a_group_that_a_hook_adds(warm):
     changes = {"model": "nets.py:half_frozen", "scheduler": "linear"}
     run = warm.train(1, changes | {"hooks": ["watchers.py:Thaw", "conventions.py:LogsGroups"]})
     assert (run.metrics["groups"], run.metrics["rate"]) == (2, 0)
@@ -200,7 +200,7 @@ def test_what_set_epoch_draws_is_the_same_after_a_fault(warm, tmp_path):
     torch.testing.assert_close(run.weights, warm.train(2, changes).weights, rtol=0, atol=0)
 
 
-def test_a_hooks_restored_tensors_are_its_own(warm):
+def test_a_hooks_restored_tensors_have_their_own_storage(warm):
     changes = {"hooks": ["conventions.py:KeepsAGenerator"]}
     assert warm.train(1, changes, resume=warm.train(1, changes)).error is None
 

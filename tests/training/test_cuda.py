@@ -1,4 +1,4 @@
-"""What only a GPU can show. `make gpu` runs these, and the others that are marked so."""
+"""Tests that need a real GPU. `make gpu` runs them, and all others that are marked `gpu`."""
 
 import subprocess
 import sys
@@ -30,7 +30,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("with a GPU", marks=pytest.mark.gpu)])
-def test_what_the_warm_parent_imports_leaves_cuda_to_its_children(where):
+def test_the_fork_servers_imports_do_not_initialize_cuda(where):
     subprocess.run([sys.executable, "-c", FORKING, *TRAINING_MODULES, *PRELOAD_MODULES], check=True)
 
 

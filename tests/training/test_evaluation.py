@@ -1,3 +1,5 @@
+"""Evaluation on the workers must score every example once, however many workers there are."""
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -14,7 +16,7 @@ def scored(model, weights, inputs):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_the_figures_are_those_of_the_saved_model_on_the_whole_set(warm, workers):
+def test_the_scores_are_those_of_the_saved_model_on_the_whole_set(warm, workers):
     changes = {"model": "nets.py:noisy", "metrics.order": "nets.py:in_order"}
     run = warm.train(workers, HELD_OUT | changes | {"data.train.args.count": 34})
     inputs, labels = sets.points(29, 5).tensors

@@ -1,3 +1,5 @@
+"""A separate evaluator task scores snapshots while the workers continue to train."""
+
 import pytest
 
 from tests.support.command import events_of
@@ -7,7 +9,7 @@ from tests.support.reference import classify, train_plainly
 SCORED = {"data.eval": "sets.py:points", "hooks": ["watchers.py:Diary"], "training.eval_every": 1}
 
 
-def test_a_slow_evaluator_holds_up_no_step_and_scores_the_last(warm):
+def test_a_slow_evaluator_delays_no_step_and_scores_the_last(warm):
     slow = {"factory": "nets.py:slow_step", "args": {"rank": None, "evaluating": True}}
     run = warm.train(2, SCORED | {"step": slow}, evaluator=1)
     final = classify(train_plainly(nets.mlp, sets.points(), 8), sets.points().tensors).item()
@@ -19,7 +21,7 @@ def test_a_slow_evaluator_holds_up_no_step_and_scores_the_last(warm):
 
 
 @pytest.mark.parametrize("kind", ["parameter-averaging", "parameter-server"])
-def test_it_scores_what_is_saved_under_any_strategy(warm, kind):
+def test_the_evaluator_scores_what_is_saved_under_any_strategy(warm, kind):
     changes = {"strategy.kind": kind, "model": "nets.py:normalised", "data.train.args.count": 32}
     run = warm.train(2, SCORED | changes, evaluator=1, ps=1)
     model = nets.normalised().eval()
@@ -28,6 +30,6 @@ def test_it_scores_what_is_saved_under_any_strategy(warm, kind):
     assert run.metrics["eval_loss"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_its_failure_is_the_root_cause(warm):
+def test_an_evaluators_failure_is_the_root_cause(warm):
     error = warm.train(2, {"data.eval": "sets.py:poisoned"}, evaluator=1).error
     assert (error.task, "evaluation loss is nan" in error.message) == ("evaluator:0", True)

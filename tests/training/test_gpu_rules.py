@@ -27,14 +27,14 @@ from dlctl.model.optimizers import can_fuse
 from dlctl.model.tensors import FlatCopy, to_host
 from dlctl.spec.load.run_file import load_run_file
 from dlctl.spec.run.data import DataSettings
+from dlctl.training.checkpointer import WorkerStateDict
 from dlctl.training.checkpoints import state_dict
 from dlctl.training.checkpoints.emergency import EmergencySaver
 from dlctl.training.checkpoints.storage import part_writer, read_part
-from dlctl.training.checkpoints.worker_state import WorkerStateDict
 from dlctl.training.runtime.cuda_streams import CudaStreams
 from dlctl.training.runtime.heartbeat import Heartbeat
 from dlctl.training.runtime.timeline import Timeline
-from dlctl.training.worker_state import Trainee
+from dlctl.training.worker_state import WorkerState
 from tests.support import PROJECT
 from tests.support.project import nets, sets
 from tests.support.project.gpu_stand_ins import StuckGpuTensor
@@ -67,14 +67,14 @@ def test_a_step_reads_from_the_device_once_after_its_backward_passes(
         assert log == ["backward"] * accumulate + ["read"]
 
 
-def test_a_steps_own_weight_is_not_read_before_the_backward_pass():
-    """Reading from the meta device raises."""
+def test_the_weight_from_a_custom_step_is_not_read_before_the_backward_pass():
+    """The model is on the meta device, where any read raises an error."""
     model = nets.Tagger().to(META)
-    learner = TrainingEngine(config_with(), model, torch.device("cpu"))
-    learner.device, learner.step_function._custom = META, nets.divides_by_its_count
+    engine = TrainingEngine(config_with(), model, torch.device("cpu"))
+    engine.device, engine.step_function._custom = META, nets.divides_by_its_count
     batch = Batch(sets.sentences()[:4], 4)
-    with learner.microbatch(batch):
-        learner.forward_loss(batch, []).backward()
+    with engine.microbatch(batch):
+        engine.forward_loss(batch, []).backward()
     assert model.head.bias.grad.is_meta
 
 
@@ -143,7 +143,7 @@ def test_tensors_of_any_layout_leave_the_gpu_by_plain_copies():
     torch.testing.assert_close(copied, ODD_TENSORS, rtol=0, atol=0)
 
 
-def test_a_flat_copy_gives_back_what_it_took():
+def test_a_flat_copy_keeps_the_values_of_any_layout():
     torch.testing.assert_close(FlatCopy(ODD_TENSORS).tensors(), ODD_TENSORS, rtol=0, atol=0)
 
 
@@ -179,14 +179,14 @@ def test_an_emergency_save_never_waits_behind_a_stuck_collective(gpu, stuck, mon
     monkeypatch.setattr("dlctl.training.checkpoints.emergency._LOCK_SECONDS", 0.05)
     asked, answered, saved_on = threading.Event(), threading.Event(), []
 
-    def words():
+    def commands():
         asked.wait()
         yield "save"
         answered.set()
 
-    rescue = EmergencySaver(Mock(words=words), Mock(), Mock(timeline=Timeline()), gpu.streams)
-    rescue.arm(Mock(), lambda: saved_on.append(gpu.current.stream))
-    with rescue.updating():
+    saver = EmergencySaver(Mock(commands=commands), Mock(), Mock(timeline=Timeline()), gpu.streams)
+    saver.enable(Mock(), lambda: saved_on.append(gpu.current.stream))
+    with saver.updating():
         gpu.stuck = stuck == "in a hook"
     gpu.stuck = True
     asked.set()
@@ -197,17 +197,17 @@ def test_an_emergency_save_never_waits_behind_a_stuck_collective(gpu, stuck, mon
 
 @pytest.mark.parametrize("stuck", [True, False])
 def test_a_worker_that_blocks_on_the_device_reports_that_it_waits(gpu, stuck, tmp_path):
-    gpu.stuck, timeline, pulses = stuck, Timeline(), queue.SimpleQueue()
+    gpu.stuck, timeline, heartbeats = stuck, Timeline(), queue.SimpleQueue()
     timeline.enter("compute")
-    timeline.moved = time.monotonic() - 60
+    timeline.last_progress = time.monotonic() - 60
 
-    def emit(_, **pulse):
-        pulses.put(pulse)
-        raise OSError  # which ends the heartbeat
+    def emit(heartbeat):
+        heartbeats.put(heartbeat)
+        raise OSError  # This ends the heartbeat thread.
 
-    link = SimpleNamespace(folder=tmp_path, emit=emit)
-    Heartbeat(link, Mock(timeline=timeline), "worker:0", "worker", gpu.streams.is_busy)
-    assert (pulses.get(timeout=30)["waited"] > 0) == stuck
+    context = SimpleNamespace(folder=tmp_path, emit=emit)
+    Heartbeat(context, Mock(timeline=timeline), "worker:0", "worker", gpu.streams.is_busy)
+    assert (heartbeats.get(timeout=30)["waited"] > 0) == stuck
 
 
 class Graph:
@@ -244,9 +244,9 @@ def test_batches_are_pinned_and_keep_their_types(monkeypatch, settings):
 
     monkeypatch.setattr(prefetch, "DataLoader", PinningLoader)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to(META))
-    examples = DataSource(sets.ragged(), sets.pad, own_share=False)
-    feed = BatchLoader(examples, BatchLayout(1, 4), 0, 0, DataSettings(**settings), pin=True)
-    batches = [batch.data for work in feed.steps(0) for batch in work.batches]
+    source = DataSource(sets.ragged(), sets.pad, False)
+    loader = BatchLoader(source, BatchLayout(1, 4), 0, 0, DataSettings(**settings), pin=True)
+    batches = [batch.data for step in loader.steps(0) for batch in step.batches]
     assert [type(each) for each in batches] == [tuple] * 6
     assert all(each.is_meta for each in tensors_in(batches))
 
@@ -266,19 +266,21 @@ class Averager:
         self.state = state
 
 
-def trainee_on_meta(tmp_path):
+def worker_on_meta(tmp_path):
     config = config_with(hooks=[f"{__name__}:Averager"])
-    post = Mock(config=config, device=META, origin=None, rank=1, size=2, with_role=lambda _: [])
-    learner = TrainingEngine(config, nets.Remembering().to(META), torch.device("cpu"))
-    feed = BatchLoader(DataSource(sets.points(), None, False), BatchLayout(2, 4), 1, 0, config.data)
-    return Trainee(post, learner, feed, tmp_path)
+    runtime = Mock(config=config, device=META, rank=1, world_size=2)
+    engine = TrainingEngine(config, nets.WithExtraState().to(META), torch.device("cpu"))
+    loader = BatchLoader(
+        DataSource(sets.points(), None, False), BatchLayout(2, 4), 1, 0, config.data
+    )
+    return WorkerState(runtime, Mock(resume_point=None), engine, loader, tmp_path)
 
 
 def test_hooks_get_the_device_and_the_batch_on_it(tmp_path):
-    trainee = trainee_on_meta(tmp_path)
-    trainee.next_work()
-    assert trainee.context.device == META
-    assert [each.device for each in trainee.context.batch] == [META, META]
+    worker = worker_on_meta(tmp_path)
+    worker.next_batches()
+    assert worker.hook_context.device == META
+    assert [each.device for each in worker.hook_context.batch] == [META, META]
 
 
 def test_the_state_of_hooks_and_layers_comes_back_where_it_was(tmp_path):
@@ -287,25 +289,31 @@ def test_the_state_of_hooks_and_layers_comes_back_where_it_was(tmp_path):
             part_writer(value)(file)
         return read_part(tmp_path / name)
 
-    before, after = trainee_on_meta(tmp_path), trainee_on_meta(tmp_path)
+    before, after = worker_on_meta(tmp_path), worker_on_meta(tmp_path)
     state = {"best": torch.ones(2), "average": deque([StuckGpuTensor(torch.ones(2))])}
-    before.hooks._hooks[0].state = before.learner.model.state = state
+    before.hooks._hooks[0].state = before.engine.model.state = state
     saving = WorkerStateDict(before)
-    weights = nets.Remembering().state_dict()
+    weights = nets.WithExtraState().state_dict()
     strategy = Mock(
-        committed_tensors=lambda: {n: weights[n] for n in ("weight", "bias")}, state=dict
+        committed_tensors=lambda: {n: weights[n] for n in ("weight", "bias")}, state_dict=dict
     )
     shard = through_a_file("shard", saving.shard(strategy))
-    own = through_a_file("own", saving.own())
-    origin = Mock(course=saving.course(), shards=lambda: [shard], own=lambda: (own, True))
-    WorkerStateDict(after).restore(origin)
-    for restored in (after.hooks._hooks[0].state, after.learner.model.state):
+    rank_state = through_a_file("rank", saving.rank_state())
+    checkpoint = Mock(
+        train_state=saving.train_state(),
+        shards=lambda: [shard],
+        rank_state=lambda: (rank_state, True),
+    )
+    WorkerStateDict(after).restore(checkpoint)
+    for restored in (after.hooks._hooks[0].state, after.engine.model.state):
         assert restored["best"].is_cpu and restored["average"][0].is_meta
 
 
-def test_state_from_a_run_on_cpus_goes_to_the_gpu_except_for_a_generators():
+def test_state_from_a_run_on_cpus_goes_to_the_gpu_except_for_rng_state():
     state = {"average": torch.ones(2), "generator": torch.Generator().get_state()}
-    restored = state_dict.placed(state, state_dict.device_flags(state, torch.device("cpu")), META)
+    restored = state_dict.to_devices(
+        state, state_dict.device_flags(state, torch.device("cpu")), META
+    )
     assert restored["average"].is_meta and restored["generator"].is_cpu
 
 

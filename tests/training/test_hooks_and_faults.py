@@ -15,7 +15,7 @@ AVERAGING = {"kind": "parameter-averaging", "averaging_frequency": 1}
 SYNC = {"kind": "parameter-server", "mode": "sync"}
 
 
-def receipts(**args):
+def call_files(**args):
     return {"hooks": [{"factory": "watchers.py:Receipts", "args": args}]}
 
 
@@ -27,8 +27,8 @@ def receipts(**args):
         *((SYNC, fatal) for fatal in ("step 4", "step 5", "epoch 0")),
     ],
 )
-def test_a_hook_that_a_fault_cut_short_runs_again(warm, tmp_path, strategy, fatal):
-    hooks = receipts(fatal=fatal, mark=str(tmp_path / "mark"))
+def test_a_hook_that_a_fault_interrupted_runs_again(warm, tmp_path, strategy, fatal):
+    hooks = call_files(fatal=fatal, mark=str(tmp_path / "mark"))
     run = warm.train(
         2, SCORED | hooks | {"strategy": strategy}, **{"ps": 1} if strategy is SYNC else {}
     )
@@ -42,7 +42,7 @@ def test_a_hook_that_a_fault_cut_short_runs_again(warm, tmp_path, strategy, fata
 
 
 def test_an_asynchronous_workers_hook_runs_for_a_step_that_the_server_counted(warm, tmp_path):
-    hooks = receipts(fatal="step 4", mark=str(tmp_path / "mark"))
+    hooks = call_files(fatal="step 4", mark=str(tmp_path / "mark"))
     run = warm.train(1, RECOVERS | hooks | {"strategy.kind": "parameter-server"}, ps=1)
     steps = {each.name for each in run.folder.outputs.glob("step *")}
     assert steps == {f"step {step} on 0" for step in range(1, 21)}
@@ -50,7 +50,10 @@ def test_an_asynchronous_workers_hook_runs_for_a_step_that_the_server_counted(wa
 
 
 @pytest.mark.parametrize("call", [2, 3, 4])
-@pytest.mark.parametrize("point", ["vault.write_tensors", "Vault._seal", "checkpoints.write_label"])
+@pytest.mark.parametrize(
+    "point",
+    ["storage.write_tensors", "CheckpointStorage._finalize", "checkpoint_layout.write_manifest"],
+)
 def test_a_death_while_saving_costs_one_restart(warm, tmp_path, point, call):
     args = {"point": point, "call": call, "mark": str(tmp_path / "mark")}
     hooks = [{"factory": "fatal_hooks.py:DiesWhileSaving", "args": args}]
@@ -63,16 +66,16 @@ def test_a_death_while_saving_costs_one_restart(warm, tmp_path, point, call):
 
 
 def test_a_stop_closes_what_hooks_have_open(warm):
-    run = stopped(warm, 1, RECOVERS, "watchers.py:Archivist", step=3)
+    run = stopped(warm, 1, RECOVERS, "watchers.py:KeepsArchivesOpen", step=3)
     steps, outputs = [str(step + 1) for step in range(run.state.step)], run.folder.outputs
     assert gzip.decompress((outputs / "steps.gz").read_bytes()).decode().split() == steps
     assert zipfile.ZipFile(outputs / "steps.zip").namelist() == steps
     assert (outputs / "farewell").read_text() == "kept"
 
 
-def test_a_slow_hook_at_the_first_step_is_no_hang(warm):
+def test_a_slow_hook_at_the_first_step_is_not_a_hang(warm):
     changes = {"recovery": {"hang_timeout": "0.2s", "max_restarts": 0}, "training.steps": 1}
-    run = warm.train(1, changes | at("dawdle", rank=0, step=1))
+    run = warm.train(1, changes | at("sleep_briefly", rank=0, step=1))
     assert (run.error, run.state.faults) == (None, [])
 
 

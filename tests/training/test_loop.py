@@ -1,3 +1,5 @@
+"""The training loop: data order, hooks, stopping, and how failures are reported."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""The parameter-server strategy, in sync and async mode."""
+
 from collections import Counter
 
 import pytest
@@ -106,7 +108,7 @@ def test_async_gives_a_slow_worker_less_and_uses_every_example_once(warm):
 
 @pytest.mark.parametrize("bound", [0, 2])
 def test_no_worker_gets_further_ahead_than_the_bound(warm, tmp_path, bound):
-    hook = {"factory": "watchers.py:Starts", "args": {"log": str(tmp_path / "log")}}
+    hook = {"factory": "watchers.py:LogsGradientOrder", "args": {"log": str(tmp_path / "log")}}
     changes = {"hooks": [hook], "data.train.args.count": 400, "training.steps": 17}
     run = warm.train(3, server("async", max_staleness=bound) | SLOW_FIRST | changes, ps=1)
     assert (run.error, run.state.step) == (None, 17)
@@ -146,7 +148,7 @@ def test_a_nan_gradient_is_named_and_not_applied(warm):
     assert "gradient is not finite" in run.error.message
 
 
-def test_tensors_are_spread_whole_and_by_size():
+def test_tensors_are_assigned_to_shards_unsplit_and_by_size():
     sizes = {"a": 10, "b": 60, "c": 20, "d": 30}
     assert assign_to_shards(sizes, 2) == [
         ["b"],

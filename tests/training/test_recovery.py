@@ -1,4 +1,4 @@
-"""Runs that are disturbed must end as those that are not."""
+"""A run that is stopped or hit by a fault must end with the same result as an undisturbed one."""
 
 import pytest
 import torch
@@ -60,7 +60,7 @@ def counts(run):
 
 
 @pytest.fixture(scope="module")
-def calm(warm):
+def undisturbed(warm):
     return warm.train(2, HARD | {"hooks": [AVERAGE]})
 
 
@@ -73,35 +73,35 @@ def calm(warm):
         ("SIGSTOP", 1, "is frozen"),
     ],
 )
-def test_either_worker_killed_or_frozen(warm, calm, tmp_path, do, rank, words):
+def test_either_worker_killed_or_frozen(warm, undisturbed, tmp_path, do, rank, words):
     run = warm.train(2, HARD | {"hooks": [AVERAGE]} | in_step(do, rank, 4, tmp_path))
-    assert_identical(run, calm)
+    assert_identical(run, undisturbed)
     [fault] = run.state.faults
     assert fault.startswith(f"worker:{rank} on localhost {words}")
     assert (run.starts(), run.state.restarts) == ([0, 3], 1)
 
 
-def test_a_worker_killed_while_it_evaluates(warm, calm, tmp_path):
+def test_a_worker_killed_while_it_evaluates(warm, undisturbed, tmp_path):
     run = warm.train(2, HARD | {"hooks": [AVERAGE]} | in_step("SIGKILL", 1, 8, tmp_path))
-    assert_identical(run, calm)
+    assert_identical(run, undisturbed)
     assert run.starts() == [0, 6]
 
 
-def test_stopped_and_resumed(warm, calm):
+def test_stopped_and_resumed(warm, undisturbed):
     first = stopped(warm, 2, HARD, AVERAGE, step=7)
-    assert 7 <= first.state.step < calm.state.step
+    assert 7 <= first.state.step < undisturbed.state.step
     run = warm.train(2, HARD | {"hooks": [AVERAGE]}, resume=first)
-    assert_identical(run, calm)
+    assert_identical(run, undisturbed)
     assert (run.starts(), run.state.restarts) == ([0, first.state.step], 0)
 
 
 def test_three_workers_agree_to_rounding_and_fp16_keeps_its_scale(warm, tmp_path):
     changes = RECOVERS | {"training.precision": "fp16"}
-    run, calm = (
+    run, undisturbed = (
         warm.train(3, changes | in_step("SIGKILL", 0, 6, tmp_path)),
         warm.train(3, changes),
     )
-    torch.testing.assert_close(run.weights, calm.weights, rtol=0, atol=1e-4)
+    torch.testing.assert_close(run.weights, undisturbed.weights, rtol=0, atol=1e-4)
     assert run.starts() == [0, 5]
 
 
@@ -181,10 +181,10 @@ def test_a_schedule_is_stretched_over_more_epochs(warm):
     assert run.notes(0)["rates"] == pytest.approx([0.1 * (1 - n / 20) for n in range(10, 20)])
 
 
-def test_an_exception_that_comes_once_is_a_fault(warm, calm, tmp_path):
+def test_an_exception_that_comes_once_is_a_fault(warm, undisturbed, tmp_path):
     changes = HARD | {"checkpoint.every": 4} | at("fail", tmp_path / "mark", AVERAGE, step=7)
     run = warm.train(2, changes)
-    assert_identical(run, calm)
+    assert_identical(run, undisturbed)
     assert run.starts() == [0, 4], "the hook that raised must run again"
 
 
@@ -234,16 +234,16 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(warm, damage, 
     assert last.name in warning and words in warning
 
 
-def test_a_run_with_no_whole_checkpoint_or_a_newer_format_is_refused(warm):
+def test_a_run_with_no_complete_checkpoint_or_a_newer_format_is_refused(warm):
     first = warm.train(1, {"checkpoint": {"keep": 1, "fetch": "final"}})
-    [label] = first.folder.checkpoints.glob("*/course.json")
+    [manifest] = first.folder.checkpoints.glob("*/course.json")
     assert not first.events("fetched")[:-1]
     for words in ("course.json cannot be read", "upgrade"):
-        label.write_text(label.read_text().replace('"format": 1', '"format": 3'))  # one bit
+        manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))  # one bit
         if words == "upgrade":
-            write_manifest(label, {"format": 2})
+            write_manifest(manifest, {"format": 2})
         error = warm.train(1, resume=first).error
-        assert (error.exit_code, words in str(error), label.exists()) == (2, True, True)
+        assert (error.exit_code, words in str(error), manifest.exists()) == (2, True, True)
 
 
 def test_a_changed_model_names_the_tensors(warm):

@@ -1,1 +1,1 @@
-"""A task's part in saving and restoring a run."""
+"""How a task writes checkpoints, copies them between hosts and loads them."""

@@ -1,27 +1,36 @@
-"""When the next checkpoint is due."""
+"""Decides when the next periodic checkpoint is due."""
 
 from __future__ import annotations
 
 import math
 import time
 
-_AUTO_SHARE = 0.015  # half of what is promised: a pause costs more than can be measured in it
-_AUTO_LEAST_SECONDS = 1.0
-_GUESSED_BYTES_PER_SECOND = 500e6
+# `auto` aims at half of the documented overhead, as a save costs more than the time it measures.
+_AUTO_OVERHEAD = 0.015
+_AUTO_MIN_SECONDS = 1.0
 
 
 class CheckpointInterval:
-    def __init__(self, every: str | float | int, step: int, state_bytes: int) -> None:
-        self._every = every
-        self.saved(step, state_bytes / _GUESSED_BYTES_PER_SECOND)
+    """The countdown for `checkpoint.every`: an int of steps, a float of seconds, or `auto`.
 
-    def saved(self, step: int, cost_seconds: float) -> None:
-        every, self._step = self._every, step
+    Nothing is due until the first call of `restart`.
+    """
+
+    def __init__(self, every: str | float | int) -> None:
+        self._every, self._saved_step = every, 0
+        self.due_step: float = math.inf
+        self._due_time = math.inf
+
+    def restart(self, step: int, cost_seconds: float) -> None:
+        """Count from this step. `auto` spaces checkpoints by how long a save takes."""
+        every, self._saved_step = self._every, step
         self.due_step = step - step % every + every if isinstance(every, int) else math.inf
         seconds = every if isinstance(every, float) else math.inf
         if every == "auto":
-            seconds = max(_AUTO_LEAST_SECONDS, cost_seconds / _AUTO_SHARE)
+            seconds = max(_AUTO_MIN_SECONDS, cost_seconds / _AUTO_OVERHEAD)
         self._due_time = time.monotonic() + seconds
 
     def is_due(self, step: int) -> bool:
-        return step >= self.due_step or (step > self._step and time.monotonic() >= self._due_time)
+        if step >= self.due_step:
+            return True
+        return step > self._saved_step and time.monotonic() >= self._due_time

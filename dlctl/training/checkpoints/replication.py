@@ -1,4 +1,4 @@
-"""Passes parts of checkpoints from host to host, as the launcher's link may be slow."""
+"""Copies checkpoint parts directly from host to host, because the launcher's link may be slow."""
 
 from __future__ import annotations
 
@@ -7,109 +7,120 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import torch
 
 from dlctl.distributed.p2p import P2PChannel
 from dlctl.errors import HostError, LostPeerError
 from dlctl.model.packing import pack, unpack
-from dlctl.protocol import checkpoint_layout
+from dlctl.protocol.checkpoint_layout import data_file, manifest_file, read_manifest
 from dlctl.training.checkpoints.storage import CheckpointStorage
-
-if TYPE_CHECKING:
-    from dlctl.training.runtime.task import Member, TaskRuntime
+from dlctl.training.runtime.task import Member, TaskRuntime
 
 _CHUNK_BYTES = 8 << 20
-_REPLICAS = "replicas"
+_REPLICATION_CHANNEL = "replicas"
 
 
-def send_part(line: P2PChannel, vault: CheckpointStorage, checkpoint: str, part: str) -> None:
-    with checkpoint_layout.data_file(vault.folder, checkpoint, part).open("rb") as file:
-        label = checkpoint_layout.read_manifest(
-            checkpoint_layout.manifest_file(vault.folder, checkpoint, part)
-        )
-        line.send(pack([checkpoint, part, label]))
+def copy_parts_for_resume(
+    runtime: TaskRuntime, storage: CheckpointStorage, transfers: list[list[str]]
+) -> None:
+    """Make those of the launcher's transfers in which this task is the sender or the receiver.
+
+    All tasks go through the list in the same order, so they cannot deadlock.
+    """
+    names = {str(member.name): member.name for member in runtime.members}
+    for number, (sender, receiver, checkpoint, part) in enumerate(transfers):
+        if str(runtime.name) not in (sender, receiver):
+            continue
+        channel = runtime.open_channel(names[sender], names[receiver], f"restore/{number}")
+        if sender == str(runtime.name):
+            _send_part(channel, storage, checkpoint, part)
+        elif not _receive_part(channel, storage):
+            problem = f"{runtime.host} cannot store the checkpoint that training resumes from"
+            raise HostError(problem, "free some space there", host=runtime.host)
+
+
+class CheckpointReplicator:
+    """Copies each part that a ps task saves to a backup task on another host.
+
+    Only one ps task has each shard, so without the copy the shard would be lost with its host.
+    """
+
+    def __init__(self, runtime: TaskRuntime, storage: CheckpointStorage) -> None:
+        self._runtime, self._storage = runtime, storage
+        self._to_send: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """Start a thread for each pair of a ps task and its backup that this task is in."""
+        for ps_task in self._runtime.with_role("ps"):
+            backup = _backup_for(ps_task, self._runtime)
+            if backup and self._runtime.name in (ps_task.name, backup.name):
+                thread = threading.Thread(target=self._run, args=(ps_task, backup), daemon=True)
+                self._threads.append(thread)
+                thread.start()
+
+    def replicate(self, checkpoint: str, part: str) -> None:
+        """Queue a saved part to be sent to this ps task's backup."""
+        self._to_send.put((checkpoint, part))
+
+    def finish(self) -> None:
+        self._to_send.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _run(self, ps_task: Member, backup: Member) -> None:
+        with contextlib.suppress(LostPeerError):  # The training thread reports a lost peer.
+            channel = self._runtime.open_channel(ps_task.name, backup.name, _REPLICATION_CHANNEL)
+            if self._runtime.name == backup.name:
+                while _receive_part(channel, self._storage) is not None:
+                    pass
+                channel.send(pack(None))
+                return
+            while saved := self._to_send.get():
+                with contextlib.suppress(FileNotFoundError):  # The part has since been pruned.
+                    _send_part(channel, self._storage, *saved)
+            channel.send(pack(None))
+            channel.receive()
+
+
+def _backup_for(ps_task: Member, runtime: TaskRuntime) -> Member | None:
+    """Choose the next ps task on another host, or else the first worker on another host."""
+    ps_tasks = runtime.with_role("ps")
+    after = ps_tasks.index(ps_task) + 1
+    candidates = [*ps_tasks[after:], *ps_tasks[:after], *runtime.with_role("worker")]
+    return next((member for member in candidates if member.host != ps_task.host), None)
+
+
+def _send_part(channel: P2PChannel, storage: CheckpointStorage, checkpoint: str, part: str) -> None:
+    """Send a header, the file in chunks and an empty chunk, then wait for the acknowledgement."""
+    with data_file(storage.folder, checkpoint, part).open("rb") as file:
+        manifest = read_manifest(manifest_file(storage.folder, checkpoint, part))
+        channel.send(pack([checkpoint, part, manifest]))
         chunk = torch.empty(_CHUNK_BYTES, dtype=torch.uint8)
         while size := file.readinto(chunk.numpy().data):
-            line.send(chunk[:size])
-        line.send(chunk[:0])
-    line.receive()
+            channel.send(chunk[:size])
+        channel.send(chunk[:0])
+    channel.receive()
 
 
-def receive_part(line: P2PChannel, vault: CheckpointStorage) -> bool | None:
-    """Whether it could be kept; None if the sender has no more."""
-    if (heading := unpack(line.receive())) is None:
+def _receive_part(channel: P2PChannel, storage: CheckpointStorage) -> bool | None:
+    """Return whether the next part could be stored, or None if the sender has no more parts."""
+    if (header := unpack(channel.receive())) is None:
         return None
-    checkpoint, part, label = heading
-    chunks = _chunks_from(line)
+    checkpoint, part, manifest = header
+    chunks = _receive_chunks(channel)
 
     def write(file: IO[bytes]) -> None:
         file.writelines(chunk.numpy().data for chunk in chunks)
 
-    is_kept = vault.take_copy(checkpoint, part, write, label)
-    deque(chunks, maxlen=0)
-    line.send(pack(None))
-    return is_kept
+    is_stored = storage.store_copy(checkpoint, part, write, manifest)
+    deque(chunks, maxlen=0)  # Drain the chunks that were not written.
+    channel.send(pack(None))
+    return is_stored
 
 
-def _chunks_from(line: P2PChannel) -> Iterator[torch.Tensor]:
-    while len(chunk := line.receive()):
+def _receive_chunks(channel: P2PChannel) -> Iterator[torch.Tensor]:
+    while len(chunk := channel.receive()):
         yield chunk
-
-
-def pass_around(post: TaskRuntime, transfers: list[list[str]]) -> None:
-    """All tasks take the launcher's list in one order, so none waits for another in a circle."""
-    names = {str(member.name): member.name for member in post.members}
-    for number, (sender, receiver, checkpoint, part) in enumerate(transfers):
-        if str(post.name) in (sender, receiver):
-            line = post.line(names[sender], names[receiver], f"restore/{number}")
-            if sender == str(post.name):
-                send_part(line, post.vault, checkpoint, part)
-            elif not receive_part(line, post.vault):
-                problem = f"{post.host} cannot keep the checkpoint that training goes on from"
-                raise HostError(problem, "free some space there", host=post.host)
-
-
-class CheckpointReplicator:
-    """Only one ps task has each shard, so it sends a copy of what it saves to another host."""
-
-    def __init__(self, post: TaskRuntime) -> None:
-        self._post = post
-        self._saved: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
-        self._threads = []
-        for holder in post.with_role("ps"):
-            if (keeper := _keeper_for(holder, post)) and post.name in (holder.name, keeper.name):
-                pair = (holder, keeper)
-                self._threads.append(threading.Thread(target=self._work, args=pair, daemon=True))
-                self._threads[-1].start()
-
-    def offer(self, checkpoint: str, part: str) -> None:
-        self._saved.put((checkpoint, part))
-
-    def finish(self) -> None:
-        self._saved.put(None)
-        for thread in self._threads:
-            thread.join()
-
-    def _work(self, holder: Member, keeper: Member) -> None:
-        post = self._post
-        with contextlib.suppress(LostPeerError):  # training meets that loss too, and tells it
-            line = post.line(holder.name, keeper.name, _REPLICAS)
-            if post.name == keeper.name:
-                while receive_part(line, post.vault) is not None:
-                    pass
-                line.send(pack(None))
-                return
-            while saved := self._saved.get():
-                with contextlib.suppress(FileNotFoundError):  # it has been pruned meanwhile
-                    send_part(line, post.vault, *saved)
-            line.send(pack(None))
-            line.receive()
-
-
-def _keeper_for(holder: Member, post: TaskRuntime) -> Member | None:
-    holders = post.with_role("ps")
-    after = holders.index(holder) + 1
-    candidates = [*holders[after:], *holders[:after], *post.with_role("worker")]
-    return next((member for member in candidates if member.host != holder.host), None)

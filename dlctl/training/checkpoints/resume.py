@@ -1,44 +1,46 @@
-"""The checkpoint that a generation goes on from."""
+"""Reads the checkpoint that a generation resumes from."""
 
 from __future__ import annotations
 
 import functools
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE, manifest_file
-from dlctl.training.checkpoints.replication import pass_around
-
-if TYPE_CHECKING:
-    from dlctl.training.runtime.task import TaskRuntime
+from dlctl.protocol.task_specs import ResumeSpec
+from dlctl.training.checkpoints.parts import ModelShard, RankState, TrainState
+from dlctl.training.checkpoints.storage import CheckpointStorage
+from dlctl.training.runtime.task import TaskRuntime
 
 
 class ResumePoint:
-    """Making one brings its parts to the hosts that lack them."""
+    """The checkpoint that the launcher chose to resume from. Its parts are read on demand."""
 
-    def __init__(self, post: TaskRuntime, order: dict[str, Any]) -> None:
-        self.name: str = order["name"]
-        self.is_resumed: bool = order["resumed"]
-        """By `--resume`, and not after a fault."""
-        self._post, self._order = post, order
-        pass_around(post, order["transfers"])
+    def __init__(self, runtime: TaskRuntime, storage: CheckpointStorage, spec: ResumeSpec) -> None:
+        self.name = spec["name"]
+        self.is_manual = spec["resumed"]
+        """True after `--resume`, and false in a restart after a fault."""
+        self._runtime, self._storage, self._spec = runtime, storage, spec
 
     @functools.cached_property
-    def course(self) -> dict[str, Any]:
+    def train_state(self) -> TrainState:
         return self._read(TRAIN_STATE)
 
-    def shards(self) -> Iterator[dict[str, Any]]:
-        return map(self._read, self._order["shards"])
+    def shards(self) -> Iterator[ModelShard]:
+        return map(self._read, self._spec["shards"])
 
-    def own(self) -> tuple[dict[str, Any] | None, bool]:
-        """A worker's own part, and whether it is truly its own and not a survivor's."""
-        part = self._order["own"].get(str(self._post.name))
-        return part and self._read(part), part == self._post.name.file_stem
+    def rank_state(self) -> tuple[RankState | None, bool]:
+        """Return the rank state for this worker, and whether this same worker saved it.
+
+        A worker that died before it could save gets the state of a worker that survived.
+        """
+        part = self._spec["own"].get(str(self._runtime.name))
+        return self._read(part) if part else None, part == self._runtime.name.file_stem
 
     def _read(self, part: str) -> Any:
-        vault, checkpoint = self._post.vault, self._order["parts"][part]
-        with self._post.pulse.waiting():
-            while not manifest_file(vault.folder, checkpoint, part).exists():
-                time.sleep(0.005)  # another task of this host is receiving it
-        return vault.read(checkpoint, part)
+        checkpoint = self._spec["parts"][part]
+        with self._runtime.heartbeat.waiting():
+            while not manifest_file(self._storage.folder, checkpoint, part).exists():
+                time.sleep(0.005)  # Another task on this host is still receiving the part.
+        return self._storage.read(checkpoint, part)

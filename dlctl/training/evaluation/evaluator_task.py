@@ -1,4 +1,4 @@
-"""The evaluator's job: score the snapshots that the first worker sends."""
+"""The main function of the evaluator task, which scores snapshots from the first worker."""
 
 from __future__ import annotations
 
@@ -7,38 +7,40 @@ from dlctl.model.packing import pack, unpack
 from dlctl.model.step_function import StepFunction
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.checkpoints.best import BestWeights
-from dlctl.training.dataloaders import open_feeds
+from dlctl.training.checkpoints.manager import CheckpointManager
+from dlctl.training.dataloaders import build_loaders
 from dlctl.training.evaluation.evaluate import Evaluation
-from dlctl.training.evaluation.evaluators import SNAPSHOTS
+from dlctl.training.evaluation.evaluators import SNAPSHOT_CHANNEL
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.task import TaskRuntime
 
 
-def evaluate(post: TaskRuntime) -> None:
-    config, reporter, timeline = post.config, post.reporter, post.reporter.timeline
-    reporter.doing("loading data")
-    [feed] = open_feeds(post, "eval")
-    reporter.doing("building model")
-    model = build_model(config).to(post.device)
+def run_evaluator(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
+    config, reporter, timeline = runtime.config, runtime.reporter, runtime.timeline
+    reporter.set_activity("loading data")
+    [loader] = build_loaders(runtime, "eval")
+    reporter.set_activity("building model")
+    model = build_model(config).to(runtime.device)
     tensors = ModelTensors(model)
-    evaluation = Evaluation(post, feed, model, StepFunction(config, post.device))
-    line = post.line(post.name, post.with_role("worker")[0].name, SNAPSHOTS)
-    best = BestWeights(post, model)
+    evaluation = Evaluation(runtime, loader, model, StepFunction(config, runtime.device))
+    first_worker = runtime.with_role("worker")[0]
+    channel = runtime.open_channel(runtime.name, first_worker.name, SNAPSHOT_CHANNEL)
+    best = BestWeights(runtime, checkpoints.storage, model)
     scores: dict[str, float] = {}
     while True:
-        line.send(pack(scores))
+        channel.send(pack(scores))  # This also says that the evaluator is ready for a snapshot.
         timeline.enter("waiting")
-        reporter.doing("waiting")
-        if (snapshot := unpack(line.receive())) is None:
-            line.send(pack(None))
+        reporter.set_activity("waiting")
+        if (snapshot := unpack(channel.receive())) is None:
+            channel.send(pack(None))
             return
-        timeline.begin("evaluation")
+        timeline.begin_phase("evaluation")
         timeline.enter("evaluation")
         step, epoch, values = snapshot
         tensors.load(values)
         del snapshot, values
-        reporter.follow(progress := Progress(step=step, epoch=epoch))
-        reporter.doing("evaluating")
+        reporter.track(progress := Progress(step=step, epoch=epoch))
+        reporter.set_activity("evaluating")
         scores = evaluation.run()
-        reporter.metrics("evaluator", scores)
-        best.consider(scores, progress, complete=True)
+        reporter.report_metrics("evaluator", scores)
+        best.save_if_best(scores, progress, complete=True)

@@ -1,4 +1,4 @@
-"""How workers get the model scored: by themselves, or by an evaluator while they train on."""
+"""The two ways for workers to get scores: evaluate the model, or send it to an evaluator task."""
 
 from __future__ import annotations
 
@@ -14,100 +14,109 @@ from dlctl.training.evaluation.evaluate import Evaluation
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.task import TaskRuntime
 
-SNAPSHOTS = "snapshots"
+SNAPSHOT_CHANNEL = "snapshots"
 
 
-class Scorer(Protocol):
-    """Both methods are collectives, and give every worker the scores that are new."""
+class Evaluator(Protocol):
+    """The trainer's source of scores. Both methods are collectives that return any new scores."""
 
-    tells_its_own: bool
+    is_remote: bool
+    """Whether another task computes the scores. That task also reports them to the launcher."""
 
-    def score(self, progress: Progress) -> dict[str, float]: ...
+    def evaluate(self, progress: Progress) -> dict[str, float]: ...
 
     def finish(self, progress: Progress) -> dict[str, float]: ...
 
 
-class OnWorkers:
-    tells_its_own = False
+class InlineEvaluator:
+    """The workers stop training and evaluate the model together."""
 
-    def __init__(self, post: TaskRuntime, evaluation: Evaluation) -> None:
-        self._post, self._evaluation = post, evaluation
+    is_remote = False
 
-    def score(self, progress: Progress) -> dict[str, float]:
-        self._post.reporter.doing("evaluating")
+    def __init__(self, runtime: TaskRuntime, evaluation: Evaluation) -> None:
+        self._runtime, self._evaluation = runtime, evaluation
+
+    def evaluate(self, progress: Progress) -> dict[str, float]:
+        self._runtime.reporter.set_activity("evaluating")
         return self._evaluation.run()
 
     def finish(self, progress: Progress) -> dict[str, float]:
         return {}
 
 
-class OnEvaluator:
-    """The first worker sends snapshots. One that has to wait gives way to a newer one."""
+class RemoteEvaluator:
+    """The first worker sends snapshots of the model to the evaluator task, and training continues.
 
-    tells_its_own = True
+    While the evaluator is busy, a newer snapshot replaces the one that is waiting.
+    """
 
-    def __init__(self, post: TaskRuntime, model: nn.Module) -> None:
-        self._post, self._tensors = post, ModelTensors(model)
+    is_remote = True
+
+    def __init__(self, runtime: TaskRuntime, model: nn.Module) -> None:
+        self._runtime, self._tensors = runtime, ModelTensors(model)
         self._changed = threading.Condition()
-        self._waiting: Tensor | None = None
+        self._pending_snapshot: Tensor | None = None
         self._scores: dict[str, float] = {}
-        self._offered: int | None = None
-        self._ending = False
+        self._last_queued_step: int | None = None
+        self._is_finishing = False
         self._error: Exception | None = None
-        self._sender = threading.Thread(target=self._send, daemon=True)
-        if post.rank == 0:
+        self._sender = threading.Thread(target=self._send_snapshots, daemon=True)
+        if runtime.rank == 0:
             self._sender.start()
 
-    def score(self, progress: Progress) -> dict[str, float]:
-        self._offer(progress)
-        return self._new_scores()
+    def evaluate(self, progress: Progress) -> dict[str, float]:
+        self._queue_snapshot(progress)
+        return self._take_new_scores()
 
     def finish(self, progress: Progress) -> dict[str, float]:
-        if self._offered != progress.step:  # the generation before did that, and was cut short
-            self._offer(progress)
-        self._post.reporter.doing("waiting for the evaluator")
-        if self._post.rank == 0:
+        """Wait for the scores of the final model."""
+        # A generation that resumes after the last step has not queued the final model yet.
+        if self._last_queued_step != progress.step:
+            self._queue_snapshot(progress)
+        self._runtime.reporter.set_activity("waiting for the evaluator")
+        if self._runtime.rank == 0:
             with self._changed:
-                self._ending = True
+                self._is_finishing = True
                 self._changed.notify()
-            with self._post.pulse.waiting():
+            with self._runtime.heartbeat.waiting():
                 self._sender.join()
-        return self._new_scores()
+        return self._take_new_scores()
 
-    def _offer(self, progress: Progress) -> None:
-        self._offered = progress.step
-        if self._post.rank == 0:
-            self._waiting = None  # so that no third copy is held
+    def _queue_snapshot(self, progress: Progress) -> None:
+        self._last_queued_step = progress.step
+        if self._runtime.rank == 0:
+            self._pending_snapshot = None  # Free it first, so that at most two copies exist.
             snapshot = pack([progress.step, progress.epoch, self._tensors.all()])
             with self._changed:
-                self._waiting = snapshot
+                self._pending_snapshot = snapshot
                 self._changed.notify()
 
-    def _new_scores(self) -> dict[str, float]:
+    def _take_new_scores(self) -> dict[str, float]:
         if self._error:
             raise self._error
         with self._changed:
             scores, self._scores = self._scores, {}
         return all_gather_json(scores)[0]
 
-    def _send(self) -> None:
+    def _send_snapshots(self) -> None:
         try:
-            [evaluator] = self._post.with_role("evaluator")
-            line = self._post.line(evaluator.name, self._post.name, SNAPSHOTS)
-            line.receive()  # it is ready, and the snapshot that it gets will be the newest
-            while (snapshot := self._next()) is not None:
-                line.send(snapshot)
+            runtime = self._runtime
+            [evaluator] = runtime.with_role("evaluator")
+            channel = runtime.open_channel(evaluator.name, runtime.name, SNAPSHOT_CHANNEL)
+            channel.receive()  # Wait until the evaluator is ready, so it gets the newest snapshot.
+            while (snapshot := self._next_snapshot()) is not None:
+                channel.send(snapshot)
                 del snapshot
-                scores = unpack(line.receive())
+                scores = unpack(channel.receive())
                 with self._changed:
                     self._scores = scores
-            line.send(pack(None))
-            line.receive()
+            channel.send(pack(None))
+            channel.receive()
         except Exception as error:
             self._error = error
 
-    def _next(self) -> Tensor | None:
+    def _next_snapshot(self) -> Tensor | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting is not None or self._ending)
-            snapshot, self._waiting = self._waiting, None
+            self._changed.wait_for(lambda: self._pending_snapshot is not None or self._is_finishing)
+            snapshot, self._pending_snapshot = self._pending_snapshot, None
         return snapshot

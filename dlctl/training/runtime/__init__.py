@@ -1,0 +1,1 @@
+"""What every task has, whatever its role: its peers, a heartbeat and reports to the launcher."""

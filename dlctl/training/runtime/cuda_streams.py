@@ -1,4 +1,4 @@
-"""A task's CUDA streams. On a CPU, work is done when its call returns, so there are none."""
+"""A task's CUDA streams. On a CPU there are none, as work is done when its call returns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 
 class CudaStreams:
-    """This holds the stream that trains, and a second one for emergency saves."""
+    """Holds the CUDA stream that training runs on, and a second one for emergency saves."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -18,7 +18,7 @@ class CudaStreams:
         self._saving: torch.cuda.Stream | None = None
 
     def start(self) -> None:
-        """Make the second stream now. Making it later could wait for a kernel that is stuck."""
+        """Create the second stream now, because doing so later could wait for a stuck kernel."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
             # NCCL takes its streams from the pool of normal priority, so none of them is this one.
@@ -32,17 +32,17 @@ class CudaStreams:
         return self._training.record_event(torch.cuda.Event(enable_timing=True))
 
     def is_busy(self) -> bool:
-        """Say whether the GPU has not finished what was queued. Any thread may ask."""
+        """Return whether the GPU still has queued work. Any thread may call this."""
         if self._training is None:
             return False
         try:
-            torch.cuda.set_device(self._device)  # a new thread starts on GPU 0, which is another's
+            torch.cuda.set_device(self._device)  # A new thread would use GPU 0.
             return not self._training.query()
-        except RuntimeError:  # a kernel failed, which the training thread will report
+        except RuntimeError:  # A kernel has failed, which the training thread will report.
             return False
 
-    def has_reached(self, event: torch.cuda.Event | None, seconds: float) -> bool:
-        """Wait at most this long for the GPU to pass the event, and say whether it did."""
+    def wait_for(self, event: torch.cuda.Event | None, seconds: float) -> bool:
+        """Wait at most this long for the GPU to pass the event, and return whether it did."""
         if event is None:
             return True
         torch.cuda.set_device(self._device)
@@ -54,7 +54,7 @@ class CudaStreams:
         return True
 
     @contextlib.contextmanager
-    def beside_training(self) -> Iterator[None]:
+    def saving_stream(self) -> Iterator[None]:
         """Run copies on the second stream, as the first may be stuck behind a collective."""
         with torch.cuda.stream(self._saving) if self._saving else contextlib.nullcontext():
             yield

@@ -1,4 +1,4 @@
-"""Tells the agent, a few times a second, whether this task moves or waits for others."""
+"""The heartbeat tells the agent, a few times a second, whether this task works or waits."""
 
 from __future__ import annotations
 
@@ -13,79 +13,98 @@ from collections.abc import Callable, Iterator
 import torch.distributed
 
 import dlctl.distributed
+from dlctl.distributed import collectives
+from dlctl.protocol.events import Role
 from dlctl.protocol.task_context import STACK_SIGNAL, TaskContext, stack_file
+from dlctl.protocol.task_specs import TrainingTaskSpec
 from dlctl.training.runtime.reporter import Reporter
 
-_SECONDS = 0.25
-_EXCHANGES = tuple(
-    os.path.dirname(m.__file__ or "") + os.sep for m in (torch.distributed, dlctl.distributed)
+_INTERVAL_SECONDS = 0.25
+# A main thread that is running code from these folders is waiting for other tasks.
+_COMMUNICATION_FOLDERS = tuple(
+    os.path.dirname(package.__file__ or "") + os.sep
+    for package in (torch.distributed, dlctl.distributed)
 )
-_BUSY_SHARE = 0.05
-_LEAST_LATE = 1.0
+# A task counts as busy if it has used the CPU for this share of the time since its last progress.
+_BUSY_CPU_SHARE = 0.05
+_MIN_LATE_SECONDS = 1.0
 
 
 class Heartbeat:
-    """This is a task's heartbeat. `device_is_busy` says that a GPU may be in a collective."""
+    """A thread that sends this task's heartbeats, from which the supervisor detects a hang.
+
+    `device_is_busy` says whether the task's GPU may be blocked in a collective.
+    """
 
     def __init__(
         self,
-        link: TaskContext,
+        context: TaskContext[TrainingTaskSpec],
         reporter: Reporter,
         task: str,
-        role: str,
+        role: Role,
         device_is_busy: Callable[[], bool],
     ) -> None:
         self._device_is_busy = device_is_busy
-        self._link, self._reporter, self._role = link, reporter, role
+        self._context, self._reporter, self._role = context, reporter, role
         self._is_waiting = False
-        self._stack = stack_file(link.folder, task).open("w")
-        faulthandler.register(STACK_SIGNAL, self._stack)  # it works while a thread holds the GIL
-        threading.Thread(target=self._beat, daemon=True).start()
+        # faulthandler can dump the stack of a stuck task even while a thread holds the GIL.
+        self._stack_file = stack_file(context.folder, task).open("w")
+        faulthandler.register(STACK_SIGNAL, self._stack_file)
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For a wait on another task that is not in torch.distributed."""
+        """Hold this while waiting for another task by any means other than torch.distributed."""
         self._is_waiting = True
         try:
             yield
         finally:
             self._is_waiting = False
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         timeline = self._reporter.timeline
-        moved = waiting_since = time.monotonic()
-        used, was_waiting = time.process_time(), False
+        last_progress = waiting_since = time.monotonic()
+        cpu_at_last_progress, was_waiting = time.process_time(), False
         with contextlib.suppress(OSError):
             while True:
-                now, is_waiting = time.monotonic(), self._waits_for_others()
-                if timeline.moved != moved:
-                    moved, used = timeline.moved, time.process_time()
-                if not (is_waiting and was_waiting) or waiting_since < moved:
-                    waiting_since = max(moved, now - _SECONDS) if is_waiting else now
-                still, was_waiting = max(0.0, now - moved), is_waiting
-                self._link.emit(
-                    "pulse",
-                    role=self._role,
-                    step=self._reporter.step,
-                    phase=timeline.phase,
-                    still=still,
-                    waited=max(0.0, now - waiting_since),
-                    busy=time.process_time() - used > _BUSY_SHARE * still,
-                    longest=timeline.longest.get(timeline.phase),
-                    longest_wait=timeline.longest_wait,
+                now, is_waiting = time.monotonic(), self._is_waiting_for_peers()
+                if timeline.last_progress != last_progress:
+                    last_progress = timeline.last_progress
+                    cpu_at_last_progress = time.process_time()
+                if not (is_waiting and was_waiting) or waiting_since < last_progress:
+                    earliest = max(last_progress, now - _INTERVAL_SECONDS)
+                    waiting_since = earliest if is_waiting else now
+                since_progress, was_waiting = max(0.0, now - last_progress), is_waiting
+                cpu_seconds = time.process_time() - cpu_at_last_progress
+                self._context.emit(
+                    {
+                        "type": "pulse",
+                        "role": self._role,
+                        "step": self._reporter.step,
+                        "phase": timeline.phase,
+                        "still": since_progress,
+                        "waited": max(0.0, now - waiting_since),
+                        "busy": cpu_seconds > _BUSY_CPU_SHARE * since_progress,
+                        "longest": timeline.longest_by_phase.get(timeline.phase),
+                        "longest_wait": timeline.longest_wait,
+                    }
                 )
-                time.sleep(_SECONDS)
+                time.sleep(_INTERVAL_SECONDS)
 
-    def _waits_for_others(self) -> bool:
+    def _is_waiting_for_peers(self) -> bool:
         timeline = self._reporter.timeline
         if self._is_waiting or timeline.kind in ("communication", "waiting"):
             return True
         # NCCL's calls return at once, and the host blocks later, wherever it reads from the GPU.
-        is_late = time.monotonic() - timeline.moved > max(_LEAST_LATE, 3 * timeline.longest_work)
+        since_progress = time.monotonic() - timeline.last_progress
+        is_late = since_progress > max(_MIN_LATE_SECONDS, 3 * timeline.longest_work)
         if is_late and self._device_is_busy():
             return True
-        # In setting up, or in a collective of the user's own.
+        # The timeline does not show waits during set-up or in the user's collectives. The main
+        # thread's stack does.
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         while frame and frame.f_code.co_filename == threading.__file__:
             frame = frame.f_back
-        return frame is not None and frame.f_code.co_filename.startswith(_EXCHANGES)
+        file = frame.f_code.co_filename if frame else ""
+        # collectives.py only prepares tensors. Its waits are inside torch.distributed.
+        return file.startswith(_COMMUNICATION_FOLDERS) and file != collectives.__file__

@@ -1,41 +1,40 @@
-"""A task's place in its run: all that its job is given."""
+"""A task's identity in its run, and its connections to the other tasks."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch
 
-from dlctl.distributed import Server
 from dlctl.distributed.p2p import P2PChannel
+from dlctl.distributed.server import Server
+from dlctl.protocol.events import GenerationMember, Role
 from dlctl.protocol.task_context import TaskContext
+from dlctl.protocol.task_specs import TrainingTaskSpec
 from dlctl.spec.cluster.address import TaskName
 from dlctl.spec.cluster.config import ServerDef
-from dlctl.spec.placement.roles import Role
 from dlctl.spec.run.config import RunConfig
-from dlctl.training.checkpoints.emergency import EmergencySaver
-from dlctl.training.checkpoints.replication import CheckpointReplicator
-from dlctl.training.checkpoints.resume import ResumePoint
-from dlctl.training.checkpoints.storage import CheckpointStorage
 from dlctl.training.runtime.cuda_streams import CudaStreams
 from dlctl.training.runtime.heartbeat import Heartbeat
 from dlctl.training.runtime.reporter import Reporter
 
 PEER_TIMEOUT = timedelta(days=30)
-"""How long a task waits for another. It is the supervisor that names one that hangs."""
+"""A task waits for another task practically forever, because the supervisor detects hangs."""
 
 
 @dataclass(frozen=True)
 class Member:
+    """One task of the current generation."""
+
     name: TaskName
     host: str
     role: Role
     weight: float
+    """The task's relative share of the data under `data.partition: weighted`."""
 
     @classmethod
-    def from_json(cls, member: dict[str, Any]) -> Member:
+    def from_json(cls, member: GenerationMember) -> Member:
         name = TaskName.parse(member["task"])
         return cls(name, member["host"], member["role"], member["weight"])
 
@@ -44,61 +43,55 @@ class Member:
 
 
 class TaskRuntime:
-    """Making one starts what watches over the task. `take_up` then joins its peers."""
+    """The settings, rank, device and peers of this task.
 
-    def __init__(self, link: TaskContext) -> None:
-        order = self._order = link.spec
-        self.config = RunConfig.from_yaml(order["config"])
-        self.folder, self.generation = link.folder, order["generation"]
-        self.device = torch.device(order["device"])
-        self.best_so_far: float | None = order["best"]
-        self.members = list(map(Member.from_json, order["members"]))
-        [own] = [member for member in self.members if str(member.name) == order["task"]]
-        self.name, self.role, self.host = own.name, own.role, own.host
-        self.colleagues = self.with_role(own.role)
-        """The tasks of its own role, which are torch.distributed's default group."""
-        self.rank, self.size = self.colleagues.index(own), len(self.colleagues)
-        self.weights = [member.weight for member in self.colleagues]
-        speaks = own.role == "worker" and self.rank == 0
-        self.reporter = Reporter(link, self.device, speaks_for_all=speaks, stats=self.config.stats)
-        self.streams = CudaStreams(self.device)
-        self.pulse = Heartbeat(link, self.reporter, order["task"], own.role, self._may_wait_on_nccl)
-        self.vault = CheckpointStorage(link, own.host)
-        self.rescue = EmergencySaver(link, self.vault, self.reporter, self.streams)
-        self._listener = link.listener
+    Creating one starts the heartbeat thread. `connect` then joins the task to its peers.
+    """
 
-    def take_up(self) -> None:
-        order = self._order
-        self.streams.start()
-        self.server = Server(
-            ServerDef.model_validate(order["server_def"]),
-            devices=[order["device"]],
-            listener=self._listener,
-            key_prefix=order["key_prefix"],
+    def __init__(self, context: TaskContext[TrainingTaskSpec]) -> None:
+        self.context, spec = context, context.spec
+        self.config = RunConfig.from_yaml(spec["config"])
+        self.folder, self.generation = context.folder, spec["generation"]
+        self.device = torch.device(spec["device"])
+        self.members = [Member.from_json(member) for member in spec["members"]]
+        [this_task] = [member for member in self.members if str(member.name) == spec["task"]]
+        self.name, self.role, self.host = this_task.name, this_task.role, this_task.host
+        self.peers = self.with_role(self.role)
+        """The tasks of this role, including this one. They form the default process group."""
+        self.rank, self.world_size = self.peers.index(this_task), len(self.peers)
+        is_first_worker = self.role == "worker" and self.rank == 0
+        self.reporter = Reporter(
+            context, self.device, reports_for_run=is_first_worker, keep_spans=self.config.stats
         )
-        self.server.init_process_group(
-            *(colleague.name.job for colleague in self.colleagues),
+        self.timeline = self.reporter.timeline
+        self.streams = CudaStreams(self.device)
+        self.heartbeat = Heartbeat(
+            context, self.reporter, spec["task"], self.role, self._may_be_waiting_on_nccl
+        )
+
+    def connect(self) -> None:
+        """Start this task's server, and form the default process group with its peers."""
+        spec = self.context.spec
+        self.streams.start()
+        self._server = Server(
+            ServerDef.model_validate(spec["server_def"]),
+            devices=[spec["device"]],
+            listener=self.context.listener,
+            key_prefix=spec["key_prefix"],
+        )
+        self._server.init_process_group(
+            *(peer.name.job for peer in self.peers),
             backend="cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo",
             patience=PEER_TIMEOUT,
         )
-        self.replicas = CheckpointReplicator(self)
-        self.origin = ResumePoint(self, order["origin"]) if order["origin"] else None
-
-    def finish(self) -> None:
-        self.reporter.timeline.begin("end")
-        self.vault.wait()
-        with self.pulse.waiting():
-            self.replicas.finish()
-        self.reporter.finished()
-        # The server goes with the process: destroying a gloo group can deadlock in torch 2.6.
-        self.rescue.let_go()
-
-    def _may_wait_on_nccl(self) -> bool:
-        return self.size > 1 and self.streams.is_busy()
 
     def with_role(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]
 
-    def line(self, first: TaskName, second: TaskName, purpose: str) -> P2PChannel:
+    def open_channel(self, first: TaskName, second: TaskName, purpose: str) -> P2PChannel:
+        """Open a point-to-point channel. Both tasks must call this with the same arguments."""
         seconds = PEER_TIMEOUT.total_seconds()
-        return self.server.line(first, second, purpose, timeout=seconds, patience=PEER_TIMEOUT)
+        return self._server.line(first, second, purpose, timeout=seconds, patience=PEER_TIMEOUT)
+
+    def _may_be_waiting_on_nccl(self) -> bool:
+        return self.world_size > 1 and self.streams.is_busy()

@@ -1,1 +1,1 @@
-"""How workers combine what they learn."""
+"""The strategies by which workers combine what they learn. base.py has their interface."""

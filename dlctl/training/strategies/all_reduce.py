@@ -1,4 +1,4 @@
-"""All-reduce on DDP: each step's gradient is that of all workers' batches taken as one."""
+"""The all-reduce strategy, which is built on torch's DistributedDataParallel (DDP)."""
 
 from __future__ import annotations
 
@@ -12,172 +12,197 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dlctl import torch_compat
-from dlctl.distributed.collectives import all_reduce_sparse, broadcast_tensors
+from dlctl.data.loader import StepBatches
+from dlctl.distributed.collectives import all_reduce_sparse, any_rank, broadcast_tensors
 from dlctl.model.engine import Batch, TrainingEngine
 from dlctl.model.step_stats import BatchLoss, StepStats, sum_losses, values_to_read
 from dlctl.model.tensors import FlatCopy, ModelTensors
-from dlctl.training.strategies.base import Strategy, start_alike
-from dlctl.training.worker_state import Trainee
+from dlctl.training.strategies.base import StepOutcome, Strategy, sync_initial_weights
+from dlctl.training.worker_state import WorkerState
 
-_TALLIES = 5
+# A step's sums begin with its examples, weight and weighted loss, whether the loss is a sum, and
+# whether a worker wants a sync point. Each worker's time in the previous all-reduce follows.
+_FIXED_SUMS = 5
 
 
-class AllReduce(Strategy):
-    def __init__(self, trainee: Trainee) -> None:
-        self._trainee, self._learner, self._post = trainee, trainee.learner, trainee.post
-        self._tensors = ModelTensors(trainee.learner.model)
-        self._layouts: list[tuple[int, ...] | None] = []
+class AllReduceStrategy(Strategy):
+    """Each step's gradient is that of all workers' batches taken as one batch.
+
+    Every worker has the full state after every step, so losing a worker loses no finished step.
+    DDP keeps the model's parameters, so it is built at the first step and not in `wrap_model`.
+    """
+
+    def setup(self, worker: WorkerState) -> None:
+        super().setup(worker)
+        self._engine, self._tensors = worker.engine, ModelTensors(worker.engine.model)
+        self._has_step_hooks = worker.hooks.has("pre_update", "post_update")
         self._ddp: DistributedDataParallel | None = None
+        self._ddp_strides: list[tuple[int, ...] | None] = []
         self._is_reentrant: bool | None = None
-        self._last_exchange = 0.0
-        self._computed: torch.cuda.Event | None = None
-        self._pause_wanted = False
-        start_alike(self._post, self._tensors)
+        """Whether the model uses reentrant checkpointing. It is None until a backward pass."""
+        self._last_all_reduce_seconds = 0.0
+        self._backward_done: torch.cuda.Event | None = None
+        sync_initial_weights(worker, self._tensors)
 
-    def train(self, until: float) -> bool:
-        trainee, progress = self._trainee, self._trainee.progress
-        while not trainee.epoch_is_through:
-            if progress.step >= until:
-                return False
-            # Streams may differ in length: the epoch ends at the first step that no one can fill.
-            work = trainee.next_work()
-            total, own = self._gradients(work.with_padding if work else trainee.feed.padding_step())
-            if not total.examples:
-                self._learner.model.zero_grad()
-                break
-            with self._post.rescue.updating():
-                trainee.update(total, own)
-                progress.advance(total)
-                progress.position = work.end if work else self._position_after_idle_step()
-                trainee.stepped(progress.step, own)
-                if trainee.hooks.has("pre_update", "post_update"):
-                    self._post.rescue.require_confirmation()
-            if trainee.hooks.stop_wanted() or self._pause_wanted:
-                return trainee.epoch_is_through
-        return True
+    def forward_backward(self, batches: StepBatches | None) -> StepOutcome | None:
+        worker = self.worker
+        microbatches = batches.with_padding if batches else worker.loader.padding_step()
+        if self.runtime.world_size == 1:
+            local = total = self._engine.forward_backward(microbatches)
+            self._sync_point_requested = worker.wants_sync_point(worker.progress.step)
+        else:
+            local, total = self._forward_backward_with_ddp(microbatches)
+        # Streams may differ in length, so the epoch ends at the first step that no worker can fill.
+        if not total.examples:
+            self._engine.model.zero_grad()
+            self._is_out_of_data = True
+            return None
+        return StepOutcome(local, total)
 
-    def note_commit(self) -> None:
-        self._buffers = FlatCopy(self._tensors.buffers())  # the next forward pass changes them
+    def count_step(self, batches: StepBatches | None, outcome: StepOutcome) -> int:
+        worker, progress = self.worker, self.worker.progress
+        assert outcome.total is not None
+        progress.advance(outcome.total)
+        if batches:
+            progress.position = batches.end
+        else:  # This worker's data has ended, but that of other workers has not.
+            progress.position += worker.loader.layout.step_size
+        if self._has_step_hooks:
+            worker.saver.require_confirmation()
+        return progress.step
+
+    def after_step(self) -> None:
+        worker = self.worker
+        if self._is_out_of_data:
+            return
+        if self.runtime.config.hooks:
+            self._sync_point_requested |= any_rank(worker.hook_context.stop_wanted)[0]
+        worker.saver.confirm()  # That collective shows that all workers finished their hooks.
+
+    def on_commit(self) -> None:
+        self._buffers = FlatCopy(self._tensors.buffers())  # The next forward pass changes them.
 
     def committed_tensors(self) -> Mapping[str, Tensor]:
         return self._buffers.tensors()
 
-    def _position_after_idle_step(self) -> int:
-        return self._trainee.progress.position + self._trainee.feed.layout.step_size
-
-    def _gradients(self, batches: Sequence[Batch]) -> tuple[StepStats, StepStats]:
-        """Leave the step's gradient in the parameters. Returns the total tally, and the own."""
-        if self._post.size == 1:
-            tally = self._learner.forward_backward(batches)
-            self._pause_wanted = self._trainee.wants_pause(self._trainee.progress.step)
-            return tally, tally
-        ddp, timeline, streams = self._wrapped(), self._trainee.timeline, self._post.streams
+    def _forward_backward_with_ddp(self, batches: Sequence[Batch]) -> tuple[StepStats, StepStats]:
+        """Leave all workers' gradient in the parameters. Return the local and the total sums."""
+        engine, timeline, workers = self._engine, self.worker.timeline, self.runtime.world_size
+        ddp = self._current_ddp()
         losses: list[BatchLoss] = []
         ddp.module.begin_step()
-        # DDP can exchange during the last backward pass, if it can see which parameters that uses.
+        # DDP can overlap its all-reduce with the last backward pass, but only if it can see which
+        # parameters that pass uses. Otherwise an extra pass without a batch starts the all-reduce.
         last = batches[-1] if batches and self._is_reentrant is False else None
         for batch in batches[:-1] if last else batches:
-            with ddp.no_sync(), self._learner.microbatch(batch):
-                self._backward(ddp(batch, losses, None))
-        with self._learner.microbatch(last):
-            objective = ddp(last, losses, self._own_sums)
-            objective.register_hook(self._note_when_computed)
+            with ddp.no_sync(), engine.microbatch(batch):
+                self._backward_without_sync(ddp(batch, losses, None))
+        with engine.microbatch(last):
+            objective = ddp(last, losses, self._local_sums)
+            objective.register_hook(self._time_end_of_backward)
             objective.backward()
             del objective
-        # Each worker has them as they are after this step, so any one can carry the run on.
+        # All workers take rank 0's buffers now, so that any one of them can save this step.
         broadcast_tensors(0, self._tensors.buffers().values())
-        exchanged = streams.record_event()
+        all_reduce_done = self.runtime.streams.record_event()
 
-        # This waits for the device, so nothing is committed that may still be stuck.
-        count = _TALLIES + self._post.size
-        numbers = self._learner.read([ddp.module.take_mean_of_sums(), *values_to_read(losses)])
-        sums = [mean * self._post.size for mean in numbers[:count]]
-        own = sum_losses(losses, numbers[count:])
-        if self._computed and exchanged:
-            timeline.communicated_only(self._computed.elapsed_time(exchanged) / 1000)
+        # This read waits for the device, so no work that may still be stuck gets committed.
+        count = _FIXED_SUMS + workers
+        numbers = engine.read([ddp.module.take_mean_of_sums(), *values_to_read(losses)])
+        sums = [mean * workers for mean in numbers[:count]]
+        local = sum_losses(losses, numbers[count:])
 
-        # The worker that came last to the exchange before did not wait in it.
-        timeline.waited(self._last_exchange - min(sums[_TALLIES:]))
-        self._last_exchange = timeline.enter("compute")
-        examples, weight, weighted_loss, summed, pause = sums[:_TALLIES]
-        self._pause_wanted = bool(pause)
+        if self._backward_done and all_reduce_done:
+            timeline.trim_communication(self._backward_done.elapsed_time(all_reduce_done) / 1000)
+        # The last worker to reach the previous all-reduce did not wait in it. Any time beyond that
+        # worker's was spent waiting.
+        timeline.count_as_waiting(self._last_all_reduce_seconds - min(sums[_FIXED_SUMS:]))
+        self._last_all_reduce_seconds = timeline.enter("compute")
+
+        examples, weight, weighted_loss, summed, sync_point_requests = sums[:_FIXED_SUMS]
+        self._sync_point_requested = bool(sync_point_requests)
         total = StepStats(round(examples), weight, weighted_loss, bool(summed))
-        self._learner.normalize_gradients(total, averaged_over=self._post.size)
-        return total, own
+        engine.normalize_gradients(total, averaged_over=workers)
+        return local, total
 
-    def _backward(self, objective: Tensor) -> None:
+    def _backward_without_sync(self, objective: Tensor) -> None:
         """Run a backward pass. The first one shows whether the model uses reentrant checkpointing.
 
         Parameters that get a gradient that way are not in the loss's graph, where DDP looks.
         """
-        in_graph = _leaves_of(objective) if self._is_reentrant is None else None
+        in_graph = _graph_leaves(objective) if self._is_reentrant is None else None
         objective.backward()
         if in_graph is not None:
             reached = {p for p in self._tensors.parameters.values() if p.grad is not None}
             self._is_reentrant = not reached <= in_graph if reached else None
 
-    def _own_sums(self, losses: Sequence[BatchLoss]) -> Tensor:
+    def _local_sums(self, losses: Sequence[BatchLoss]) -> Tensor:
         """Return what this worker adds to the step's sums, without reading from the device."""
-        exchanges = [0.0] * self._post.size
-        exchanges[self._post.rank] = self._last_exchange
-        pause = self._trainee.wants_pause(self._trainee.progress.step)
+        runtime = self.runtime
+        seconds = [0.0] * runtime.world_size
+        seconds[runtime.rank] = self._last_all_reduce_seconds
+        request = self.worker.wants_sync_point(self.worker.progress.step)
         examples, summed = sum(b.examples for b in losses), any(b.summed for b in losses)
-        sums = torch.tensor([examples, 0, 0, summed, pause, *exchanges], dtype=torch.float32)
-        if self._post.device.type == "cuda":
-            sums = sums.pin_memory().to(self._post.device, non_blocking=True)
+        sums = torch.tensor([examples, 0, 0, summed, request, *seconds], dtype=torch.float32)
+        if runtime.device.type == "cuda":
+            sums = sums.pin_memory().to(runtime.device, non_blocking=True)
         for batch in losses:
             sums[1].add_(batch.weight)
             sums[2].add_(batch.weighted_loss())
         return sums
 
-    def _note_when_computed(self, _gradient: Tensor) -> None:
-        def note() -> None:
-            self._computed = self._post.streams.record_event()
-            self._trainee.timeline.enter("communication")
+    def _time_end_of_backward(self, _gradient: Tensor) -> None:
+        def record() -> None:
+            self._backward_done = self.runtime.streams.record_event()
+            self.worker.timeline.enter("communication")
 
-        # Queued first, it runs after the last gradient and before DDP waits for its buckets.
-        torch_compat.after_backward(note)
+        # This callback is queued first, so it runs after the last gradient and before DDP waits
+        # for its buckets.
+        torch_compat.after_backward(record)
 
-    def _wrapped(self) -> DistributedDataParallel:
-        # DDP keeps to the parameters that were trainable when it was built, as they were laid
-        # out then. A hook may thaw more, or lay one out anew, which would scramble its gradient.
+    def _current_ddp(self) -> DistributedDataParallel:
+        """Return the DDP wrapper, and rebuild it first if the parameters have changed.
+
+        DDP fixes the set of trainable parameters and their strides when it is built. A hook may
+        unfreeze a parameter, or change its memory layout, which would scramble its gradient.
+        """
         parameters = self._tensors.parameters.values()
-        layouts = [each.stride() if each.requires_grad else None for each in parameters]
-        if self._ddp is None or layouts != self._layouts:
+        strides = [each.stride() if each.requires_grad else None for each in parameters]
+        if self._ddp is None or strides != self._ddp_strides:
             if self._ddp is not None:
                 self._ddp = None
-                gc.collect()  # its autograd hooks go only when it does
-            self._layouts, self._is_reentrant = layouts, None
-            objective = _Objective(self._learner, self._post.size)
+                gc.collect()  # The old wrapper's autograd hooks stay until it is collected.
+            self._ddp_strides, self._is_reentrant = strides, None
+            module = _LossModule(self._engine, self.runtime.world_size)
             self._ddp = torch_compat.ddp_without_broadcasts(
-                objective,
+                module,
                 find_unused_parameters=True,
                 bucket_cap_mb=25,
             )
-            if self._post.config.strategy.compression == "bf16":
-                self._ddp.register_comm_hook(objective.sums, _reduce_in_bf16)
-            elif objective.sparse_weights:
-                self._ddp.register_comm_hook(None, _reduce)
+            if self.settings.compression == "bf16":
+                self._ddp.register_comm_hook(module.sums, _average_bucket_in_bf16)
+            elif module.sparse_weights:
+                self._ddp.register_comm_hook(None, _average_bucket)
         return self._ddp
 
 
-class _Objective(nn.Module):
-    """What DDP wraps, so that the step function sees the user's own model.
+class _LossModule(nn.Module):
+    """The module that DDP wraps, so that the step function still gets the user's own model.
 
-    The step's sums travel as the gradient of one more parameter. That saves a round trip, and
+    The step's sums travel as the gradient of one extra parameter. That saves a round trip, and
     gives a worker that has no batch something to call backward on.
     """
 
-    def __init__(self, learner: TrainingEngine, workers: int) -> None:
+    def __init__(self, engine: TrainingEngine, workers: int) -> None:
         super().__init__()
-        zeros = torch.zeros(_TALLIES + workers, dtype=torch.float32, device=learner.device)
+        zeros = torch.zeros(_FIXED_SUMS + workers, dtype=torch.float32, device=engine.device)
         self.sums = nn.Parameter(zeros)
         self.never_used = nn.Parameter(zeros[0].clone())
-        self.model = learner.model
-        self._learner = learner
+        self.model = engine.model
+        self._engine = engine
         self.sparse_weights = [
             layer.weight
-            for layer in learner.model.modules()
+            for layer in engine.model.modules()
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
         ]
 
@@ -185,7 +210,8 @@ class _Objective(nn.Module):
         """Give `never_used` a gradient, as if from an earlier batch of the step.
 
         DDP prints a warning if a forward pass uses every parameter. It also makes a blocking copy
-        from the GPU if any parameter got no gradient. This one avoids both.
+        from the GPU if any parameter got no gradient. An unused parameter that has a gradient
+        avoids both.
         """
         self.never_used.backward()
 
@@ -193,11 +219,11 @@ class _Objective(nn.Module):
         self,
         batch: Batch | None,
         losses: list[BatchLoss],
-        own_sums: Callable[[Sequence[BatchLoss]], Tensor] | None,
+        local_sums: Callable[[Sequence[BatchLoss]], Tensor] | None,
     ) -> Tensor:
-        loss = self._learner.forward_loss(batch, losses) if batch else None
-        objective = self.sums.dot(own_sums(losses) if own_sums else self.sums.detach())
-        for weight in self.sparse_weights:  # DDP insists on a sparse gradient from every worker
+        loss = self._engine.forward_loss(batch, losses) if batch else None
+        objective = self.sums.dot(local_sums(losses) if local_sums else self.sums.detach())
+        for weight in self.sparse_weights:  # DDP needs a sparse gradient from every worker.
             no_rows = torch.empty(0, dtype=torch.int64, device=weight.device)
             objective = objective + nn.functional.embedding(no_rows, weight, sparse=True).sum()
         return objective if loss is None else objective + loss
@@ -208,48 +234,49 @@ class _Objective(nn.Module):
         return means
 
 
-def _leaves_of(tensor: Tensor) -> set[Tensor]:
-    """Return the tensors that get a gradient from this one, as its autograd graph shows them."""
+def _graph_leaves(tensor: Tensor) -> set[Tensor]:
+    """Return the tensors that get a gradient from this one, according to its autograd graph."""
     seen: set[Any] = {None, tensor.grad_fn}
-    waiting: list[Any] = [tensor.grad_fn]
-    while waiting:
-        found = {node for node, _ in waiting.pop().next_functions} - seen
+    to_visit: list[Any] = [tensor.grad_fn]
+    while to_visit:
+        found = {node for node, _ in to_visit.pop().next_functions} - seen
         seen |= found
-        waiting += found
+        to_visit += found
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def _reduce(_state: None, bucket):  # type: ignore[no-untyped-def]
-    """Average a bucket of gradients as DDP does, and sparse ones in a way that NCCL takes.
+# The two communication hooks lack some annotations, because DDP rejects a hook whose annotations
+# are strings, as this file's are.
 
-    DDP rejects a hook whose annotations are text, as this file's are.
-    """
+
+def _average_bucket(_state: None, bucket):  # type: ignore[no-untyped-def]
+    """Average a bucket of gradients as DDP does, but sparse ones in a way that NCCL supports."""
     means = bucket.buffer().div_(dist.get_world_size())
     if not means.is_sparse:
-        return _summed(means).then(lambda done: done.value()[0])
+        return _start_all_reduce(means).then(lambda done: done.value()[0])
     future: torch.futures.Future[Tensor]
     future = torch.futures.Future(devices=[means.device] if means.is_cuda else None)
     future.set_result(all_reduce_sparse(means))
     return future
 
 
-def _reduce_in_bf16(sums: Tensor, bucket):  # type: ignore[no-untyped-def]
-    """Average a bucket in bf16, but for the step's sums. torch's own hook refuses CPUs."""
+def _average_bucket_in_bf16(sums: Tensor, bucket):  # type: ignore[no-untyped-def]
+    """Average a bucket in bf16, except for the step's sums. torch's own hook refuses CPUs."""
     if bucket.buffer().is_sparse:
-        return _reduce(None, bucket)
+        return _average_bucket(None, bucket)
     means = bucket.buffer().div_(dist.get_world_size())
     pairs = zip(bucket.parameters(), bucket.gradients(), strict=True)
     exact = [(view, view.clone()) for parameter, view in pairs if parameter is sums]
-    exactly = [_summed(copy) for _, copy in exact]
+    exact_futures = [_start_all_reduce(copy) for _, copy in exact]
 
-    def put_back(done: torch.futures.Future[list[Tensor]]) -> Tensor:
+    def copy_back(done: torch.futures.Future[list[Tensor]]) -> Tensor:
         means.copy_(done.value()[0])
-        for (view, _), future in zip(exact, exactly, strict=True):
+        for (view, _), future in zip(exact, exact_futures, strict=True):
             view.copy_(future.wait()[0])
         return means
 
-    return _summed(means.bfloat16()).then(put_back)
+    return _start_all_reduce(means.bfloat16()).then(copy_back)
 
 
-def _summed(tensor: Tensor) -> torch.futures.Future[list[Tensor]]:
+def _start_all_reduce(tensor: Tensor) -> torch.futures.Future[list[Tensor]]:
     return dist.all_reduce(tensor, async_op=True).get_future()

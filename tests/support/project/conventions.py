@@ -1,4 +1,4 @@
-"""Data sets, models, optimizers and schedulers that expect what other trainers do for them."""
+"""Data sets, models, optimizers and schedulers that rely on other trainers' conventions."""
 
 import torch
 from torch import nn
@@ -96,7 +96,7 @@ class Lomo(torch.optim.SGD):
 
 
 class CountsUpdates:
-    """This has the methods of timm's schedulers."""
+    """A scheduler with the methods of timm's schedulers."""
 
     def __init__(self, optimizer):
         self.group = optimizer.param_groups[0]
@@ -129,7 +129,7 @@ class Scripted:
 
 
 def hugging_faces_linear(optimizer, num_warmup_steps, num_training_steps):
-    """This has the signature of transformers' schedules, which take long to import."""
+    """Imitate the signature of transformers' schedules, which take long to import."""
 
     def factor(step):
         decay = (num_training_steps - step) / (num_training_steps - num_warmup_steps)

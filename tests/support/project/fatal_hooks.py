@@ -9,15 +9,19 @@ from dlctl.protocol import checkpoint_layout
 from dlctl.training.checkpoints import storage
 from dlctl.training.checkpoints.storage import CheckpointStorage
 
+_OWNERS = {
+    "CheckpointStorage": CheckpointStorage,
+    "checkpoint_layout": checkpoint_layout,
+    "storage": storage,
+}
+
 
 class DiesWhileSaving:
-    """This kills its worker once, at the `call`th time that it gets to a point in saving."""
+    """Kills its worker once, at the `call`th call of the function that `point` names."""
 
     def __init__(self, point, mark, rank=0, call=1):
         owner, _, name = point.partition(".")
-        owner = {"Vault": CheckpointStorage, "checkpoints": checkpoint_layout, "vault": storage}[
-            owner
-        ]
+        owner = _OWNERS[owner]
         real, calls = getattr(owner, name), itertools.count(1)
 
         def fatal(*args, **kwargs):
@@ -36,6 +40,8 @@ class DiesWhileSaving:
 
 
 class FailsIn:
+    """Raises an error in the hook method `point`, at this step."""
+
     def __init__(self, point, step):
         def fail(context):
             if context.step == step:
@@ -45,7 +51,7 @@ class FailsIn:
 
 
 class BlocksOutputs:
-    """This puts a broken link where the run folder's outputs/ is to go, in the first launch."""
+    """In the first launch, puts a broken symlink where the run folder's outputs/ belongs."""
 
     def __init__(self, path):
         self.path = path

@@ -1,4 +1,4 @@
-"""Stand-ins that hold a run on CPUs to what a GPU and NCCL would allow."""
+"""Stand-ins that restrict a run on CPUs to what a GPU and NCCL would allow."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 class StuckGpuTensor(torch.Tensor):
-    """This is a tensor on a GPU that can run no kernel: it can be viewed, and copied if dense."""
+    """A tensor on a GPU that can run no kernel. It can be viewed, and copied if it is dense."""
 
     @staticmethod
     def __new__(cls, values):
@@ -68,7 +68,7 @@ def step_that_sticks(call, mark):
 
 
 class _Operations(TorchDispatchMode):
-    """This takes the model, and all that is computed from it, to be on a GPU."""
+    """Logs operations as if the model, and all that is computed from it, were on a GPU."""
 
     def __init__(self, log):
         super().__init__()
@@ -116,7 +116,7 @@ class _Calls(TorchFunctionMode):
 
 
 class WatchesTheDevice:
-    """This notes each backward pass, copy and read from the device, in the second step."""
+    """A hook that logs each backward pass, copy and read from the device, in the second step."""
 
     def post_update(self, context):
         if context.step == 1:
@@ -139,7 +139,7 @@ class _Event:
 
 
 class SlowBackward:
-    """This makes a GPU that needs `seconds` more for each backward pass, and none to exchange."""
+    """Simulates a GPU that takes `seconds` more for a backward pass, and none to communicate."""
 
     def __init__(self, seconds):
         from dlctl.model.engine import TrainingEngine
@@ -148,7 +148,7 @@ class SlowBackward:
         read = TrainingEngine.read
         TrainingEngine.read = lambda *args: time.sleep(seconds) or read(*args)
         CudaStreams.record_event = lambda self: _Event()
-        CudaStreams.has_reached = lambda *args: True
+        CudaStreams.wait_for = lambda *args: True
 
     def on_end(self, context):
         pass

@@ -29,7 +29,7 @@ def half_frozen():
 
 
 class Branching(nn.Module):
-    """`rare` serves only some examples, and `idle` none."""
+    """The layer `rare` is used for only some examples, and the layer `idle` for none."""
 
     def __init__(self):
         super().__init__()
@@ -50,7 +50,7 @@ class TwoInputs(nn.Module):
 
 
 class Tagger(nn.Module):
-    """Its embedding and its head share one weight, unless the embedding is sparse."""
+    """A model whose embedding and head share one weight, unless the embedding is sparse."""
 
     def __init__(self, sparse=False):
         super().__init__()
@@ -172,7 +172,7 @@ class Total:
 
 
 def faulty_step(do, rank, call, mark):
-    """Sends itself a signal in the middle of a step, unless the mark shows that it has."""
+    """Make a step that sends its process a signal, unless the `mark` file shows that it has."""
     calls = itertools.count(1)
 
     def step(model, batch):
@@ -199,8 +199,8 @@ def slow_at_first(seconds):
     return step
 
 
-class Observing(nn.Module):
-    """Its buffers begin infinite and empty, as those of quantisation's observers do."""
+class WithObserverBuffers(nn.Module):
+    """A model whose buffers start out infinite and empty, like a quantization observer's."""
 
     def __init__(self):
         super().__init__()
@@ -233,7 +233,7 @@ class WithPenalty(NextToken):
         return result | {"loss": result["loss"] + 0 * result["logits"].sum()}
 
 
-class Tempered(nn.Module):
+class LossWithTemperature(nn.Module):
     def __init__(self):
         super().__init__()
         self.temperature = nn.Parameter(torch.ones(()))
@@ -259,7 +259,7 @@ class _SumOverWorkers(torch.autograd.Function):
 
 
 class Talkative(nn.Sequential):
-    """This is `mlp` with a collective in both passes, as SyncBatchNorm has. It changes no value."""
+    """The model `mlp` with a collective in both passes, like SyncBatchNorm's. Values are equal."""
 
     def __init__(self):
         super().__init__(*mlp())
@@ -280,7 +280,7 @@ def many_buffers(layers=40):
     return nn.Sequential(nn.Linear(5, 3), *(nn.BatchNorm1d(3, affine=False) for _ in range(layers)))
 
 
-class Remembering(nn.Linear):
+class WithExtraState(nn.Linear):
     """This layer has extra state, of which one tensor belongs on the CPU."""
 
     def __init__(self):
@@ -295,7 +295,7 @@ class Remembering(nn.Linear):
 
 
 class WithBallast(nn.Module):
-    """This is `noisy` with a frozen weight of any size, which makes its checkpoints large."""
+    """The model `noisy` with a frozen weight of any size, to make its checkpoints large."""
 
     def __init__(self, count):
         super().__init__()

@@ -10,7 +10,7 @@ RAISE, EXIT, HANG, SLOW = 1001.0, 1002.0, 1003.0, 1004.0
 
 
 class Moody(nn.Linear):
-    """It says which process ran each row, and in how large a batch."""
+    """A model that reports which process ran each row, and in how large a batch."""
 
     def __init__(self):
         super().__init__(5, 3)

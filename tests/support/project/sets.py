@@ -103,7 +103,7 @@ def from_file():
 
 
 class Loaded(Dataset):
-    """Notes each load in a file, which a loader process can do too."""
+    """A data set that logs each load to a file, which also works from a loader process."""
 
     def __init__(self, log=None, noise=0.0, broken=None, count=37):
         self.examples, self.log, self.noise, self.broken = numbered(count), log, noise, broken

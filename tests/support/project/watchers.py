@@ -1,4 +1,4 @@
-"""Hooks for tests."""
+"""Hooks for tests, which record what a worker sees or make it misbehave."""
 
 import atexit
 import gzip
@@ -22,6 +22,8 @@ import dlctl
 
 
 class Diary(dlctl.Hook):
+    """Records what its worker sees during training, and writes it to diary-RANK.json."""
+
     def __init__(self):
         self.notes = {"calls": [], "seen": [], "norms": [], "rates": [], "losses": []}
 
@@ -64,8 +66,8 @@ class Diary(dlctl.Hook):
         print(f"farewell from rank {context.rank}")
 
 
-class Starts:
-    """Notes in one file, in the order that it happens, each gradient that a worker has ready."""
+class LogsGradientOrder:
+    """Appends the worker's rank to a shared file each time that it has a gradient ready."""
 
     def __init__(self, log):
         self.log = log
@@ -76,7 +78,7 @@ class Starts:
 
 
 class At:
-    """Does one thing on one worker after one step. With a `mark`, a file, only the first time."""
+    """Calls its method `do` on one worker after one step. With a `mark` file, it does so once."""
 
     def __init__(self, do, rank=1, step=2, mark=None):
         self.do, self.rank, self.step, self.mark = do, rank, step, mark and Path(mark)
@@ -90,21 +92,21 @@ class At:
             getattr(self, self.do)(context)
 
     def wait(self, context):
-        """The mark is the run's request to stop, and this gives the launcher time to see it."""
+        """Give the launcher time to see the mark, which tests make the run's stop request."""
         time.sleep(0.4)
 
-    def dawdle(self, context):
+    def sleep_briefly(self, context):
         time.sleep(1.5)
 
     def sleep(self, context):
         time.sleep(600)
 
     def fill_disk(self, context):
-        time.sleep(0.3)  # for the last checkpoint to be sealed
+        time.sleep(0.3)  # Let the last checkpoint be finalized.
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
     def kill_ps(self, context):
-        time.sleep(0.3)  # for the last checkpoint to be sealed
+        time.sleep(0.3)  # Let the last checkpoint be finalized.
         siblings = psutil.Process().parent().children()
         max(siblings, key=lambda each: (each.create_time(), each.pid)).kill()
         time.sleep(600)
@@ -155,7 +157,7 @@ class Unsaveable(Average):
 
 
 class Until:
-    """Trains at a gentle pace, and stops once the file is there."""
+    """Slows each step down, and stops training once the file exists."""
 
     def __init__(self, file, pause=0.02):
         self.file, self.pause = Path(file), pause
@@ -169,13 +171,17 @@ class Until:
 
 
 class Thaw:
+    """Unfreezes the first layer after the first epoch."""
+
     def on_epoch(self, context):
         if context.epoch == 0:
             context.model[0].requires_grad_(True)
             context.optimizer.add_param_group({"params": list(context.model[0].parameters())})
 
 
-class Farewell:
+class WritesOnFinalize:
+    """Writes a file when it is finalized. It is in a reference cycle."""
+
     def __init__(self, path):
         self.path, self.itself = path, self
 
@@ -183,8 +189,8 @@ class Farewell:
         self.path.write_text(json.loads('"kept"'))
 
 
-class Untidy:
-    """Leaves it to the interpreter's exit to write its files."""
+class LeavesFilesOpen:
+    """Leaves its files to be written and closed when the interpreter exits."""
 
     def on_end(self, context):
         global packed, farewell
@@ -195,12 +201,15 @@ class Untidy:
         for file in (self.unclosed, packed, self.packed):
             file.write("kept")
         self.temporary = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
-        farewell, self.farewell = Farewell(folder / "global"), Farewell(folder / "own")
+        farewell, self.farewell = (
+            WritesOnFinalize(folder / "global"),
+            WritesOnFinalize(folder / "own"),
+        )
         atexit.register((folder / "at exit").write_text, "kept")
         threading.Timer(0.3, (folder / "thread").write_text, ["kept"]).start()
 
 
-class Ledger:
+class KeepsFileOpen:
     """Writes each step's number to a file that it keeps open."""
 
     file = None
@@ -210,8 +219,8 @@ class Ledger:
         self.file.write(f"{context.step} ")
 
 
-class LaysOutAnew:
-    """Keeps a weight's values, and changes how they lie in memory."""
+class ChangesStrides:
+    """Keeps a weight's values, and changes their memory layout."""
 
     def __init__(self, gaps):
         self.gaps = gaps
@@ -233,7 +242,7 @@ class Misspelt(dlctl.Hook):
 
 
 class CountsWaits:
-    """This counts the calls that wait for the GPU in the third step, as torch reports them."""
+    """Counts the calls that wait for the GPU in the third step, as torch reports them."""
 
     def post_update(self, context):
         if context.step == 2:
@@ -268,7 +277,7 @@ class MovingAverage:
 
 
 class Receipts:
-    """This leaves a file for every call, except that rank 0 dies once in the `fatal` one."""
+    """Writes a file for every hook call. Rank 0 dies once, in the call that `fatal` names."""
 
     def __init__(self, fatal=None, mark=None):
         self.fatal, self.mark = fatal, mark
@@ -276,7 +285,7 @@ class Receipts:
     def write(self, name, context):
         if context.rank == 0 and name == self.fatal and not os.path.exists(self.mark):
             Path(self.mark).touch()
-            time.sleep(0.3)  # the other worker finishes its own call
+            time.sleep(0.3)  # Let the other worker finish its own call.
             os.kill(os.getpid(), signal.SIGKILL)
         (context.output_dir / f"{name} on {context.rank}").touch()
 
@@ -296,8 +305,8 @@ class Receipts:
         self.write("end", context)
 
 
-class Archivist:
-    """This keeps files open that are whole only once they are closed."""
+class KeepsArchivesOpen:
+    """Keeps archives open, which are valid only once they are closed."""
 
     files = None
 
@@ -306,7 +315,7 @@ class Archivist:
             self.files = (
                 gzip.open(context.output_dir / "steps.gz", "wt"),  # noqa: SIM115
                 zipfile.ZipFile(context.output_dir / "steps.zip", "w"),
-                Farewell(context.output_dir / "farewell"),
+                WritesOnFinalize(context.output_dir / "farewell"),
             )
         self.files[0].write(f"{context.step} ")
         self.files[1].writestr(str(context.step), "")

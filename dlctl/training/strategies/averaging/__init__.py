@@ -1,1 +1,1 @@
-"""Parameter averaging: workers train alone for a round, then average what changed."""
+"""Parameter averaging: workers train alone for a round, and then average their changes."""

@@ -1,4 +1,4 @@
-"""A worker's rounds: some steps of its own, then the mean with all the others."""
+"""The parameter-averaging strategy: local SGD, or DiLoCo if there is an outer optimizer."""
 
 from __future__ import annotations
 
@@ -11,138 +11,158 @@ import torch
 from torch import Tensor
 
 from dlctl import torch_compat
+from dlctl.data.loader import StepBatches
+from dlctl.distributed.collectives import any_rank
 from dlctl.model.step_stats import StepStats
 from dlctl.model.tensors import ModelTensors
-from dlctl.training.strategies.averaging.optimizer_state import average_state
-from dlctl.training.strategies.averaging.outer_optimizer import Anchor
-from dlctl.training.strategies.averaging.reduce import Tree
-from dlctl.training.strategies.base import Strategy, start_alike
-from dlctl.training.worker_state import Trainee
+from dlctl.training.strategies.averaging.optimizer_state import average_optimizer_state
+from dlctl.training.strategies.averaging.outer_optimizer import GlobalParams
+from dlctl.training.strategies.averaging.reduce import HierarchicalReducer
+from dlctl.training.strategies.base import StepOutcome, Strategy, sync_initial_weights
+from dlctl.training.worker_state import WorkerState
 
 
 @dataclass
 class _Round:
-    """What one worker did in it, or all of them."""
+    """What one worker has done in a round, or what all workers have done together."""
 
     steps: int = 0
     position: int = 0
-    tally: StepStats = field(default_factory=StepStats)
+    stats: StepStats = field(default_factory=StepStats)
     updated: bool = False
-    has_more: bool = True
-    pause: bool = False
+    has_more_data: bool = True
+    wants_sync_point: bool = False
 
 
-class Averaging(Strategy):
-    has_own_optimizer = True
+class AveragingStrategy(Strategy):
+    """Each worker takes a round of steps with its own optimizer, and then all average their models.
 
-    def __init__(self, trainee: Trainee) -> None:
-        self._trainee, self._post = trainee, trainee.post
-        self._settings = settings = trainee.post.config.strategy
-        tensors = ModelTensors(trainee.learner.model)
-        start_alike(self._post, tensors)
-        self._tree = Tree([each.host for each in self._post.colleagues], settings.aggregation_depth)
-        self._anchor = Anchor(tensors, settings, self._tree, self._post.device)
-        self._new_state = {
+    State is committed only at the end of a round, so losing a worker loses the current round.
+    """
+
+    def setup(self, worker: WorkerState) -> None:
+        super().setup(worker)
+        runtime, settings = self.runtime, self.settings
+        tensors = ModelTensors(worker.engine.model)
+        sync_initial_weights(worker, tensors)
+        hosts = [peer.host for peer in runtime.peers]
+        self._reducer = HierarchicalReducer(hosts, settings.aggregation_depth, runtime.device)
+        self._global = GlobalParams(tensors, settings, self._reducer)
+        self._state_after_reset = {
             parameter: copy.deepcopy(state)
-            for parameter, state in trainee.learner.optimizer.state.items()
+            for parameter, state in worker.engine.optimizer.state.items()
             if settings.optimizer_state == "reset"
         }
 
-    def train(self, until: float) -> bool:
-        trainee, progress = self._trainee, self._trainee.progress
-        while not trainee.epoch_is_through:
-            if progress.step >= until:
-                return False
-            steps = int(min(self._settings.averaging_frequency, until - progress.step))
-            whole = self._average(self._steps_alone(steps))
-            if not whole.has_more:
-                break
-            if whole.pause:
-                return trainee.epoch_is_through
-        return True
+    def begin_steps(self, until: float) -> None:
+        super().begin_steps(until)
+        self._round = _Round(position=self.worker.progress.position)
 
-    def note_commit(self) -> None:
-        self._anchor.follow()
+    def should_step(self) -> bool:
+        return self._round.steps > 0 or super().should_step()
+
+    def forward_backward(self, batches: StepBatches | None) -> StepOutcome | None:
+        if batches is None:  # Other workers may have more data, which the round's end will show.
+            self._round.has_more_data = False
+            return None
+        stats = self.worker.engine.forward_backward(batches.with_padding)
+        return StepOutcome(stats, stats)
+
+    def before_update(self) -> None:
+        self._global.track_trainable()
+
+    def count_step(self, batches: StepBatches | None, outcome: StepOutcome) -> int:
+        assert batches is not None
+        self._round.steps += 1
+        self._round.position = batches.end
+        self._round.stats.add(outcome.local)
+        return self.worker.progress.step + self._round.steps
+
+    def after_step(self) -> None:
+        local, progress = self._round, self.worker.progress
+        round_length = min(self.settings.averaging_frequency, self._until - progress.step)
+        if local.steps >= round_length or not local.has_more_data:
+            self._end_round(local)
+            self._round = _Round(position=progress.position)
+
+    def on_commit(self) -> None:
+        self._global.copy_from_model()
 
     def committed_tensors(self) -> Mapping[str, Tensor]:
-        return self._anchor.values
+        return self._global.values
 
-    def state(self) -> dict[str, Any]:
-        return {"momentum": self._anchor.momentum}
+    def state_dict(self) -> dict[str, Any]:
+        return {"momentum": self._global.momentum}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, velocity in state.get("momentum", {}).items():
-            self._anchor.momentum[name] = velocity.to(self._post.device, copy=True)
+            self._global.momentum[name] = velocity.to(self.runtime.device, copy=True)
 
-    def _steps_alone(self, steps: int) -> _Round:
-        trainee, progress = self._trainee, self._trainee.progress
-        own = _Round(position=progress.position)
-        while own.steps < steps:
-            if (work := trainee.next_work()) is None:
-                own.has_more = False
-                break
-            tally = trainee.learner.forward_backward(work.with_padding)
-            own.steps, own.position = own.steps + 1, work.end
-            own.tally.add(tally)
-            with self._post.rescue.updating(commits=False):
-                self._anchor.hold_trainable()
-                trainee.update(tally, tally)
-                trainee.stepped(progress.step + own.steps, tally)
-        self._anchor.check_finite()
-        own.updated = progress.updated
-        own.pause = trainee.context.stop_wanted or trainee.wants_pause(progress.step + own.steps)
-        return own
+    def _end_round(self, local: _Round) -> None:
+        """Average the workers' models, and commit the round. This is a collective."""
+        worker, runtime, timeline = self.worker, self.runtime, self.worker.timeline
+        self._global.check_model_is_finite()
+        local.updated = worker.progress.updated
+        local.wants_sync_point = worker.hook_context.stop_wanted or worker.wants_sync_point(
+            worker.progress.step + local.steps
+        )
 
-    def _average(self, own: _Round) -> _Round:
-        trainee, post = self._trainee, self._post
-        trainee.timeline.enter("waiting")
-        whole, weights, changed = self._compare(own)
-        if not whole.steps:
-            return whole
-        trainee.timeline.enter("communication")
-        shares = [weight / (whole.tally.weight or 1) for weight in weights]
-        # A worker alone is its own mean, to the last bit.
-        moves = post.size > 1 or self._settings.outer
-        changes = self._anchor.mean_changes(changed, shares, post.rank) if moves else None
-        if self._settings.optimizer_state == "average" and post.size > 1:
-            average_state(trainee.learner.optimizer, shares, post.rank, self._tree, post.device)
-        if post.device.type == "cuda":  # nothing is committed that may still be stuck
+        timeline.enter("waiting")
+        total, weights, changed = self._gather_rounds(local)
+        self._is_out_of_data = not total.has_more_data
+        self._sync_point_requested = total.wants_sync_point
+        if not total.steps:
+            return
+
+        timeline.enter("communication")
+        shares = [weight / (total.stats.weight or 1) for weight in weights]
+        deltas = None
+        # A single worker skips the arithmetic, so that its result is exactly plain PyTorch's.
+        if runtime.world_size > 1 or self.settings.outer:
+            deltas = self._global.average_deltas(changed, shares, runtime.rank)
+        if self.settings.optimizer_state == "average" and runtime.world_size > 1:
+            average_optimizer_state(worker.engine.optimizer, shares, runtime.rank, self._reducer)
+        if runtime.device.type == "cuda":  # No work that may still be stuck gets committed.
             torch.cuda.current_stream().synchronize()
-        trainee.timeline.enter("compute")
-        with post.rescue.updating():
-            if changes:
-                self._anchor.move(changes)
-            del changes
-            self._commit(whole)
-            if has_hooks := trainee.hooks.has("on_round"):
-                post.rescue.require_confirmation()
-                trainee.timeline.begin("round")
-                trainee.hooks.call("on_round")
-                trainee.timeline.begin("step")
-        whole.pause = (has_hooks and trainee.hooks.stop_wanted()) or whole.pause
-        return whole
 
-    def _commit(self, whole: _Round) -> None:
-        trainee, progress = self._trainee, self._trainee.progress
-        if self._settings.optimizer_state == "reset":
-            state = trainee.learner.optimizer.state
+        timeline.enter("compute")
+        with worker.saver.updating():
+            if deltas:
+                self._global.outer_step(deltas)
+            del deltas
+            self._count_round(total)
+            if has_hooks := worker.hooks.has("on_round"):
+                worker.saver.require_confirmation()
+                timeline.begin_phase("round")
+                worker.hooks.call("on_round")
+                timeline.begin_phase("step")
+        if has_hooks:
+            self._sync_point_requested |= any_rank(worker.hook_context.stop_wanted)[0]
+            worker.saver.confirm()  # That collective shows that all workers finished their hooks.
+
+    def _count_round(self, total: _Round) -> None:
+        worker, progress = self.worker, self.worker.progress
+        if self.settings.optimizer_state == "reset":
+            state = worker.engine.optimizer.state
             state.clear()
-            state.update({each: copy.deepcopy(new) for each, new in self._new_state.items()})
-        progress.advance(whole.tally, whole.steps)
-        progress.position, progress.updated = whole.position, whole.updated
-        trainee.context.loss = whole.tally.loss
-        trainee.come_to(progress.step)
+            state.update(
+                {parameter: copy.deepcopy(s) for parameter, s in self._state_after_reset.items()}
+            )
+        progress.advance(total.stats, total.steps)
+        progress.position, progress.updated = total.position, total.updated
+        worker.hook_context.loss = total.stats.loss
+        worker.advance_to(progress.step)
 
-    def _compare(self, own: _Round) -> tuple[_Round, list[float], list[bool]]:
-        """The round of all workers, each one's weight in it, and which tensors any changed."""
-        tally = own.tally
-        row = [tally.examples, tally.weight, tally.weighted_loss, own.steps, own.position]
-        row += [own.updated, own.has_more, own.pause, *self._anchor.changed()]
-        table = torch.empty(self._post.size * len(row), dtype=torch.float64)
+    def _gather_rounds(self, local: _Round) -> tuple[_Round, list[float], list[bool]]:
+        """Return the combined round, each worker's weight, and which tensors any worker changed."""
+        stats, workers = local.stats, self.runtime.world_size
+        row = [stats.examples, stats.weight, stats.weighted_loss, local.steps, local.position]
+        row += [local.updated, local.has_more_data, local.wants_sync_point, *self._global.changed()]
+        table = torch.empty(workers * len(row), dtype=torch.float64)
         torch_compat.all_gather_single(table, torch.tensor(row, dtype=torch.float64))
-        table = table.view(self._post.size, -1)
+        table = table.view(workers, -1)
         steps, position, *flags = map(int, table[:, 3:].amax(0).tolist())
-        updated, has_more, pause, *changed = map(bool, flags)
-        total = StepStats(*table[:, :3].sum(0).tolist())
-        whole = _Round(steps, position, total, updated, has_more, pause)
-        return whole, table[:, 1].tolist(), changed
+        updated, has_more_data, wants_sync_point, *changed = map(bool, flags)
+        total_stats = StepStats(*table[:, :3].sum(0).tolist())
+        total = _Round(steps, position, total_stats, updated, has_more_data, wants_sync_point)
+        return total, table[:, 1].tolist(), changed

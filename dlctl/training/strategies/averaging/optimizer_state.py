@@ -9,67 +9,75 @@ import torch
 from torch import Tensor
 
 from dlctl.distributed.collectives import all_gather_json
-from dlctl.training.strategies.averaging.flat import can_be_averaged, sum_over_workers
-from dlctl.training.strategies.averaging.reduce import Tree
+from dlctl.training.strategies.averaging.reduce import HierarchicalReducer, can_be_averaged
 
 _Key = tuple[int, str]
+"""A parameter's index in the optimizer, and the name of an entry in its state."""
 
 
 @torch.no_grad()
-def average_state(
+def average_optimizer_state(
     optimizer: torch.optim.Optimizer,
     shares: Sequence[float],
     rank: int,
-    tree: Tree,
-    device: torch.device,
+    reducer: HierarchicalReducer,
 ) -> None:
-    """A collective. A worker that never used a parameter has no say in its state, and gets it.
+    """Give every worker the weighted mean of the workers' state. This is a collective.
 
-    Counts of steps are not averaged: they come from the worker that trained on most.
+    A worker that has no state for a parameter adds nothing to its mean, but receives the mean.
+    Step counts are not averaged: they are taken from the worker that trained most.
     """
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    own: dict[_Key, Any] = {
-        (number, name): value
-        for number, parameter in enumerate(parameters)
+    local: dict[_Key, Any] = {
+        (index, name): value
+        for index, parameter in enumerate(parameters)
         for name, value in optimizer.state.get(parameter, {}).items()
         if isinstance(value, int | float) or (isinstance(value, Tensor) and not value.is_sparse)
     }
-    holders: dict[_Key, float] = {}
-    described = all_gather_json([[*key, _describe(key, value)] for key, value in own.items()])
+    descriptions = all_gather_json([[*key, _describe(key, value)] for key, value in local.items()])
+    total_shares: dict[_Key, float] = {}
     values: dict[_Key, Any] = {}
     for worker in sorted(range(len(shares)), key=lambda worker: -shares[worker]):
-        for number, name, form in described[worker]:
-            key = number, name
-            holders[key] = holders.get(key, 0) + shares[worker]
+        for index, name, description in descriptions[worker]:
+            key = index, name
+            total_shares[key] = total_shares.get(key, 0) + shares[worker]
             if key not in values:
-                values[key] = _like(form, own.get(key), device)
+                values[key] = _from_description(description, local.get(key), reducer.device)
 
-    def own_term(key: _Key, term: Tensor) -> None:
-        term.copy_(own[key]).mul_(shares[rank] / holders[key]) if key in own else term.zero_()
+    def write_local_term(key: _Key, term: Tensor) -> None:
+        if key in local:
+            term.copy_(local[key]).mul_(shares[rank] / total_shares[key])
+        else:
+            term.zero_()
 
-    averaged = {key: each for key, each in values.items() if holders[key] and _is_mean(key, each)}
-    for key, mean in sum_over_workers(tree, averaged, own_term, device):
+    averaged = {k: value for k, value in values.items() if total_shares[k] and _has_mean(k, value)}
+    for key, mean in reducer.sum_many(averaged, write_local_term):
         values[key].copy_(mean)
-    for (number, name), value in values.items():
-        if holders[number, name]:
-            optimizer.state[parameters[number]][name] = value
+    for (index, name), value in values.items():
+        if total_shares[index, name]:
+            optimizer.state[parameters[index]][name] = value
 
 
-def _is_mean(key: _Key, value: Any) -> bool:
+def _has_mean(key: _Key, value: Any) -> bool:
     return isinstance(value, Tensor) and can_be_averaged(value) and key[1] != "step"
 
 
 def _describe(key: _Key, value: Any) -> Any:
+    """Describe an entry as JSON: by its shape if it is averaged, and otherwise by its value."""
     if not isinstance(value, Tensor):
         return value
-    form = {"dtype": str(value.dtype).removeprefix("torch."), "on_cpu": value.is_cpu}
-    return form | ({"shape": value.shape} if _is_mean(key, value) else {"data": value.tolist()})
+    common = {"dtype": str(value.dtype).removeprefix("torch."), "on_cpu": value.is_cpu}
+    return common | ({"shape": value.shape} if _has_mean(key, value) else {"data": value.tolist()})
 
 
-def _like(form: Any, own: Any, device: torch.device) -> Any:
-    if not isinstance(form, dict):
-        return form
-    where = {"dtype": getattr(torch, form["dtype"]), "device": "cpu" if form["on_cpu"] else device}
-    if "data" in form:
-        return torch.tensor(form["data"], **where)
-    return torch.zeros(form["shape"], **where) if own is None else own
+def _from_description(description: Any, local: Any, device: torch.device) -> Any:
+    """Return the described value, or a tensor that can receive the mean."""
+    if not isinstance(description, dict):
+        return description
+    options = {
+        "dtype": getattr(torch, description["dtype"]),
+        "device": "cpu" if description["on_cpu"] else device,
+    }
+    if "data" in description:
+        return torch.tensor(description["data"], **options)
+    return torch.zeros(description["shape"], **options) if local is None else local

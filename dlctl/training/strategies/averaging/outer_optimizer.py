@@ -1,4 +1,4 @@
-"""The model as it was when the round began, and its move to the workers' mean."""
+"""The weights that all workers share between rounds, and the outer step that updates them."""
 
 from __future__ import annotations
 
@@ -9,104 +9,113 @@ from torch import Tensor
 
 from dlctl.distributed.collectives import broadcast_tensors
 from dlctl.errors import TrainingError
+from dlctl.model.step_stats import NOT_FINITE_HINT
 from dlctl.model.tensors import ModelTensors
 from dlctl.spec.run.strategy import StrategySettings
-from dlctl.training.strategies.averaging.flat import can_be_averaged, sum_over_workers
-from dlctl.training.strategies.averaging.reduce import Tree
-from dlctl.training.worker_state import NOT_FINITE_HINT
+from dlctl.training.strategies.averaging.reduce import HierarchicalReducer, can_be_averaged
 
 
-class Anchor:
-    """Changes are averaged and not values, so that bf16 rounds only what is small.
+class GlobalParams:
+    """A copy of the model's trainable parameters and buffers from the start of the round.
 
-    Tensors that no worker changed, as frozen ones, are neither copied nor sent.
+    Workers average their deltas from this copy (DiLoCo's pseudo-gradients, negated) and not their
+    weights, so bf16 compression rounds only small numbers. Frozen parameters are not copied, and
+    tensors that no worker changed are not sent.
     """
 
     def __init__(
-        self, tensors: ModelTensors, settings: StrategySettings, tree: Tree, device: torch.device
+        self, tensors: ModelTensors, settings: StrategySettings, reducer: HierarchicalReducer
     ) -> None:
         self.values = tensors.buffer_copies()
         self.momentum: dict[str, Tensor] = {}
-        self._tensors, self._settings = tensors, settings
-        self._tree, self._device = tree, device
+        """The outer optimizer's velocity for each parameter."""
+        self._tensors, self._settings, self._reducer = tensors, settings, reducer
 
-    def hold_trainable(self) -> None:
-        """Before each step, as a hook may have thawed a parameter."""
+    def track_trainable(self) -> None:
+        """Copy each trainable parameter that has no copy. A hook may unfreeze one at any step."""
         for name, parameter in self._tensors.parameters.items():
             if parameter.requires_grad and name not in self.values:
                 self.values[name] = parameter.detach().clone()
 
     def changed(self) -> list[bool]:
-        """For each of the model's tensors, whether this worker may have changed it."""
-        names = self._tensors.changed_buffers(self.values).keys()
+        """Return, for each of the model's tensors, whether this worker may have changed it."""
+        changed_buffers = self._tensors.changed_buffers(self.values).keys()
         parameters = [name in self.values for name in self._tensors.parameters]
-        return parameters + [name in names for name in self._tensors.buffers()]
+        return parameters + [name in changed_buffers for name in self._tensors.buffers()]
 
-    def check_finite(self) -> None:
-        own = self._tensors.all()
+    def check_model_is_finite(self) -> None:
+        """Fail if this round has put a NaN or an infinity into the model, before it spreads."""
+        local = self._tensors.all()
         for name, before in self.values.items():
-            # A sum is the quickest way to look. A mask may have held infinities all along.
-            suspect = can_be_averaged(before) and not own[name].sum().isfinite()
+            # A sum is the quickest check. But a mask may have held infinities from the start.
+            is_suspect = can_be_averaged(before) and not local[name].sum().isfinite()
             if (
-                suspect
-                and before.shape == own[name].shape
-                and (before.isfinite() & ~own[name].isfinite()).any()
+                is_suspect
+                and before.shape == local[name].shape
+                and (before.isfinite() & ~local[name].isfinite()).any()
             ):
                 raise TrainingError(f"its steps left {name} not finite", NOT_FINITE_HINT)
 
     @torch.no_grad()
-    def mean_changes(
+    def average_deltas(
         self, changed: Sequence[bool], shares: Sequence[float], rank: int
     ) -> dict[str, Tensor]:
-        """A collective. `changed` is what any worker changed, and `shares` sum to one.
+        """Return the weighted mean of the workers' deltas. This is a collective.
 
-        Counters have no mean: they are set to those of the worker that trained on most.
+        `changed` marks the tensors that any worker changed, and `shares` sum to one. Integer
+        tensors, such as counters, have no mean: they are taken from the worker that trained most.
         """
-        own = {
+        local = {
             name: tensor
             for (name, tensor), flag in zip(self._tensors.all().items(), changed, strict=True)
             if flag
         }
 
-        def own_term(name: str, term: Tensor) -> None:
+        def write_local_term(name: str, term: Tensor) -> None:
             if name in self.values and shares[rank]:
-                term.copy_(own[name]).sub_(self._base(name, own[name])).mul_(shares[rank])
+                term.copy_(local[name]).sub_(self._baseline(name, local[name])).mul_(shares[rank])
             else:
                 term.zero_()
 
-        floats = {name: tensor for name, tensor in own.items() if can_be_averaged(tensor)}
+        floats = {name: tensor for name, tensor in local.items() if can_be_averaged(tensor)}
         compressed = self._settings.compression == "bf16" and len(shares) > 1
-        changes = dict(sum_over_workers(self._tree, floats, own_term, self._device, compressed))
-        counters = {name: tensor for name, tensor in own.items() if name not in floats}
+        deltas = dict(self._reducer.sum_many(floats, write_local_term, compressed))
+        counters = {name: tensor for name, tensor in local.items() if name not in floats}
         broadcast_tensors(shares.index(max(shares)), counters.values())
-        return changes
+        return deltas
 
     @torch.no_grad()
-    def move(self, changes: dict[str, Tensor]) -> None:
-        own, outer = self._tensors.all(), self._settings.outer
-        for name, change in changes.items():
-            if name not in self.values:  # trainable on other workers only
-                self.values[name] = own[name].detach().clone()
+    def outer_step(self, deltas: dict[str, Tensor]) -> None:
+        """Set the model to the shared weights plus the deltas, with any Nesterov momentum."""
+        local, outer = self._tensors.all(), self._settings.outer
+        for name, delta in deltas.items():
+            if name not in self.values:  # The parameter is trainable on other workers only.
+                self.values[name] = local[name].detach().clone()
             if outer and name in self._tensors.parameters:
                 if name not in self.momentum:
-                    self.momentum[name] = torch.zeros_like(change)
-                velocity = self.momentum[name].mul_(outer.momentum).add_(change)
-                change.add_(velocity, alpha=outer.momentum).mul_(outer.lr)
-            own[name].copy_(change.add_(self._base(name, own[name])))
+                    self.momentum[name] = torch.zeros_like(delta)
+                velocity = self.momentum[name].mul_(outer.momentum).add_(delta)
+                delta.add_(velocity, alpha=outer.momentum).mul_(outer.lr)
+            local[name].copy_(delta.add_(self._baseline(name, local[name])))
 
     @torch.no_grad()
-    def follow(self) -> None:
-        """The model as it stands is where the next round begins."""
-        own = self._tensors.all()
+    def copy_from_model(self) -> None:
+        """Make the model's present values the start of the next round."""
+        local = self._tensors.all()
         for name, value in self.values.items():
-            if value.shape == own[name].shape:
-                value.copy_(own[name])
+            if value.shape == local[name].shape:
+                value.copy_(local[name])
             else:
-                self.values[name] = own[name].detach().clone()
+                self.values[name] = local[name].detach().clone()
 
-    def _base(self, name: str, now: Tensor) -> Tensor:
-        """An observer's buffers begin empty or infinite, from which no change can be measured."""
+    def _baseline(self, name: str, current: Tensor) -> Tensor:
+        """Return the value that a tensor's delta is measured from.
+
+        The buffers of a quantization observer start out empty or infinite. Those count as zero.
+        """
         before = self.values[name]
         if name in self._tensors.parameters:
             return before
-        return before.nan_to_num(0, 0, 0) if before.shape == now.shape else torch.zeros_like(now)
+        if before.shape != current.shape:
+            return torch.zeros_like(current)
+        return before.nan_to_num(0, 0, 0)

@@ -1,1 +1,1 @@
-"""The parameter server: ps tasks hold the weights, and apply the workers' gradients."""
+"""The parameter server: ps tasks hold the weights, and apply the gradients that workers push."""

@@ -1,118 +1,138 @@
-"""The job of a run's ps task."""
+"""The main function of a run's ps task: a parameter server that also saves checkpoints."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from dlctl.model.engine import build_model
 from dlctl.model.optimizers import build_optimizer
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE, CheckpointId
 from dlctl.training.checkpoints import state_dict
+from dlctl.training.checkpoints.manager import CheckpointManager
+from dlctl.training.checkpoints.parts import ModelShard, TrainState, shard_name
 from dlctl.training.checkpoints.resume import ResumePoint
 from dlctl.training.checkpoints.storage import part_writer
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.task import TaskRuntime
-from dlctl.training.strategies.parameter_server.sequencer import Order
-from dlctl.training.strategies.parameter_server.server import Holder
+from dlctl.training.strategies.parameter_server.messages import Instruction, WorkerMessage
+from dlctl.training.strategies.parameter_server.server import ParameterServer
 from dlctl.training.strategies.parameter_server.shard import (
-    Message,
     Shard,
+    hyperparameters_of,
     names_by_shard,
-    rates_of,
 )
 
 
-def hold_parameters(post: TaskRuntime) -> None:
-    post.reporter.doing("building model")
-    holder = _RunHolder(post)
-    if post.origin:
-        holder.restore(post.origin)
-    post.reporter.doing("training")
-    post.reporter.timeline.begin("step")
-    holder.run()
-    post.rescue.disarm()
+def run_ps_task(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
+    runtime.reporter.set_activity("building model")
+    server = _CheckpointingServer(runtime, checkpoints)
+    if checkpoints.resume_point:
+        server.restore(checkpoints.resume_point)
+    runtime.reporter.set_activity("training")
+    runtime.timeline.begin_phase("step")
+    server.run()
+    checkpoints.saver.disable()
 
 
-class _RunHolder(Holder):
-    """The first worker's notes give it the run's course, so its checkpoints are whole."""
+class _CheckpointingServer(ParameterServer):
+    """A parameter server that saves its shard.
 
-    def __init__(self, post: TaskRuntime) -> None:
-        self._post, self._model = post, build_model(post.config)
-        self._course: dict[str, Any] | None = None
-        self._workers = [str(worker.name) for worker in post.with_role("worker")]
+    The first worker sends the train state at each sync point, so the ps tasks can write a complete
+    checkpoint without any worker.
+    """
+
+    def __init__(self, runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
+        config, workers = runtime.config, [each.name for each in runtime.with_role("worker")]
+        self._runtime, self._checkpoints = runtime, checkpoints
+        self._model = build_model(config)
+        self._train_state: TrainState | None = None
+        self._worker_names = list(map(str, workers))
         self._unconfirmed: dict[str, int] = {}
-        """Each worker's last step since the last pause, for which its hooks may not have run."""
+        """Each worker's last step since the last sync point. Its hooks may not have run for it."""
         super().__init__(
-            Shard(self._model, build_optimizer(post.config, self._model)),
-            post.name,
-            [colleague.name for colleague in post.colleagues],
-            [worker.name for worker in post.with_role("worker")],
-            post.line,
-            post.config.strategy,
-            post.config.training.clip_norm,
-            post.reporter.timeline,
+            Shard(self._model, build_optimizer(config, self._model)),
+            runtime.name,
+            [peer.name for peer in runtime.peers],
+            workers,
+            runtime.open_channel,
+            config.strategy,
+            config.training.clip_norm,
+            runtime.timeline,
         )
-        if post.rank == 0:
-            self.changing = post.rescue.updating
-            post.rescue.arm(self._checkpoint, self._save_all_shards)
-        self._rates_at_first = list(map(rates_of, self.shard.optimizer.param_groups))
+        if runtime.rank == 0:
+            self.updating = checkpoints.saver.updating
+            checkpoints.saver.enable(self._checkpoint_id, self._save_all_shards)
+        self._initial_groups = list(map(hyperparameters_of, self.shard.optimizer.param_groups))
 
-    def restore(self, origin: ResumePoint) -> None:
-        shards, post = list(origin.shards()), self._post
-        state_dict.restore_model(self._model, shards, origin.name)
-        own = names_by_shard(self.shard.tensors, post.size)[post.rank]
-        saved = [shard["optimizer"] for shard in shards]
-        state_dict.restore_groups(self.shard.optimizer, self._model, origin.course["groups"], False)
-        adapted = shards[post.rank % len(shards)]["adapted"]
-        for group, rates in zip(self.shard.optimizer.param_groups, adapted, strict=False):
-            group.update(rates)
-        state_dict.restore_optimizer(self.shard.optimizer, self._model, saved, set(own))
-        self.shard.hold(own)
-        self.progress = Progress(**origin.course["progress"])
+    def restore(self, checkpoint: ResumePoint) -> None:
+        """Load this task's tensors, which may be spread over any of the checkpoint's shards."""
+        shards, runtime, optimizer = list(checkpoint.shards()), self._runtime, self.shard.optimizer
+        state_dict.restore_model(self._model, shards, checkpoint.name)
+        names = names_by_shard(self.shard.tensors, runtime.world_size)[runtime.rank]
+        state_dict.restore_param_groups(
+            optimizer, self._model, checkpoint.train_state["groups"], with_hyperparameters=False
+        )
+        adapted = shards[runtime.rank % len(shards)]["adapted"]
+        for group, values in zip(optimizer.param_groups, adapted, strict=False):
+            group.update(values)
+        saved = [state for shard in shards if (state := shard["optimizer"])]
+        state_dict.restore_optimizer(optimizer, self._model, saved, only=set(names))
+        self.shard.mark_changed(names)
+        self.progress = Progress.from_state_dict(checkpoint.train_state["progress"])
 
-    def after(self, order: Order, request: Message) -> None:
-        if order.action == "replace":
-            self.shard.let_go_of_the_rest()
-        elif order.action == "apply":
-            self._post.reporter.stepped(self.progress.step, 0)
-            self._unconfirmed |= {self._workers[n]: self.progress.step for n in order.workers}
-        elif order.action == "note":
-            self._course = request["course"]
-            self._unconfirmed = {}
-            self._post.rescue.waits_for_orders = self._post.rank > 0
-            self.progress = Progress(**request["course"]["progress"])
-            if request["save"]:
+    def after_instruction(self, instruction: Instruction, message: WorkerMessage) -> None:
+        if instruction.action == "replace":
+            self.shard.free_other_shards()
+        elif instruction.action == "apply":
+            step = self.progress.step
+            self._runtime.reporter.report_step(step, 0)
+            self._unconfirmed |= {self._worker_names[each]: step for each in instruction.workers}
+        elif instruction.action == "train_state":
+            self._train_state, self._unconfirmed = message["train_state"], {}
+            self._checkpoints.saver.saves_only_on_instruction = self._runtime.rank > 0
+            self.progress = Progress.from_state_dict(self._train_state["progress"])
+            if message["save"]:
                 self._timeline.enter("checkpoint")
                 self._save()
-        elif order.action == "save":
+        elif instruction.action == "save":
             self._save()
-            self._post.vault.wait()
+            self._checkpoints.storage.wait()
 
-    def _checkpoint(self) -> CheckpointId:
-        return CheckpointId(self._post.generation, self.progress.step, self.progress.pauses)
+    def _checkpoint_id(self) -> CheckpointId:
+        return CheckpointId(self._runtime.generation, self.progress.step, self.progress.sync_points)
 
     def _save_all_shards(self) -> None:
-        self.order_between_updates(Order("save", []))
+        self.run_on_all_shards(Instruction("save", []))
 
     def _save(self) -> None:
-        post, tensors = self._post, self.shard.changed_since(0)
-        if self._course is None or state_dict.has_nan(tensors.values()):
+        runtime, tensors, optimizer = (
+            self._runtime,
+            self.shard.changed_since(0),
+            self.shard.optimizer,
+        )
+        if self._train_state is None or state_dict.has_nan(tensors.values()):
             return
-        optimizer = state_dict.optimizer_state(self.shard.optimizer, self._model)
-        # Some optimizers keep state among their groups' numbers.
-        groups = zip(self.shard.optimizer.param_groups, self._rates_at_first, strict=False)
+        # Some optimizers keep state among the numbers in their parameter groups.
         adapted = [
-            {k: v for k, v in rates_of(now).items() if v != then.get(k)} for now, then in groups
+            {key: value for key, value in hyperparameters_of(now).items() if value != then.get(key)}
+            for now, then in zip(optimizer.param_groups, self._initial_groups, strict=False)
         ]
-        shard = {"model": tensors, "extra_states": {}, "optimizer": optimizer, "adapted": adapted}
-        parts: dict[str, Any] = {f"shard-{post.rank}": shard}
-        if post.rank == 0:
-            parts[TRAIN_STATE] = self._course | {"progress": vars(self.progress)}
-            parts[TRAIN_STATE]["unconfirmed"] = self._unconfirmed
-        post.vault.write(
-            str(self._checkpoint()),
-            {part: part_writer(value) for part, value in parts.items()},
-            post.replicas.offer,
-            needs=[TRAIN_STATE, *(f"shard-{rank}" for rank in range(post.size))],
-            examples=self.progress.examples,
+        shard: ModelShard = {
+            "model": tensors,
+            "extra_states": {},
+            "optimizer": state_dict.optimizer_state(optimizer, self._model),
+            "adapted": adapted,
+        }
+        parts = {shard_name(runtime.rank): part_writer(shard)}
+        if runtime.rank == 0:
+            train_state: TrainState = {
+                **self._train_state,
+                "progress": self.progress.state_dict(),
+                "unconfirmed": self._unconfirmed,
+            }
+            parts[TRAIN_STATE] = part_writer(train_state)
+        needs = [TRAIN_STATE, *map(shard_name, range(runtime.world_size))]
+        self._checkpoints.storage.write(
+            str(self._checkpoint_id()),
+            parts,
+            {"needs": needs, "examples": self.progress.examples},
+            on_finalized=self._checkpoints.replicator.replicate,
         )

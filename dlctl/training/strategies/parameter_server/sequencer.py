@@ -1,154 +1,144 @@
-"""Decides which gradients make each update, and when a worker may go on. It moves no tensor.
+"""Decides which gradients make up each update, and when a worker may continue.
 
-The first ps task runs it, and the others follow its orders, so all shards take the same steps.
+The first ps task runs the sequencer, and the other ps tasks follow its instructions, so all shards
+take the same steps.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
 
 from dlctl.spec.run.strategy import StrategySettings
-
-Kind = Literal["join", "begin", "push", "pull", "replace", "note", "rest", "leave"]
-
-
-class Request(NamedTuple):
-    """A worker has one request open at most."""
-
-    worker: int
-    kind: Kind
-    step: int = 0
-    """Of the weights that a pushed gradient was computed on."""
-    until: float = math.inf
-    """The step that a worker who begins will pause at."""
-    empty: bool = False
-    """A push with no examples, or a rest because the worker's data is through."""
-    pause: bool = False
-    """All workers are to come to rest."""
-
-
-class Order(NamedTuple):
-    action: Literal["apply", "replace", "note", "save", "reply"]
-    workers: list[int]
-    go: bool = False
-    """The worker may take another step."""
-    applied: bool = False
-    through: bool = False
-    """All workers rest because their data is through."""
+from dlctl.training.strategies.parameter_server.messages import Instruction, Request
 
 
 class Sequencer:
+    """A state machine that turns workers' requests into instructions. It touches no tensors."""
+
     def __init__(self, workers: int, settings: StrategySettings, step: int = 0) -> None:
         self.step = step
-        self._settings = settings
-        self._needed = max(1, workers - settings.backup_workers)  # a run may have shrunk
+        self._is_async, self._max_staleness = settings.is_async, settings.max_staleness
+        # A run may have shrunk to fewer workers than it has backups.
+        self._gradients_needed = max(1, workers - settings.backup_workers)
         self._present = set(range(workers))
-        self._resting: dict[int, bool] = {}
         self._steps_taken = dict.fromkeys(range(workers), 0)
         self._until = math.inf
-        self._pausing = False
+        self._sync_point_requested = False
         self._first_has_joined = False
         self._joining: list[int] = []
-        self._gathered: dict[int, bool] = {}
         self._computing: set[int] = set()
-        self._asking: dict[int, bool] = {}
-        """Workers that wait for leave to go on, and whether their gradient was applied."""
+        self._pushed: dict[int, bool] = {}
+        """The workers that have pushed for the next sync update, and whether the push is empty."""
+        self._awaiting_reply: dict[int, bool] = {}
+        """The workers that wait for permission to step, and whether their gradient was applied."""
+        self._at_barrier: dict[int, bool] = {}
+        """The workers at the barrier, and whether their data has run out."""
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return not self._present
 
-    def on_request(self, request: Request) -> list[Order]:
+    def on_request(self, request: Request) -> list[Instruction]:
         worker = request.worker
         if request.kind == "join":
             return self._join(worker)
         if request.kind == "pull":
-            return [Order("reply", [worker])]
-        if request.kind == "replace" or request.kind == "note":
-            return [Order(request.kind, [worker]), Order("reply", [worker])]
+            return [Instruction("reply", [worker])]
+        if request.kind == "replace" or request.kind == "train_state":
+            return [Instruction(request.kind, [worker]), Instruction("reply", [worker])]
         self._computing.discard(worker)
-        self._pausing |= request.pause
-        orders = []
+        self._sync_point_requested |= request.wants_sync_point
+        instructions = []
         if request.kind == "begin":
-            self._until, self._asking[worker] = request.until, False
+            self._until, self._awaiting_reply[worker] = request.until, False
         elif request.kind == "push":
-            orders = self._push(request)
-        elif request.kind == "rest":
-            self._resting[worker] = request.empty
-            if request.pause:
-                self._until = self.step  # its batch is missing from the step that has begun
+            instructions = self._push(request)
+        elif request.kind == "barrier":
+            self._at_barrier[worker] = request.empty
+            if request.wants_sync_point:
+                self._until = self.step  # The step that has begun would lack this worker's batch.
         else:
             self._present.remove(worker)
-            orders = [Order("reply", [worker])]
-        return [*orders, *self._sync_update(), *self._let_go(), *self._meet()]
+            instructions = [Instruction("reply", [worker])]
+        return [
+            *instructions,
+            *self._sync_update(),
+            *self._release_workers(),
+            *self._release_barrier(),
+        ]
 
     @property
     def _active(self) -> set[int]:
-        return self._present - self._resting.keys()
+        return self._present - self._at_barrier.keys()
 
-    def _join(self, worker: int) -> list[Order]:
-        """All start from the first worker's weights."""
+    def _join(self, worker: int) -> list[Instruction]:
+        """Answer no worker until the first has joined, because all start from its weights."""
         self._joining.append(worker)
         self._first_has_joined |= worker == 0
         if not self._first_has_joined:
             return []
         joined, self._joining = self._joining, []
-        first = [Order("replace", [0])] if worker == 0 else []
-        return [*first, *(Order("reply", [each]) for each in joined)]
+        first = [Instruction("replace", [0])] if worker == 0 else []
+        return [*first, *(Instruction("reply", [each]) for each in joined)]
 
-    def _push(self, request: Request) -> list[Order]:
+    def _push(self, request: Request) -> list[Instruction]:
         worker = request.worker
-        if self._settings.mode == "async":
+        if self._is_async:
             return [self._apply([worker])]
         if request.step == self.step:
-            self._gathered[worker] = request.empty
-        else:
-            self._asking[worker] = False
+            self._pushed[worker] = request.empty
+        else:  # The gradient is stale, and is dropped.
+            self._awaiting_reply[worker] = False
         return []
 
-    def _sync_update(self) -> list[Order]:
-        gathered = self._gathered
+    def _sync_update(self) -> list[Instruction]:
+        """In sync mode, make an update once enough workers, or all active ones, have pushed."""
+        pushed = self._pushed
         if self.step >= self._until:
-            self._asking |= dict.fromkeys(gathered, False)
-            gathered.clear()
-        with_examples = sum(not empty for empty in gathered.values())
-        if not gathered or (with_examples < self._needed and gathered.keys() < self._active):
+            self._awaiting_reply |= dict.fromkeys(pushed, False)
+            pushed.clear()
+        with_examples = sum(not empty for empty in pushed.values())
+        if not pushed or (with_examples < self._gradients_needed and pushed.keys() < self._active):
             return []
-        self._gathered = {}
-        return [self._apply(sorted(gathered))]
+        self._pushed = {}
+        return [self._apply(sorted(pushed))]
 
-    def _apply(self, workers: list[int]) -> Order:
+    def _apply(self, workers: list[int]) -> Instruction:
         self.step += 1
         for worker in workers:
             self._steps_taken[worker] += 1
-            self._asking[worker] = True
-        return Order("apply", workers)
+            self._awaiting_reply[worker] = True
+        return Instruction("apply", workers)
 
-    def _let_go(self) -> list[Order]:
-        orders = []
-        for worker, applied in list(self._asking.items()):
-            go = self.step < self._until and not self._pausing
-            if go and self._settings.mode == "async" and self._must_wait(worker):
+    def _release_workers(self) -> list[Instruction]:
+        """Reply to each waiting worker that can now take a step, or must go to the barrier."""
+        instructions = []
+        for worker, applied in list(self._awaiting_reply.items()):
+            may_step = self.step < self._until and not self._sync_point_requested
+            if may_step and self._is_async and self._must_wait(worker):
                 continue
-            del self._asking[worker]
-            if go:
+            del self._awaiting_reply[worker]
+            if may_step:
                 self._computing.add(worker)
-            orders.append(Order("reply", [worker], go, applied))
-        return orders
+            instructions.append(Instruction("reply", [worker], may_step, applied))
+        return instructions
 
     def _must_wait(self, worker: int) -> bool:
+        """Return whether another step would pass the sync point or exceed `max_staleness`."""
         if self.step + len(self._computing) >= self._until:
             return True
-        bound = self._settings.max_staleness
+        bound = self._max_staleness
         slowest = min(self._steps_taken[each] for each in self._active)
         return bound is not None and self._steps_taken[worker] - slowest > bound
 
-    def _meet(self) -> list[Order]:
-        if self._active or not self._resting:
+    def _release_barrier(self) -> list[Instruction]:
+        if self._active or not self._at_barrier:
             return []
-        resting, self._resting, self._pausing = self._resting, {}, False
-        through = all(resting.values())
-        if any(resting.values()):
+        out_of_data, self._at_barrier, self._sync_point_requested = self._at_barrier, {}, False
+        is_complete = all(out_of_data.values())
+        if any(out_of_data.values()):
             self._steps_taken = dict.fromkeys(self._steps_taken, 0)
-        return [Order("reply", [worker], through=through) for worker in sorted(resting)]
+        return [
+            Instruction("reply", [worker], epoch_is_complete=is_complete)
+            for worker in sorted(out_of_data)
+        ]

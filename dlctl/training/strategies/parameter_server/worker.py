@@ -1,161 +1,193 @@
-"""A run's worker under the parameter server."""
+"""The parameter-server strategy, as it runs on a worker."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from dlctl import torch_compat
 from dlctl.data.loader import StepBatches
 from dlctl.distributed.collectives import any_rank
 from dlctl.errors import TrainingError
-from dlctl.model.step_stats import StepStats
-from dlctl.training.checkpoints.state_dict import groups_of
-from dlctl.training.dataloaders import takes_from_a_queue
-from dlctl.training.strategies.base import Strategy
-from dlctl.training.strategies.parameter_server.client import Client
-from dlctl.training.strategies.parameter_server.sequencer import Order
-from dlctl.training.strategies.parameter_server.shard import Message, rates_of
-from dlctl.training.worker_state import NOT_FINITE_HINT, Trainee, check_finite
+from dlctl.model.step_stats import NOT_FINITE_HINT, StepStats, check_loss_is_finite
+from dlctl.training.checkpoints.parts import TrainState
+from dlctl.training.checkpoints.resume import ResumePoint
+from dlctl.training.checkpoints.state_dict import named_param_groups
+from dlctl.training.dataloaders import uses_step_queue
+from dlctl.training.strategies.base import StepOutcome, Strategy
+from dlctl.training.strategies.parameter_server.client import ParameterServerClient
+from dlctl.training.strategies.parameter_server.messages import Hyperparameters
+from dlctl.training.strategies.parameter_server.shard import hyperparameters_of
+from dlctl.training.worker_state import WorkerState
 
 
-class ParameterServerWorker(Strategy):
-    def __init__(self, trainee: Trainee) -> None:
-        self._trainee, post = trainee, trainee.post
-        self._set_here = {"lr"}
-        self._is_async = post.config.strategy.is_async
-        self._client = Client(
-            trainee.learner.model,
-            post.name,
-            [holder.name for holder in post.with_role("ps")],
-            post.line,
-            gives_weights=post.rank == 0 and not post.origin,
-            compressed=post.config.strategy.compression == "bf16",
+class ParameterServerStrategy(Strategy):
+    """A worker pushes each gradient to the ps tasks, which make the update and send back weights.
+
+    Losing a worker loses no applied step. Losing a ps task loses the steps since its checkpoint.
+    """
+
+    def setup(self, worker: WorkerState) -> None:
+        super().setup(worker)
+        runtime, checkpoint = self.runtime, worker.checkpoints.resume_point
+        self._is_async = self.settings.is_async
+        self._uses_step_queue = uses_step_queue(worker.loader.source, runtime.config)
+        self._keys_set_by_worker = {"lr"}
+        self._may_step = False
+        self._client = ParameterServerClient(
+            worker.engine.model,
+            runtime.name,
+            [ps_task.name for ps_task in runtime.with_role("ps")],
+            runtime.open_channel,
+            supplies_weights=runtime.rank == 0 and not checkpoint,
+            compressed=self.settings.compression == "bf16",
         )
-        if post.origin and trainee.hooks.has("post_update"):
-            self._redo_hooks()
+        if checkpoint and worker.hooks.has("post_update"):
+            self._rerun_interrupted_hooks(checkpoint)
 
-    def train(self, until: float) -> bool:
-        trainee, client = self._trainee, self._client
-        trainee.timeline.enter("waiting")
-        order, through = client.ask("begin", until=until), False
-        with trainee.post.rescue.updating():
-            self._catch_up()
-        while order.go and not trainee.context.stop_wanted:
-            if (work := self._next_work()) is None:
-                through = True
-                break
-            order = self._step(work)
-        trainee.timeline.enter("waiting")
-        order = client.ask("rest", empty=through, pause=trainee.context.stop_wanted)
-        with trainee.post.rescue.updating():
-            self._catch_up()
-        return order.through or trainee.epoch_is_through
+    def begin_steps(self, until: float) -> None:
+        super().begin_steps(until)
+        self.worker.timeline.enter("waiting")
+        self._may_step = self._client.request("begin", until=until).may_step
+        with self.worker.saver.updating():
+            self._adopt_server_progress()
 
-    def note_pause(self, course: Callable[[], dict[str, Any]], save: bool) -> None:
-        if self._trainee.post.rank == 0:
-            self._client.ask("note", facts={"course": course(), "save": save})
-        any_rank(True)  # no gradient may come before the note
+    def should_step(self) -> bool:
+        return self._may_step and not (self._is_out_of_data or self.worker.hook_context.stop_wanted)
+
+    def next_batches(self) -> StepBatches | None:
+        worker = self.worker
+        if self._uses_step_queue:
+            step_numbers = self._steps_from_queue()
+        else:
+            step_numbers = self._steps_not_yet_taken(worker.progress.position)
+        while step := worker.next_batches(step_numbers):
+            if step.batches if self._is_async else step.end > worker.progress.position:
+                return step
+        return None
+
+    def forward_backward(self, batches: StepBatches | None) -> StepOutcome | None:
+        worker, client = self.worker, self._client
+        if batches is None:
+            self._is_out_of_data = True
+            return None
+        local = worker.engine.forward_backward(batches.with_padding)
+        self._prepare_gradients(local)
+        worker.timeline.enter("communication")
+        answer = client.push(
+            local,
+            self._param_groups_to_send(),
+            position=0 if self._is_async else batches.end,
+            spans=batches.spans if self._is_async else (),
+            wants_sync_point=worker.wants_sync_point(worker.progress.step),
+        )
+        worker.timeline.enter("compute")
+        worker.timeline.count_as_waiting(client.reply["held_seconds"])
+        self._may_step = answer.may_step
+        return StepOutcome(local if answer.applied else StepStats(), None, answer.applied)
+
+    def count_step(self, batches: StepBatches | None, outcome: StepOutcome) -> int:
+        worker = self.worker
+        self._adopt_server_progress()
+        if outcome.is_applied and self._is_async:
+            worker.hook_context.loss = outcome.local.loss
+        # This is saved only if the hooks then finish, as they run in the same `updating` block.
+        worker.last_hooked_step = worker.progress.step
+        return worker.progress.step
+
+    def end_steps(self) -> bool:
+        worker = self.worker
+        worker.timeline.enter("waiting")
+        answer = self._client.request(
+            "barrier", empty=self._is_out_of_data, wants_sync_point=worker.hook_context.stop_wanted
+        )
+        with worker.saver.updating():
+            self._adopt_server_progress()
+        return answer.epoch_is_complete or worker.epoch_is_complete
 
     def finish(self) -> None:
-        self._client.ask("leave")
+        self._client.request("leave")
 
-    def _redo_hooks(self) -> None:
+    def at_sync_point(self, train_state: Callable[[], TrainState], save: bool) -> None:
+        if self.runtime.rank == 0:
+            self._client.request("train_state", {"train_state": train_state(), "save": save})
+        any_rank(True)  # This barrier keeps gradients from arriving before the train state.
+
+    def _prepare_gradients(self, local: StepStats) -> None:
+        """Do what comes before an update: unscale, clip, run `pre_update`, and check for NaN."""
+        worker, engine = self.worker, self.worker.engine
+        check_loss_is_finite(local, local)
+        worker.hook_context.loss = local.loss
+        if not engine.has_gradients():
+            return
+        if self._is_async:
+            engine.clip_gradients()
+        else:  # The ps tasks clip the combined gradient.
+            engine.scaler.unscale_(engine.optimizer)
+        worker.hooks.call("pre_update")
+        if not self._client.gradients_are_finite():
+            if not engine.scaler.is_enabled():
+                raise TrainingError("its gradient is not finite", NOT_FINITE_HINT)
+            engine.model.zero_grad()  # fp16 has overflowed, and the scaler will lower its scale.
+        engine.scaler.update()
+
+    def _param_groups_to_send(self) -> list[Hyperparameters]:
+        """Return only the values that this worker has set, as the ps tasks may adapt the rest."""
+        optimizer, model = self.worker.engine.optimizer, self.worker.engine.model
+        initial, groups = self.worker.initial_param_groups, []
+        for index, group in enumerate(optimizer.param_groups):
+            values = hyperparameters_of(group)
+            if index >= len(initial):  # A hook has added this group.
+                names = named_param_groups(optimizer, model)[index]["params"]
+                groups.append(values | {"params": names})
+                continue
+            self._keys_set_by_worker |= {k for k in values if values[k] != initial[index].get(k)}
+            groups.append({key: values[key] for key in self._keys_set_by_worker & values.keys()})
+        return groups
+
+    def _adopt_server_progress(self) -> None:
+        """Take the run's progress from the last reply, which counts other workers' steps too."""
+        worker, progress, reply = self.worker, self.worker.progress, self._client.reply
+        (
+            progress.step,
+            progress.examples,
+            progress.weight,
+            progress.weighted_loss,
+            progress.position,
+            progress.updated,
+        ) = reply["progress"]
+        progress.consumed = reply["consumed"] or progress.consumed
+        worker.hook_context.loss = reply["loss"]
+        worker.advance_to(progress.step)
+
+    def _steps_from_queue(self) -> Iterator[int]:
+        """Claim step numbers from a counter that all workers share."""
+        store, epoch = torch_compat.default_store(), self.worker.progress.epoch
+        return (store.add(f"next-step/{epoch}", 1) - 1 for _ in itertools.count())
+
+    def _steps_not_yet_taken(self, start: int) -> Iterator[int]:
+        """Yield step numbers, skipping those that the other workers took without this one."""
+        progress, step_size, number = self.worker.progress, self.worker.loader.layout.step_size, -1
+        while True:
+            number = max(number + 1, (progress.position - start) // step_size)
+            yield number
+
+    def _rerun_interrupted_hooks(self, checkpoint: ResumePoint) -> None:
         """Call `post_update` for a step that the ps tasks counted just before this worker died."""
-        trainee, step = self._trainee, self._last_unconfirmed_step()
-        if step is not None:
-            trainee.context.step = step
-            with trainee.post.rescue.reading():
-                trainee.hooks.call("post_update")
-            trainee.context.step, trainee.hooked_step = trainee.progress.step, step
-        any_rank(True)  # nothing is saved before all have done so
+        worker, context = self.worker, self.worker.hook_context
+        if (step := self._last_unconfirmed_step(checkpoint)) is not None:
+            context.step = step
+            with worker.saver.reading():
+                worker.hooks.call("post_update")
+            context.step, worker.last_hooked_step = worker.progress.step, step
+        any_rank(True)  # This barrier keeps anything from being saved until all have done so.
 
-    def _last_unconfirmed_step(self) -> int | None:
+    def _last_unconfirmed_step(self, checkpoint: ResumePoint) -> int | None:
         """Return this worker's last counted step, unless its hooks are known to have run."""
-        trainee, post = self._trainee, self._trainee.post
-        steps = post.origin.course.get("unconfirmed", {}) if post.origin else {}
-        step = steps.get(str(post.name))
-        is_missing = step is not None and trainee.hooked_step < step
-        if not self._is_async:  # hooks may use collectives, so all run them or none
+        steps = checkpoint.train_state.get("unconfirmed", {})
+        step = steps.get(str(self.runtime.name))
+        is_missing = step is not None and self.worker.last_hooked_step < step
+        if not self._is_async:  # Hooks may use collectives, so all workers run them or none does.
             [is_missing] = any_rank(is_missing)
             step = max(steps.values(), default=None)
         return step if is_missing else None
-
-    def _next_work(self) -> StepBatches | None:
-        trainee = self._trainee
-        queued = takes_from_a_queue(trainee.feed.source, trainee.post)
-        numbers = (
-            self._from_the_queue() if queued else self._not_yet_taken(trainee.progress.position)
-        )
-        while work := trainee.next_work(numbers):
-            if work.batches if self._is_async else work.end > trainee.progress.position:
-                return work
-        return None
-
-    def _from_the_queue(self) -> Iterator[int]:
-        store, epoch = torch_compat.default_store(), self._trainee.progress.epoch
-        return (store.add(f"next-step/{epoch}", 1) - 1 for _ in itertools.count())
-
-    def _not_yet_taken(self, start: int) -> Iterator[int]:
-        """A straggler loads no batch of the steps that were taken without it."""
-        progress, size, number = self._trainee.progress, self._trainee.feed.layout.step_size, -1
-        while True:
-            yield (number := max(number + 1, (progress.position - start) // size))
-
-    def _step(self, work: StepBatches) -> Order:
-        trainee, client = self._trainee, self._client
-        own = trainee.learner.forward_backward(work.with_padding)
-        self._prepare_gradients(own)
-        trainee.timeline.enter("communication")
-        order = client.push(
-            own,
-            self._rates(),
-            position=0 if self._is_async else work.end,
-            spans=work.spans if self._is_async else (),
-            pause=trainee.wants_pause(trainee.progress.step),
-        )
-        trainee.timeline.enter("compute")
-        trainee.timeline.waited(client.reply["held"])
-        with trainee.post.rescue.updating():
-            self._catch_up()
-            if order.applied:
-                trainee.context.loss = own.loss if self._is_async else client.reply["loss"]
-            counted = own if order.applied else StepStats()
-            trainee.stepped(trainee.progress.step, counted, call_hooks=order.applied)
-            trainee.hooked_step = trainee.progress.step
-        return order
-
-    def _rates(self) -> list[Message]:
-        """Only what this worker has set: the ps tasks' optimizer may adapt the rest by itself."""
-        optimizer, model = self._trainee.learner.optimizer, self._trainee.learner.model
-        at_first, sent = self._trainee.rates_at_first, []
-        for number, group in enumerate(optimizer.param_groups):
-            rates = rates_of(group)
-            if number >= len(at_first):
-                sent.append(rates | {"params": groups_of(optimizer, model)[number]["params"]})
-                continue
-            self._set_here |= {key for key in rates if rates[key] != at_first[number].get(key)}
-            sent.append({key: rates[key] for key in self._set_here & rates.keys()})
-        return sent
-
-    def _prepare_gradients(self, own: StepStats) -> None:
-        trainee, learner = self._trainee, self._trainee.learner
-        check_finite(own, own)
-        trainee.context.loss = own.loss
-        if not learner.has_gradients():
-            return
-        learner.clip_gradients() if self._is_async else learner.scaler.unscale_(learner.optimizer)
-        trainee.hooks.call("pre_update")
-        if not self._client.gradients_are_finite():
-            if not learner.scaler.is_enabled():
-                raise TrainingError("its gradient is not finite", NOT_FINITE_HINT)
-            learner.model.zero_grad()  # fp16 overflowed, and the scale comes down
-        learner.scaler.update()
-
-    def _catch_up(self) -> None:
-        trainee, progress, reply = self._trainee, self._trainee.progress, self._client.reply
-        progress.step, progress.examples, progress.weight, progress.weighted_loss = reply["sums"]
-        progress.position, progress.updated = reply["place"]
-        progress.used, trainee.context.loss = reply["used"] or progress.used, reply["loss"]
-        trainee.come_to(progress.step)

@@ -1,4 +1,4 @@
-"""dlctl.ParameterServerTrainer, with each task in a thread."""
+"""Tests of dlctl.ParameterServerTrainer, with each task in a thread."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +15,13 @@ from tests.support.sshd import free_port
 SGD = functools.partial(torch.optim.SGD, lr=0.1)
 
 
-def cluster_of(workers, holders):
-    ps = [f"127.0.0.1:{free_port()}" for _ in range(holders)]
+def cluster_of(workers, ps_tasks):
+    ps = [f"127.0.0.1:{free_port()}" for _ in range(ps_tasks)]
     return dlctl.ClusterConfig(jobs={"worker": [f"127.0.0.1*{workers}"], "ps": ps})
 
 
 def run_all(cluster, work, **settings):
-    """Returns each task's model. Every task's begins differently."""
+    """Run every task, each from different initial weights, and return their final models."""
     models = {task: nets.mlp() for task in cluster.tasks()}
 
     def task(name):
@@ -53,8 +53,8 @@ def test_sync_workers_with_unequal_data_equal_one_process():
                 assert trainer.feed(points[step[index]]) > 0
 
     torch.manual_seed(0)
-    first, _, *holders = run_all(cluster_of(2, 2), work, mode="sync")
-    for model in (first, *holders):
+    first, _, *ps_tasks = run_all(cluster_of(2, 2), work, mode="sync")
+    for model in (first, *ps_tasks):
         assert_same_weights(model.state_dict(), plain)
 
 

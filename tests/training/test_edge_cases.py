@@ -1,4 +1,4 @@
-"""Ordinary PyTorch code that is easy to train wrongly without a word."""
+"""Ordinary PyTorch code that is easy to train wrongly without any error."""
 
 import gzip
 
@@ -13,7 +13,7 @@ ADAM = {"optimizer": {"factory": "torch.optim:AdamW"}}
 
 
 def test_averaging_takes_buffers_that_begin_infinite_or_empty(warm):
-    changes = {"model": "nets.py:Observing", "training.steps": 1}
+    changes = {"model": "nets.py:WithObserverBuffers", "training.steps": 1}
     weights = warm.train(2, changes | {"strategy.kind": "parameter-averaging"}).weights
     halves = sets.points().tensors[0][:8].view(2, 4, 5)
     torch.testing.assert_close(weights["lowest"], halves.amin((1, 2)).mean())
@@ -67,7 +67,7 @@ def test_fp16_with_a_worker_that_is_idle_from_the_start(warm):
     ("changes", "words"),
     [
         ({"data.train": "sets.py:sharded_by_itself"}, "take `rank` in its factory"),
-        ({"loss": "nets.py:Tempered"}, "temperature is not trained"),
+        ({"loss": "nets.py:LossWithTemperature"}, "temperature is not trained"),
         (
             {
                 "model": "nets.py:NextToken",
@@ -88,7 +88,7 @@ def test_a_misspelt_hook_method(warm):
 
 
 def test_what_user_code_leaves_to_the_interpreters_exit_is_written(warm):
-    outputs = warm.train(1, {"hooks": ["watchers.py:Untidy"]}).folder.outputs
+    outputs = warm.train(1, {"hooks": ["watchers.py:LeavesFilesOpen"]}).folder.outputs
     written = {path.name: path.read_bytes() for path in outputs.iterdir()}
     for name in ("global.gz", "own.gz"):
         written[name] = gzip.decompress(written[name])
@@ -98,14 +98,14 @@ def test_what_user_code_leaves_to_the_interpreters_exit_is_written(warm):
 
 def test_what_is_in_an_open_file_outlives_a_failure(warm):
     failing = {"factory": "watchers.py:At", "args": {"do": "fail", "rank": 0, "step": 3}}
-    run = warm.train(1, {"hooks": ["watchers.py:Ledger", failing]})
+    run = warm.train(1, {"hooks": ["watchers.py:KeepsFileOpen", failing]})
     assert "the kettle is empty" in str(run.error)
     assert (run.folder.outputs / "steps").read_text() == "1 2 3 "
 
 
 @pytest.mark.parametrize("gaps", [False, True])
-def test_a_weight_that_a_hook_lays_out_anew_trains_as_before(warm, gaps):
-    hook = {"factory": "watchers.py:LaysOutAnew", "args": {"gaps": gaps}}
+def test_a_weight_that_a_hook_gives_new_strides_trains_as_before(warm, gaps):
+    hook = {"factory": "watchers.py:ChangesStrides", "args": {"gaps": gaps}}
     run = warm.train(2, ADAM | {"hooks": [hook]})
     plain = train_plainly(nets.mlp, sets.points(), 8, optimizer=torch.optim.AdamW)
     assert_same_weights(run.weights, plain)
@@ -118,7 +118,7 @@ def test_a_ps_task_fuses_adam_for_lazy_layers(warm):
     torch.testing.assert_close(run.weights, unfused.weights, rtol=0, atol=1e-5)
 
 
-def test_a_resumed_run_fuses_as_its_own_workers_call_for(warm):
+def test_a_resumed_run_decides_on_fusing_by_its_current_workers(warm):
     changes = ADAM | {"hooks": ["watchers.py:IsFused"]}
     run, fused = None, []
     for epochs, workers in enumerate([1, 2, 1], 1):
