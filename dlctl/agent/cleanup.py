@@ -1,4 +1,7 @@
-"""The folders of other agents on this host: those of ended runs, and of this run's past."""
+"""Deals with the other agents on this host: inherits their files, stops them, and removes them.
+
+They belong to ended runs, or to earlier launches of this run.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,10 @@ import socket
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..protocol.files import remove_tree
-from ..protocol.frames import JsonObject, encode_frame
+from ..protocol.frames import encode_frame
 from ..protocol.paths import (
     LOCK,
     PERSISTENT_DIRS,
@@ -24,11 +28,17 @@ from ..protocol.paths import (
 from .storage import build_cache, stable_path
 from .storage.script_workdir import inherit_workdir, preserve_workdir
 
-_END_SECONDS = 8
-_JUST_MADE_SECONDS = 10
+if TYPE_CHECKING:
+    from ..protocol.rpc import CleanResult
+    from ..protocol.session import Dismiss
+
+_STOP_SECONDS = 8
+_STARTING_SECONDS = 10
+"""An empty folder that is younger than this belongs to an agent that has yet to take its lock."""
 
 
-def is_in_use(folder: Path) -> bool:
+def is_running(folder: Path) -> bool:
+    """Return whether the agent of this folder is running."""
     try:
         with (folder / LOCK).open("r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -37,102 +47,99 @@ def is_in_use(folder: Path) -> bool:
     return False
 
 
-def clear(folder: Path, spared: Collection[str]) -> None:
+def clear_folder(folder: Path, keep: Collection[str]) -> None:
     for entry in os.scandir(folder):
-        if entry.name not in spared:
+        if entry.name not in keep:
             with contextlib.suppress(OSError):
-                is_folder = entry.is_dir(follow_symlinks=False)
-                remove_tree(Path(entry)) if is_folder else os.unlink(entry)
+                if entry.is_dir(follow_symlinks=False):
+                    remove_tree(Path(entry))
+                else:
+                    os.unlink(entry)
 
 
-def inherit(own: Path, names: Sequence[str], seconds: float) -> bool:
-    """Take up what these agents left. False if one of them still runs after that long.
+def inherit_files(destination: Path, names: Sequence[str], seconds: float) -> bool:
+    """Link what these agents left into `destination`. Returns false if one keeps running.
 
-    Their folders stay until `forget`, as this launch may come to nothing.
+    Their folders stay until `remove_agent_folders`, because this launch may still fail.
     """
     deadline = time.monotonic() + seconds
     earlier = [each for each in agents_folder().iterdir() if each.name in names]
     earlier.sort(key=lambda folder: names.index(folder.name))
+    inherited = [name for name in PERSISTENT_DIRS if name != SAVED_WORKDIR]
     for folder in earlier:
-        while is_in_use(folder):
+        while is_running(folder):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
-        preserve_workdir(folder)  # of one that went down with its host
-        for path in [
-            p
-            for name in PERSISTENT_DIRS
-            if name != SAVED_WORKDIR
-            for p in (folder / name).rglob("*")
-        ]:
+        preserve_workdir(folder)  # an agent that went down with its host has not done this
+        for path in [each for name in inherited for each in (folder / name).rglob("*")]:
             if path.is_file() and not path.name.endswith(".partial"):
-                target = own / path.relative_to(folder)
+                target = destination / path.relative_to(folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.unlink(missing_ok=True)
                 try:
                     os.link(path, target)
                 except OSError:  # some file systems have no links
                     shutil.copyfile(path, target)
-    inherit_workdir(own, earlier)
+    inherit_workdir(destination, earlier)
     return True
 
 
-def free_work_paths(names: Collection[str] | None = None) -> None:
-    """Takes these working directories' paths, or all, from agents that died holding them."""
+def free_stable_paths(names: Collection[str] | None = None) -> None:
+    """Free the working directory paths with these names, or all, that dead agents still hold."""
     for name, owner in stable_path.owners().items():
-        if (names is None or name in names) and not is_in_use(owner):
+        if (names is None or name in names) and not is_running(owner):
             preserve_workdir(owner)
 
 
-def forget(names: Collection[str]) -> None:
+def remove_agent_folders(names: Collection[str]) -> None:
     for folder in agents_folder().iterdir():
-        if folder.name in names and not is_in_use(folder):
-            stable_path.move_back(folder)
+        if folder.name in names and not is_running(folder):
+            stable_path.release(folder)
             _remove(folder)
 
 
-def clean(own: Path, spared: Collection[str]) -> JsonObject:
-    """`spared` names agents whose runs have not ended, though they may have."""
-    found = {"removed": 0, "running": 0, "bytes": 0}
-    free_work_paths()
-    launch = own.name.partition("-")[0]  # hosts that share this home are being cleaned too
+def clean_host(current: Path, spared: Collection[str]) -> CleanResult:
+    """Carry out `rpc.CleanHost` for the agent whose folder is `current`."""
+    result: CleanResult = {"removed": 0, "running": 0, "bytes": 0}
+    free_stable_paths()
+    # Other hosts may share this home folder, and their agents of this launch are cleaning too.
+    launch = current.name.partition("-")[0]
     for folder in sorted(f for f in agents_folder().iterdir() if not f.name.startswith(launch)):
-        is_starting = not (folder / LOCK).exists() and _age(folder) < _JUST_MADE_SECONDS
-        if (
-            folder.name in spared
-            or is_in_use(folder)
-            or (is_starting and not any(folder.glob("*")))
-        ):
-            found["running"] += 1
+        is_new = not (folder / LOCK).exists() and _age(folder) < _STARTING_SECONDS
+        if folder.name in spared or is_running(folder) or (is_new and not any(folder.glob("*"))):
+            result["running"] += 1
         else:
-            found["removed"] += 1
-            found["bytes"] += _remove(folder)
-    if not found["running"]:
-        found["bytes"] += _remove(blob_store_folder()) + sum(map(_remove, build_cache.unused(0)))
-    return found
+            result["removed"] += 1
+            result["bytes"] += _remove(folder)
+    if not result["running"]:
+        result["bytes"] += _remove(blob_store_folder())
+        result["bytes"] += sum(map(_remove, build_cache.evict_unused(0)))
+    return result
 
 
-def dismiss(names: Collection[str]) -> None:
-    """End the agents of runs that are over, which were cut off then and never told."""
+def stop_agents(names: Collection[str]) -> None:
     for folder in agents_folder().iterdir():
         if folder.name in names:
-            _dismiss(folder)
+            _stop_agent(folder)
 
 
-def _dismiss(folder: Path) -> None:
+def _stop_agent(folder: Path) -> None:
+    dismiss: Dismiss = {"dismiss": True}
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as agent:
         agent.connect(f"../{folder.name}/{SOCKET}")
-        agent.sendall(encode_frame({"dismiss": True}))
-        deadline = time.monotonic() + _END_SECONDS
-        while is_in_use(folder) and time.monotonic() < deadline:
+        agent.sendall(encode_frame(dismiss))
+        deadline = time.monotonic() + _STOP_SECONDS
+        while is_running(folder) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
 def _age(folder: Path) -> float:
-    return time.time() - folder.stat().st_mtime if folder.exists() else _JUST_MADE_SECONDS
+    return time.time() - folder.stat().st_mtime if folder.exists() else _STARTING_SECONDS
 
 
 def _remove(folder: Path) -> int:
+    """Remove a folder, and return the size of its files."""
     size = 0
     with contextlib.suppress(OSError):
         size = sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())

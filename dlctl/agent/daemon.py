@@ -1,9 +1,10 @@
-"""The agent's life: it serves one supervisor at a time, and minds the run while it has none."""
+"""The agent's main loop. It serves one supervisor at a time, and guards the run between them."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import os
 import signal
 import socket
@@ -11,185 +12,243 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..protocol.checkpoint_layout import keep_newest
 from ..protocol.files import remove_tree
-from ..protocol.frames import JsonObject, encode_frame, read_frame
+from ..protocol.frames import encode_frame, read_frame
 from ..protocol.paths import CHECKPOINTS, PERSISTENT_DIRS
+from ..protocol.rpc import Call
 from ..protocol.task_context import DETACHED_TIMEOUT_SECONDS
-from .cleanup import clear
+from .cleanup import clear_folder
+from .log_buffer import LogBuffer
+from .redaction import Redactor
 from .rpc_handlers import RpcHandlers
 from .spool import Spool
 from .storage.script_workdir import preserve_workdir
 from .tasks.manager import TaskManager
 
-BEAT_SECONDS = 0.25
+if TYPE_CHECKING:  # the agent starts sooner without compiling modules that hold only types
+    from ..protocol.session import (
+        AgentFrame,
+        Hello,
+        Lease,
+        OpeningFrame,
+        Request,
+        Response,
+        SpoolFrame,
+        SupervisorFrame,
+    )
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 0.25
 RECONNECT_SECONDS = 5
-"""How long an attached run waits after its channel closed with no goodbye."""
-_ALONE_SECONDS = _LAST_CALLS_SECONDS = 3
+"""How long an attached run waits for a new channel after its channel has closed."""
+_UNSUPERVISED_SECONDS = 3
+"""The silence after which the agent itself saves stalled tasks and prunes checkpoints."""
+_LAST_CALLS_SECONDS = 3
 
 
 class Agent:
+    """The daemon that serves one run on one host. Its current directory is its folder.
+
+    If the supervisor stays away for longer than the lease allows, the agent has its tasks save a
+    checkpoint, and exits.
+    """
+
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._folder = Path.cwd()
-        self._birth = os.urandom(3).hex()
-        """Tells this agent's spool from that of an earlier one with its name."""
+        redactor = Redactor()
+        self._logs = LogBuffer(redactor)
+        self._spool_id = os.urandom(3).hex()
         self._spool = Spool(self._folder / "spool.jsonl")
-        self._tasks = TaskManager(self._spool)
-        self._calls = RpcHandlers(self._folder, self._tasks)
+        self._tasks = TaskManager(self._spool, redactor)
+        self._handlers = RpcHandlers(self._folder, self._tasks, redactor)
         self._channel: _Channel | None = None
-        self._terms: JsonObject = {"term": -1, "detached": False, "patience": RECONNECT_SECONDS}
-        self._heard = time.monotonic()
-        self._closed = False
-        self._answering: list[threading.Thread] = []
-        self._farewell: JsonObject = {"keep": True}
-        self._ending = threading.Event()
+        """The channel to the current supervisor."""
+        self._lease: Lease = {
+            "supervisor": "",
+            "term": -1,
+            "detached": False,
+            "patience": RECONNECT_SECONDS,
+        }
+        self._last_seen = time.monotonic()
+        """When the supervisor last sent something, or minus infinity after SIGTERM."""
+        self._is_disconnected = False
+        self._call_threads: list[threading.Thread] = []
+        self._keeps_files = True
+        self._exiting = threading.Event()
 
     def serve(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_heard", float("-inf")))
-        threading.Thread(target=self._accept, daemon=True).start()
+        """Run until the agent is shut down or its lease expires, and then clean up."""
+        package_logger = logging.getLogger("dlctl")
+        package_logger.addHandler(self._logs)
+        package_logger.setLevel(logging.DEBUG)
+        logger.info("agent started as process %d in %s", os.getpid(), self._folder)
+        signal.signal(signal.SIGTERM, self._expire_lease)
+        threading.Thread(target=self._accept_channels, daemon=True).start()
         try:
-            while not self._ending.wait(0.1):
-                alone = time.monotonic() - self._heard
-                if alone > self._patience():
+            while not self._exiting.wait(0.1):
+                silence = time.monotonic() - self._last_seen
+                if silence > self._lease_timeout():
+                    logger.info("the lease has expired, so the tasks are being halted")
                     self._tasks.halt()
                     break
-                if alone > _ALONE_SECONDS and "keep" in self._terms:
-                    self._tasks.save_if_stalled(self._terms["patience"])
-                    keep_newest(self._folder / CHECKPOINTS, self._terms["keep"])
-                    self._ending.wait(BEAT_SECONDS)
-            self._calls.close()
+                if silence > _UNSUPERVISED_SECONDS and "keep" in self._lease:
+                    self._tasks.save_if_stalled(self._lease["patience"])
+                    keep_newest(self._folder / CHECKPOINTS, self._lease["keep"])
+                    self._exiting.wait(HEARTBEAT_SECONDS)
+            self._handlers.close()
         finally:
-            self._tidy_up()
+            self._clean_up()
 
-    def _patience(self) -> float:
-        if self._terms["detached"]:
+    def _expire_lease(self, *_: object) -> None:
+        self._last_seen = float("-inf")
+
+    def _lease_timeout(self) -> float:
+        if self._lease["detached"]:
             return DETACHED_TIMEOUT_SECONDS
-        reconnect = self._terms.get("reconnect", RECONNECT_SECONDS)
-        return reconnect if self._closed else self._terms["patience"]
+        if self._is_disconnected:
+            return self._lease.get("reconnect", RECONNECT_SECONDS)
+        return self._lease["patience"]
 
-    def _tidy_up(self) -> None:
+    def _clean_up(self) -> None:
         deadline = time.monotonic() + _LAST_CALLS_SECONDS
-        for call in self._answering:  # or one would write on into the folder
-            call.join(max(0, deadline - time.monotonic()))
+        for thread in self._call_threads:  # a running call could still write into the folder
+            thread.join(max(0, deadline - time.monotonic()))
         preserve_workdir(self._folder)
-        held = (path for name in PERSISTENT_DIRS for path in (self._folder / name).rglob("*"))
-        if self._farewell["keep"] and any(path.is_file() for path in held):
-            clear(self._folder, PERSISTENT_DIRS)
+        persistent = (path for name in PERSISTENT_DIRS for path in (self._folder / name).rglob("*"))
+        if self._keeps_files and any(path.is_file() for path in persistent):
+            clear_folder(self._folder, keep=PERSISTENT_DIRS)
         else:
             remove_tree(self._folder)
 
-    def _accept(self) -> None:
+    def _accept_channels(self) -> None:
         while True:
             channel = _Channel(self._listener.accept()[0])
-            threading.Thread(target=self._greet, args=(channel,), daemon=True).start()
+            threading.Thread(target=self._serve_channel, args=(channel,), daemon=True).start()
 
-    def _greet(self, channel: _Channel) -> None:
+    def _serve_channel(self, channel: _Channel) -> None:
         with contextlib.suppress(EOFError, OSError):
-            hello, _ = channel.read()
-            offset = hello.get("offsets", {}).get(self._birth, 0)
-            if "dismiss" in hello:
-                self._ending.set()
-            elif "peek" in hello:
-                self._send_spool_so_far(channel, offset)
-                channel.read()  # closing first could lose what is still on its way
-            elif self._is_outranked(hello):
+            opening: OpeningFrame = channel.read()[0]
+            if "dismiss" in opening:
+                self._exiting.set()
+            elif "peek" in opening:
+                self._send_spool_snapshot(channel, opening["offsets"].get(self._spool_id, 0))
+                channel.read()  # closing first could lose the frames that are still on their way
+            elif self._is_stale(opening):
+                logger.info("refused a supervisor with epoch %d", opening["term"])
                 channel.send({"replaced": True})
                 channel.read()
             else:
-                self._serve_supervisor(channel, hello, offset)
-        if channel is self._channel and not self._closed:
-            self._closed, self._heard = True, time.monotonic()
+                self._serve_supervisor(channel, opening)
+        if channel is self._channel and not self._is_disconnected:
+            logger.info("the channel to the supervisor has closed")
+            self._is_disconnected, self._last_seen = True, time.monotonic()
         channel.close()
 
-    def _is_outranked(self, hello: JsonObject) -> bool:
-        """Of two supervisors with one term, as copies of a run folder give, the first stays."""
-        if hello["term"] == self._terms["term"]:
-            return hello["supervisor"] != self._terms["supervisor"]
-        return hello["term"] < self._terms["term"]
+    def _is_stale(self, hello: Hello) -> bool:
+        """Copies of a run folder can give two supervisors the same epoch. The first one wins."""
+        if hello["term"] == self._lease["term"]:
+            return hello["supervisor"] != self._lease["supervisor"]
+        return hello["term"] < self._lease["term"]
 
-    def _serve_supervisor(self, channel: _Channel, hello: JsonObject, offset: int) -> None:
-        earlier, self._channel = self._channel, channel
-        self._terms, self._heard, self._closed = hello, time.monotonic(), False
-        if earlier:
-            earlier.close()
+    def _serve_supervisor(self, channel: _Channel, hello: Hello) -> None:
+        previous, self._channel = self._channel, channel
+        self._lease, self._last_seen, self._is_disconnected = hello, time.monotonic(), False
+        if previous:
+            previous.close()
+        offset = hello["offsets"].get(self._spool_id, 0)
+        logger.info("serving the supervisor with epoch %d, from offset %d", hello["term"], offset)
+        channel.logs = self._logs
         self._spool.acknowledge(offset)
-        threading.Thread(target=self._send_spool, args=(channel, offset), daemon=True).start()
+        threading.Thread(target=self._stream_spool, args=(channel, offset), daemon=True).start()
         while channel is self._channel:
-            message, blob = channel.read(self._note_life)
-            if "handled" in message and channel is self._channel:
-                self._spool.acknowledge(message["handled"])
-                if hello.get("discards_output"):
-                    self._spool.discard_handled()
-            if "goodbye" in message:
-                self._farewell = message
-                self._ending.set()
-                threading.Event().wait()  # the channel's end tells that all is gone
-            if "detach" in message:
-                self._terms["detached"] = True
-            if "id" in message:
-                call = threading.Thread(
-                    target=self._answer, args=(channel, message, blob), daemon=True
-                )
-                call.start()
-                self._answering = [*filter(threading.Thread.is_alive, self._answering), call]
+            self._handle_frame(channel, *channel.read(self._note_supervisor_alive))
 
-    def _note_life(self) -> None:
+    def _handle_frame(self, channel: _Channel, frame: SupervisorFrame, blob: bytes) -> None:
+        if "handled" in frame:
+            if channel is self._channel:
+                self._spool.acknowledge(frame["handled"])
+                if self._lease.get("discards_output"):
+                    self._spool.discard_acknowledged()
+        elif "goodbye" in frame:
+            self._keeps_files = frame["keep"]
+            self._exiting.set()
+            # The channel stays open until the process exits, which tells the launcher it is done.
+            threading.Event().wait()
+        elif "detach" in frame:
+            self._lease["detached"] = True
+        elif "call" in frame:
+            thread = threading.Thread(target=self._answer, args=(channel, frame, blob), daemon=True)
+            thread.start()
+            self._call_threads = [*filter(threading.Thread.is_alive, self._call_threads), thread]
+
+    def _note_supervisor_alive(self) -> None:
         self._spool.note_launcher_alive()
-        if self._heard > float("-inf"):
-            self._heard = time.monotonic()
+        if self._last_seen > float("-inf"):
+            self._last_seen = time.monotonic()
 
-    def _send_spool(self, channel: _Channel, offset: int) -> None:
-        """With nothing to tell, the frames are the heartbeat."""
-        due = 0.0
+    def _stream_spool(self, channel: _Channel, offset: int) -> None:
+        """Send the spool as it grows. While it does not, empty frames are the heartbeat."""
+        heartbeats_due = 0.0
         with contextlib.suppress(OSError):
             while True:
-                data = self._spool.read_when_wanted(offset, BEAT_SECONDS)
-                frame: JsonObject = {
-                    "birth": self._birth,
-                    "offset": offset,
-                    "end": self._spool.size,
-                }
-                if not data or time.monotonic() >= due:
-                    frame["pulses"], due = self._tasks.pulses(), time.monotonic() + BEAT_SECONDS
+                data = self._spool.read_within_window(offset, HEARTBEAT_SECONDS)
+                size = self._spool.size
+                frame: SpoolFrame = {"birth": self._spool_id, "offset": offset, "end": size}
+                if not data or time.monotonic() >= heartbeats_due:
+                    frame["pulses"] = self._tasks.heartbeats()
+                    heartbeats_due = time.monotonic() + HEARTBEAT_SECONDS
                 channel.send(frame, data)
                 offset += len(data)
 
-    def _send_spool_so_far(self, channel: _Channel, offset: int) -> None:
-        """Answers one who only looks. The last frame has the pulses, and no data."""
+    def _send_spool_snapshot(self, channel: _Channel, offset: int) -> None:
+        """Answer a `Peek`. The last frame has the tasks' heartbeats, and no data."""
         end = self._spool.size
         while offset < end:
             data = self._spool.read(offset)
-            channel.send({"birth": self._birth, "offset": offset}, data)
+            channel.send({"birth": self._spool_id, "offset": offset}, data)
             offset += len(data)
-        channel.send({"birth": self._birth, "offset": offset, "pulses": self._tasks.pulses()})
+        heartbeats = self._tasks.heartbeats()
+        channel.send({"birth": self._spool_id, "offset": offset, "pulses": heartbeats})
 
-    def _answer(self, channel: _Channel, call: JsonObject, blob: bytes) -> None:
-        reply: JsonObject = {"reply": call["id"]}
+    def _answer(self, channel: _Channel, request: Request, blob: bytes) -> None:
+        response: Response = {"reply": request["id"]}
         data = b""
         try:
-            arguments = call["arguments"] | ({"blob": blob} if blob else {})
-            result = getattr(self._calls, call["call"])(**arguments)
+            call = Call.from_wire(request["call"], request["arguments"], blob)
+            result = self._handlers.handle(call)
             if isinstance(result, bytes):
-                data = result
-            reply |= {"is_blob": True} if isinstance(result, bytes) else {"result": result}
+                response["is_blob"], data = True, result
+            else:
+                response["result"] = result
         except OSError as error:
             where = f" ({error.filename})" if error.filename else ""
-            reply["error"] = f"{error.strerror or error}{where}"
-            reply["errno"] = errno.errorcode.get(error.errno or 0)
+            response["error"] = f"{error.strerror or error}{where}"
+            response["errno"] = errno.errorcode.get(error.errno or 0)
         except Exception as error:
-            reply["error"] = str(error) or repr(error)
+            response["error"] = str(error) or repr(error)
+        if "error" in response:
+            logger.info("the call %s failed: %s", request["call"], response["error"])
         with contextlib.suppress(OSError):
-            channel.send(reply, data)
+            channel.send(response, data)
 
 
 class _Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._sending = threading.Lock()
+    """One connection to the agent's socket. Any thread may send on it."""
 
-    def read(self, on_bytes: Callable[[], None] = lambda: None) -> tuple[JsonObject, bytes]:
+    def __init__(self, connection: socket.socket) -> None:
+        self.logs: LogBuffer | None = None
+        """On a supervisor's channel, the log lines that go out with each frame."""
+        self._connection = connection
+        self._send_lock = threading.Lock()
+
+    def read(self, on_bytes: Callable[[], None] = lambda: None) -> tuple[Any, bytes]:
+        """Read a frame. `on_bytes` is called for each piece, as a large frame may take long."""
+
         def receive(limit: int) -> bytes:
             data = self._connection.recv(limit)
             on_bytes()
@@ -197,12 +256,15 @@ class _Channel:
 
         return read_frame(receive)
 
-    def send(self, message: JsonObject, blob: bytes = b"") -> None:
-        with self._sending:
-            self._connection.sendall(encode_frame(message, blob))
+    def send(self, frame: AgentFrame, blob: bytes = b"") -> None:
+        with self._send_lock:
+            if self.logs and "replaced" not in frame and (lines := self.logs.drain()):
+                frame["logs"] = lines
+            self._connection.sendall(encode_frame(frame, blob))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
-        with self._sending:
+        with self._send_lock:
+            self.logs = None
             self._connection.close()

@@ -1,4 +1,4 @@
-"""This host's addresses, its listening sockets, and what it can reach."""
+"""Lists this host's network interfaces, opens listening sockets, and tests links to peers."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from ..protocol.host_facts import InterfaceFacts, NetworkFacts
 from .probe.hardware import machine_id
 
 REFUSALS = ("connection refused", "connection reset by peer")
-_SILENT_SECONDS, _BLOCK_BYTES = 30, 1 << 18
+"""The answers of `why_unreachable` which show that the host is up, but the port is closed."""
+_SILENCE_SECONDS = 30
+_BLOCK_BYTES = 1 << 18
 _UP_AND_RUNNING = 0x1 | 0x40
 _ADDRESS_BYTES: dict[int, slice] = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
 
 
 class _InterfaceAddress(ctypes.Structure):
-    """The start of getifaddrs(3)'s struct ifaddrs."""
+    """The first fields of `struct ifaddrs`, from getifaddrs(3)."""
 
     _fields_ = [
         ("next", ctypes.c_void_p),
@@ -35,7 +37,7 @@ class _InterfaceAddress(ctypes.Structure):
     ]
 
 
-def describe() -> dict[str, Any]:
+def describe() -> NetworkFacts:
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = os.readlink("/proc/self/ns/net")
@@ -47,7 +49,7 @@ def describe() -> dict[str, Any]:
     }
 
 
-def interfaces() -> Iterator[dict[str, Any]]:
+def interfaces() -> Iterator[InterfaceFacts]:
     libc = ctypes.CDLL(None, use_errno=True)
     first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
@@ -63,7 +65,7 @@ def interfaces() -> Iterator[dict[str, Any]]:
         libc.freeifaddrs(first)
 
 
-def _read_interface(entry: _InterfaceAddress) -> Iterator[dict[str, Any]]:
+def _read_interface(entry: _InterfaceAddress) -> Iterator[InterfaceFacts]:
     head = ctypes.string_at(entry.address, 2)
     # macOS puts a length byte before the family.
     family = head[1] if sys.platform == "darwin" else int.from_bytes(head, sys.byteorder)
@@ -82,26 +84,26 @@ def _read_interface(entry: _InterfaceAddress) -> Iterator[dict[str, Any]]:
         }
 
 
-def interface_of(address: str, among: list[dict[str, Any]]) -> str | None:
-    """The interface that has the address, or else its subnet, as lo has all of 127/8."""
+def interface_of(address: str, among: list[InterfaceFacts]) -> str | None:
+    """Return the interface with this address, or else with its subnet: `lo` has all of 127/8."""
     wanted = ipaddress.ip_address(address.partition("%")[0])
-    holding = [each for each in among if wanted in with_subnet(each).network]
-    holding.sort(key=lambda each: with_subnet(each).ip != wanted)
-    return holding[0]["name"] if holding else None
+    matches = [each for each in among if wanted in with_subnet(each).network]
+    matches.sort(key=lambda each: with_subnet(each).ip != wanted)
+    return matches[0]["name"] if matches else None
 
 
-def with_subnet(interface: dict[str, Any]) -> ipaddress.IPv4Interface | ipaddress.IPv6Interface:
+def with_subnet(interface: InterfaceFacts) -> ipaddress.IPv4Interface | ipaddress.IPv6Interface:
     return ipaddress.ip_interface(f"{interface['address']}/{interface['prefix']}")
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """A listening socket whose port is free again the moment it is closed."""
+    """Return a listening socket whose port is free again as soon as the socket is closed."""
     found = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)
     family, _, _, _, where = min(found, key=lambda each: each[0] != socket.AF_INET)
     listener = socket.socket(family)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        # Accepted connections inherit this, and end without holding the port in TIME_WAIT.
+        # Accepted connections inherit this, and end without matches the port in TIME_WAIT.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         listener.bind(where)
         listener.listen(socket.SOMAXCONN)
@@ -112,9 +114,10 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 class Beacon:
-    """Answers with a token, by which peers know that an address leads here and not elsewhere.
+    """A listener that peers connect to in order to test their link to this host.
 
-    It then takes what it is sent, so that a link's speed can be measured.
+    It answers with a token, which proves that the address leads here and not to another host. It
+    then discards whatever it is sent, so that the link's speed can be measured.
     """
 
     def __init__(self, listener: socket.socket, token: str) -> None:
@@ -131,13 +134,13 @@ class Beacon:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # wakes accept
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that is in accept()
         self._listener.close()
 
 
 def _answer(connection: socket.socket, token: bytes) -> None:
     with connection, contextlib.suppress(OSError):
-        connection.settimeout(_SILENT_SECONDS)
+        connection.settimeout(_SILENCE_SECONDS)
         connection.sendall(token)
         if connection.recv(1):
             sink = bytearray(_BLOCK_BYTES)
@@ -145,19 +148,19 @@ def _answer(connection: socket.socket, token: bytes) -> None:
                 pass
 
 
-def bytes_per_second(beacon: tuple[str, int, str], seconds: float) -> float:
-    with socket.create_connection((beacon[0], beacon[1]), _SILENT_SECONDS) as connection:
+def measure_bytes_per_second(beacon: tuple[str, int, str], seconds: float) -> float:
+    with socket.create_connection((beacon[0], beacon[1]), _SILENCE_SECONDS) as connection:
         connection.recv(len(beacon[2]))
         block, sent, began = bytes(_BLOCK_BYTES), 0, time.monotonic()
         while time.monotonic() < began + seconds:
             sent += connection.send(block)
         connection.shutdown(socket.SHUT_WR)
-        connection.recv(1)  # it closes once it has had it all
+        connection.recv(1)  # the beacon closes once it has received everything
         return sent / (time.monotonic() - began)
 
 
-def reach(beacon: tuple[str, int, str], seconds: float) -> str | None:
-    """Why that beacon cannot be reached from here, or None if it can."""
+def why_unreachable(beacon: tuple[str, int, str], seconds: float) -> str | None:
+    """Return why a beacon cannot be reached from here, or None if it can."""
     address, port, token = beacon
     try:
         with socket.create_connection((address, port), seconds) as connection:

@@ -1,37 +1,46 @@
-"""Keeps the values of forwarded variables out of all that is logged."""
+"""Redacts the values of forwarded environment variables from output, errors and logs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar, cast
 
-_SHORTEST = 6  # hiding every `1` or `INFO` would leave nothing to read
+Value = TypeVar("Value")
+
+_MIN_SECRET_LENGTH = 6  # redacting every `1` or `INFO` would leave nothing to read
 
 
 class Redactor:
+    """Replaces secrets with `***`. Call it with a string, or with lists and dicts of strings."""
+
     def __init__(self) -> None:
         self._secrets: list[str] = []
 
     def add_secrets(self, values: Iterable[str]) -> None:
         lines = {line.strip() for value in values for line in value.splitlines()}
-        known = {line for line in lines if len(line) >= _SHORTEST}.union(self._secrets)
+        known = {line for line in lines if len(line) >= _MIN_SECRET_LENGTH}.union(self._secrets)
         self._secrets = sorted(known, key=len, reverse=True)
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Value) -> Value:
+        return cast("Value", self._redact(value))
+
+    def _redact(self, value: object) -> object:
         if isinstance(value, dict):
-            return {key: self(item) for key, item in value.items()}
+            return {key: self._redact(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self, value))
-        for secret in self._secrets if isinstance(value, str) else ():
-            value = _without(value, secret)
+            return list(map(self._redact, value))
+        if isinstance(value, str):
+            for secret in self._secrets:
+                value = _redact_secret(value, secret)
         return value
 
 
-def _without(text: str, secret: str) -> str:
-    """Nor a part of it at either end, as a long text may have been cut there."""
+def _redact_secret(text: str, secret: str) -> str:
+    """Also redact a fragment of the secret at either end, where a long text may have been cut."""
     text = text.replace(secret, "***")
-    if secret[:_SHORTEST] in text[-len(secret) :] or secret[-_SHORTEST:] in text[: len(secret)]:
-        for length in range(len(secret) - 1, _SHORTEST - 1, -1):
+    head, tail = secret[:_MIN_SECRET_LENGTH], secret[-_MIN_SECRET_LENGTH:]
+    if head in text[-len(secret) :] or tail in text[: len(secret)]:
+        for length in range(len(secret) - 1, _MIN_SECRET_LENGTH - 1, -1):
             if text.endswith(secret[:length]):
                 text = text[:-length] + "***"
             if text.startswith(secret[-length:]):

@@ -1,6 +1,6 @@
-"""The process at the far end of a channel. It starts or finds the agent, and carries its bytes.
+"""The process at the host's end of a channel. It starts or finds the agent, and forwards bytes.
 
-The agent is a process apart, so that it outlives the channel.
+The agent is a separate process, so that it outlives the channel.
 """
 
 from __future__ import annotations
@@ -12,15 +12,17 @@ import socket
 import sys
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..protocol.frames import encode_frame
 from ..protocol.paths import LOCK, PERSISTENT_DIRS, SOCKET, agents_folder
-from .cleanup import clear
-from .storage.script_workdir import preserve_workdir
+
+if TYPE_CHECKING:
+    from ..protocol.session import RelayStatus
 
 
 def main(name: str, create: bool, task_socket: str | None) -> None:
-    """With `task_socket`, the bytes go to one of the agent's tasks instead."""
+    """Connect stdin and stdout to the agent. `session.RelayArguments` explains the arguments."""
     folder = agents_folder() / name
     try:
         if create:
@@ -29,14 +31,15 @@ def main(name: str, create: bool, task_socket: str | None) -> None:
         os.chdir(folder)
         if create:
             _start_agent(folder)
-        agent = socket.socket(socket.AF_UNIX)  # after the fork, or the agent would hold it open
+        agent = socket.socket(socket.AF_UNIX)  # made after the fork, so the agent has no copy
         agent.connect(task_socket or SOCKET)
     except OSError as error:
         is_gone = not create and isinstance(error, FileNotFoundError | ConnectionRefusedError)
-        os.write(1, encode_frame({"gone" if is_gone else "refused": f"{folder}: {error.strerror}"}))
+        reason = f"{folder}: {error.strerror}"
+        _report({"gone": reason} if is_gone else {"refused": reason})
         sys.exit(1)
-    os.write(1, encode_frame({"attached": True}))
-    threading.Thread(target=_carry_to, args=(agent,), daemon=True).start()
+    _report({"attached": True})
+    threading.Thread(target=_forward_stdin, args=(agent,), daemon=True).start()
     with contextlib.suppress(OSError):
         while data := agent.recv(1 << 16):
             while data:
@@ -44,7 +47,11 @@ def main(name: str, create: bool, task_socket: str | None) -> None:
     os._exit(0)
 
 
-def _carry_to(agent: socket.socket) -> None:
+def _report(status: RelayStatus) -> None:
+    os.write(1, encode_frame(status))
+
+
+def _forward_stdin(agent: socket.socket) -> None:
     with contextlib.suppress(OSError):
         while data := os.read(0, 1 << 16):
             agent.sendall(data)
@@ -52,7 +59,11 @@ def _carry_to(agent: socket.socket) -> None:
 
 
 def _start_agent(folder: Path) -> None:
-    """Unless one is there. The agent keeps the lock, by which others know that it lives."""
+    """Fork the agent, unless it is running. The agent inherits the lock, which shows that it is."""
+    # These imports are slow, as they compile source, and a relay that only reconnects skips them.
+    from .cleanup import clear_folder
+    from .storage.script_workdir import preserve_workdir
+
     with open(LOCK, "a") as lock, socket.socket(socket.AF_UNIX) as listener:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -60,8 +71,9 @@ def _start_agent(folder: Path) -> None:
             return
         except OSError:
             pass  # some network file systems have no locks
+        # An earlier agent with this name may have gone down with its host, and left files.
         preserve_workdir(folder)
-        clear(Path(), (*PERSISTENT_DIRS, LOCK))  # what one left that went down with its host
+        clear_folder(Path(), keep=(*PERSISTENT_DIRS, LOCK))
         listener.bind(SOCKET)
         listener.listen()
         if os.fork():
@@ -69,9 +81,9 @@ def _start_agent(folder: Path) -> None:
         try:
             os.setsid()
             # sshd keeps a channel open for as long as any process holds its pipes.
-            nothing = os.open(os.devnull, os.O_RDWR)
+            devnull = os.open(os.devnull, os.O_RDWR)
             for descriptor in (0, 1, 2):
-                os.dup2(nothing, descriptor)
+                os.dup2(devnull, descriptor)
             from .daemon import Agent
 
             Agent(listener).serve()

@@ -1,259 +1,367 @@
-"""What the launcher can ask of an agent: one public method for each call."""
+"""Carries out the calls that protocol/rpc.py declares, with one method for each call."""
 
 from __future__ import annotations
 
 import importlib.util
+import logging
 import platform
 import shutil
 import socket
-import threading
 import time
 import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from ..protocol import checkpoint_layout, file_tree, files
-from ..protocol.frames import JsonObject
+from ..protocol import checkpoint_layout, file_tree, files, rpc
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
+from ..protocol.rpc import Call, Reply
 from . import cleanup, network
 from .gpu_locks import GpuLocks
 from .probe import hardware, login, nvidia_smi, packages
-from .storage import build_cache, python_env, script_workdir
+from .redaction import Redactor
+from .storage import build_cache, python_env
 from .storage.blob_store import KEEP_SECONDS, BlobStore
+from .storage.script_workdir import ScriptWorkdir
 from .tasks.manager import TaskManager
 
-_DIALS_AT_ONCE = 64
+if TYPE_CHECKING:
+    from ..protocol.commands import TaskCommand
+    from ..protocol.host_facts import HostFacts
+    from ..protocol.task_specs import TaskSpec
+
+logger = logging.getLogger(__name__)
+
+Fields = ParamSpec("Fields")
+
+_MAX_PARALLEL_DIALS = 64
+_HANDLERS: dict[object, Callable[..., Any]] = {}
+
+
+def _handles(
+    kind: Callable[Fields, Call[Reply]],
+) -> Callable[[Callable[Concatenate[RpcHandlers, Fields], Reply]], Callable[..., Reply]]:
+    """Register a call's handler. mypy checks that it takes the fields and returns the reply."""
+
+    def register(handler: Callable[..., Reply]) -> Callable[..., Reply]:
+        _HANDLERS[kind] = handler
+        return handler
+
+    return register
 
 
 class RpcHandlers:
-    """A call returns JSON values or bytes. Paths are relative to the agent's folder."""
+    """The handlers of all calls, and the state that they share. Each call has its own thread."""
 
-    def __init__(self, folder: Path, tasks: TaskManager) -> None:
+    def __init__(self, folder: Path, tasks: TaskManager, redactor: Redactor) -> None:
         self._folder = folder
         self._tasks = tasks
+        self._redactor = redactor
         self._login: login.Login | None = None
-        self._uuids: dict[str, str] = {}
-        self._claims = GpuLocks()
+        self._gpu_uuids: dict[str, str] = {}
+        self._gpu_locks = GpuLocks()
         self._beacon: network.Beacon | None = None
-        self._listeners: dict[str, socket.socket] = {}
-        self._workplace = script_workdir.ScriptWorkdir(folder)
-        self._shelf = build_cache.BuildCache()
-        self._shelved: dict[str, Path] = {}
-        self._interpreter = python_env.PythonEnv(self._shelf)
+        self._reserved_ports: dict[str, socket.socket] = {}
+        self._workdir = ScriptWorkdir(folder)
+        self._build_cache = build_cache.BuildCache()
+        self._cached_trees: dict[str, Path] = {}
+        self._python = python_env.PythonEnv(self._build_cache)
 
-    def probe(
-        self, libraries: list[str], variables: dict[str, str], hidden: list[str], logs_in: bool
-    ) -> JsonObject:
-        """With `logs_in`, this and all later calls use the environment of the user's login."""
-        self._tasks.mask.add_secrets(variables[name] for name in hidden if name in variables)
+    def handle(self, call: Call[Reply]) -> Reply:
+        return _HANDLERS[type(call)](self, **vars(call))
+
+    def close(self) -> None:
+        """Kill the installer and all tasks, and prune the host's caches."""
+        self._python.close()
+        self._tasks.close()
+        for folder in build_cache.evict_unused(KEEP_SECONDS):
+            shutil.rmtree(folder, ignore_errors=True)
+        if blob_store_folder().exists():
+            _blob_store().prune()
+
+    # The host and its Python
+
+    @_handles(rpc.ProbeHost)
+    def probe_host(
+        self,
+        libraries: list[str],
+        variables: Mapping[str, str],
+        secret_names: list[str],
+        logs_in: bool,
+    ) -> HostFacts:
+        self._redactor.add_secrets(variables[name] for name in secret_names if name in variables)
         self._login = self._login or (login.read() if logs_in else login.current())
         environment = self._environment(variables)
-        self._interpreter.see_packages(self._login.path, environment)
-        versions = packages.installed()
+        self._python.update_sys_path(self._login.path, environment)
+        versions, hidden = packages.installed(), self._python.hidden_packages
         report = nvidia_smi.query(environment)
         build = hardware.build_for(report)
         if build and build.cuda:
             build = build._replace(nccl=versions.get(f"nvidia-nccl-cu{build.cuda.split('.')[0]}"))
         resources = hardware.resources_with(report, build)
-        self._uuids = resources["uuids"]
-        claimed = [
-            name for name, uuid in self._uuids.items() if self._claims.is_held_elsewhere(uuid)
-        ]
+        self._gpu_uuids = uuids = resources["uuids"]
+        claimed = [name for name, uuid in uuids.items() if self._gpu_locks.is_held_elsewhere(uuid)]
+        torch = build.version if build else None
+        logger.debug("probed %s: torch %s, %d usable GPUs", self._python.path, torch, len(uuids))
         return {
-            "python": self._interpreter.path,
+            "python": self._python.path,
             "python_version": platform.python_version(),
-            "missing": [name for name in libraries if not _is_installed(name)],
-            "packages": {k: v for k, v in versions.items() if k not in self._interpreter.hidden},
-            "hidden_packages": self._interpreter.hidden,
+            "missing": [name for name in libraries if not _is_importable(name)],
+            "packages": {name: version for name, version in versions.items() if name not in hidden},
+            "hidden_packages": hidden,
             "markers": python_env.markers(),
             "disk_bytes": shutil.disk_usage(self._folder).free,
-            "torch": build and build.version,
-            "torch_build": build and build._asdict(),
+            "torch": torch,
+            "torch_build": build.to_json() if build else None,
             "nvidia": report.to_json(),
-            "resources": resources | {"claimed": claimed},
+            "resources": {**resources, "claimed": claimed},
             "login_error": self._login.error,
             "network": network.describe(),
             "folder": str(self._folder),
         }
 
-    def clock(self, wall: bool = False) -> float:
+    @_handles(rpc.ReadClock)
+    def read_clock(self, wall: bool = False) -> float:
         return time.time() if wall else time.monotonic()
 
-    def shelve(self, tree: str) -> list[str]:
-        """Like check_out, into a folder that later runs use too, with its compiled files."""
-
-        def check_out(empty: Path) -> None:
-            if missing := _store().check_out(tree, empty):
-                raise LookupError(missing)
-
+    @_handles(rpc.InstallPackages)
+    def install_packages(
+        self, spec: rpc.InstallSpec, pip: str | None, variables: Mapping[str, str]
+    ) -> None:
+        project, shipped_pip = self._folder / CODE, self._cached_trees.get(pip or "")
         try:
-            self._shelved[tree] = self._shelf.take(f"code-{tree[:16]}", check_out)
-        except LookupError as lack:
-            return lack.args[0]
-        return []
-
-    def install(self, order: JsonObject, pip: str | None, variables: dict[str, str]) -> None:
-        project, shipped_pip = self._folder / CODE, self._shelved.get(pip or "")
-        try:
-            self._interpreter.extend(order, project, shipped_pip, self._environment(variables))
+            self._python.install(spec, project, shipped_pip, self._environment(variables))
         except RuntimeError as error:
-            raise RuntimeError(self._tasks.mask(str(error))) from None
+            raise RuntimeError(self._redactor(str(error))) from None
 
-    def install_progress(self) -> str:
-        return self._tasks.mask(self._interpreter.said[-1]) if self._interpreter.said else ""
+    @_handles(rpc.ReadInstallProgress)
+    def read_install_progress(self) -> str:
+        output = self._python.installer_output
+        return self._redactor(output[-1]) if output else ""
 
-    def check_out(self, tree: str, destination: str, read_only: bool) -> list[str]:
-        return _store().check_out(tree, self._path(destination), read_only)
+    @_handles(rpc.ClaimGpus)
+    def claim_gpus(self, devices: list[str]) -> list[str]:
+        taken = [each for each in devices if not self._gpu_locks.acquire(self._gpu_uuids[each])]
+        logger.debug("locking the GPUs %s; held by other runs: %s", devices, taken)
+        return taken
 
-    def unpack(self, pack: str, contents: list[tuple[str, int]]) -> None:
-        _store().unpack(self._path(pack), contents)
+    @_handles(rpc.ReleaseGpus)
+    def release_gpus(self, devices: list[str]) -> None:
+        for device in self._gpu_uuids.keys() & devices:
+            self._gpu_locks.release(self._gpu_uuids[device])
 
+    # Files
+
+    @_handles(rpc.WriteChunk)
     def write_chunk(self, path: str, offset: int, blob: bytes) -> None:
         files.write_chunk(self._path(path), offset, zlib.decompress(blob))
 
+    @_handles(rpc.ReadChunk)
     def read_chunk(self, path: str, offset: int, size: int) -> bytes:
         return files.read_chunk(self._path(path), offset, size)
 
+    @_handles(rpc.ListFiles)
     def list_files(self, folder: str) -> dict[str, tuple[int, str]]:
         return files.list_files(self._path(folder))
 
-    def discard(self, folder: str) -> None:
+    @_handles(rpc.RemoveFolder)
+    def remove_folder(self, folder: str) -> None:
+        logger.debug("removing %s", folder)
         shutil.rmtree(self._path(folder), ignore_errors=True)
 
+    @_handles(rpc.UnpackFiles)
+    def unpack_files(self, pack: str, contents: rpc.PackContents) -> None:
+        logger.debug("adding %d files to the blob store", len(contents))
+        _blob_store().unpack(self._path(pack), contents)
+
+    @_handles(rpc.CheckOutTree)
+    def check_out_tree(self, tree: str, destination: str, read_only: bool) -> list[str]:
+        return _blob_store().check_out(tree, self._path(destination), read_only)
+
+    @_handles(rpc.CacheTree)
+    def cache_tree(self, tree: str) -> list[str]:
+        def check_out(folder: Path) -> None:
+            if missing := _blob_store().check_out(tree, folder):
+                raise LookupError(missing)
+
+        try:
+            self._cached_trees[tree] = self._build_cache.get_or_build(
+                f"code-{tree[:16]}", check_out
+            )
+        except LookupError as error:
+            return error.args[0]
+        return []
+
+    # The network
+
+    @_handles(rpc.OpenBeacon)
     def open_beacon(self, address: str, token: str) -> tuple[str, int]:
         self.close_beacon()
         self._beacon = network.Beacon(network.listen(address, 0), token)
         return self._beacon.address, self._beacon.port
 
+    @_handles(rpc.CloseBeacon)
     def close_beacon(self) -> None:
         if self._beacon:
             self._beacon.close()
 
-    def reach(self, beacons: list[tuple[str, int, str]], seconds: float) -> list[str | None]:
-        # Not concurrent.futures, whose import of logging every run would wait for.
-        reasons: list[str | None] = [None] * len(beacons)
+    @_handles(rpc.ReachBeacons)
+    def reach_beacons(
+        self, beacons: Sequence[rpc.BeaconAddress], seconds: float
+    ) -> list[str | None]:
+        from concurrent.futures import ThreadPoolExecutor  # not needed until the agent has started
 
-        def dial(first: int) -> None:
-            for number in range(first, len(beacons), _DIALS_AT_ONCE):
-                reasons[number] = network.reach(beacons[number], seconds)
+        with ThreadPoolExecutor(_MAX_PARALLEL_DIALS) as pool:
+            return list(pool.map(lambda beacon: network.why_unreachable(beacon, seconds), beacons))
 
-        threads = [threading.Thread(target=dial, args=[n]) for n in range(_DIALS_AT_ONCE)]
-        for step in (threading.Thread.start, threading.Thread.join):
-            for thread in threads[: len(beacons)]:
-                step(thread)
-        return reasons
+    @_handles(rpc.MeasureLink)
+    def measure_link(self, beacon: rpc.BeaconAddress, seconds: float) -> float:
+        return network.measure_bytes_per_second(beacon, seconds)
 
-    def measure_link(self, beacon: tuple[str, int, str], seconds: float) -> float:
-        return network.bytes_per_second(beacon, seconds)
-
+    @_handles(rpc.ReservePort)
     def reserve_port(self, task: str, address: str, port: int) -> int:
-        """Hold a port for the task's next start, so that no one can take it in between."""
-        if held := self._listeners.pop(task, None):
-            held.close()
-        self._listeners[task] = network.listen(address, port)
-        return self._listeners[task].getsockname()[1]
+        if previous := self._reserved_ports.pop(task, None):
+            previous.close()
+        self._reserved_ports[task] = listener = network.listen(address, port)
+        port = listener.getsockname()[1]
+        logger.debug("reserved port %d on %s for %s", port, address, task)
+        return port
 
+    @_handles(rpc.ReleasePorts)
     def release_ports(self, tasks: list[str]) -> None:
-        """For a script, which binds them itself."""
-        for task in self._listeners.keys() & tasks:
-            self._listeners.pop(task).close()
+        for task in self._reserved_ports.keys() & tasks:
+            self._reserved_ports.pop(task).close()
 
-    def open_workplace(self, work_name: str, is_copy: bool) -> bool:
-        cleanup.free_work_paths([work_name])
-        return self._workplace.open(work_name, is_copy)
+    # Tasks
 
-    def lacking_outputs(self, wanted: JsonObject, removed: list[str]) -> list[str]:
-        return self._workplace.lacking(file_tree.parse(wanted), removed)
-
-    def receive_outputs(self, pack: str, contents: list[tuple[str, int]]) -> None:
-        self._workplace.receive(self._path(pack), contents)
-
-    def replace_outputs(
-        self, paths: list[str], wanted: JsonObject, removed: list[str], keep_own: bool
+    @_handles(rpc.StartForkServer)
+    def start_fork_server(
+        self, library: str, modules: list[str], variables: Mapping[str, str]
     ) -> None:
-        self._workplace.replace_outputs(paths, file_tree.parse(wanted), removed, keep_own)
+        environment = self._python.task_variables(self._environment(variables))
+        code = self._cached_trees[library]
+        self._tasks.start_fork_server(self._python.path, code, modules, environment)
 
-    def begin_work(self, paths: list[str], attempt: JsonObject) -> None:
-        self._workplace.begin(paths, attempt)
+    @_handles(rpc.StartTask)
+    def start_task(
+        self,
+        task: str,
+        generation: int,
+        entry: str,
+        spec: TaskSpec,
+        variables: Mapping[str, str],
+        gpus: Sequence[int] | None = None,
+    ) -> None:
+        listener = self._reserved_ports.pop(task, None)
+        self._tasks.start(task, generation, entry, spec, variables, gpus, listener)
 
-    def list_written(self, paths: list[str], most_bytes: int, generation: int) -> JsonObject | None:
-        return self._workplace.written(paths, most_bytes, generation)
+    @_handles(rpc.SignalTasks)
+    def signal_tasks(self, command: TaskCommand, up_to: int) -> None:
+        for task in self._tasks.select(up_to=up_to):
+            task.send(command)
 
-    def claim_gpus(self, devices: list[str]) -> list[str]:
-        """Returns those that another run holds."""
-        return [device for device in devices if not self._claims.acquire(self._uuids[device])]
+    @_handles(rpc.KillTasks)
+    def kill_tasks(self, up_to: int | None = None, names: Sequence[str] | None = None) -> None:
+        self._tasks.kill(self._tasks.select(names, up_to))
 
-    def warm_up(self, library: str, modules: list[str], variables: dict[str, str]) -> None:
-        environment = self._interpreter.task_variables(self._environment(variables))
-        self._tasks.warm_up(self._interpreter.path, self._shelved[library], modules, environment)
+    @_handles(rpc.DumpStack)
+    def dump_stack(self, task: str) -> str:
+        return "".join(each.dump_stack() for each in self._tasks.select([task]))
 
-    def start_task(self, task: str, generation: int, **request: Any) -> None:
-        label = {"task": task, "generation": generation}
-        self._tasks.start(label, request, self._listeners.pop(task, None))
+    # Checkpoints
 
-    def tell_tasks(self, word: str, up_to: int) -> None:
-        for task in self._tasks.named(None, up_to):
-            task.tell(word)
-
-    def kill_tasks(self, up_to: int | None = None, names: list[str] | None = None) -> None:
-        """`up_to` is a generation, as a call may come late."""
-        self._tasks.end(self._tasks.named(names, up_to))
-
-    def stack_of(self, task: str) -> str:
-        return "".join(map(self._tasks.stack_of, self._tasks.named([task])))
-
+    @_handles(rpc.ListCheckpoints)
     def list_checkpoints(self) -> checkpoint_layout.CheckpointListing:
         return checkpoint_layout.list_parts(self._folder / CHECKPOINTS)
 
-    def check_part(self, checkpoint: str, part: str) -> str | None:
-        """A damaged one is removed, to make room for a sound copy."""
-        place = (self._folder / CHECKPOINTS, checkpoint, part)
-        if damage := checkpoint_layout.find_damage(*place):
-            checkpoint_layout.manifest_file(*place).unlink(missing_ok=True)
-            checkpoint_layout.data_file(*place).unlink(missing_ok=True)
+    @_handles(rpc.VerifyCheckpointPart)
+    def verify_checkpoint_part(self, checkpoint: str, part: str) -> str | None:
+        location = (self._folder / CHECKPOINTS, checkpoint, part)
+        if damage := checkpoint_layout.find_damage(*location):
+            logger.info("removing a damaged part of %s: %s", checkpoint, damage)
+            checkpoint_layout.manifest_file(*location).unlink(missing_ok=True)
+            checkpoint_layout.data_file(*location).unlink(missing_ok=True)
         return damage
 
-    def label_part(self, checkpoint: str, part: str, label: JsonObject) -> None:
-        checkpoint_layout.write_manifest(
-            checkpoint_layout.manifest_file(self._folder / CHECKPOINTS, checkpoint, part), label
-        )
+    @_handles(rpc.WritePartManifest)
+    def write_part_manifest(
+        self, checkpoint: str, part: str, manifest: checkpoint_layout.PartManifest
+    ) -> None:
+        path = checkpoint_layout.manifest_file(self._folder / CHECKPOINTS, checkpoint, part)
+        checkpoint_layout.write_manifest(path, manifest)
 
+    @_handles(rpc.RemoveCheckpoints)
     def remove_checkpoints(self, names: list[str]) -> None:
+        logger.debug("removing the checkpoints %s", names)
         checkpoint_layout.remove(self._folder / CHECKPOINTS, names)
 
-    def inherit(self, agents: list[str], seconds: float) -> bool:
-        return cleanup.inherit(self._folder, agents, seconds)
+    # A script's working directory and outputs
 
-    def dismiss(self, agents: list[str]) -> None:
-        cleanup.dismiss(agents)
+    @_handles(rpc.OpenWorkdir)
+    def open_workdir(self, name: str, is_copy: bool) -> bool:
+        cleanup.free_stable_paths([name])
+        return self._workdir.open(name, is_copy)
 
-    def forget(self, agents: list[str]) -> None:
-        cleanup.forget(agents)
+    @_handles(rpc.FindMissingOutputs)
+    def find_missing_outputs(self, wanted: file_tree.FileEntries, removed: list[str]) -> list[str]:
+        return self._workdir.missing_digests(file_tree.parse(wanted), removed)
 
-    def clean(self, spared: list[str]) -> JsonObject:
-        return cleanup.clean(self._folder, spared)
+    @_handles(rpc.ReceiveOutputs)
+    def receive_outputs(self, pack: str, contents: rpc.PackContents) -> None:
+        self._workdir.receive(self._path(pack), contents)
 
-    def close(self) -> None:
-        self._interpreter.close()
-        self._tasks.close()
-        for place in build_cache.unused(KEEP_SECONDS):
-            shutil.rmtree(place, ignore_errors=True)
-        if blob_store_folder().exists():
-            _store().prune()
+    @_handles(rpc.ReplaceOutputs)
+    def replace_outputs(
+        self, paths: list[str], wanted: file_tree.FileEntries, removed: list[str], keep_local: bool
+    ) -> None:
+        logger.debug("restoring %d outputs of the script", len(wanted))
+        self._workdir.replace_outputs(paths, file_tree.parse(wanted), removed, keep_local)
 
-    def _environment(self, variables: dict[str, str]) -> dict[str, str]:
-        """The login's variables, under those that the run sets."""
-        return (self._login or login.current()).variables | variables
+    @_handles(rpc.BeginAttempt)
+    def begin_attempt(self, paths: list[str], attempt: rpc.ScriptAttempt) -> None:
+        self._workdir.begin_attempt(paths, attempt)
+
+    @_handles(rpc.ListOutputs)
+    def list_outputs(
+        self, paths: list[str], most_bytes: int, generation: int
+    ) -> rpc.OutputListing | None:
+        return self._workdir.list_outputs(paths, most_bytes, generation)
+
+    # Other agents on the same host
+
+    @_handles(rpc.InheritFiles)
+    def inherit_files(self, agents: list[str], seconds: float) -> bool:
+        logger.debug("taking over the files of the agents %s", agents)
+        return cleanup.inherit_files(self._folder, agents, seconds)
+
+    @_handles(rpc.StopAgents)
+    def stop_agents(self, agents: list[str]) -> None:
+        cleanup.stop_agents(agents)
+
+    @_handles(rpc.RemoveAgentFolders)
+    def remove_agent_folders(self, agents: list[str]) -> None:
+        logger.debug("removing the folders of the agents %s", agents)
+        cleanup.remove_agent_folders(agents)
+
+    @_handles(rpc.CleanHost)
+    def clean_host(self, spared: list[str]) -> rpc.CleanResult:
+        result = cleanup.clean_host(self._folder, spared)
+        logger.info("removed %(removed)d agents' folders and %(bytes)d bytes", result)
+        return result
+
+    def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Return the login shell's variables, overridden by those that the run sets."""
+        return {**(self._login or login.current()).variables, **variables}
 
     def _path(self, name: str) -> Path:
         return files.safe_join(self._folder, name)
 
 
-def _store() -> BlobStore:
+def _blob_store() -> BlobStore:
     return BlobStore(blob_store_folder())
 
 
-def _is_installed(name: str) -> bool:
+def _is_importable(name: str) -> bool:
     try:
         return importlib.util.find_spec(name) is not None
     except ImportError:

@@ -1,10 +1,14 @@
-"""From a host's name to a stream with its agent at the far end."""
+"""Opens a channel to a host's agent: finds Python there, and sends it the agent's source.
+
+agent/bootstrap.py is the other side of this exchange.
+"""
 
 from __future__ import annotations
 
 import concurrent.futures
 import functools
 import json
+import logging
 import secrets
 import shlex
 import sys
@@ -13,29 +17,32 @@ import zlib
 from pathlib import Path
 
 import dlctl
-from dlctl.backends.connector import Connector, is_this_machine
+from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
-from dlctl.protocol.frames import JsonObject, read_frame
+from dlctl.protocol.frames import read_frame
+from dlctl.protocol.session import RelayArguments, RelayStatus
 from dlctl.spec.cluster.config import HostSettings
 from dlctl.transport.stream import Stream
+
+logger = logging.getLogger(__name__)
 
 OLDEST_PYTHON = "3.10"
 START_SECONDS = 30
 PYTHON_HINT = "name another with `python: PATH` under the cluster spec's defaults or hosts"
 
-# All that the login shell sees, whichever it is. The rest goes to sh by stdin, unseen by ps.
+# Any login shell can run this command. The rest goes to sh through stdin, where ps cannot see it.
 _COMMAND = "exec /bin/sh"
 _RUN_FIRST_STAGE = 'import os; exec(os.environ.pop("DLCTL_FIRST_STAGE"))'
 _PACKAGE = Path(dlctl.__file__).parent
 
 
 class AgentGoneError(HostError):
-    """The host answers, and has no such agent."""
+    """The host is reachable, but the agent is no longer running there."""
 
 
 def open_channel(
-    dialer: Connector,
+    connector: Connector,
     host: str,
     settings: HostSettings,
     agent_name: str,
@@ -43,12 +50,16 @@ def open_channel(
     create: bool,
     task_socket: str | None = None,
 ) -> Stream:
-    """Start the named agent on the host, or with `create` false, find the running one."""
-    stream = dialer.open(host, settings, _COMMAND)
-    python = settings.python or (sys.executable if is_this_machine(host, settings) else "")
-    order = {"name": agent_name, "create": create, "task_socket": task_socket}
+    """Return a stream to the named agent. With `create`, start the agent if it is not running.
+
+    With `task_socket`, the stream leads to that Unix socket of one of the agent's tasks.
+    """
+    stream = connector.open(host, settings, _COMMAND)
+    is_local = connector.backend_for(host, settings).is_local
+    python = settings.python or (sys.executable if is_local else "")
+    arguments: RelayArguments = {"name": agent_name, "create": create, "task_socket": task_socket}
     try:
-        run_in_thread(_attach, stream, host, python, order).result(START_SECONDS)
+        run_in_thread(_start_relay, stream, host, python, arguments).result(START_SECONDS)
     except concurrent.futures.TimeoutError:
         stream.close()
         raise HostError(
@@ -59,18 +70,22 @@ def open_channel(
     except BaseException:
         stream.close()
         raise
+    logger.debug("%s: opened a channel to the agent %s", host, agent_name)
     return stream
 
 
 def start_script(python: str, marker: str) -> str:
-    """A POSIX shell script that prints the marker and one word, and on `ready` is Python."""
+    """Return a POSIX shell script that finds Python, and runs agent/bootstrap.py in it.
+
+    The script prints the marker and then `missing`, `old VERSION` or `ready`.
+    """
     values = {
         "setting": python,
         "own": sys.executable,
         "own_libraries": sysconfig.get_path("purelib"),
         "DLCTL_FIRST_STAGE": (_PACKAGE / "agent/bootstrap.py").read_text(),
     }
-    # One compound command, so that sh has read it all before Python takes over stdin.
+    # The braces make sh read the whole script before Python takes over stdin.
     return "\n".join(
         [
             "{",
@@ -84,49 +99,49 @@ def start_script(python: str, marker: str) -> str:
     )
 
 
-def _attach(stream: Stream, host: str, python: str, order: JsonObject) -> None:
+def _start_relay(stream: Stream, host: str, python: str, arguments: RelayArguments) -> None:
     marker = f"dlctl-agent-{secrets.token_hex(4)}"
     try:
         stream.send(start_script(python, marker).encode(errors="surrogateescape"))
-        word, _, version = _after_marker(stream, marker).partition(" ")
-        if word == "missing":
+        state, _, version = _after_marker(stream, marker).partition(" ")
+        if state == "missing":
             problem = f"there is no Python at {python}" if python else "found no python3 there"
             raise HostError(f"{host}: {problem}", f"install it, or {PYTHON_HINT}", host=host)
-        if word == "old":
+        if state == "old":
             problem = f"its Python is {version}, and dlctl needs {OLDEST_PYTHON} or newer"
             raise HostError(f"{host}: {problem}", PYTHON_HINT, host=host)
         sources = _compressed_sources()
-        stream.send(json.dumps([len(sources), order]).encode() + b"\n" + sources)
-        answer, _ = read_frame(stream.receive)
+        stream.send(json.dumps([len(sources), arguments]).encode() + b"\n" + sources)
+        status: RelayStatus = read_frame(stream.receive)[0]
     except (EOFError, OSError) as error:
         raise HostError(
             f"{host}: {python or 'Python'} did not start: {stream.last_error_line() or error}",
             f"check that the account may run commands and that this Python works, or {PYTHON_HINT}",
             host=host,
         ) from None
-    if "gone" in answer:
+    if "gone" in status:
         hint = "it may have been restarted, or have been without the launcher for too long"
         raise AgentGoneError(
             f"{host} is up, but the run's processes there are gone", hint, host=host
         )
-    if "refused" in answer:
+    if "refused" in status:
         raise HostError(
-            f"{host}: the agent cannot use {answer['refused']}",
+            f"{host}: the agent cannot use {status['refused']}",
             "it needs to write to ~/.cache, or to XDG_CACHE_HOME if that is set there",
             host=host,
         )
 
 
 def _after_marker(stream: Stream, marker: str) -> str:
-    """The rest of the marker's line. Before it comes whatever the shell's rc files print."""
+    """Return the rest of the marker's line, skipping whatever the shell's start-up files print."""
     seen = b""
     while data := stream.receive(1 << 16):
         seen = seen[-256:] + data
         rest, newline, _ = seen.partition(f"{marker} ".encode())[2].partition(b"\n")
         if newline:
             return rest.decode(errors="replace")
-    said = seen.decode(errors="replace").strip().rpartition("\n")[2]
-    raise EOFError(said or "it ended without a word")
+    last_line = seen.decode(errors="replace").strip().rpartition("\n")[2]
+    raise EOFError(last_line or "it exited without any output")
 
 
 @functools.cache

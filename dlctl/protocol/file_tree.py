@@ -1,6 +1,6 @@
-"""Describes the files, folders and links below a folder, and makes them again exactly.
+"""Describes the files, folders and links below a root folder, and recreates them exactly.
 
-Names are relative to that folder. No link is ever followed.
+This is how a script's outputs travel. Names are relative to the root, and no link is followed.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ FILE, FOLDER, LINK = "file", "folder", "link"
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 
 Stats = dict[str, os.stat_result]
+"""The result of `lstat` for each name."""
 
 
 class FileEntry(NamedTuple):
-    """One file, folder or symbolic link. It travels as a JSON list."""
+    """One file, folder or symbolic link. As JSON it is a list, whose order is frozen."""
 
     kind: str
     mode: int
@@ -31,16 +32,16 @@ class FileEntry(NamedTuple):
     """A file's digest, or a link's target."""
     size: int = 0
     hard_link: str = ""
-    """The same for all names of a file that has several."""
+    """An ID that all names of a hard-linked file share."""
     is_absolute: bool = False
-    """An absolute link into the folder. `content` is relative, as each host has its own path."""
+    """True for an absolute link into the root. `content` is relative, as the root may move."""
 
 
 FileEntries = dict[str, FileEntry]
 
 
 def parse(data: Mapping[str, Any]) -> FileEntries:
-    """Raises ValueError for a name that leads outside, or that lies below a file or a link."""
+    """Parse entries from JSON. Raises ValueError for a name that could lead out of the root."""
     entries = {name: FileEntry(*fields) for name, fields in data.items()}
     for name in entries:
         safe_join(Path(), name)
@@ -50,7 +51,7 @@ def parse(data: Mapping[str, Any]) -> FileEntries:
 
 
 def parents_of(name: str) -> list[str]:
-    """The folders above it, the outermost first."""
+    """Return the folders above a name, the outermost first."""
     parts = name.split("/")
     return ["/".join(parts[:count]) for count in range(1, len(parts))]
 
@@ -60,12 +61,12 @@ def is_below_non_folder(name: str, entries: FileEntries) -> bool:
 
 
 def kind_of(status: os.stat_result) -> str | None:
-    """None for sockets, pipes and devices, which are not carried."""
+    """Return FILE, FOLDER or LINK, or None for a socket, pipe or device, which is never copied."""
     return _KINDS.get(stat.S_IFMT(status.st_mode))
 
 
 def scan(root: Path) -> Stats:
-    """Everything below `root`, each folder before its contents."""
+    """List everything below `root`, with each folder before its contents."""
     found = {}
     for parent, folders, files in os.walk(root):
         for path in (Path(parent, name) for name in folders + files):
@@ -75,7 +76,10 @@ def scan(root: Path) -> Stats:
 
 
 def link_destination(root: Path, name: str, home: str) -> str | None:
-    """The name that a link points at, or None if that is outside. `home` is root's usual path."""
+    """Return the name that a link points at, or None if that is outside the root.
+
+    `home` is the path that the root had when the link was made.
+    """
     target = os.path.join(home, os.path.dirname(name), os.readlink(root / name))
     destination = os.path.relpath(target, home)
     return None if destination.split("/")[0] == ".." else destination
@@ -93,6 +97,7 @@ class DigestCache:
         return self._known[key]
 
     def remember(self, root: Path, entries: FileEntries) -> None:
+        """Replace the cache with the digests of these entries, which have just been created."""
         files = {name: entry for name, entry in entries.items() if entry.kind == FILE}
         self._known = {self._key(root / name): entry.content for name, entry in files.items()}
 
@@ -102,6 +107,7 @@ class DigestCache:
 
 
 def describe(root: Path, stats: Stats, digests: DigestCache, home: str) -> FileEntries:
+    """Return an entry for each name in `stats`. `link_destination` explains `home`."""
     names_by_inode: dict[tuple[int, int], list[str]] = {}
     for name, status in stats.items():
         names_by_inode.setdefault((status.st_dev, status.st_ino), []).append(name)
@@ -116,7 +122,7 @@ def describe(root: Path, stats: Stats, digests: DigestCache, home: str) -> FileE
                 content=digests.of(path), size=status.st_size, hard_link=hard_link
             )
         elif kind == FOLDER:
-            os.scandir(path).close()  # one that cannot be read must not pass for empty
+            os.scandir(path).close()  # raises for an unreadable folder, which would look empty
         elif os.path.isabs(target := os.readlink(path)) and link_destination(root, name, home):
             relative = os.path.relpath(target, os.path.dirname(os.path.join(home, name)))
             entry = entry._replace(content=relative, is_absolute=True)
@@ -127,7 +133,7 @@ def describe(root: Path, stats: Stats, digests: DigestCache, home: str) -> FileE
 
 
 def create(root: Path, entries: FileEntries, sources: Mapping[str, Path]) -> None:
-    """Makes the entries, where nothing may be in their way. `sources` has a file for each digest.
+    """Create the entries, whose places must be free. `sources` has a file for each digest.
 
     Links are made last, so that nothing is written through one. Call `set_metadata` afterwards.
     """
@@ -139,7 +145,7 @@ def create(root: Path, entries: FileEntries, sources: Mapping[str, Path]) -> Non
     for name, entry in _of_kind(entries, FILE):
         if entry in hard_links:
             link_or_copy(hard_links[entry], root / name)
-        elif entry.content in used:  # equal files must not become one
+        elif entry.content in used:  # files with equal content must not become hard links
             shutil.copyfile(sources[entry.content], root / name)
         else:
             link_or_copy(sources[entry.content], root / name)
@@ -153,7 +159,7 @@ def create(root: Path, entries: FileEntries, sources: Mapping[str, Path]) -> Non
 
 
 def set_metadata(root: Path, entries: FileEntries) -> None:
-    for name in sorted(entries, reverse=True):  # a folder after its contents
+    for name in sorted(entries, reverse=True):  # each folder after its contents
         path, entry = root / name, entries[name]
         os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
         if not path.is_symlink():

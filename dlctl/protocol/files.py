@@ -1,4 +1,4 @@
-"""The launcher's access to files in the agent's folder."""
+"""File operations that the launcher, the agent and the tasks share."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ CHUNK_BYTES = 1 << 20
 
 
 def digest_of(path: Path) -> str:
+    """Return the SHA-256 digest of a file, in hexadecimal."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(CHUNK_BYTES):
@@ -21,7 +22,7 @@ def digest_of(path: Path) -> str:
 
 
 def safe_join(folder: Path, name: str) -> Path:
-    """`folder / name`, which must not lead out of the folder."""
+    """Return `folder / name`. Raises ValueError if the name could lead out of the folder."""
     parts = name.split("/")
     if "\0" in name or any(part in ("", ".", "..") for part in parts):
         raise ValueError(f"{name!r} is not a path inside its folder")
@@ -29,6 +30,7 @@ def safe_join(folder: Path, name: str) -> Path:
 
 
 def is_within(name: str, paths: Iterable[str]) -> bool:
+    """Return whether a relative name is one of these paths, or lies below one."""
     return any(path in (name, ".") or name.startswith(f"{path}/") for path in paths)
 
 
@@ -42,7 +44,7 @@ def link_or_copy(source: str | Path, destination: str | Path) -> None:
 
 
 def remove_tree(folder: Path) -> None:
-    """Removes what it can, including folders that were made read-only."""
+    """Remove as much of a folder as possible, including subfolders that are read-only."""
     shutil.rmtree(folder, ignore_errors=True)
     if folder.is_dir() and not folder.is_symlink():
         for parent, folders, _ in os.walk(folder):
@@ -54,7 +56,7 @@ def remove_tree(folder: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash, the file has either its old content or all of the new."""
+    """Write a file so that, after a crash, it has either its old content or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
         file.write(data)
@@ -64,7 +66,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def list_files(folder: Path) -> dict[str, tuple[int, str]]:
-    """The size and digest of each file below `folder`."""
+    """Return the size and digest of each file below `folder`."""
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return {
         path.relative_to(folder).as_posix(): (path.stat().st_size, digest_of(path))

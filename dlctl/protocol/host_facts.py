@@ -35,11 +35,7 @@ class TorchBuildFacts(TypedDict):
     nccl: str | None
 
 
-class _OptionalResourceFacts(TypedDict, total=False):
-    claimed: list[str]
-
-
-class ResourceFacts(_OptionalResourceFacts):
+class ResourceFacts(TypedDict):
     """The host's cores, memory and usable GPUs: the fields of `spec.Resources`."""
 
     machine: str
@@ -50,6 +46,12 @@ class ResourceFacts(_OptionalResourceFacts):
     busy: list[str]
     unusable: dict[str, str]
     gpu_error: list[str]
+
+
+class HostResourceFacts(ResourceFacts):
+    """The host's resources, and which of its GPUs other runs have locked."""
+
+    claimed: list[str]
 
 
 class InterfaceFacts(TypedDict):
@@ -92,7 +94,7 @@ class HostFacts(TypedDict):
     torch: str | None
     torch_build: TorchBuildFacts | None
     nvidia: NvidiaFacts
-    resources: ResourceFacts
+    resources: HostResourceFacts
     login_error: str | None
     """Why some or all of the login shell's variables may be missing."""
     network: NetworkFacts

@@ -1,24 +1,35 @@
-"""Where dlctl keeps things on a machine."""
+"""The folders and files that dlctl keeps on a machine. The names on disk are frozen."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 
-# In an agent's own folder:
+# The names below are relative to an agent's folder.
 CHECKPOINTS = "checkpoints"
 CODE = "code"
+"""The shipped project, which is the tasks' working directory."""
 EXPORTED = "exported"
+"""The shards of an exported data set."""
 INCOMING = "incoming"
-SAVED_WORKDIR = "left"
+"""A script's outputs on their way into its working directory."""
 LOCK = "agent.lock"
+"""The agent holds a lock on this file for as long as it runs."""
 OUTPUTS = "outputs"
+"""The files that hooks write."""
+SAVED_WORKDIR = "left"
+"""A script's working directory, after its agent has exited."""
 SERVED = "served"
-SOCKET = "agent.sock"  # used relative to the folder, as a socket's path may have only 100 bytes
+"""The weights that replicas load."""
+SOCKET = "agent.sock"
+"""Always used as a relative path, because a socket's path may have only about 100 bytes."""
 TRAINED = "trained"
+"""The final weights."""
 WORKDIR_STATE = "worked-in.json"
+"""What the agent needs in order to find a script's changes to its working directory."""
+
 PERSISTENT_DIRS = (CHECKPOINTS, SAVED_WORKDIR, OUTPUTS, TRAINED)
-"""What outlives the agent, unless the launcher says that it has all that it needs."""
+"""The folders that outlive the agent, unless the launcher has fetched all that it needs."""
 
 
 def cache_folder() -> Path:
@@ -27,16 +38,17 @@ def cache_folder() -> Path:
 
 
 def data_folder() -> Path:
-    """The lasting folder that user code knows as DLCTL_DATA_DIR."""
+    """Return the folder that user code knows as DLCTL_DATA_DIR. It persists across runs."""
     return Path(os.environ.get("DLCTL_DATA_DIR") or cache_folder() / "data").expanduser()
 
 
 def agents_folder() -> Path:
+    """Return the folder that holds one folder for each agent."""
     return cache_folder() / "agents"
 
 
 def work_folder() -> Path:
-    """Where running scripts have their working directories."""
+    """Return the folder that holds the working directories of running scripts."""
     return cache_folder() / "work"
 
 

@@ -49,8 +49,10 @@ class Call(Generic[Reply]):
         cls.method, cls._keys = method, keys or {}
         _CALLS_BY_METHOD[method] = cls
 
-    def __init__(self, **fields: object) -> None:
-        vars(self).update(fields)
+    if not TYPE_CHECKING:  # otherwise a call without fields would accept any keyword
+
+        def __init__(self, **fields: object) -> None:
+            vars(self).update(fields)
 
     def to_wire(self) -> tuple[dict[str, object], bytes]:
         """Return the JSON arguments, and the `blob` field, which travels as raw bytes."""
@@ -122,6 +124,12 @@ class ReadInstallProgress(Call[str], method="install_progress"):
 
 class ClaimGpus(Call[list[str]], method="claim_gpus"):
     """Locks these GPUs until the agent exits. Returns those that another run holds."""
+
+    devices: list[str]
+
+
+class ReleaseGpus(Call[None], method="release_gpus"):
+    """Unlocks those of these GPUs that the agent holds."""
 
     devices: list[str]
 

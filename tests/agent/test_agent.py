@@ -1,5 +1,6 @@
-"""A real agent behind a local pipe, with tasks that need no torch."""
+"""Tests of a real agent on this machine, with tasks that need no torch."""
 
+import logging
 import os
 import queue
 import secrets
@@ -17,6 +18,7 @@ from dlctl.hosts.agent_client import AgentClient, CallFailed, ReplacedError
 from dlctl.hosts.bootstrap import open_channel
 from dlctl.hosts.sync.manifest import FileManifest, dlctl_manifest
 from dlctl.hosts.sync.transfer import download, list_remote, upload
+from dlctl.protocol import rpc
 from dlctl.protocol.paths import agents_folder, cache_folder
 from dlctl.spec.cluster.config import HostSettings
 from tests.support import wait_until
@@ -24,48 +26,49 @@ from tests.support import wait_until
 JOBS = """
 import os, subprocess, sys, threading, time
 
-def count(link):
-    link.emit("started", pid=os.getpid())
-    for number in range(link.order["to"]):
-        link.emit("number", number=number)
+def count(context):
+    context.emit({"type": "started", "pid": os.getpid()})
+    for number in range(context.spec["to"]):
+        context.emit({"type": "number", "number": number})
         time.sleep(0.002)
 
-def talk(link):
+def print_and_exit(context):
     os.write(1, b"caf\\xc3")
     time.sleep(0.05)
     os.write(2, b"\\xa9\\n" + "€".encode() * 200_000 + b"\\nno newline")
     sys.exit(7)
 
-def flood(link):
-    link.emit("pulse", still=1000)
+def flood(context):
+    context.emit({"type": "pulse", "still": 1000})
     for number in range(400):
         print(f"{number:<10000}")
         if number == 0:
-            threading.Timer(0.5, link.emit, ["meanwhile"]).start()
-    link.emit("printed")
+            threading.Timer(0.5, context.emit, [{"type": "meanwhile"}]).start()
+    context.emit({"type": "printed"})
 
-def stay(link):
+def sleep(context):
     daemon = "import os, time; p = os.fork(); print(p) if p else (os.close(1), time.sleep(99))"
-    said = subprocess.check_output([sys.executable, "-c", daemon], start_new_session=True)
-    link.emit("started", pids=[os.getpid(), int(said)], parent=os.getppid())
+    output = subprocess.check_output([sys.executable, "-c", daemon], start_new_session=True)
+    context.emit({"type": "started", "pids": [os.getpid(), int(output)], "parent": os.getppid()})
     time.sleep(99)
 """
 
 
 class Session:
+    """An agent with its fork server, and the test in the role of its supervisor."""
+
     def __init__(self, jobs):
         self.name = f"{secrets.token_hex(4)}-host"
         self.folder = agents_folder() / self.name
-        self.records = queue.SimpleQueue()
+        self.events = queue.SimpleQueue()
         self.streams = []
-        self.pulses = []
+        self.heartbeats = []
         self.when_handled = lambda acknowledge: acknowledge()
         self.attach(create=True)
-        dlctl_manifest().ship_to_cache(self.connection)
+        dlctl_manifest().ship_to_cache(self.client)
         variables = {"PYTHONPATH": str(jobs)}
-        self.connection.call(
-            "warm_up", library=dlctl_manifest().digest, modules=[], variables=variables
-        )
+        library = dlctl_manifest().digest
+        self.client.call(rpc.StartForkServer(library=library, modules=[], variables=variables))
 
     def dial(self, create=False):
         self.streams.append(
@@ -73,34 +76,34 @@ class Session:
         )
         return self.streams[-1]
 
-    def attach(self, create=False, term=0):
-        def hear(news):
-            if isinstance(news, dict) and news["type"] != "pulses":
-                self.records.put(news)
-            elif isinstance(news, dict):
-                self.pulses = news["pulses"]
+    def attach(self, create=False, epoch=0):
+        def on_message(message):
+            if isinstance(message, dict) and message["type"] != "pulses":
+                self.events.put(message)
+            elif isinstance(message, dict):
+                self.heartbeats = message["pulses"]
 
         def when_handled(acknowledge):
             self.when_handled(acknowledge)
 
-        terms = {"term": term, "supervisor": "test", "detached": False, "patience": 600}
-        self.connection = AgentClient(
-            "localhost", self.dial(create), self.dial, terms, {}, hear, when_handled
+        lease = {"term": epoch, "supervisor": "test", "detached": False, "patience": 600}
+        self.client = AgentClient(
+            "localhost", self.dial(create), self.dial, lease, {}, on_message, when_handled
         )
 
-    def start(self, job, generation=0, **order):
+    def start(self, job, generation=0, **spec):
         task = {"task": "t:0", "generation": generation, "variables": {}}
-        self.connection.call("start_task", **task, entry=f"jobs:{job}", order=order)
+        self.client.call(rpc.StartTask(**task, entry=f"jobs:{job}", spec=spec))
 
     def until(self, type):
-        heard = [self.records.get(timeout=30)]
-        while heard[-1]["type"] != type:
-            heard.append(self.records.get(timeout=30))
-        return heard
+        events = [self.events.get(timeout=30)]
+        while events[-1]["type"] != type:
+            events.append(self.events.get(timeout=30))
+        return events
 
     def end(self, keep=False):
-        self.connection.shut_down(keep)
-        self.connection.close(time.monotonic() + 10)
+        self.client.shut_down(keep)
+        self.client.close(time.monotonic() + 10)
 
 
 @pytest.fixture
@@ -121,25 +124,27 @@ def all_gone(pids):
     return not any(map(runs, pids))
 
 
-def test_output_comes_whole_and_before_the_exit(agent):
-    agent.start("talk")
+def test_output_is_complete_and_comes_before_the_exit(agent):
+    agent.start("print_and_exit")
     *output, end = agent.until("exit")
-    assert "".join(record["text"] for record in output) == f"café\n{'€' * 200_000}\nno newline"
-    assert max(len(record["text"]) for record in output) < 50_000
+    assert "".join(event["text"] for event in output) == f"café\n{'€' * 200_000}\nno newline"
+    assert max(len(event["text"]) for event in output) < 50_000
     assert (end["task"], end["generation"], end["code"]) == ("t:0", 0, 7)
 
 
-def test_a_task_waits_for_a_slow_launcher_which_still_hears_from_its_host(agent):
+def test_a_task_waits_for_a_slow_launcher_which_still_gets_heartbeats(agent):
     held, spool = [], agent.folder / "spool.jsonl"
     agent.when_handled = held.append
     agent.start("flood")
     wait_until(lambda: b"meanwhile" in spool.read_bytes())
-    wait_until(lambda: agent.pulses and agent.pulses[0].get("still", 1000) < 1000)  # not hung
-    assert agent.client.call("clock") > 0
+    wait_until(
+        lambda: agent.heartbeats and agent.heartbeats[0].get("still", 1000) < 1000
+    )  # not hung
+    assert agent.client.call(rpc.ReadClock()) > 0
     assert spool.stat().st_size < 2 * WINDOW_BYTES
     agent.when_handled = lambda acknowledge: acknowledge()
     held[-1]()
-    text = "".join(record.get("text", "") for record in agent.until("exit"))
+    text = "".join(event.get("text", "") for event in agent.until("exit"))
     assert text.split() == list(map(str, range(400)))
 
 
@@ -149,37 +154,37 @@ def test_a_task_does_not_wait_for_a_launcher_that_is_away(agent):
     agent.client.detach()
     agent.client.close()
     wait_until(lambda: b"printed" in (agent.folder / "spool.jsonl").read_bytes())
-    held, agent.records = [], queue.SimpleQueue()
+    held, agent.events = [], queue.SimpleQueue()
     agent.when_handled = held.append
-    agent.attach(term=1)
-    wait_until(lambda: held and agent.client.call("clock"))
+    agent.attach(epoch=1)
+    wait_until(lambda: held and agent.client.call(rpc.ReadClock()))
     assert (agent.client.has_backlog, len(held)) == (True, 1)
 
 
 def test_a_new_channel_catches_up_with_nothing_lost_or_doubled(agent):
     assert stat.S_IMODE(agent.folder.stat().st_mode) == 0o700
     agent.start("count", to=300)
-    heard = agent.until("number")
+    events = agent.until("number")
     agent.streams[0].close()
-    heard += agent.until("exit")
+    events += agent.until("exit")
     assert len(agent.streams) == 2
-    assert [record["number"] for record in heard[1:-1]] == list(range(300))
+    assert [event["number"] for event in events[1:-1]] == list(range(300))
 
 
-@pytest.mark.parametrize("how", ["goodbye", "channel closed", "agent killed"])
+@pytest.mark.parametrize("how", ["shut down", "channel closed", "agent killed"])
 def test_nothing_outlives_the_agent(agent, how):
-    agent.start("stay")
+    agent.start("sleep")
     started = agent.until("started")[-1]
     agent_process = psutil.Process(started["parent"]).parent()
     pids = [*started["pids"], started["parent"], agent_process.pid]
     assert not all_gone(pids[1:2])
-    {"goodbye": agent.end, "channel closed": agent.client.close}.get(how, agent_process.kill)()
+    {"shut down": agent.end, "channel closed": agent.client.close}.get(how, agent_process.kill)()
     wait_until(lambda: all_gone(pids), 10)
     assert agent.folder.exists() == (how == "agent killed")
 
 
-def test_a_killed_warm_parent_is_reported(agent):
-    agent.start("stay")
+def test_a_killed_fork_server_is_reported(agent):
+    agent.start("sleep")
     started = agent.until("started")[-1]
     os.kill(started["pids"][1], 9)
     os.kill(started["parent"], 9)
@@ -187,7 +192,7 @@ def test_a_killed_warm_parent_is_reported(agent):
     wait_until(lambda: all_gone(started["pids"]), 10)
 
 
-def test_only_changed_files_are_shipped_and_a_damaged_cache_is_mended(agent, tmp_path):
+def test_only_changed_files_are_shipped_and_a_damaged_cache_is_repaired(agent, tmp_path):
     contents = {"big.bin": os.urandom(3_000_000), "a b/ü.txt": b"text", "empty": b"", "run": b"#!"}
     (tmp_path / "a b").mkdir()
     for name, content in contents.items():
@@ -226,44 +231,55 @@ def test_what_was_not_fetched_is_kept_until_it_is_cleaned(agent, tmp_path, keep)
     agent.end(keep)
     assert [path.name for path in agent.folder.glob("*")] == ["checkpoints"] * keep
     running, cleaner = Session(tmp_path), Session(tmp_path)
-    assert not cleaner.connection.call("inherit", agents=[running.name], seconds=0)
-    assert cleaner.connection.call("inherit", agents=[agent.name], seconds=0)
+    assert not cleaner.client.call(rpc.InheritFiles(agents=[running.name], seconds=0))
+    assert cleaner.client.call(rpc.InheritFiles(agents=[agent.name], seconds=0))
     assert (cleaner.folder / "checkpoints/a/b").exists() == keep
-    assert cleaner.connection.call("clean", spared=[agent.name])["running"] >= 1
+    assert cleaner.client.call(rpc.CleanHost(spared=[agent.name]))["running"] >= 1
     assert (agent.folder.exists(), running.folder.exists()) == (keep, True)
-    running.connection.close()
-    cleaner.connection.call("dismiss", agents=[running.name])
-    cleaner.connection.call("clean", spared=[])
+    running.client.close()
+    cleaner.client.call(rpc.StopAgents(agents=[running.name]))
+    cleaner.client.call(rpc.CleanHost(spared=[]))
     assert not running.folder.exists() and not agent.folder.exists()
     cleaner.end()
 
 
 def test_calls_fail_while_a_host_is_silent(agent):
-    agent.start("stay")
+    agent.start("sleep")
     agent_process = psutil.Process(agent.until("started")[-1]["parent"]).parent()
     agent.client.silence_seconds = 0.5
     agent_process.suspend()
     try:
         with pytest.raises(HostError, match="localhost has been silent"):
-            agent.client.call("clock")
+            agent.client.call(rpc.ReadClock())
     finally:
         agent_process.resume()
     wait_until(lambda: not agent.client.error)
-    assert agent.client.call("clock") > 0
+    assert agent.client.call(rpc.ReadClock()) > 0
 
 
-def test_an_older_supervisor_or_generation_is_turned_away(agent):
-    agent.start("stay", generation=2)
-    stayed = agent.until("started")[-1]["pids"][:1]
+def test_an_older_supervisor_or_generation_is_refused(agent):
+    agent.start("sleep", generation=2)
+    sleeping = agent.until("started")[-1]["pids"][:1]
     with pytest.raises(CallFailed, match="generation 1 is over"):
-        agent.start("talk", generation=1)
+        agent.start("print_and_exit", generation=1)
     older = agent.client
-    agent.attach(term=1)
+    agent.attach(epoch=1)
     wait_until(lambda: isinstance(older.error, ReplacedError))
-    agent.client.call("kill_tasks", up_to=1)
-    assert not all_gone(stayed)
-    agent.start("talk", generation=3)
-    assert all_gone(stayed)
+    agent.client.call(rpc.KillTasks(up_to=1))
+    assert not all_gone(sleeping)
+    agent.start("print_and_exit", generation=3)
+    assert all_gone(sleeping)
+
+
+def test_the_agents_log_reaches_the_launcher_without_secrets(agent, caplog):
+    caplog.set_level(logging.DEBUG, "dlctl.agent")
+    secret = {"variables": {"TOKEN": "hf_SECRET"}, "secret_names": ["TOKEN"]}
+    agent.client.call(rpc.ProbeHost(libraries=[], logs_in=False, **secret))
+    agent.client.call(rpc.RemoveFolder(folder="hf_SECRET"))
+    agent.start("print_and_exit")
+    wait_until(lambda: "localhost: t:0 of generation 0 ended: exit code 7" in caplog.text)
+    assert "localhost: removing ***" in caplog.text
+    assert "hf_SECRET" not in caplog.text
 
 
 def test_a_gpu_is_claimed_by_one_run_at_a_time(tmp_path, monkeypatch):
@@ -277,3 +293,7 @@ def test_a_gpu_is_claimed_by_one_run_at_a_time(tmp_path, monkeypatch):
     ]
     assert [first.is_held_elsewhere("GPU-a"), second.is_held_elsewhere("GPU-a")] == [False, True]
     assert second.acquire("GPU-b")
+    second.release("GPU-a")
+    assert second.is_held_elsewhere("GPU-a")
+    first.release("GPU-a")
+    assert second.acquire("GPU-a")

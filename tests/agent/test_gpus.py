@@ -1,4 +1,4 @@
-"""What the probe makes of nvidia-smi's answers and of the installed torch."""
+"""Tests of how the probe interprets nvidia-smi's output and the installed torch."""
 
 import re
 
@@ -36,7 +36,7 @@ def test_a_driver_that_does_not_report_compute_capability(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("script", "has_devices", "words"),
+    ("script", "has_devices", "expected"),
     [
         (f"echo '{MISMATCH}'; exit 18", False, f"nvidia-smi failed: {MISMATCH} .*reboot"),
         ("exec /bin/sleep 60", False, "did not answer within 0.5 s"),
@@ -47,14 +47,14 @@ def test_a_driver_that_does_not_report_compute_capability(tmp_path):
         (None, False, "^$"),
     ],
 )
-def test_a_failing_nvidia_smi_is_named(tmp_path, monkeypatch, script, has_devices, words):
-    monkeypatch.setattr(nvidia_smi, "_TIMEOUT_SECONDS", 0.5 if "answer" in words else 30)
+def test_a_failing_nvidia_smi_is_named(tmp_path, monkeypatch, script, has_devices, expected):
+    monkeypatch.setattr(nvidia_smi, "_TIMEOUT_SECONDS", 0.5 if "answer" in expected else 30)
     monkeypatch.setattr(nvidia_smi, "_DEVICE_FILES", f"{tmp_path}/nvidia[0-9]*")
     if has_devices:
         (tmp_path / "nvidia0").touch()
     if script:
         write_command(tmp_path, "nvidia-smi", script)
-    assert re.search(words, " ".join(query(tmp_path).error))
+    assert re.search(expected, " ".join(query(tmp_path).error))
     assert query(tmp_path, CUDA_VISIBLE_DEVICES="") == GpuReport({})
 
 
@@ -73,7 +73,7 @@ def test_a_forward_compatibility_package_stands_in_for_an_old_driver(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("build", "driver", "capability", "words"),
+    ("build", "driver", "capability", "expected"),
     [
         (pypi_build("2.10.0", "x86_64"), "525.60.13", "8.9", None),
         (pypi_build("2.10.0", "x86_64"), "520.61.05", "8.9", "needs driver 525"),
@@ -88,9 +88,9 @@ def test_a_forward_compatibility_package_stands_in_for_an_old_driver(tmp_path):
         (TorchBuild("2.8", "12.9", None, ["sm_86", "sm_100a"]), "580.1", "8.0", "no kernels"),
     ],
 )
-def test_which_builds_run_where(build, driver, capability, words):
+def test_which_builds_run_where(build, driver, capability, expected):
     reason = why_unusable(build, GpuReport({}, driver), Gpu("GPU-a", capability=capability))
-    assert words in reason if words else reason is None
+    assert expected in reason if expected else reason is None
 
 
 def test_busy_and_unusable_gpus_are_told_apart(tmp_path):

@@ -1,4 +1,4 @@
-"""What the agent reads from a real login shell."""
+"""Tests of what the agent reads from a real login shell."""
 
 import os
 
@@ -24,7 +24,7 @@ def test_settings_past_the_interactive_guard_count(home, ending):
     assert not (home / ".bash_history").exists()
 
 
-def test_an_interactive_shell_that_exits_gives_way_to_a_plain_login(home):
+def test_an_interactive_shell_that_exits_falls_back_to_a_plain_login(home):
     (home / ".bashrc").write_text("case $- in *i*) exit ;; esac")
     assert login.read().variables["EARLY"] == "a\nb"
 

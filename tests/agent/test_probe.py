@@ -1,3 +1,5 @@
+"""Tests that compare the probes of this machine with what psutil and torch report."""
+
 import psutil
 import torch
 

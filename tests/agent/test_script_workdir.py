@@ -1,4 +1,4 @@
-"""A script's working directory, across deaths of its agent."""
+"""Tests of a script's working directory, including after its agent has died."""
 
 import json
 import os
@@ -27,11 +27,11 @@ def new_agent(name):
 
 
 def started(name, paths):
-    workplace = ScriptWorkdir(new_agent(name))
-    cleanup.free_work_paths(["run"])
-    assert workplace.open("run", is_copy=False)
-    workplace.begin(paths, ATTEMPT)
-    return workplace, work_folder() / "run"
+    workdir = ScriptWorkdir(new_agent(name))
+    cleanup.free_stable_paths(["run"])
+    assert workdir.open("run", is_copy=False)
+    workdir.begin_attempt(paths, ATTEMPT)
+    return workdir, work_folder() / "run"
 
 
 def test_a_dead_agent_gives_up_the_path_and_keeps_its_files():
@@ -40,57 +40,57 @@ def test_a_dead_agent_gives_up_the_path_and_keeps_its_files():
     started("next", ["ck"])
     assert os.listdir(root) == ["train.py"]
     assert (agents_folder() / "dead/left/code/ck").read_text() == "weights"
-    cleanup.clean(agents_folder() / "cleaner", [])
+    cleanup.clean_host(agents_folder() / "cleaner", [])
     assert [*work_folder().iterdir(), *agents_folder().iterdir()] == []
 
 
 def test_outputs_that_were_half_replaced_or_are_old_are_not_listed(monkeypatch):
-    workplace, root = started("agent", ["ck"])
+    workdir, root = started("agent", ["ck"])
     (root / "ck").mkdir()
     (root / "ck/a").write_text("weights")
-    listing = workplace.written(["ck"], 0, generation=0)
+    listing = workdir.list_outputs(["ck"], 0, generation=0)
     assert listing["changed"] == ["ck", "ck/a"]
-    assert workplace.written(["ck"], 0, generation=1)["entries"] == {}
+    assert workdir.list_outputs(["ck"], 0, generation=1)["entries"] == {}
     monkeypatch.setattr(file_tree, "create", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        workplace.replace_outputs(["ck"], listing["entries"], [], keep_own=False)
+        workdir.replace_outputs(["ck"], listing["entries"], [], keep_local=False)
     preserve_workdir(agents_folder() / "agent")
-    listing = ScriptWorkdir(agents_folder() / "agent").written(["ck"], 0, generation=0)
+    listing = ScriptWorkdir(agents_folder() / "agent").list_outputs(["ck"], 0, generation=0)
     assert (listing["attempt"], listing["entries"], listing["removed"]) == (None, {}, [])
 
 
 def test_nothing_is_written_or_removed_through_a_link(tmp_path):
-    workplace, root = started("agent", ["a/ck"])
+    workdir, root = started("agent", ["a/ck"])
     (outside := tmp_path / "outside/ck").mkdir(parents=True)
     (outside / "theirs").touch()
     (root / "a").symlink_to(outside.parent)
     wanted = {"a/ck/new": FileEntry("folder", 0o700, 0)}
-    workplace.replace_outputs(["a/ck"], wanted, ["a/ck/theirs"], keep_own=False)
+    workdir.replace_outputs(["a/ck"], wanted, ["a/ck/theirs"], keep_local=False)
     assert (os.listdir(outside), os.listdir(root / "a/ck")) == (["theirs"], ["new"])
 
 
 def test_what_an_output_links_to_is_an_output_too():
-    workplace, root = started("agent", ["latest/best"])
+    workdir, root = started("agent", ["latest/best"])
     (root / "runs/3").mkdir(parents=True)
     for name in ("weights", "runs/3/log"):
         (root / name).touch()
     (root / "latest").symlink_to(root / "runs/3")
     (root / "runs/3/best").symlink_to("../../weights")
-    listing = workplace.written(["latest/best"], 0, generation=0)
+    listing = workdir.list_outputs(["latest/best"], 0, generation=0)
     assert list(listing["entries"]) == ["latest", "runs", "runs/3", "runs/3/best", "weights"]
     assert listing["others"] == ["runs/3/log"]
 
 
 @pytest.mark.parametrize("is_copy", [False, True])
-def test_files_that_were_too_large_to_fetch_are_taken_up(is_copy):
+def test_files_that_were_too_large_to_fetch_are_inherited(is_copy):
     _, root = started("first", [])
     (root / "big").write_text("newer")
     folder = new_agent("second")
-    assert cleanup.inherit(folder, ["first"], 0)
-    workplace = ScriptWorkdir(folder)
-    assert workplace.written([], 1, generation=0)["too_large"]
-    workplace.open("run", is_copy)
-    workplace.replace_outputs([], {"big": FileEntry("folder", 0o700, 0)}, [], keep_own=True)
+    assert cleanup.inherit_files(folder, ["first"], 0)
+    workdir = ScriptWorkdir(folder)
+    assert workdir.list_outputs([], 1, generation=0)["too_large"]
+    workdir.open("run", is_copy)
+    workdir.replace_outputs([], {"big": FileEntry("folder", 0o700, 0)}, [], keep_local=True)
     assert (root / "big").read_text() == "newer"
     assert (root / "big").samefile(agents_folder() / "first/left/code/big") != is_copy
 
@@ -102,5 +102,5 @@ def test_what_an_agent_of_version_0_1_0_left_is_listed():
         os.utime(root / name, ns=(5, 5))
     latest = {"ck/given": [0, 5, 5], "ck/deleted": [0, 5, 5]}
     (root.parents[1] / "worked-in.json").write_text(json.dumps({"first": {}, "latest": latest}))
-    listing = ScriptWorkdir(agents_folder() / "old").written(["ck"], 0, generation=3)
+    listing = ScriptWorkdir(agents_folder() / "old").list_outputs(["ck"], 0, generation=3)
     assert (listing["changed"], listing["removed"]) == (["ck", "ck/new"], ["ck/deleted"])

@@ -1,4 +1,4 @@
-"""The spool on a full disk."""
+"""Tests of the spool on a full disk."""
 
 import json
 from pathlib import Path

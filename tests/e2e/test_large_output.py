@@ -1,4 +1,4 @@
-"""Scripts that print faster than the launcher can show it."""
+"""Tests of scripts that print faster than the launcher can show it."""
 
 import signal
 

@@ -10,6 +10,7 @@ import pytest
 import dlctl
 from dlctl.hosts.agent_client import AgentClient
 from dlctl.launch.jobs import script_outputs
+from dlctl.protocol.rpc import ReplaceOutputs
 from tests.support import command, wait_until
 
 REPORTS_WHAT_IT_FINDS = """
@@ -45,7 +46,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] + os.environ["RANK"] == "00":
     report("left")
     sys.exit(1)
 """
-# Like Lightning's ModelCheckpoint, it distrusts a saved state whose folder had another path.
+# Like Lightning's ModelCheckpoint, this script ignores a state that was saved under another path.
 KEEPS_THE_BEST = """
 import json, os, sys
 folder = os.path.realpath("ck")
@@ -112,7 +113,7 @@ def test_a_checkpoint_that_holds_absolute_paths_resumes(folder):
     assert json.loads((folder / "run/outputs/ck/last").read_text())["epoch"] == 3
 
 
-def test_two_copies_of_a_run_go_on_at_once(lab, folder, tmp_path):
+def test_two_copies_of_a_run_can_run_at_once(lab, folder, tmp_path):
     (folder / "a.py").write_text(
         "import os, sys, time\n"
         "open('notes', 'a').write(sys.argv[1]); print(os.getcwd())\n"
@@ -161,14 +162,14 @@ def test_a_restart_that_loses_its_link_while_copying_copies_again(folder, monkey
         "import os\nopen('n', 'a').write('x')\n"
         "exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
     )
-    call, failures = AgentClient.call, []
+    real_call, failures = AgentClient.call, []
 
-    def loses_the_first_reply(self, name, *arguments, **keywords):
-        answer = call(self, name, *arguments, **keywords)
-        if name == "replace_outputs" and not failures:
-            failures.append(name)
+    def loses_the_first_reply(self, call):
+        reply = real_call(self, call)
+        if isinstance(call, ReplaceOutputs) and not failures:
+            failures.append(call.method)
             raise dlctl.HostError("lost the connection", host=self.host)
-        return answer
+        return reply
 
     monkeypatch.setattr(AgentClient, "call", loses_the_first_reply)
     dlctl.train("a.py", outputs="n", run_dir="run", max_restarts=1)

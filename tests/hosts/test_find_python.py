@@ -1,4 +1,4 @@
-"""Which Python a host's real shell picks."""
+"""Tests of which Python the start script picks, run in a real shell."""
 
 import os
 import subprocess
@@ -62,7 +62,7 @@ def test_a_path_of_another_user_is_not_run(home):
 
 
 def test_a_python_that_only_an_interactive_login_has_and_can_start(home):
-    """As after `conda activate` or `module load` in ~/.bashrc."""
+    """This is the situation after `conda activate` or `module load` in ~/.bashrc."""
     (python := home / "module/python3.98").parent.mkdir()
     python.write_text('#!/bin/sh\n[ "$LD_LIBRARY_PATH" = "/a b" ] && echo started\n')
     python.chmod(0o755)

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from .nvidia_smi import Gpu, GpuReport
 from .torch_builds import PYPI_BUILDS, TorchBuild, base_version, pypi_build, version_numbers
 
-# By CUDA's major version: minor-version compatibility lets 12.8 run on the first driver for 12.0.
+# The key is CUDA's major version, because CUDA 12.8, say, runs on the first driver for 12.0.
 _OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}
 
 
 def oldest_driver(cuda: str) -> int:
-    """A CUDA past the table needs at least the last driver in it."""
+    """Return the oldest driver for a CUDA version. One newer than the table gets its last row."""
     major = version_numbers(cuda)[0]
     return max((d for m, d in _OLDEST_DRIVERS.items() if m <= major), default=0)
 
@@ -24,7 +24,7 @@ def is_driver_too_old(build: TorchBuild, report: GpuReport) -> bool:
 
 
 def why_unusable(build: TorchBuild, report: GpuReport, gpu: Gpu) -> str | None:
-    """Says why this build cannot use this GPU, or returns None if it can."""
+    """Return why this build cannot use this GPU, or None if it can."""
     torch = f"torch {build.version}"
     if not build.cuda:
         return f"{torch} is a {build.backend} build, which cannot use its {gpu.description}"
@@ -44,8 +44,8 @@ def first_unusable_reason(build: TorchBuild, report: GpuReport, gpus: Iterable[G
 
 
 def remedies(build: TorchBuild, report: GpuReport, machine: str) -> list[str]:
-    """What to do about an installed build that can use none of the host's GPUs."""
-    # A pin of the installed version would be met already, and change nothing.
+    """Return hints for a host whose installed torch can use none of its GPUs."""
+    # The installed version is left out, because pinning it would change nothing.
     others = (row.version for row in PYPI_BUILDS if row.version != base_version(build.version))
     suited = [
         version
@@ -63,7 +63,7 @@ def remedies(build: TorchBuild, report: GpuReport, machine: str) -> list[str]:
 
 def _has_kernels(build: TorchBuild, capability: tuple[int, ...]) -> bool:
     if not build.architectures:
-        # All that is certain is what the toolkit dropped. A newer GPU may run the build's PTX.
+        # Only rule out the GPUs that CUDA 13 dropped. A newer GPU may run the build's PTX.
         return version_numbers(build.cuda or "") < (13,) or capability >= (7, 5)
     for kind, number, suffix in re.findall(
         r"(sm|compute)_(\d+)(a?)", " ".join(build.architectures)

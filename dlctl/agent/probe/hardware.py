@@ -1,4 +1,4 @@
-"""What this host has: cores, memory, GPUs and libraries. Nothing here imports torch."""
+"""Probes this host's cores, memory and GPUs, and finds which GPUs its torch can use."""
 
 from __future__ import annotations
 
@@ -8,24 +8,24 @@ import re
 import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+from ...protocol.host_facts import ResourceFacts
 from . import gpu_support, nvidia_smi, torch_builds
 from .nvidia_smi import Gpu, GpuReport
 from .torch_builds import TorchBuild
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_IDLE_GPU_BYTES = 3 << 29  # the driver's own reserve and a desktop stay below this
+_IDLE_GPU_BYTES = 3 << 29  # the driver's reserve and a desktop together use less than this
 
 
-def resources(variables: Mapping[str, str]) -> dict[str, Any]:
-    """The fields of `Resources`, as tasks with these extra variables would find them."""
+def resources(variables: Mapping[str, str]) -> ResourceFacts:
+    """Return the host's resources, as tasks with these extra variables would find them."""
     report = nvidia_smi.query({**os.environ, **variables})
     return resources_with(report, build_for(report))
 
 
-def resources_with(report: GpuReport, build: TorchBuild | None) -> dict[str, Any]:
-    """The fields of `Resources`. Its `gpus` are those that this build of torch can use."""
+def resources_with(report: GpuReport, build: TorchBuild | None) -> ResourceFacts:
+    """Return the host's resources, with those GPUs of the report that this torch can use."""
     usable, unusable, error = {}, {}, list(report.error)
     if build:
         for name, gpu in report.gpus.items():
@@ -48,19 +48,21 @@ def resources_with(report: GpuReport, build: TorchBuild | None) -> dict[str, Any
 
 
 def build_for(report: GpuReport) -> TorchBuild | None:
-    """The installed torch. Its architectures are looked up only where there is a GPU."""
+    """Return the installed torch. Its architectures are looked up only if there is a GPU."""
     build = torch_builds.installed_build()
     if not (build and build.cuda and report.gpus):
         return build
     architectures = torch_builds.installed_architectures()
-    usual = torch_builds.pypi_build(torch_builds.base_version(build.version), os.uname().machine)
+    pypi = torch_builds.pypi_build(torch_builds.base_version(build.version), os.uname().machine)
     tag = f"+cu{build.cuda.replace('.', '')}"
-    is_usual = build.cuda == usual.cuda and build.version == usual.version + tag
-    return build._replace(architectures=architectures or (usual.architectures if is_usual else ()))
+    is_from_pypi = build.cuda == pypi.cuda and build.version == pypi.version + tag
+    return build._replace(
+        architectures=architectures or (pypi.architectures if is_from_pypi else ())
+    )
 
 
 def torch_build() -> dict[str, str]:
-    """`version`, and `cuda` for a CUDA build; empty without torch."""
+    """Return torch's `version`, and `cuda` for a CUDA build. It is empty without torch."""
     build = torch_builds.installed_build()
     found = {"version": build.version, "cuda": build.cuda} if build else {}
     return {key: value for key, value in found.items() if value}
@@ -73,13 +75,15 @@ def _is_busy(gpu: Gpu) -> bool:
 
 
 def machine_id() -> str:
+    """Return an ID that is equal for hosts that are one machine, such as its containers."""
     return _read(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
 
 
 def cores() -> int:
+    """Return the number of physical cores that this process may use."""
     affinity = getattr(os, "sched_getaffinity", None)  # macOS has none
     limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
-    # Hardware threads of one core share its arithmetic units, so torch counts cores too.
+    # Hardware threads share their core's arithmetic units, so count cores, as torch does.
     siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
     limits.append(len({_read(path) for path in siblings}) or limits[0])
     for group in _cgroups("cpu"):
@@ -93,7 +97,7 @@ def cores() -> int:
 
 
 def available_memory() -> int:
-    """RAM that new processes can have, within the limits of this process's cgroups."""
+    """Return the RAM that new processes can use, within the limits of this process's cgroups."""
     free = re.search(r"MemAvailable:\s+(\d+) kB", _read(Path("/proc/meminfo")))
     if not free:  # macOS
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -102,7 +106,7 @@ def available_memory() -> int:
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         if limit.isdigit() and used.isdigit():
-            # Cached files count as used, but give way.
+            # The page cache counts as used, but the kernel can reclaim it.
             stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             cached = sum(
                 int(stat.get(f"total_{name}", stat.get(name, 0)))
@@ -113,13 +117,13 @@ def available_memory() -> int:
 
 
 def oom_kill_count() -> int:
-    """How many processes the kernel has killed for want of memory."""
+    """Return how many processes the kernel's out-of-memory killer has killed since boot."""
     found = re.search(r"(?m)^oom_kill (\d+)", _read(Path("/proc/vmstat")))
     return int(found[1]) if found else 0
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its parents, under version 1 or 2."""
+    """Yield the folders of this process's cgroup and its parents, under cgroup v1 or v2."""
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,4 +1,4 @@
-"""Reads the environment that the user's login gives, which a command over SSH does not get."""
+"""Reads the environment of the user's login shell, which a command over SSH does not get."""
 
 from __future__ import annotations
 
@@ -24,23 +24,24 @@ class Login(NamedTuple):
 
     variables: dict[str, str]
     path: list[str]
-    """Without the folders of PYTHONPATH, which a run may set to something else."""
+    """It leaves out the folders of PYTHONPATH, because a run may set that differently."""
     error: str | None = None
     """Why some or all of the login's settings may be missing."""
 
 
 def current() -> Login:
-    """This process's own environment."""
+    """Return the environment of this process."""
     return _login(dict(os.environ), sys.path)
 
 
 def read() -> Login:
-    """Asks a login shell. If none answers, this process's environment comes with the reason."""
+    """Read a login shell's environment. If that fails, return this process's, with the reason."""
     shell = os.environ.get("SHELL") or "sh"
     problem = None
     with tempfile.NamedTemporaryFile("r") as dump:
         command = shlex.join([sys.executable, "-c", _DUMP, dump.name])
-        # Interactive first, as most ~/.bashrc files return early otherwise. csh refuses that.
+        # Try an interactive shell first, because most ~/.bashrc files return early otherwise.
+        # The second form is for csh, which refuses the first.
         for options in (["-l", "-i", "-c", command], ["-l"]):
             try:
                 _run([shell, *options], command)
@@ -58,7 +59,7 @@ def read() -> Login:
 
 
 def _run(shell: list[str], command: str) -> None:
-    """The command also goes to stdin, for start-up files that `exec` another shell."""
+    """Run a shell. The command also goes to stdin, in case a start-up file runs `exec`."""
     with subprocess.Popen(
         shell,
         cwd=os.path.expanduser("~"),
@@ -77,6 +78,7 @@ def _run(shell: list[str], command: str) -> None:
 def _login(variables: dict[str, str], path: list[str]) -> Login:
     variables = {name: value for name, value in variables.items() if name not in _SHELL_STATE}
     if variables.get("XDG_CACHE_HOME") != os.environ.get("XDG_CACHE_HOME"):
-        variables.setdefault("DLCTL_DATA_DIR", str(data_folder()))  # it stays with dlctl's cache
+        # Keep the data folder inside the cache folder that the agent uses.
+        variables.setdefault("DLCTL_DATA_DIR", str(data_folder()))
     python_path = set(map(os.path.normpath, variables.get("PYTHONPATH", "").split(":")))
     return Login(variables, [folder for folder in path if folder and folder not in python_path])

@@ -8,10 +8,12 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
+
+from ...protocol.host_facts import GpuFacts, NvidiaFacts
 
 _FIELDS = ("index", "uuid", "memory.free", "memory.total", "driver_version", "compute_cap", "name")
-_TIMEOUT_SECONDS = 30  # without persistence mode, it first has to wake each GPU
+_TIMEOUT_SECONDS = 30  # without persistence mode, nvidia-smi first has to wake each GPU
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 
 
@@ -36,20 +38,26 @@ class GpuReport(NamedTuple):
     gpus: Mapping[str, Gpu]
     driver: str | None = None
     compat_driver: str | None = None
-    """The newer driver library that a forward-compatibility package puts in its place."""
+    """The version of the newer driver library from a forward-compatibility package, if any."""
     error: Sequence[str] = ()
     """Why the GPUs could not be listed, and then the remedy."""
 
-    def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"gpus": {name: gpu._asdict() for name, gpu in self.gpus.items()}}
+    def to_json(self) -> NvidiaFacts:
+        return {
+            "gpus": {name: cast("GpuFacts", gpu._asdict()) for name, gpu in self.gpus.items()},
+            "driver": self.driver,
+            "compat_driver": self.compat_driver,
+            "error": self.error,
+        }
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> GpuReport:
-        return cls(**{**data, "gpus": {name: Gpu(**gpu) for name, gpu in data["gpus"].items()}})
+    def from_json(cls, facts: NvidiaFacts) -> GpuReport:
+        gpus = {name: Gpu(**gpu) for name, gpu in facts["gpus"].items()}
+        return cls(gpus, facts["driver"], facts["compat_driver"], facts["error"])
 
 
 def query(environment: Mapping[str, str]) -> GpuReport:
-    """Runs nvidia-smi in this environment. GPUs are numbered as under PCI_BUS_ID order."""
+    """Run nvidia-smi in this environment. GPUs are numbered in PCI_BUS_ID order."""
     visible = environment.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible):
         return GpuReport({})  # the user has hidden all GPUs
@@ -81,13 +89,13 @@ def query(environment: Mapping[str, str]) -> GpuReport:
 
 
 def narrow_visible(environment: Mapping[str, str], indexes: Sequence[int]) -> str:
-    """The CUDA_VISIBLE_DEVICES that shows only these of the visible GPUs, in this order."""
+    """Return a CUDA_VISIBLE_DEVICES that shows only these of the visible GPUs, in this order."""
     visible = environment.get("CUDA_VISIBLE_DEVICES")
     return ",".join(visible.split(",")[n].strip() if visible else str(n) for n in indexes)
 
 
 def _run(fields: Sequence[str], environment: Mapping[str, str]) -> tuple[int, str]:
-    # subprocess.run would wait for ever for a process that is stuck in the driver.
+    # After a timeout, subprocess.run would wait forever for a process stuck in the driver.
     process = subprocess.Popen(
         ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"],
         env=environment,
@@ -111,11 +119,11 @@ def _failure(code: int, output: str) -> GpuReport:
     if "No devices were found" in output and not glob.glob(_DEVICE_FILES):
         return GpuReport({})
     lines = (line for line in output.splitlines() if not re.match(r"\d+, ", line))
-    said = " ".join(" ".join(lines).split())[:300] or f"exit code {code}"
+    message = " ".join(" ".join(lines).split())[:300] or f"exit code {code}"
     remedy = "repair the NVIDIA driver, until nvidia-smi works there"
-    if "version mismatch" in said:
+    if "version mismatch" in message:
         remedy = "the driver was updated while it was loaded: reboot that host"
-    return GpuReport({}, error=[f"nvidia-smi failed: {said}", remedy])
+    return GpuReport({}, error=[f"nvidia-smi failed: {message}", remedy])
 
 
 def _visible(rows: list[dict[str, str]], visible: str | None) -> list[dict[str, str]]:
@@ -127,7 +135,7 @@ def _visible(rows: list[dict[str, str]], visible: str | None) -> list[dict[str, 
         if name.startswith("MIG-"):
             matches = [{"uuid": name}]
         if not matches:
-            break  # as CUDA does, at the first name that it does not know
+            break  # CUDA also stops at the first name that it does not know
         chosen.append(matches[0])
     return chosen
 
@@ -143,7 +151,7 @@ def _version(text: str | None) -> str | None:
 
 
 def _compat_driver(driver: str, environment: Mapping[str, str]) -> str | None:
-    """The version of the libcuda that tasks would load, if it is newer than the kernel's driver."""
+    """Return the version of the libcuda that tasks would load, if it is newer than `driver`."""
     folders = filter(None, environment.get("LD_LIBRARY_PATH", "").split(":"))
     paths = [os.path.join(folder, "libcuda.so.1") for folder in folders]
     with contextlib.suppress(OSError, subprocess.SubprocessError):

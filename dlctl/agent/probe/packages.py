@@ -1,14 +1,10 @@
-"""Reads and writes the records by which installers know a Python's packages."""
+"""Lists the packages that a Python has installed, from their metadata."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from .torch_builds import base_version
 
@@ -17,7 +13,7 @@ _TORCH_PIN = re.compile(r"torch\s*\(?==\s*(\d+(?:\.\d+)*)(?!.*\bextra\b)")
 
 
 def installed() -> dict[str, str]:
-    """Each package's version. importlib.metadata would take ten times as long."""
+    """Return each package's version. importlib.metadata would take ten times as long."""
     versions: dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
         for found in filter(None, map(_RECORD.fullmatch, os.listdir(folder))):
@@ -25,29 +21,8 @@ def installed() -> dict[str, str]:
     return versions
 
 
-@contextlib.contextmanager
-def declared_installed(libraries: Path, versions: Mapping[str, str]) -> Iterator[None]:
-    """Within this block, an installer finds these packages in `libraries`, with no dependencies.
-
-    uv does not see the host's packages below a virtual environment, and pip would reject a
-    vendor's 2.8.0a0 where a package asks for 2.8.0. Both would then install another torch.
-    """
-    records = [libraries / f"{name}-{version}.dist-info" for name, version in versions.items()]
-    for record, (name, version) in zip(records, versions.items(), strict=True):
-        record.mkdir()
-        (record / "METADATA").write_text(
-            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        )
-        (record / "RECORD").touch()
-    try:
-        yield
-    finally:
-        for record in records:
-            shutil.rmtree(record, ignore_errors=True)
-
-
 def built_for_another_torch(path: list[str]) -> dict[str, list[str]]:
-    """The packages on this path that pin another torch than the one on it, with their modules."""
+    """Return the modules of each package on this path that pins another torch than is there."""
     from importlib import metadata
 
     visible: dict[str, metadata.Distribution] = {}

@@ -8,7 +8,9 @@ import mmap
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+from ...protocol.host_facts import TorchBuildFacts
 
 OLDEST_TORCH = (2, 6)
 
@@ -20,12 +22,15 @@ class TorchBuild(NamedTuple):
     cuda: str | None = None
     rocm: str | None = None
     architectures: Sequence[str] = ()
-    """As torch.cuda.get_arch_list() gives them. Empty if they are not known."""
+    """The result of torch.cuda.get_arch_list(), or empty if that is unknown."""
     nccl: str | None = None
 
     @property
     def backend(self) -> str:
         return f"CUDA {self.cuda}" if self.cuda else f"ROCm {self.rocm}" if self.rocm else "CPU"
+
+    def to_json(self) -> TorchBuildFacts:
+        return cast("TorchBuildFacts", self._asdict())
 
 
 _FROM_MAXWELL = ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90")
@@ -50,23 +55,23 @@ PYPI_BUILDS = (
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
-    """Gives (2, 8, 0) for 2.8.0a0+nv25.05."""
+    """Return (2, 8, 0) for 2.8.0a0+nv25.05."""
     found = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, found[0].split("."))) if found else ()
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """Gives (2, 13) for 2.13.1+cu130."""
+    """Return (2, 13) for 2.13.1+cu130."""
     return version_numbers(version)[:2]
 
 
 def base_version(version: str) -> str:
-    """Gives 2.8.0, the release that an index has, for 2.8.0a0+nv25.05."""
+    """Return 2.8.0, the release that an index has, for 2.8.0a0+nv25.05."""
     return ".".join(map(str, version_numbers(version)))
 
 
 def pypi_build(version: str, machine: str) -> TorchBuild:
-    """The build that PyPI has of this version. A release past the table is like its last row."""
+    """Return PyPI's build of this version. A release newer than the table is like its last row."""
     older = [row for row in PYPI_BUILDS if release_of(row.version) <= release_of(version)]
     row = older[-1] if older else PYPI_BUILDS[0]
     if machine == "aarch64":
@@ -77,7 +82,7 @@ def pypi_build(version: str, machine: str) -> TorchBuild:
 
 
 def installed_build() -> TorchBuild | None:
-    """Reads torch/version.py, as importing torch would take seconds."""
+    """Read the installed build from torch/version.py, because importing torch takes seconds."""
     if folder := _torch_folder():
         with contextlib.suppress(OSError, KeyError):
             text = (folder / "version.py").read_text(errors="replace")
@@ -89,7 +94,7 @@ def installed_build() -> TorchBuild | None:
 
 
 def installed_architectures() -> list[str]:
-    """Finds the text that torch.cuda.get_arch_list() returns, in the library that holds it."""
+    """Return what torch.cuda.get_arch_list() would, by finding that text in torch's library."""
     path = (_torch_folder() or Path("/")) / "lib/libtorch_python.so"
     with (
         contextlib.suppress(OSError, ValueError),

@@ -1,4 +1,4 @@
-"""Folders that are made once and shared by runs: environments, and dlctl's own code."""
+"""A cache of folders that are built once and shared by runs: environments, and shipped code."""
 
 from __future__ import annotations
 
@@ -16,46 +16,49 @@ from ...protocol.paths import build_cache_folder
 
 
 class BuildCache:
-    """What it has handed out is not removed for as long as this process lives."""
+    """Hands out cached folders, and protects them from eviction until this process exits.
+
+    An entry holds its `content`, a `ready` marker, and the lock files `making` and `using`.
+    """
 
     def __init__(self) -> None:
-        self._using: dict[str, IO[str]] = {}
+        self._use_locks: dict[str, IO[str]] = {}
 
-    def take(self, name: str, make: Callable[[Path], None]) -> Path:
-        """`make` is called unless it has once returned. It is given an empty folder."""
-        place = safe_join(build_cache_folder(), name)
+    def get_or_build(self, name: str, build: Callable[[Path], None]) -> Path:
+        """Return a cached folder. If it is not in the cache, `build` fills an empty one."""
+        entry = safe_join(build_cache_folder(), name)
         build_cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        place.mkdir(exist_ok=True)
-        if name not in self._using:
-            self._using[name] = _locked(place / "using", fcntl.LOCK_SH)
-        content, ready = place / "content", place / "ready"
-        with _locked(place / "making", fcntl.LOCK_EX):
+        entry.mkdir(exist_ok=True)
+        if name not in self._use_locks:
+            self._use_locks[name] = _lock(entry / "using", fcntl.LOCK_SH)
+        content, ready = entry / "content", entry / "ready"
+        with _lock(entry / "making", fcntl.LOCK_EX):
             if not ready.exists():
                 shutil.rmtree(content, ignore_errors=True)
                 content.mkdir()
                 try:
-                    make(content)
+                    build(content)
                 except BaseException:
                     shutil.rmtree(content, ignore_errors=True)
                     raise
             ready.touch()
-        os.utime(place)
+        os.utime(entry)
         return content
 
 
-def unused(seconds: float) -> list[Path]:
-    """Those that no run holds, and none has taken for so long. They no longer count as ready."""
-    found = []
-    for place in build_cache_folder().glob("*"):
-        with contextlib.suppress(OSError), (place / "using").open("r+") as using:
-            fcntl.flock(using, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if place.stat().st_mtime <= time.time() - seconds:
-                (place / "ready").unlink(missing_ok=True)
-                found.append(place)
-    return found
+def evict_unused(seconds: float) -> list[Path]:
+    """Invalidate the entries that no run has used for this long. Returns them, to be removed."""
+    evicted = []
+    for entry in build_cache_folder().glob("*"):
+        with contextlib.suppress(OSError), (entry / "using").open("r+") as use_lock:
+            fcntl.flock(use_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if entry.stat().st_mtime <= time.time() - seconds:
+                (entry / "ready").unlink(missing_ok=True)
+                evicted.append(entry)
+    return evicted
 
 
-def _locked(path: Path, kind: int) -> IO[str]:
+def _lock(path: Path, kind: int) -> IO[str]:
     path.parent.mkdir(exist_ok=True)
     file = path.open("a+")
     with contextlib.suppress(OSError):  # some network file systems have no locks

@@ -1,12 +1,14 @@
-"""The Python that tasks run in: the host's own, or a virtual environment built on top of it."""
+"""The Python that tasks run in: the host's own, or virtual environments built on top of it."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib
 import json
+import logging
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,119 +16,133 @@ from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...protocol.frames import JsonObject
+from ...protocol.rpc import InstallSpec
 from ..probe import packages, torch_builds
 from ..tasks import process_tree
-from . import installers
 from .build_cache import BuildCache
 
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+logger = logging.getLogger(__name__)
+
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
 class PythonEnv:
-    """The Python for a run's tasks. Each `extend` adds a virtual environment on top of it."""
+    """The Python for a run's tasks. Each `install` adds a virtual environment as a new layer."""
 
-    def __init__(self, shelf: BuildCache) -> None:
+    def __init__(self, cache: BuildCache) -> None:
         self.path = sys.executable
-        self.said: deque[str] = deque(maxlen=12)
-        """The installer's last lines."""
-        self.hidden: list[str] = []
+        """The interpreter of the top layer."""
+        self.installer_output: deque[str] = deque(maxlen=12)
+        """The last lines that the installer has printed."""
+        self.hidden_packages: list[str] = []
         """The host's packages that tasks cannot import, as they are built for another torch."""
-        self._libraries: list[str] = []
-        """The site-packages folders of the environments, the newest first."""
-        self._has_own_torch = False
-        self._shelf = shelf
-        self._process: subprocess.Popen[str] | None = None
+        self._site_packages: list[str] = []
+        """The site-packages folders of the layers, from the top down."""
+        self._has_installed_torch = False
+        self._cache = cache
+        self._installer: subprocess.Popen[str] | None = None
 
-    def extend(
-        self, order: JsonObject, project: Path, pip: Path | None, variables: Mapping[str, str]
+    def install(
+        self, spec: InstallSpec, project: Path, pip: Path | None, variables: Mapping[str, str]
     ) -> None:
-        """Go on in an environment that has all that this one has, and `order["lines"]` too."""
-        subject = [self.path, sys.version, torch_builds.installed_build(), order]
-        name = f"python-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}"
-        self._has_own_torch |= order["installs_torch"]
-        folder = self._shelf.take(
-            name, lambda new: self._build(new, order, project, pip, variables)
+        """Add a layer that has the packages of `spec`, and sees those of the layers below."""
+        cache_key = json.dumps([self.path, sys.version, torch_builds.installed_build(), spec])
+        name = f"python-{hashlib.sha256(cache_key.encode()).hexdigest()[:16]}"
+        self._has_installed_torch |= spec["installs_torch"]
+        folder = self._cache.get_or_build(
+            name, lambda empty: self._build(empty, spec, project, pip, variables)
         )
         self.path = str(folder / "bin/python")
-        own = json.loads((folder / "path.json").read_text())
-        added = [each for each in own if each.endswith(_LIBRARY_FOLDERS) and each not in sys.path]
-        self._libraries[:0] = added
-        self.hidden = json.loads((folder / "hidden.json").read_text())
+        logger.info("tasks will run in %s", self.path)
+        new_path = json.loads((folder / "path.json").read_text())
+        self._site_packages[:0] = [
+            each for each in new_path if each.endswith(_PACKAGE_FOLDERS) and each not in sys.path
+        ]
+        self.hidden_packages = json.loads((folder / "hidden.json").read_text())
 
     def task_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """These variables, changed so that PYTHONPATH does not shadow what was installed."""
-        return _with_first_on_path(variables, self._libraries)
+        """Return these variables, changed so that PYTHONPATH cannot shadow what was installed."""
+        return _prepend_to_pythonpath(variables, self._site_packages)
 
-    def see_packages(self, path: list[str], variables: Mapping[str, str]) -> None:
-        """Makes this process find the packages that tasks will. `path` is the host Python's own."""
+    def update_sys_path(self, host_path: list[str], variables: Mapping[str, str]) -> None:
+        """Make this process find the packages that tasks will. `host_path` is the login's path."""
         python_path = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
-        sys.path[:] = dict.fromkeys([*self._libraries, *python_path, *path])
+        sys.path[:] = dict.fromkeys([*self._site_packages, *python_path, *host_path])
         importlib.invalidate_caches()
 
     def close(self) -> None:
-        if self._process and self._process.poll() is None:
-            process_tree.kill_group(self._process.pid)
+        """Kill the installer, if one is running."""
+        if self._installer and self._installer.poll() is None:
+            process_tree.kill_group(self._installer.pid)
 
     def _build(
         self,
         folder: Path,
-        order: JsonObject,
+        spec: InstallSpec,
         project: Path,
         pip: Path | None,
         variables: Mapping[str, str],
     ) -> None:
-        python = str(folder / "bin/python")
-        # Debian's python3 has no ensurepip, and a venv does not see the venv it was made from.
-        self._run([self.path, "-m", "venv", "--without-pip", str(folder)], variables, folder)
-        below = [each for each in sys.path if each.endswith(_LIBRARY_FOLDERS)]
-        libraries = next(folder.glob("lib/*/site-packages"))
-        added = "".join(f"; site.addsitedir({each!a})" for each in dict.fromkeys(below))
-        (libraries / "zz-dlctl.pth").write_text(f"import site{added}\n")
-        if (settings := Path(sys.prefix, "pip.conf")).is_file():
-            shutil.copy(settings, folder)
-        variables = _with_first_on_path(variables, [str(libraries), *self._libraries])
-        # In the project, which is what relative paths in it start from.
-        listed = project / f".{folder.parent.name}.txt"
+        from . import installers  # most agents install nothing, and need not compile this
+
+        site_packages = self._create_venv(folder, variables)
+        variables = _prepend_to_pythonpath(variables, [str(site_packages), *self._site_packages])
+        # The file goes in the project, because the relative paths in it start from there.
+        requirements = project / f".{folder.parent.name}.txt"
         project.mkdir(exist_ok=True)
-        listed.write_text("\n".join(order["lines"]) + "\n", encoding="utf-8")
+        requirements.write_text("\n".join(spec["lines"]) + "\n", encoding="utf-8")
         has_torch = torch_builds.installed_build() is not None
-        command = installers.command(
+        command = installers.install_command(
             folder,
-            listed,
-            order["constraints"],
+            requirements,
+            spec["constraints"],
             pip,
             variables,
-            has_torch=has_torch and not order["installs_torch"],
-            replaces_torch=has_torch and order["installs_torch"],
+            keeps_torch=has_torch and not spec["installs_torch"],
+            replaces_torch=has_torch and spec["installs_torch"],
         )
         try:
-            with packages.declared_installed(libraries, order["kept"]):
+            with installers.declared_installed(site_packages, spec["kept"]):
                 self._run(command, variables, project)
         finally:
-            listed.unlink()
-        show = "import json, sys; json.dump(sys.path, open('path.json', 'w'))"
-        self._run([python, "-c", show], variables, folder)
-        self._hide_mismatched(folder, libraries)
+            requirements.unlink()
+        dump_path = "import json, sys; json.dump(sys.path, open('path.json', 'w'))"
+        self._run([str(folder / "bin/python"), "-c", dump_path], variables, folder)
+        self._hide_mismatched_packages(folder, site_packages)
 
-    def _hide_mismatched(self, folder: Path, libraries: Path) -> None:
-        """Hides packages that are built for the host's torch, if tasks get another."""
+    def _create_venv(self, folder: Path, variables: Mapping[str, str]) -> Path:
+        """Create a virtual environment that sees the layers below. Returns its site-packages."""
+        # Debian's python3 has no ensurepip.
+        self._run([self.path, "-m", "venv", "--without-pip", str(folder)], variables, folder)
+        # --system-site-packages would not see a venv that this one was made from.
+        below = dict.fromkeys(each for each in sys.path if each.endswith(_PACKAGE_FOLDERS))
+        site_packages = next(folder.glob("lib/*/site-packages"))
+        added = "".join(f"; site.addsitedir({each!a})" for each in below)
+        (site_packages / "zz-dlctl.pth").write_text(f"import site{added}\n")
+        if (pip_settings := Path(sys.prefix, "pip.conf")).is_file():
+            shutil.copy(pip_settings, folder)
+        return site_packages
+
+    def _hide_mismatched_packages(self, folder: Path, site_packages: Path) -> None:
+        """If tasks get another torch than the host's, hide the packages built for the host's."""
         path = json.loads((folder / "path.json").read_text())
-        hidden = packages.built_for_another_torch(path) if self._has_own_torch else {}
+        hidden = packages.built_for_another_torch(path) if self._has_installed_torch else {}
         (folder / "hidden.json").write_text(json.dumps(sorted(hidden)))
-        if self._has_own_torch:
-            # None in sys.modules makes an import fail. This list replaces the one from below.
+        if self._has_installed_torch:
+            # None in sys.modules makes an import fail. This list replaces that of a lower layer.
             modules = sorted(module for each in hidden.values() for module in each)
-            (libraries / "zzz-dlctl-hidden.pth").write_text(
+            (site_packages / "zzz-dlctl-hidden.pth").write_text(
                 "import sys; [__import__('sys').modules.pop(name) for name, module in "
                 "list(sys.modules.items()) if module is None]; "
                 f"sys.modules.update(dict.fromkeys({modules!a}))\n"
             )
 
-    def _run(self, command: list[str], variables: Mapping[str, str], folder: Path) -> None:
+    def _run(self, command: list[str], variables: Mapping[str, str], cwd: Path) -> None:
+        logger.info("running %s", shlex.join(command))
+        output = self.installer_output
         with subprocess.Popen(
             command,
-            cwd=folder,
+            cwd=cwd,
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -134,20 +150,21 @@ class PythonEnv:
             text=True,
             errors="replace",
             start_new_session=True,
-        ) as self._process:
-            self.said.extend(filter(None, map(str.strip, self._process.stdout or ())))
-        if self._process.returncode:
-            raise RuntimeError("\n".join(self.said) or f"exit code {self._process.returncode}")
+        ) as self._installer:
+            output.extend(filter(None, map(str.strip, self._installer.stdout or ())))
+        if self._installer.returncode:
+            raise RuntimeError("\n".join(output) or f"exit code {self._installer.returncode}")
 
 
-def _with_first_on_path(variables: Mapping[str, str], folders: list[str]) -> dict[str, str]:
+def _prepend_to_pythonpath(variables: Mapping[str, str], folders: list[str]) -> dict[str, str]:
+    """Without a PYTHONPATH nothing can shadow these folders, so none is set."""
     if not variables.get("PYTHONPATH"):
         return dict(variables)
     return {**variables, "PYTHONPATH": os.pathsep.join([*folders, variables["PYTHONPATH"]])}
 
 
 def markers() -> dict[str, str]:
-    """What a requirement's condition may ask about."""
+    """Return this host's values for the environment markers in requirements."""
     return {
         "python_version": "{}.{}".format(*sys.version_info),
         "python_full_version": platform.python_version(),

@@ -1,4 +1,4 @@
-"""A script's working directory on a host: what the script wrote there, and what it starts from."""
+"""A script's working directory on a host: restores the script's outputs, and lists its changes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
 
 from ...protocol import file_tree
 from ...protocol.file_tree import (
@@ -23,194 +24,212 @@ from ...protocol.file_tree import (
     parents_of,
 )
 from ...protocol.files import is_within, link_or_copy, remove_tree, safe_join, write_atomically
-from ...protocol.frames import JsonObject
 from ...protocol.paths import CODE, INCOMING, SAVED_WORKDIR, WORKDIR_STATE
 from . import stable_path
 from .blob_store import BlobStore
 
-_LONGEST_LINK_CHAIN = 8
+if TYPE_CHECKING:
+    from ...protocol.rpc import OutputListing, PackContents, ScriptAttempt
+
+_MAX_LINK_CHAIN = 8
+_MAX_OTHER_FILES = 100
+
+_Stamps = dict[str, list[int]]
+"""The size and modification time of each file, by which a change is noticed."""
+
+
+class _State(TypedDict, total=False):
+    """The contents of the WORKDIR_STATE file. The keys are frozen."""
+
+    first: _Stamps
+    """The shipped files."""
+    given: Mapping[str, Sequence[object]]
+    """The fields of a `FileEntry` for each output that the script started with."""
+    attempt: ScriptAttempt | None
+    """The script's last start. It is None while the outputs are not a complete set."""
+    home: str
+    """The directory's path while the script ran."""
+    latest: _Stamps
+    """The files at the script's last start. dlctl 0.1.0 wrote only this and `first`."""
 
 
 class ScriptWorkdir:
-    """The working directory, and the notes by which the script's changes to it are found.
+    """A script's working directory, and the state file by which the script's changes are found.
 
-    The notes hold `first`, a stamp of each shipped file; `given`, the outputs that the script
-    started from; `attempt`, which is None unless the outputs are a whole set; and `home`, the
-    directory's path while the script ran.
+    The calls in protocol/rpc.py explain the methods.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._digests = file_tree.DigestCache()
-        self._first: JsonObject | None = None
-        self._lock = threading.Lock()  # a call may be repeated while the first is still at work
+        self._shipped: _Stamps | None = None
+        self._lock = threading.Lock()  # a call may be retried while its first try is still running
 
     def open(self, name: str, is_copy: bool) -> bool:
-        """Takes the run's path, and the files that an earlier agent's script left.
-
-        Returns false if another run has that path. A copy of a run must share no file with it.
-        """
+        """Carry out `OpenWorkdir`."""
         with self._lock:
             if not (self._folder / WORKDIR_STATE).exists():
                 if not (self._folder / CODE).is_symlink():
-                    stable_path.move_in(self._folder, name)
-                if self._first is None:
-                    self._first = _stamps_of_files(file_tree.scan(self._root))
-                given = _take_back(self._folder / SAVED_WORKDIR, self._root, is_copy)
-                self._note(first=self._first, given=given, attempt=None, home=str(self._root))
+                    stable_path.claim(self._folder, name)
+                if self._shipped is None:
+                    self._shipped = _stamps_of_files(file_tree.scan(self._root))
+                given = _restore_saved(self._folder / SAVED_WORKDIR, self._root, is_copy)
+                home = str(self._root)
+                self._update(
+                    {"first": self._shipped, "given": given, "attempt": None, "home": home}
+                )
                 remove_tree(self._folder / SAVED_WORKDIR)
             return (self._folder / CODE).is_symlink()
 
-    def lacking(self, wanted: FileEntries, removed: Collection[str]) -> list[str]:
-        """Returns the digests of the files that have to be sent."""
+    def missing_digests(self, wanted: FileEntries, removed: Collection[str]) -> list[str]:
+        """Carry out `FindMissingOutputs`."""
         with self._lock:
-            here = self._files_by_digest(file_tree.scan(self._root), {*wanted, *removed})
-        return sorted({e.content for e in wanted.values() if e.kind == FILE} - here.keys())
+            present = self._files_by_digest(file_tree.scan(self._root), {*wanted, *removed})
+        return sorted({e.content for e in wanted.values() if e.kind == FILE} - present.keys())
 
-    def receive(self, pack: Path, contents: list[tuple[str, int]]) -> None:
+    def receive(self, pack: Path, contents: PackContents) -> None:
+        """Carry out `ReceiveOutputs`."""
         BlobStore(self._folder / INCOMING).unpack(pack, contents)
 
     def replace_outputs(
-        self, paths: list[str], wanted: FileEntries, removed: Collection[str], keep_own: bool
+        self, paths: list[str], wanted: FileEntries, removed: Collection[str], keep_local: bool
     ) -> None:
-        """Makes the outputs exactly `wanted`, or with `keep_own`, only adds what is absent."""
+        """Carry out `ReplaceOutputs`."""
         with self._lock:
             root, incoming, stats = self._root, self._folder / INCOMING, file_tree.scan(self._root)
             incoming.mkdir(exist_ok=True)
             for digest, path in self._files_by_digest(stats, {*wanted, *removed}).items():
                 if not (incoming / digest).exists():
                     link_or_copy(path, incoming / digest)
-            notes = self._note(attempt=None)
-            if keep_own:
-                taken = {name for name, status in stats.items() if kind_of(status) != FOLDER}
+            state = self._update({"attempt": None})
+            if keep_local:
+                files = {name for name, status in stats.items() if kind_of(status) != FOLDER}
                 wanted = {
                     name: entry
                     for name, entry in wanted.items()
-                    if name not in stats and taken.isdisjoint(parents_of(name))
+                    if name not in stats and files.isdisjoint(parents_of(name))
                 }
                 unwanted = set()
             else:
-                own = {name for name in _new_in(stats, notes["first"]) if is_within(name, paths)}
-                own |= {name for name in stats if _is_bytecode(name) and is_within(name, paths)}
-                unwanted = own.union(removed).intersection(stats).difference(wanted)
-            _make_way(root, stats, wanted, unwanted)
+                written = [*_new_or_changed(stats, state["first"]), *filter(_is_bytecode, stats)]
+                outputs = {name for name in written if is_within(name, paths)}
+                unwanted = outputs.union(removed).intersection(stats).difference(wanted)
+            _make_room(root, stats, wanted, unwanted)
             file_tree.create(root, wanted, {path.name: path for path in incoming.iterdir()})
             remove_tree(incoming)
             file_tree.set_metadata(root, wanted)
             self._digests.remember(root, wanted)
-            self._note(given=wanted)
+            self._update({"given": wanted})
 
-    def begin(self, paths: list[str], attempt: JsonObject) -> None:
-        """Notes how the outputs stand as the script is about to start."""
+    def begin_attempt(self, paths: list[str], attempt: ScriptAttempt) -> None:
+        """Carry out `BeginAttempt`."""
         with self._lock:
-            notes = self._note()
-            if paths:  # without them, a restart fetches nothing, so the changes add up
-                stats = file_tree.scan(self._root)
-                notes["given"] = self._describe(self._root, stats, paths, notes)
-            self._note(given=notes["given"], attempt=attempt)
+            state = _read_state(self._folder)
+            given = state["given"]
+            if paths:  # without --outputs a restart fetches nothing, so the changes accumulate
+                given = self._describe(self._root, file_tree.scan(self._root), paths, state)
+            self._update({"given": given, "attempt": attempt})
 
-    def written(self, paths: list[str], most_bytes: int, generation: int) -> JsonObject | None:
-        """Lists the outputs, and how the script changed them. None if no script ran here.
-
-        With no `paths`, the outputs are all new files, unless they exceed `most_bytes`. `others`
-        are the new files that are not listed. Outputs from before `generation` are not listed,
-        nor are those that were being replaced.
-        """
+    def list_outputs(
+        self, paths: list[str], most_bytes: int, generation: int
+    ) -> OutputListing | None:
+        """Carry out `ListOutputs`, on the current working directory or else the saved one."""
         with self._lock:
-            places = (self._folder, self._folder / SAVED_WORKDIR)
-            if not (place := next((p for p in places if (p / WORKDIR_STATE).exists()), None)):
+            folders = (self._folder, self._folder / SAVED_WORKDIR)
+            if not (folder := next((f for f in folders if (f / WORKDIR_STATE).exists()), None)):
                 return None
-            root, stats = place / CODE, file_tree.scan(place / CODE)
-            notes = _read_notes(place)
-            new = [n for n in _new_in(stats, notes["first"]) if kind_of(stats[n]) != FOLDER]
+            root, stats = folder / CODE, file_tree.scan(folder / CODE)
+            state = _read_state(folder)
+            new = [n for n in _new_or_changed(stats, state["first"]) if kind_of(stats[n]) != FOLDER]
             too_large = not paths and sum(stats[name].st_size for name in new) > most_bytes
-            attempt, given = notes["attempt"], notes["given"]
-            is_listed = attempt and attempt.get("generation", generation) >= generation
-            is_listed = is_listed and not too_large
-            listed = self._describe(root, stats, paths, notes) if is_listed else {}
-        changed = [n for n, entry in listed.items() if list(entry) != given.get(n)]
-        if "latest" in notes:
-            changed = [name for name in changed if notes["latest"].get(name) != _stamp(stats[name])]
-            given = [name for name in notes["latest"] if is_within(name, paths)]
+            attempt = state["attempt"]
+            if too_large or (attempt and attempt.get("generation", generation) < generation):
+                attempt = None
+            listed = self._describe(root, stats, paths, state) if attempt else {}
+        changed = [
+            name for name, entry in listed.items() if list(entry) != state["given"].get(name)
+        ]
+        at_start = list(state["given"])
+        if "latest" in state:
+            changed = [name for name in changed if state["latest"].get(name) != _stamp(stats[name])]
+            at_start = [name for name in state["latest"] if is_within(name, paths)]
+        others = [name for name in new if name not in listed and not is_within(name, paths)]
         return {
             "folder": root.relative_to(self._folder).as_posix(),
-            "attempt": attempt["id"] if is_listed else None,
+            "attempt": attempt["id"] if attempt else None,
             "entries": listed,
             "changed": changed,
-            "removed": [name for name in given if name not in stats] if is_listed else [],
+            "removed": [name for name in at_start if name not in stats] if attempt else [],
             "too_large": too_large,
-            "others": [n for n in new if n not in listed and not is_within(n, paths)][:100],
+            "others": others[:_MAX_OTHER_FILES],
         }
 
     @property
     def _root(self) -> Path:
         return (self._folder / CODE).resolve()
 
-    def _note(self, **changes: object) -> JsonObject:
-        is_new = not (self._folder / WORKDIR_STATE).exists()
-        notes = ({} if is_new else _read_notes(self._folder)) | changes
-        if changes:
-            write_atomically(self._folder / WORKDIR_STATE, json.dumps(notes).encode())
-        return notes
+    def _update(self, changes: _State) -> _State:
+        """Write these changes to the state file, and return the whole state."""
+        path = self._folder / WORKDIR_STATE
+        state = _read_state(self._folder) | changes if path.exists() else changes
+        write_atomically(path, json.dumps(state).encode())
+        return state
 
     def _files_by_digest(self, stats: Stats, names: Collection[str]) -> dict[str, Path]:
         root = self._root
         files = (root / name for name in names if name in stats and kind_of(stats[name]) == FILE)
         return {self._digests.of(path): path for path in files if os.access(path, os.R_OK)}
 
-    def _describe(
-        self, root: Path, stats: Stats, paths: list[str], notes: JsonObject
-    ) -> FileEntries:
-        chosen = new = set(_new_in(stats, notes["first"]))
+    def _describe(self, root: Path, stats: Stats, paths: list[str], state: _State) -> FileEntries:
+        """Describe the outputs: what is within `paths` or linked from there, or all that is new."""
+        outputs = new = set(_new_or_changed(stats, state["first"]))
         if paths:
-            linked = _reached_from(paths, root, stats, notes["home"]) & new
-            chosen = {name for name in stats if is_within(name, paths)} | linked
-        chosen = chosen.union(notes["given"])
-        own = {name: status for name, status in stats.items() if name in chosen}
-        return file_tree.describe(root, own, self._digests, notes["home"])
+            linked = _reachable_from(paths, root, stats, state["home"]) & new
+            outputs = {name for name in stats if is_within(name, paths)} | linked
+        outputs = outputs.union(state["given"])
+        output_stats = {name: status for name, status in stats.items() if name in outputs}
+        return file_tree.describe(root, output_stats, self._digests, state["home"])
 
 
 def preserve_workdir(folder: Path) -> None:
-    """Moves the working directory to where clearing the agent's folder spares it."""
-    stable_path.move_back(folder)
+    """Move an agent's working directory into SAVED_WORKDIR, which outlives the agent."""
+    stable_path.release(folder)
+    saved = folder / SAVED_WORKDIR
     if (folder / WORKDIR_STATE).exists():
         if (folder / CODE).exists():
-            remove_tree(folder / SAVED_WORKDIR)
-            (folder / SAVED_WORKDIR).mkdir()
-            (folder / CODE).rename(folder / SAVED_WORKDIR / CODE)
-        if (folder / SAVED_WORKDIR / CODE).exists():
-            (folder / WORKDIR_STATE).rename(folder / SAVED_WORKDIR / WORKDIR_STATE)
+            remove_tree(saved)
+            saved.mkdir()
+            (folder / CODE).rename(saved / CODE)
+        if (saved / CODE).exists():
+            (folder / WORKDIR_STATE).rename(saved / WORKDIR_STATE)
 
 
-def inherit_workdir(own: Path, earlier: list[Path]) -> None:
-    """Copies the working directory of the last of these agents that has left one."""
-    lefts = [
-        folder / SAVED_WORKDIR
-        for folder in earlier
-        if (folder / SAVED_WORKDIR / WORKDIR_STATE).exists()
-    ]
-    if lefts and not (own / SAVED_WORKDIR).exists():
-        partial = own / f"{SAVED_WORKDIR}.partial"
+def inherit_workdir(folder: Path, earlier: list[Path]) -> None:
+    """Copy into `folder` the saved working directory of the last earlier agent that has one."""
+    saved = [f / SAVED_WORKDIR for f in earlier if (f / SAVED_WORKDIR / WORKDIR_STATE).exists()]
+    if saved and not (folder / SAVED_WORKDIR).exists():
+        partial = folder / f"{SAVED_WORKDIR}.partial"
         remove_tree(partial)
-        shutil.copytree(lefts[-1], partial, symlinks=True, copy_function=link_or_copy)
-        partial.rename(own / SAVED_WORKDIR)
+        shutil.copytree(saved[-1], partial, symlinks=True, copy_function=link_or_copy)
+        partial.rename(folder / SAVED_WORKDIR)
 
 
-def _read_notes(place: Path) -> JsonObject:
-    """Those of dlctl 0.1.0 have only `first`, and `latest`, the stamps at the last start."""
-    defaults = {"given": {}, "attempt": {"id": "0.1.0"}, "home": str(place / CODE)}
-    return defaults | json.loads((place / WORKDIR_STATE).read_text())
+def _read_state(folder: Path) -> _State:
+    # The defaults stand in for the keys that dlctl 0.1.0 did not write.
+    defaults = {"given": {}, "attempt": {"id": "0.1.0"}, "home": str(folder / CODE)}
+    return defaults | json.loads((folder / WORKDIR_STATE).read_text())
 
 
-def _take_back(left: Path, root: Path, is_copy: bool) -> JsonObject:
-    """Adds what an earlier script wrote, where nothing was shipped. Returns what it was given."""
-    if not (left / WORKDIR_STATE).exists():
+def _restore_saved(saved: Path, root: Path, is_copy: bool) -> Mapping[str, Sequence[object]]:
+    """Add what an earlier script wrote, except over shipped files. Returns its state's `given`."""
+    if not (saved / WORKDIR_STATE).exists():
         return {}
-    notes, stats, folders = _read_notes(left), file_tree.scan(left / CODE), []
-    for name in _new_in(stats, notes["first"]):
-        source, path, kind = left / CODE / name, root / name, kind_of(stats[name])
+    state, stats, folders = _read_state(saved), file_tree.scan(saved / CODE), []
+    for name in _new_or_changed(stats, state["first"]):
+        source, path, kind = saved / CODE / name, root / name, kind_of(stats[name])
         if not os.path.lexists(path):
-            with contextlib.suppress(FileExistsError, NotADirectoryError):  # below a shipped file
+            # These errors mean that the name lies below a shipped file.
+            with contextlib.suppress(FileExistsError, NotADirectoryError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if kind == FOLDER:
                     path.mkdir()
@@ -220,12 +239,15 @@ def _take_back(left: Path, root: Path, is_copy: bool) -> JsonObject:
                 else:
                     link_or_copy(source, path)
     for name in reversed(folders):
-        shutil.copystat(left / CODE / name, root / name)
-    return notes["given"]
+        shutil.copystat(saved / CODE / name, root / name)
+    return state["given"]
 
 
-def _make_way(root: Path, stats: Stats, wanted: FileEntries, unwanted: Collection[str]) -> None:
-    """Removes the unwanted, and all that stands where something is wanted, except folders."""
+def _make_room(root: Path, stats: Stats, wanted: FileEntries, unwanted: Collection[str]) -> None:
+    """Remove the unwanted names, and whatever is in the way of a wanted one.
+
+    A folder stays if a folder is wanted there.
+    """
     above_wanted = {parent for name in wanted for parent in parents_of(name)}
     above_unwanted = {parent for name in unwanted for parent in parents_of(name)}
     for name in sorted(above_wanted.union(above_unwanted, wanted, unwanted).intersection(stats)):
@@ -245,42 +267,43 @@ def _make_way(root: Path, stats: Stats, wanted: FileEntries, unwanted: Collectio
             remove_tree(path)
 
 
-def _reached_from(paths: list[str], root: Path, stats: Stats, home: str) -> set[str]:
-    """The names at, above and below these paths, and the same for where their links lead."""
+def _reachable_from(paths: list[str], root: Path, stats: Stats, home: str) -> set[str]:
+    """Return the names at, above and below these paths, following any links among them."""
     tops = set(paths)
-    for _ in range(_LONGEST_LINK_CHAIN):
+    for _ in range(_MAX_LINK_CHAIN):
         above = {parent for top in tops for parent in parents_of(top)}
         names = {n for n in stats if n in above or not tops.isdisjoint([n, *parents_of(n)])}
-        further = set()
+        targets = set()
         for link in (name for name in names if kind_of(stats[name]) == LINK):
             if destination := file_tree.link_destination(root, link, home):
                 through = [top for top in tops if top.startswith(f"{link}/")] or [link]
-                further |= {destination + top.removeprefix(link) for top in through}
-        if further <= tops:
+                targets |= {destination + top.removeprefix(link) for top in through}
+        if targets <= tops:
             break
-        tops |= further
+        tops |= targets
     return names
 
 
-def _new_in(stats: Stats, first: JsonObject) -> list[str]:
-    """The names that were not shipped, and the shipped files that have changed."""
-    shipped_folders = {parent for name in first for parent in parents_of(name)}
+def _new_or_changed(stats: Stats, shipped: _Stamps) -> list[str]:
+    """Return the names that were not shipped, and the shipped files that have changed."""
+    shipped_folders = {parent for name in shipped for parent in parents_of(name)}
 
-    def is_shipped(name: str) -> bool:
+    def is_as_shipped(name: str) -> bool:
         if kind_of(stats[name]) == FOLDER:
             return name in shipped_folders
-        return first.get(name) == _stamp(stats[name])
+        return shipped.get(name) == _stamp(stats[name])
 
-    return [name for name in stats if not is_shipped(name) and not _is_bytecode(name)]
+    return [name for name in stats if not is_as_shipped(name) and not _is_bytecode(name)]
 
 
 def _is_bytecode(name: str) -> bool:
     return "__pycache__" in name.split("/")
 
 
-def _stamps_of_files(stats: Stats) -> JsonObject:
+def _stamps_of_files(stats: Stats) -> _Stamps:
     return {name: _stamp(status) for name, status in stats.items() if kind_of(status) != FOLDER}
 
 
 def _stamp(status: os.stat_result) -> list[int]:
-    return [status.st_size, status.st_mtime_ns, status.st_mtime_ns]  # as dlctl 0.1.0 wrote it
+    # The time comes twice, so that a stamp equals one that dlctl 0.1.0 wrote.
+    return [status.st_size, status.st_mtime_ns, status.st_mtime_ns]

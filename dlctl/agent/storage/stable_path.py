@@ -1,8 +1,9 @@
-"""Gives a script's working directory the same real path in every attempt of its run.
+"""Gives a script's working directory the same real path in every launch of its run.
 
-An agent's folder is named after one launch, and a link would not do, as `os.getcwd` sees through
-it. So the agent moves its code folder to work/NAME while it lives, and leaves a link behind.
-work/NAME.owner is a link that names that agent, and making it claims the path.
+Scripts save absolute paths in their checkpoints, but an agent's folder is named after one launch.
+A symbolic link would not help, because `os.getcwd` resolves it. So the agent moves its code folder
+to work/NAME while it runs, and leaves a link in its own folder. It claims that path by creating
+work/NAME.owner, a link whose target is the agent's name.
 """
 
 from __future__ import annotations
@@ -13,40 +14,40 @@ from pathlib import Path
 
 from ...protocol.paths import CODE, agents_folder, work_folder
 
-_OWNER = ".owner"
+_OWNER_SUFFIX = ".owner"
 
 
-def move_in(agent: Path, name: str) -> bool:
-    """Returns false, and leaves the code folder where it is, if another agent has the path."""
-    place = work_folder() / name
+def claim(agent: Path, name: str) -> bool:
+    """Move the agent's code folder to work/NAME. Returns false if another agent has that path."""
+    path = work_folder() / name
     work_folder().mkdir(mode=0o700, exist_ok=True)
     try:
-        os.symlink(agent.name, f"{place}{_OWNER}")
-        (agent / CODE).rename(place)
-        (agent / CODE).symlink_to(place)
+        os.symlink(agent.name, f"{path}{_OWNER_SUFFIX}")
+        (agent / CODE).rename(path)
+        (agent / CODE).symlink_to(path)
     except OSError:
-        move_back(agent)
+        release(agent)
         return False
     return True
 
 
-def move_back(agent: Path) -> None:
-    """Undoes `move_in`, also one that was cut short."""
+def release(agent: Path) -> None:
+    """Undo `claim`, even one that was interrupted."""
     for name in (name for name, owner in owners().items() if owner.name == agent.name):
-        place = work_folder() / name
-        if place.exists():
+        path = work_folder() / name
+        if path.exists():
             agent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if (agent / CODE).is_symlink():
                 (agent / CODE).unlink()
             if not (agent / CODE).exists():
-                place.rename(agent / CODE)
-        Path(f"{place}{_OWNER}").unlink(missing_ok=True)
+                path.rename(agent / CODE)
+        Path(f"{path}{_OWNER_SUFFIX}").unlink(missing_ok=True)
 
 
 def owners() -> dict[str, Path]:
-    """The folder of the agent that has claimed each name."""
+    """Return, for each claimed name, the folder of the agent that has claimed it."""
     found = {}
-    for link in work_folder().glob(f"*{_OWNER}"):
+    for link in work_folder().glob(f"*{_OWNER_SUFFIX}"):
         with contextlib.suppress(OSError):
-            found[link.name.removesuffix(_OWNER)] = agents_folder() / os.readlink(link)
+            found[link.name.removesuffix(_OWNER_SUFFIX)] = agents_folder() / os.readlink(link)
     return found

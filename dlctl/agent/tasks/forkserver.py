@@ -1,7 +1,7 @@
-"""The warm parent: it imports torch once, and forks each task from there.
+"""The fork server: a process that imports torch once, and then forks each task.
 
-It must run no tensor op, or its children hang, and must never touch CUDA. It ends all that it
-started when the agent closes its socket, or dies.
+It must never run a tensor op, or its children hang, and it must never touch CUDA. When the agent
+closes its socket or dies, the fork server kills all of its descendants.
 """
 
 from __future__ import annotations
@@ -10,24 +10,30 @@ import contextlib
 import gc
 import importlib
 import os
+import pkgutil
 import select
 import signal
 import socket
 import sys
 import traceback
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
-from ...protocol.frames import JsonObject, encode_frame, read_frame
+from ...protocol.frames import encode_frame, read_frame
 from ...protocol.paths import CODE
 from ...protocol.task_context import TaskContext
 from ..probe.nvidia_smi import narrow_visible
 from . import process_tree
 from .fast_exit import exit_quickly
 
-SWEEP_SECONDS = 3
+if TYPE_CHECKING:
+    from ...protocol.forkserver_messages import ForkRequest, ForkServerReport, ForkServerRequest
+
+_KILL_DESCENDANTS_SECONDS = 3
 
 
 def main(descriptor: int, modules: list[str]) -> None:
+    """Import `modules`, and then serve the agent's requests on the socket `descriptor`."""
     agent = socket.socket(fileno=descriptor)
     agent.set_inheritable(False)
     process_tree.adopt_orphans()
@@ -37,97 +43,99 @@ def main(descriptor: int, modules: list[str]) -> None:
             importlib.import_module(module)
     except Exception:
         sys.exit(traceback.format_exc())
-    gc.freeze()  # or each child's collector would copy every page that it looks at
+    gc.freeze()  # otherwise each child's collector would copy every page that it looks at
     gc.enable()
-    _become_task(*ForkServer(agent).serve())
+    _run_task(*ForkServer(agent).serve())
 
 
 class ForkServer:
+    """Forks and kills tasks at the agent's request, and reports when they stop or exit."""
+
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
-        self._tasks: dict[int, str] = {}
-        self._signalled, self._wakeup = socket.socketpair()
-        self._wakeup.setblocking(False)
-        signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        self._keys_by_pid: dict[int, str] = {}
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def serve(self) -> tuple[JsonObject, list[int]]:
-        """Returns only in a forked child, with its request and descriptors."""
+    def serve(self) -> tuple[ForkRequest, list[int]]:
+        """Serve the agent. Only a forked child returns, with its request and file descriptors."""
         with contextlib.suppress(EOFError, ConnectionError):
-            self._agent.sendall(encode_frame({"ready": True}))
+            self._report({"ready": True})
             while True:
-                ready = select.select([self._agent, self._signalled], [], [])[0]
-                if self._signalled in ready:
-                    self._signalled.recv(4096)
+                ready = select.select([self._agent, self._wakeup_reader], [], [])[0]
+                if self._wakeup_reader in ready:
+                    self._wakeup_reader.recv(4096)
                     self._reap()
                 if self._agent in ready:
                     _, descriptors, _, _ = socket.recv_fds(self._agent, 1, 3)
-                    request, _ = read_frame(self._agent.recv)
+                    request: ForkServerRequest = read_frame(self._agent.recv)[0]
                     if "kill" in request:
                         self._kill_tasks(request["kill"])
                     elif self._fork(request["key"], descriptors):
                         return request, descriptors
-        self._kill_tasks(list(self._tasks.values()))
-        process_tree.end_descendants(SWEEP_SECONDS)
+        self._kill_tasks(list(self._keys_by_pid.values()))
+        process_tree.kill_descendants(_KILL_DESCENDANTS_SECONDS)
         os._exit(0)
 
     def _fork(self, key: str, descriptors: list[int]) -> bool:
+        """Fork a task. Returns true in the child."""
+        report: ForkServerReport
         try:
             pid = os.fork()
         except OSError as error:
-            answer: JsonObject = {
-                "ended": key,
-                "code": 1,
-                "reason": f"cannot fork: {error.strerror}",
-            }
+            report = {"ended": key, "code": 1, "reason": f"cannot fork: {error.strerror}"}
         else:
             if pid == 0:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for connection in (self._agent, self._signalled, self._wakeup):
+                for connection in (self._agent, self._wakeup_reader, self._wakeup_writer):
                     connection.close()
                 return True
-            self._tasks[pid] = key
-            answer = {"forked": key, "pid": pid}
+            self._keys_by_pid[pid] = key
+            report = {"forked": key, "pid": pid}
         for descriptor in descriptors:
             os.close(descriptor)
-        self._agent.sendall(encode_frame(answer))
+        self._report(report)
         return False
 
     def _kill_tasks(self, keys: list[str]) -> None:
-        for pid in (pid for pid, key in self._tasks.items() if key in keys):
-            os.kill(pid, signal.SIGKILL)  # it may not lead its own group yet
+        for pid in (pid for pid, key in self._keys_by_pid.items() if key in keys):
+            os.kill(pid, signal.SIGKILL)  # a new task may not lead its own process group yet
             process_tree.kill_group(pid)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-                pid, status = ended
+            while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status = changed
                 if (stopped := os.WIFSTOPPED(status)) or os.WIFCONTINUED(status):
-                    if key := self._tasks.get(pid):
-                        self._agent.sendall(encode_frame({"signalled": key, "stopped": stopped}))
-                elif key := self._tasks.pop(pid, None):
+                    if key := self._keys_by_pid.get(pid):
+                        self._report({"signalled": key, "stopped": stopped})
+                elif key := self._keys_by_pid.pop(pid, None):
                     process_tree.kill_group(pid)
-                    code = os.waitstatus_to_exitcode(status)
-                    self._agent.sendall(encode_frame({"ended": key, "code": code}))
+                    self._report({"ended": key, "code": os.waitstatus_to_exitcode(status)})
+
+    def _report(self, report: ForkServerReport) -> None:
+        self._agent.sendall(encode_frame(report))
 
 
-def _become_task(request: JsonObject, descriptors: list[int]) -> None:
+def _run_task(request: ForkRequest, descriptors: list[int]) -> NoReturn:
+    """Set up a freshly forked child as a task, and call its entry point."""
     os.setsid()
     process_tree.die_with_parent()
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    output, link, *reserved = descriptors
+    output, connection, *reserved = descriptors
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
     os.environ.update(request["variables"])
-    if (gpus := request.get("gpus")) is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = narrow_visible(os.environ, gpus)
+    if request["gpus"] is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = narrow_visible(os.environ, request["gpus"])
     listener = socket.socket(fileno=reserved[0]) if reserved else None
-    module, _, function = request["entry"].partition(":")
-    entry = getattr(importlib.import_module(module), function)
+    entry = pkgutil.resolve_name(request["entry"])
     sys.argv[1:] = []  # user code that parses arguments should find none
     folder = Path.cwd()
-    entry(TaskContext(socket.socket(fileno=link), listener, folder, request["order"]))
+    entry(TaskContext(socket.socket(fileno=connection), listener, folder, request["order"]))
     exit_quickly(folder / CODE)

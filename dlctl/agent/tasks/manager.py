@@ -1,10 +1,10 @@
-"""The agent's side of its tasks: it has them forked, tells them things, and ends them."""
+"""Starts, signals and kills the tasks of an agent, through the fork server."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import json
+import logging
 import os
 import signal
 import socket
@@ -12,185 +12,204 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...protocol.frames import JsonObject, encode_frame, read_frame
-from ...protocol.task_context import (
-    HALT_ACK_SECONDS,
-    SAVE_TIMEOUT_SECONDS,
-    STACK_SIGNAL,
-    stack_file,
-)
+from ...protocol.frames import encode_frame, read_frame
+from ...protocol.task_context import HALT_ACK_SECONDS, SAVE_TIMEOUT_SECONDS
 from ..redaction import Redactor
 from ..spool import Spool
 from . import process_tree
 from .monitor import TaskMonitor
 
-_START = (
+if TYPE_CHECKING:
+    from ...protocol.events import Heartbeat
+    from ...protocol.forkserver_messages import ForkRequest, ForkServerReport, ForkServerRequest
+    from ...protocol.task_specs import TaskSpec
+
+logger = logging.getLogger(__name__)
+
+_RUN_FORK_SERVER = (
     "import sys; sys.path[0] = sys.argv[1]; from dlctl.agent.tasks.forkserver import main; "
     "main(int(sys.argv[2]), sys.argv[3:])"
 )
-_END_SECONDS = 4
+_KILL_SECONDS = 4
 _STALL_SECONDS = 5
 
 
 class TaskManager:
-    def __init__(self, spool: Spool) -> None:
-        self.mask = Redactor()
+    """Owns the fork server, and a `TaskMonitor` for each running task."""
+
+    def __init__(self, spool: Spool, redactor: Redactor) -> None:
         self._spool = spool
-        self._watched: dict[str, TaskMonitor] = {}
+        self._redactor = redactor
+        self._monitors: dict[str, TaskMonitor] = {}
         self._generation = 0
-        self._sending = threading.Lock()
-        self._settled = threading.Event()
-        self._ready = False
-        self._saved_at: dict[str, int] = {}
-        self._log = Path("warm.log").absolute()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._stall_saves: dict[str, int] = {}
+        """The step at which each stalled task was last told to save."""
+        self._fork_server: subprocess.Popen[bytes] | None = None
+        self._fork_server_log = Path("warm.log").absolute()
+        self._send_lock = threading.Lock()
+        self._ready_or_dead = threading.Event()
+        self._is_ready = False
 
-    def warm_up(
-        self, python: str, library: Path, modules: list[str], variables: dict[str, str]
+    def start_fork_server(
+        self, python: str, library: Path, modules: list[str], environment: dict[str, str]
     ) -> None:
-        """Start the process that forks tasks, unless it runs, and wait until it is ready.
-
-        `variables` is its whole environment.
-        """
-        with self._sending:
-            if self._process is None or (self._settled.is_set() and not self._ready):
-                self._settled.clear()
-                self._start_parent(python, library, modules, variables)
-        self._settled.wait()
-        if not self._ready and self._process:
-            if (code := self._process.wait()) in (-signal.SIGKILL, -signal.SIGTERM):
+        """Start the fork server unless it is running, and wait until it has imported `modules`."""
+        with self._send_lock:
+            if self._fork_server is None or (self._ready_or_dead.is_set() and not self._is_ready):
+                self._ready_or_dead.clear()
+                self._spawn_fork_server(python, library, modules, environment)
+        self._ready_or_dead.wait()
+        if not self._is_ready and self._fork_server:
+            if (code := self._fork_server.wait()) in (-signal.SIGKILL, -signal.SIGTERM):
                 raise OSError(errno.EINTR, f"was killed by {signal.Signals(-code).name}")
-            said = self._log.read_text(errors="replace").strip().splitlines()
-            raise RuntimeError(self.mask(said[-1]) if said else f"exit code {code}")
+            lines = self._fork_server_log.read_text(errors="replace").strip().splitlines()
+            raise RuntimeError(self._redactor(lines[-1]) if lines else f"exit code {code}")
 
-    def start(self, label: JsonObject, request: JsonObject, listener: socket.socket | None) -> None:
-        if label["generation"] < self._generation:
-            raise RuntimeError(f"generation {label['generation']} is over")
-        self._generation = label["generation"]
-        self.end([each for each in self._all() if each.label["generation"] < self._generation])
-        key = json.dumps(label)
-        output, their_output = os.pipe()
-        link, their_link = socket.socketpair()
-        self._watched[key] = TaskMonitor(
-            label, output, link, self._record, lambda: self._spool.has_room
-        )
-        theirs = [their_output, their_link.detach(), *([listener.detach()] if listener else [])]
+    def start(
+        self,
+        name: str,
+        generation: int,
+        entry: str,
+        spec: TaskSpec,
+        variables: Mapping[str, str],
+        gpus: Sequence[int] | None,
+        listener: socket.socket | None,
+    ) -> None:
+        """Carry out `rpc.StartTask`. The task inherits `listener`."""
+        if generation < self._generation:
+            raise RuntimeError(f"generation {generation} is over")
+        self._generation = generation
+        self.kill(self.select(up_to=generation - 1))
+        output, task_output = os.pipe()
+        connection, task_connection = socket.socketpair()
+        task = TaskMonitor(name, generation, output, connection, self._spool, self._redactor)
+        self._monitors[task.key] = task
+        descriptors = [task_output, task_connection.detach()]
+        if listener:
+            descriptors.append(listener.detach())
+        request: ForkRequest = {
+            "key": task.key,
+            "entry": entry,
+            "order": spec,
+            "variables": variables,
+            "gpus": gpus,
+        }
         try:
-            self._ask(request | {"key": key}, theirs)
+            self._send(request, descriptors)
         except OSError:
-            if unborn := self._watched.pop(key, None):
-                unborn.end(1, "the process that was to fork it was killed")
+            if self._monitors.pop(task.key, None):
+                task.report_exit(1, "the process that was to fork it was killed")
         finally:
-            for descriptor in theirs:
+            for descriptor in descriptors:
                 os.close(descriptor)
 
-    def named(self, names: Collection[str] | None, up_to: int | None = None) -> list[TaskMonitor]:
+    def select(
+        self, names: Collection[str] | None = None, up_to: int | None = None
+    ) -> list[TaskMonitor]:
+        """Return the running tasks with these names, of generation `up_to` and earlier."""
         return [
             task
-            for task in self._all()
-            if (names is None or task.label["task"] in names)
-            and (up_to is None or task.label["generation"] <= up_to)
+            for task in list(self._monitors.values())
+            if (names is None or task.name in names) and (up_to is None or task.generation <= up_to)
         ]
 
-    def pulses(self) -> list[JsonObject]:
-        return [task.pulse() for task in self._all()]
+    def heartbeats(self) -> list[Heartbeat]:
+        return [task.heartbeat() for task in self.select()]
 
-    def end(self, tasks: list[TaskMonitor]) -> None:
-        if tasks and self._ready:
-            self._ask({"kill": [json.dumps(task.label) for task in tasks]}, [])
-            self._wait_for(tasks, _END_SECONDS)
+    def kill(self, tasks: list[TaskMonitor]) -> None:
+        if tasks and self._is_ready:
+            keys = [task.key for task in tasks]
+            logger.info("killing %s", ", ".join(keys))
+            self._send({"kill": keys}, [])
+            _wait_for_exit(tasks, _KILL_SECONDS)
 
     def halt(self) -> None:
-        """Have them save their last committed step and exit, and wait for that."""
-        tasks = self._all()
+        """Tell all tasks to save their last committed step and exit, and wait until they have."""
+        tasks = self.select()
         for task in tasks:
-            task.tell("halt")
-        self._wait_for(tasks, HALT_ACK_SECONDS)
-        self._wait_for([task for task in tasks if task.is_saving], SAVE_TIMEOUT_SECONDS)
+            task.send("halt")
+        _wait_for_exit(tasks, HALT_ACK_SECONDS)
+        _wait_for_exit([task for task in tasks if task.is_saving], SAVE_TIMEOUT_SECONDS)
 
-    def save_if_stalled(self, give_up_after: float) -> None:
-        """For when no supervisor can judge why they wait. A save that was not needed harms none."""
-        for key, task in list(self._watched.items()):
-            pulse = task.pulse()
-            if pulse.get("role") == "worker" and pulse["waited"] > give_up_after:
-                task.tell("halt")
-            elif (
-                pulse.get("waited", 0) > _STALL_SECONDS and self._saved_at.get(key) != pulse["step"]
-            ):
-                self._saved_at[key] = pulse["step"]
-                task.tell("save")
+    def save_if_stalled(self, halt_after: float) -> None:
+        """Tell tasks that are waiting for their peers to save, and halt workers that wait too long.
 
-    def stack_of(self, task: TaskMonitor) -> str:
-        """Where each of its threads is, in the words of faulthandler."""
-        path = stack_file(Path(), task.label["task"])
-        if not task.pid or not path.exists():
-            return ""
-        os.kill(task.pid, STACK_SIGNAL)
-        time.sleep(0.2)
-        return path.read_text(errors="replace")
+        This is for when no supervisor can find out why they wait. A needless save does no harm.
+        """
+        for task in self.select():
+            heartbeat = task.heartbeat()
+            waited = heartbeat.get("waited", 0)
+            if heartbeat.get("role") == "worker" and waited > halt_after:
+                task.send("halt")
+            elif waited > _STALL_SECONDS and self._stall_saves.get(task.key) != heartbeat["step"]:
+                self._stall_saves[task.key] = heartbeat["step"]
+                task.send("save")
 
     def close(self) -> None:
-        if self._process:
-            self._parent.shutdown(socket.SHUT_WR)
+        """End the fork server, which first kills all tasks and their descendants."""
+        if self._fork_server:
+            self._socket.shutdown(socket.SHUT_WR)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_END_SECONDS if self._ready else 0)
-            self._process.send_signal(signal.SIGKILL)
-            self._process.wait()
+                self._fork_server.wait(_KILL_SECONDS if self._is_ready else 0)
+            self._fork_server.send_signal(signal.SIGKILL)
+            self._fork_server.wait()
 
-    def _record(self, record: JsonObject) -> None:
-        free_text = {key: self.mask(record[key]) for key in ("text", "error") if key in record}
-        self._spool.append(record | free_text)
-
-    def _all(self) -> list[TaskMonitor]:
-        return list(self._watched.values())
-
-    def _wait_for(self, tasks: list[TaskMonitor], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for task in tasks:
-            task.over.wait(max(0, deadline - time.monotonic()))
-
-    def _start_parent(
-        self, python: str, library: Path, modules: list[str], variables: dict[str, str]
+    def _spawn_fork_server(
+        self, python: str, library: Path, modules: list[str], environment: dict[str, str]
     ) -> None:
-        self._parent, theirs = socket.socketpair()
+        self._socket, server_end = socket.socketpair()
         if sys.platform != "linux":
             modules = []  # macOS's system libraries do not survive a fork
-        with theirs, self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [python, "-u", "-c", _START, library, str(theirs.fileno()), *modules],
-                env=variables,
+        logger.info("starting the fork server in %s, to import %s", python, modules)
+        with server_end, self._fork_server_log.open("wb") as log:
+            self._fork_server = subprocess.Popen(
+                [python, "-u", "-c", _RUN_FORK_SERVER, library, str(server_end.fileno()), *modules],
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_end.fileno()],
             )
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._read_reports, daemon=True).start()
 
-    def _ask(self, request: JsonObject, descriptors: list[int]) -> None:
-        with self._sending:
-            socket.send_fds(self._parent, [b"."], descriptors)
-            self._parent.sendall(encode_frame(request))
+    def _send(self, request: ForkServerRequest, descriptors: list[int]) -> None:
+        with self._send_lock:
+            socket.send_fds(self._socket, [b"."], descriptors)
+            self._socket.sendall(encode_frame(request))
 
-    def _listen(self) -> None:
+    def _read_reports(self) -> None:
+        """Follow the fork server's reports. When it dies, kill the tasks that it leaves."""
         with contextlib.suppress(EOFError, OSError):
             while True:
-                message, _ = read_frame(self._parent.recv)
-                if "ready" in message:
-                    self._ready = True
-                    self._settled.set()
-                elif "forked" in message:
-                    self._watched[message["forked"]].pid = message["pid"]
-                elif "signalled" in message:
-                    since = time.monotonic() if message["stopped"] else None
-                    self._watched[message["signalled"]].stopped_since = since
-                else:
-                    self._watched.pop(message["ended"]).end(message["code"], message.get("reason"))
-        orphans, self._watched, self._ready = self._all(), {}, False
-        self._settled.set()
+                self._handle_report(read_frame(self._socket.recv)[0])
+        logger.info("the fork server has ended")
+        orphans, self._monitors, self._is_ready = self.select(), {}, False
+        self._ready_or_dead.set()
         for task in orphans:
             if task.pid:
                 process_tree.kill_group(task.pid)
-            task.end(1, "the process that forked it was killed")
+            task.report_exit(1, "the process that forked it was killed")
+
+    def _handle_report(self, report: ForkServerReport) -> None:
+        if "ready" in report:
+            logger.debug("the fork server is ready")
+            self._is_ready = True
+            self._ready_or_dead.set()
+        elif "forked" in report:
+            logger.info("forked %s as process %d", report["forked"], report["pid"])
+            self._monitors[report["forked"]].pid = report["pid"]
+        elif "signalled" in report:
+            since = time.monotonic() if report["stopped"] else None
+            self._monitors[report["signalled"]].stopped_since = since
+        else:
+            self._monitors.pop(report["ended"]).report_exit(report["code"], report.get("reason"))
+
+
+def _wait_for_exit(tasks: list[TaskMonitor], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    for task in tasks:
+        task.finished.wait(max(0, deadline - time.monotonic()))

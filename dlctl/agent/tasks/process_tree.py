@@ -1,4 +1,4 @@
-"""Makes sure that nothing a task started outlives the run."""
+"""Kills trees of processes, so that nothing that a task has started outlives the run."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parent ends become this process's children, even if they daemonise."""
+    """Become the parent of any descendant whose own parent exits, even one that daemonises."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -28,9 +29,9 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def end_descendants(seconds: float) -> None:
-    """Kill children until none is left; each death hands over the next generation."""
-    deadline = time.monotonic() + seconds
+def kill_descendants(timeout: float) -> None:
+    """Kill children until none is left. After `adopt_orphans`, that reaches all descendants."""
+    deadline = time.monotonic() + timeout
     with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:
             if os.waitpid(-1, os.WNOHANG)[0]:
@@ -51,5 +52,5 @@ def _children() -> list[int]:
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":  # on macOS, process groups have to do
+    if sys.platform == "linux":  # macOS has no prctl, so there only process groups are killed
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -1,4 +1,8 @@
-"""The task that stands beside a user's script, which knows nothing of dlctl, and speaks for it."""
+"""The task that runs one rank of a user's script, which knows nothing about dlctl.
+
+The wrapper starts the script as a child process, sends heartbeats for it, turns its traceback into
+a failure event, and probes the next host so that a network partition is noticed.
+"""
 
 from __future__ import annotations
 
@@ -12,158 +16,177 @@ import threading
 import time
 from pathlib import Path
 
-from ...protocol.events import PEER_LOSS_PATTERN
-from ...protocol.frames import JsonObject
+from ...protocol.events import PEER_LOSS_PATTERN, FailureEvent
 from ...protocol.paths import CODE
 from ...protocol.task_context import TaskContext
+from ...protocol.task_specs import ScriptTaskSpec
 from .. import network
 from ..probe.nvidia_smi import narrow_visible
 from ..socket_interface import interface_defaults
 
 GRACE_SECONDS = 30
-"""Between SIGTERM and SIGKILL, as under torchrun."""
-_PULSE_SECONDS, _KNOCK_SECONDS = 0.25, 1.0
-_TAIL_BYTES, _LONGEST_MESSAGE_LINES = 1 << 16, 20
+"""The time between SIGTERM and SIGKILL, which is the same as under torchrun."""
+_HEARTBEAT_SECONDS = 0.25
+_PROBE_SECONDS = 1.0
+_STDERR_TAIL_BYTES = 1 << 16
+_MAX_MESSAGE_LINES = 20
+"""A traceback with more lines than this after it did not end the script."""
 _RANK_PREFIX = re.compile(r"(?m)^\[rank\d+\]: ?")
 _TRACEBACK = re.compile(
     r'(?m)^(?:Traceback \(most recent call last\):\n)?(?:  File ".*\n(?: .*\n)*)+(\S.*)'
 )
-_DISTRIBUTED = re.compile(r"torch\.distributed\.Dist\w*Error|dlctl\.errors\.LostPeerError")
+_DISTRIBUTED_ERROR = re.compile(r"torch\.distributed\.Dist\w*Error|dlctl\.errors\.LostPeerError")
 
 
-def run_script(link: TaskContext) -> None:
-    ScriptWrapper(link).run()
+def run_script(context: TaskContext[ScriptTaskSpec]) -> None:
+    """The entry point of a script's task."""
+    ScriptWrapper(context).run()
 
 
 class ScriptWrapper:
-    def __init__(self, link: TaskContext) -> None:
-        self._link, self._order = link, link.spec
-        self._project = (link.folder / CODE).resolve()
+    """Starts a user's script, and reports to the agent on the script's behalf."""
+
+    def __init__(self, context: TaskContext[ScriptTaskSpec]) -> None:
+        self._context, self._spec = context, context.spec
+        self._project = (context.folder / CODE).resolve()
         self._script = subprocess.Popen(
-            [sys.executable, *self._order["command"]],
+            [sys.executable, *self._spec["command"]],
             cwd=self._project,
-            env=_variables(link) | {"PWD": str(self._project)},
+            env=_script_environment(context) | {"PWD": str(self._project)},
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )
-        self._tail = b""
+        self._stderr_tail = b""
         self._is_halted = False
         self._stopped_since: float | None = None
-        self._reached = time.monotonic()
+        self._peer_last_seen = time.monotonic()
 
     def run(self) -> None:
-        link = self._link
-        link.emit("started", pid=self._script.pid)
-        link.emit("script", activity="running")
-        if link.listener:
-            network.Beacon(link.listener, self._order["token"])
-        relay = threading.Thread(target=self._relay_errors, daemon=True)
-        relay.start()
-        for work in (self._obey, self._beat, self._knock):
-            threading.Thread(target=work, daemon=True).start()
-        code = self._wait()
-        link.emit("script_ended")  # the agent then takes its last output, however busy it is
-        relay.join(0.5)  # a child of the script may hold the pipe open
-        if code == 0 and not self._is_halted:
-            link.emit("script", activity="finished")
-        elif failure := not self._is_halted and self._failure(code):
-            link.emit("failure", **failure)
-        link.emit("outcome", code=code or (-signal.SIGTERM if self._is_halted else 0))
+        emit = self._context.emit
+        emit({"type": "started", "pid": self._script.pid})
+        emit({"type": "script", "activity": "running"})
+        if self._context.listener:
+            network.Beacon(self._context.listener, self._spec["token"])
+        forwarder = threading.Thread(target=self._forward_stderr, daemon=True)
+        forwarder.start()
+        for loop in (self._handle_commands, self._send_heartbeats, self._probe_peer):
+            threading.Thread(target=loop, daemon=True).start()
+        code = self._wait_for_script()
+        emit({"type": "script_ended"})
+        forwarder.join(0.5)  # a child of the script may hold the pipe open
+        if self._is_halted:
+            code = code or -signal.SIGTERM
+        elif code == 0:
+            emit({"type": "script", "activity": "finished"})
+        elif failure := self._describe_failure(code):
+            emit(failure)
+        emit({"type": "outcome", "code": code})
         os._exit(0)
 
-    def _wait(self) -> int:
+    def _wait_for_script(self) -> int:
         while True:
             _, status = os.waitpid(self._script.pid, os.WUNTRACED | os.WCONTINUED)
             if os.WIFEXITED(status) or os.WIFSIGNALED(status):
                 return os.waitstatus_to_exitcode(status)
             self._stopped_since = time.monotonic() if os.WIFSTOPPED(status) else None
 
-    def _relay_errors(self) -> None:
+    def _forward_stderr(self) -> None:
         assert self._script.stderr
-        while data := os.read(self._script.stderr.fileno(), _TAIL_BYTES):
-            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        while data := os.read(self._script.stderr.fileno(), _STDERR_TAIL_BYTES):
+            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL_BYTES:]
             while data:
                 data = data[os.write(2, data) :]
 
-    def _obey(self) -> None:
+    def _handle_commands(self) -> None:
         with contextlib.suppress(OSError):
-            if "halt" in self._link.commands():
+            if "halt" in self._context.commands():
                 self._is_halted = True
-                self._link.emit("saving")
+                self._context.emit({"type": "saving"})
                 os.kill(self._script.pid, signal.SIGTERM)
                 time.sleep(GRACE_SECONDS)
                 os.kill(self._script.pid, signal.SIGKILL)
 
-    def _beat(self) -> None:
-        """Whether a script waits for a peer cannot be seen, but that it would have to can."""
+    def _send_heartbeats(self) -> None:
+        """A script's waits cannot be seen, so `waited` is the time since the peer last answered."""
         with contextlib.suppress(OSError):
             while True:
                 now = time.monotonic()
-                waited = max(0, now - self._reached - _KNOCK_SECONDS)
-                frozen = now - (self._stopped_since or now)
-                self._link.emit("pulse", role=self._order["role"], waited=waited, frozen=frozen)
-                time.sleep(_PULSE_SECONDS)
+                self._context.emit(
+                    {
+                        "type": "pulse",
+                        "role": self._spec["role"],
+                        "waited": max(0, now - self._peer_last_seen - _PROBE_SECONDS),
+                        "frozen": now - (self._stopped_since or now),
+                    }
+                )
+                time.sleep(_HEARTBEAT_SECONDS)
 
-    def _knock(self) -> None:
-        neighbour = self._order["neighbour"]
+    def _probe_peer(self) -> None:
+        peer, token = self._spec["neighbour"], self._spec["token"]
         while True:
-            beacon = neighbour and (*neighbour, self._order["token"])
-            # A refusal is an answer too: that task has ended, or has yet to start.
-            if not beacon or network.reach(beacon, _KNOCK_SECONDS) in (None, *network.REFUSALS):
-                self._reached = time.monotonic()
-            time.sleep(_KNOCK_SECONDS / 2)
+            problem = network.why_unreachable((*peer, token), _PROBE_SECONDS) if peer else None
+            # A refusal shows that the host is reachable: its task has ended, or has yet to start.
+            if problem in (None, *network.REFUSALS):
+                self._peer_last_seen = time.monotonic()
+            time.sleep(_PROBE_SECONDS / 2)
 
-    def _failure(self, code: int) -> JsonObject | None:
-        """None where the signal that killed it says all there is to say."""
-        said = _RANK_PREFIX.sub("", self._tail.decode(errors="replace"))
-        said = said.replace(f"{self._project}/", "")
-        found = _last_traceback(said) if code > 0 else None
-        message = found[1] if found else f"exit code {code}"
-        ending = "\n".join(said.strip().splitlines()[-5:])
-        echo = bool(
-            PEER_LOSS_PATTERN.search(message if found else ending) or _DISTRIBUTED.match(message)
-        )
-        if code < 0 and not (echo and code == -signal.SIGABRT):
+    def _describe_failure(self, code: int) -> FailureEvent | None:
+        """Build a failure event from the script's stderr. Returns None if a signal explains it."""
+        stderr = _RANK_PREFIX.sub("", self._stderr_tail.decode(errors="replace"))
+        stderr = stderr.replace(f"{self._project}/", "")
+        traceback = _fatal_traceback(stderr) if code > 0 else None
+        message = traceback[1] if traceback else f"exit code {code}"
+        evidence = message if traceback else "\n".join(stderr.strip().splitlines()[-5:])
+        is_secondary = bool(PEER_LOSS_PATTERN.search(evidence) or _DISTRIBUTED_ERROR.match(message))
+        if code < 0 and not (is_secondary and code == -signal.SIGABRT):
             return None
-        last = "".join(_words_in(said[found.end() if found else 0 :])[-1:])[:500]
-        error = {
-            "kind": "TrainingError",
-            "exit_code": 1,
-            "message": message[:500],
-            "hints": [f"its last words: {last}"] if last else [],
-            "task": None,
-            "host": None,
-            "traceback": f"{found[0]}\n" if found else None,
-            "others": [],
+        later_lines = _meaningful_lines(stderr[traceback.end() if traceback else 0 :])
+        return {
+            "type": "failure",
+            "error": {
+                "kind": "TrainingError",
+                "exit_code": 1,
+                "message": message[:500],
+                "hints": [f"its last words: {later_lines[-1][:500]}"] if later_lines else [],
+                "task": None,
+                "host": None,
+                "traceback": f"{traceback[0]}\n" if traceback else None,
+                "others": [],
+            },
+            "place": f"in {self._spec['name']}",
+            "is_script": True,
+            "echo": is_secondary,
+            "certain": False,
+            "lacks_file": True,
+            "committed": None,
         }
-        facts = {"echo": echo, "certain": False, "lacks_file": True, "committed": None}
-        return {"error": error, "place": f"in {self._order['name']}", "is_script": True, **facts}
 
 
-def _last_traceback(said: str) -> re.Match[str] | None:
-    """Not one that Python ignored while it was exiting, or that the script went on after."""
+def _fatal_traceback(stderr: str) -> re.Match[str] | None:
+    """Find the traceback that ended the script: not one that it survived or that Python ignored."""
     found = [
         each
-        for each in _TRACEBACK.finditer(said)
-        if not said[: each.start()].rstrip().rpartition("\n")[2].startswith("Exception ignored")
+        for each in _TRACEBACK.finditer(stderr)
+        if not stderr[: each.start()].rstrip().rpartition("\n")[2].startswith("Exception ignored")
     ]
-    is_fatal = found and len(_words_in(said[found[-1].end() :])) <= _LONGEST_MESSAGE_LINES
+    is_fatal = found and len(_meaningful_lines(stderr[found[-1].end() :])) <= _MAX_MESSAGE_LINES
     return found[-1] if is_fatal else None
 
 
-def _words_in(said: str) -> list[str]:
-    """Its lines, but for rules, and the warnings that torch prints as it exits."""
-    lines = (line.strip(" |+") for line in said.splitlines())
+def _meaningful_lines(text: str) -> list[str]:
+    """Return the lines that are neither separators nor the warnings that torch prints at exit."""
+    lines = (line.strip(" |+") for line in text.splitlines())
     return [line for line in lines if re.search(r"\w", line) and not line.startswith("[W")]
 
 
-def _variables(link: TaskContext) -> dict[str, str]:
-    order, variables = link.spec, dict(os.environ)
-    defaults = {"TORCHELASTIC_ERROR_FILE": str(link.folder / f"error-{os.getpid()}.json")}
-    defaults |= interface_defaults(order["address"])
-    if (gpus := order["gpus"]) is not None:
-        variables["CUDA_VISIBLE_DEVICES"] = narrow_visible(variables, gpus)
-    paths = [variables.get("PYTHONPATH"), str(Path(__file__).parents[3])]
+def _script_environment(context: TaskContext[ScriptTaskSpec]) -> dict[str, str]:
+    spec, variables = context.spec, dict(os.environ)
+    defaults = {"TORCHELASTIC_ERROR_FILE": str(context.folder / f"error-{os.getpid()}.json")}
+    defaults |= interface_defaults(spec["address"])
+    if spec["gpus"] is not None:
+        variables["CUDA_VISIBLE_DEVICES"] = narrow_visible(variables, spec["gpus"])
+    library = Path(__file__).parents[3]  # the folder above dlctl/, so the script can import it
+    paths = [variables.get("PYTHONPATH"), str(library)]
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    return defaults | order["defaults"] | variables
+    return defaults | spec["defaults"] | variables

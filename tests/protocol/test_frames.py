@@ -1,13 +1,12 @@
-import ast
+"""Tests of the framing on a channel."""
+
 import io
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dlctl.protocol.frames import BrokenFrame, encode_frame, read_frame
-from tests.support import ROOT
 
 frames = st.lists(st.tuples(st.dictionaries(st.text(), st.text() | st.integers()), st.binary()))
 
@@ -24,15 +23,3 @@ def test_frames_survive_any_splitting(sent, most):
 def test_other_bytes_are_not_taken_for_a_frame(junk):
     with pytest.raises(BrokenFrame):
         read_frame(io.BytesIO(junk).read)
-
-
-def test_the_agent_imports_only_the_standard_library():
-    imported = set()
-    for path in (ROOT / "dlctl/agent").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.level == 0:
-                imported.add(node.module)
-    assert "socket" in imported
-    assert {name.split(".")[0] for name in imported} <= sys.stdlib_module_names
