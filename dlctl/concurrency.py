@@ -1,4 +1,7 @@
-"""Work in a thread that never holds up the process's exit, as an executor's would."""
+"""Runs a function in a daemon thread.
+
+A ThreadPoolExecutor is not used, because its threads delay the exit of the process.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ Result = TypeVar("Result")
 def run_in_thread(
     work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Future[Result]:
+    """Call `work` in a new daemon thread, and return a future for its result."""
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -1,1 +1,1 @@
-"""A byte stream to a host."""
+"""Transports: byte streams to a command on this machine, or on a host over SSH."""

@@ -1,4 +1,4 @@
-"""A stream to a process on this machine: a shell for localhost, or the system's ssh."""
+"""The transport for a process on this machine: a shell for localhost, or the system's ssh."""
 
 from __future__ import annotations
 
@@ -11,20 +11,24 @@ from dlctl.transport.stream import Stream
 
 
 class ProcessStream(Stream):
-    """Ctrl-C is for the launcher to act on, so it never reaches the process."""
+    """A stream to a child process.
+
+    Ctrl-C never reaches the child, because the launcher handles it. With `keeps_terminal`, the
+    child can still prompt on the terminal.
+    """
 
     def __init__(self, command: Sequence[str], *, keeps_terminal: bool = False) -> None:
-        # Sockets and not pipes, as only a socket can be shut down under a waiting thread.
-        self.socket, their_data = socket.socketpair()
-        self._stderr, their_stderr = socket.socketpair()
+        # These are not pipes, because only a socket can be shut down while a thread waits on it.
+        self.socket, child_data = socket.socketpair()
+        self._stderr, child_stderr = socket.socketpair()
         if keeps_terminal:
             command = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
-        with their_data, their_stderr:
+        with child_data, child_stderr:
             self._process = subprocess.Popen(
                 command,
-                stdin=their_data.fileno(),
-                stdout=their_data.fileno(),
-                stderr=their_stderr.fileno(),
+                stdin=child_data.fileno(),
+                stdout=child_data.fileno(),
+                stderr=child_stderr.fileno(),
                 start_new_session=not keeps_terminal,
             )
         super().__init__(self._stderr.recv)

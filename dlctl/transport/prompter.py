@@ -1,4 +1,4 @@
-"""What logging in may need of a person."""
+"""The interface through which a login asks the user about host keys and passphrases."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from typing import Protocol
 
 
 class Prompter(Protocol):
+    """Asks the user questions on a terminal."""
+
     def held(self) -> AbstractContextManager[object]:
-        """Nothing else draws on it or asks meanwhile. One thread may hold it twice."""
+        """Reserve the terminal, so that nothing else draws or prompts. The lock is reentrant."""
 
-    def confirm(self, question: str) -> bool: ...
+    def confirm(self, question: str) -> bool:
+        """Ask a yes-or-no question."""
 
-    def secret(self, question: str) -> str: ...
+    def secret(self, question: str) -> str:
+        """Ask for a passphrase, without echoing it."""

@@ -1,4 +1,4 @@
-"""Plain sockets, for an event loop, which can wait on nothing else."""
+"""Makes plain sockets to replicas, because an event loop cannot wait on a `Stream`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ _CHUNK_BYTES = 1 << 18
 
 
 def connect_unix(folder: str, name: str) -> socket.socket:
-    """A Unix socket's path may have only about 100 bytes, so the folder goes by a descriptor."""
+    """Connect to the Unix socket `name` in `folder`."""
+    # A socket's path is limited to about 100 bytes, so a file descriptor stands in for the folder.
     descriptor, connection = os.open(folder, os.O_RDONLY), socket.socket(socket.AF_UNIX)
     try:
         connection.connect(f"/proc/self/fd/{descriptor}/{name}")
@@ -27,23 +28,25 @@ def connect_unix(folder: str, name: str) -> socket.socket:
 
 
 def as_socket(stream: Stream) -> socket.socket:
-    """The end of either is the end of both."""
-    ours, theirs = socket.socketpair()
+    """Return a socket that two threads bridge to the stream. Closing either closes both."""
+    bridge_end, caller_end = socket.socketpair()
 
-    def carry(receive: Callable[[int], bytes], send: Callable[[bytes], None]) -> None:
+    def copy(receive: Callable[[int], bytes], send: Callable[[bytes], None]) -> None:
         with contextlib.suppress(OSError):
             while data := receive(_CHUNK_BYTES):
                 send(data)
         with contextlib.suppress(OSError):
-            ours.shutdown(socket.SHUT_RDWR)
+            bridge_end.shutdown(socket.SHUT_RDWR)
         stream.close()
 
-    def both_ways() -> None:
-        inwards = threading.Thread(target=carry, args=(stream.receive, ours.sendall), daemon=True)
-        inwards.start()
-        with ours:
-            carry(ours.recv, stream.send)
-            inwards.join()
+    def copy_both_ways() -> None:
+        incoming = threading.Thread(
+            target=copy, args=(stream.receive, bridge_end.sendall), daemon=True
+        )
+        incoming.start()
+        with bridge_end:
+            copy(bridge_end.recv, stream.send)
+            incoming.join()
 
-    threading.Thread(target=both_ways, daemon=True).start()
-    return theirs
+    threading.Thread(target=copy_both_ways, daemon=True).start()
+    return caller_end

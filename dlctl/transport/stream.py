@@ -1,4 +1,4 @@
-"""What every transport gives: the stdin and stdout of a command on a host."""
+"""The interface of every transport: a byte stream to a command that runs on a host."""
 
 from __future__ import annotations
 
@@ -7,38 +7,47 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+_STDERR_TAIL_BYTES = 2000
+
 
 class Stream(ABC):
-    is_tunnelled = False
-    """It passes through a jump host or a proxy, whose failure closes it too."""
+    """A blocking connection to the stdin and stdout of a command. The end of its stderr is kept."""
 
-    def __init__(self, receive_errors: Callable[[int], bytes]) -> None:
-        self._errors = b""
-        # Always drained: unread stderr would fill the channel, and stop stdout with it.
-        self._draining = threading.Thread(target=self._drain, args=(receive_errors,), daemon=True)
-        self._draining.start()
+    is_tunnelled = False
+    """Whether the stream passes through a jump host or a proxy, whose failure would close it."""
+
+    def __init__(self, receive_stderr: Callable[[int], bytes]) -> None:
+        self._stderr_tail = b""
+        # Unread stderr would fill the channel and block stdout too, so a thread always reads it.
+        self._stderr_reader = threading.Thread(
+            target=self._read_stderr, args=(receive_stderr,), daemon=True
+        )
+        self._stderr_reader.start()
 
     @abstractmethod
     def receive(self, limit: int) -> bytes:
-        """Wait for up to `limit` bytes. None at all means the end."""
+        """Wait for data, and return up to `limit` bytes. An empty result means end of stream."""
 
     @abstractmethod
     def send(self, data: bytes) -> None:
-        """Send it all, or raise OSError."""
+        """Send all of `data`, or raise OSError."""
 
     @abstractmethod
     def close(self) -> None:
-        """From any thread, any number of times. Wakes those waiting in receive or send."""
+        """Close the stream, and wake any thread that is blocked in `receive` or `send`.
+
+        Any thread may call this, any number of times.
+        """
 
     def stderr_tail(self) -> str:
-        """What the command last wrote to stderr, for when it has ended too soon."""
-        self._draining.join(0.5)
-        return self._errors.decode(errors="replace").strip()
+        """Return the end of the command's stderr, to explain why the command exited early."""
+        self._stderr_reader.join(0.5)
+        return self._stderr_tail.decode(errors="replace").strip()
 
     def last_error_line(self) -> str:
         return self.stderr_tail().rpartition("\n")[2]
 
-    def _drain(self, receive_errors: Callable[[int], bytes]) -> None:
+    def _read_stderr(self, receive_stderr: Callable[[int], bytes]) -> None:
         with contextlib.suppress(OSError, ValueError):
-            while data := receive_errors(1 << 16):
-                self._errors = (self._errors + data)[-2000:]
+            while data := receive_stderr(1 << 16):
+                self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL_BYTES:]

@@ -1,4 +1,4 @@
-"""Holds paramiko to the algorithms and key sizes that ssh_config allows."""
+"""Restricts paramiko to the algorithms and key sizes that ssh_config allows."""
 
 from __future__ import annotations
 
@@ -16,18 +16,20 @@ _SECURITY_OPTIONS = {
     "MACs": "digests",
     "HostKeyAlgorithms": "key_types",
 }
-_CERTIFICATE = "-cert-v01@openssh.com"
+_CERTIFICATE_SUFFIX = "-cert-v01@openssh.com"
 
 
-def restrict(transport: paramiko.Transport, destination: Destination, known: set[str]) -> None:
-    """Set the algorithms to offer. `known` are the host's key types in known_hosts."""
+def restrict_algorithms(
+    transport: paramiko.Transport, destination: Destination, known: set[str]
+) -> None:
+    """Set the algorithms to offer. `known` has the host's key types in known_hosts."""
     options = transport.get_security_options()
     for keyword, attribute in _SECURITY_OPTIONS.items():
         allowed = _allowed(destination.option(keyword), getattr(options, attribute))
         if not allowed:
             raise NeedsOpenSshError(destination.name, f"the ssh_config option {keyword}")
         setattr(options, attribute, allowed)
-    # A host has several keys: ask first for a type that known_hosts can vouch for.
+    # A host has several keys, so ask first for a type that is in known_hosts.
     options.key_types = sorted(
         options.key_types,
         key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in known,
@@ -35,23 +37,23 @@ def restrict(transport: paramiko.Transport, destination: Destination, known: set
     transport.disabled_algorithms["pubkeys"] = [  # type: ignore[index]
         name
         for name in transport.preferred_pubkeys
-        if not _allowed(_user_key_algorithms(destination), [name, name + _CERTIFICATE])
+        if not _allowed(_user_key_algorithms(destination), [name, name + _CERTIFICATE_SUFFIX])
     ]
 
 
-def is_too_short(key: paramiko.PKey, destination: Destination) -> bool:
+def is_key_too_short(key: paramiko.PKey, destination: Destination) -> bool:
     """Whether this is an RSA key of fewer bits than RequiredRSASize."""
     bits = key.get_bits() if key.get_name().startswith("ssh-rsa") else None
     return bits is not None and 0 < bits < destination.number("RequiredRSASize", 1024)
 
 
-def keyword_against(key: paramiko.PKey, destination: Destination) -> str | None:
-    """The option, if any, that forbids logging in with this key."""
+def forbidding_option(key: paramiko.PKey, destination: Destination) -> str | None:
+    """Return the ssh_config option, if any, that forbids logging in with this key."""
     name = key.public_blob.key_type if key.public_blob else key.get_name()
     names = {name.replace("ssh-rsa", each) for each in ("ssh-rsa", "rsa-sha2-256", "rsa-sha2-512")}
     if not _allowed(_user_key_algorithms(destination), list(names)):
         return "PubkeyAcceptedAlgorithms"
-    return "RequiredRSASize" if is_too_short(key, destination) else None
+    return "RequiredRSASize" if is_key_too_short(key, destination) else None
 
 
 def _user_key_algorithms(destination: Destination) -> str:

@@ -1,4 +1,4 @@
-"""Where a host's name leads: the spec's settings first, then ~/.ssh/config."""
+"""Resolves a host's name to its SSH settings, from the cluster spec and then ~/.ssh/config."""
 
 from __future__ import annotations
 
@@ -21,27 +21,27 @@ from dlctl.spec.cluster.config import HostSettings
 from dlctl.spec.units import parse_duration
 from dlctl.transport.ssh.config import (
     Options,
-    ask_openssh,
     has_openssh,
+    query_openssh,
     read_options,
     ssh_arguments,
 )
 
 CONNECT_SECONDS = 10
-OPENSSH_HINT = "`transport: openssh` in the cluster spec has the system's ssh log in"
+OPENSSH_HINT = "`transport: openssh` in the cluster spec logs in with the system's ssh"
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
-_MOST_JUMPS = 16
+_MAX_JUMPS = 16
 _DEFAULT_KEYS = ["~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa"]
-_NewKeys = Literal["accept", "ask", "refuse"]
-_NEW_KEYS: dict[str, _NewKeys] = {"ask": "ask", "yes": "refuse", "true": "refuse"}
+_NewKeyPolicy = Literal["accept", "ask", "refuse"]
+_NEW_KEY_POLICIES: dict[str, _NewKeyPolicy] = {"ask": "ask", "yes": "refuse", "true": "refuse"}
 
 
 @dataclass(frozen=True)
 class Destination:
-    """A host with all that is needed to log in to it."""
+    """An SSH host, with all the settings that a login to it needs."""
 
     name: str
-    """As the spec has it, which may be an alias."""
+    """The host's name in the cluster spec, which may be an ssh_config alias."""
     hostname: str
     port: int
     user: str
@@ -50,17 +50,18 @@ class Destination:
     identities_only: bool
     agent_socket: str | None
     known_hosts_files: tuple[Path, ...]
-    """New keys go into the first."""
+    """New host keys are added to the first of these files."""
     known_hosts_name: str
-    """Its name in known_hosts."""
-    new_keys: _NewKeys
-    hashes_names: bool
+    """The host's name in known_hosts."""
+    new_key_policy: _NewKeyPolicy
+    """What StrictHostKeyChecking says to do with a host that is not in known_hosts."""
+    hash_known_hosts: bool
     proxy_command: str | None
     arguments: tuple[str, ...]
-    """What the system's ssh must be told to see the same options."""
+    """The arguments with which the system's ssh sees the same options."""
     options: Options = field(compare=False, repr=False)
     jump: Destination | None = None
-    """The host through which it is reached."""
+    """The jump host through which this host is reached."""
 
     def option(self, keyword: str, default: str = "") -> str:
         return self.options.get(keyword.lower(), [default])[0]
@@ -72,7 +73,7 @@ class Destination:
     def connect_seconds(self) -> int:
         try:
             return math.ceil(parse_duration(self.option("ConnectTimeout")))
-        except InvalidValue:  # none or 0, with which ssh would wait for ever
+        except InvalidValue:  # it is `none` or 0, with which ssh would wait forever
             return CONNECT_SECONDS
 
     @property
@@ -81,7 +82,7 @@ class Destination:
 
     @property
     def has_control_master(self) -> bool:
-        """Whether ssh holds an open connection to it, which needs no new login."""
+        """Whether ssh holds an open connection to the host, which needs no new login."""
         path = self.option("ControlPath")
         return bool(path) and os.path.exists(path)
 
@@ -91,15 +92,23 @@ class Destination:
 
     @property
     def hops(self) -> list[Destination]:
-        """Its jump hosts, the nearest first."""
+        """The host's jump hosts, starting with the one nearest to this machine."""
         return [*self.jump.hops, self.jump] if self.jump else []
 
     @property
     def first_hop(self) -> str:
+        """The address to which this machine connects directly."""
         return self.jump.first_hop if self.jump else f"{self.hostname}:{self.port}"
 
     @property
+    def login(self) -> str:
+        """The user, address and route, for the debug log."""
+        via = f" through {self.jump.name}" if self.jump else ""
+        return f"{self.user}@{self.hostname} port {self.port}{via}"
+
+    @property
     def ssh_command(self) -> str:
+        """The command with which the user can log in by hand, for hints."""
         port = [] if self.port == 22 else ["-p", str(self.port)]
         return shlex.join(["ssh", *port, f"{self.user}@{self.name}"])
 
@@ -109,21 +118,27 @@ class Destination:
 
 
 def resolve(name: str, settings: HostSettings) -> Destination:
+    """Resolve a host's name, together with the chain of jump hosts that leads to it."""
     key = settings.identity_file
     if key and not _path(key).is_file():
         hint = "correct identity_file in the cluster spec"
         raise HostError(f"{name}: the key file {key} does not exist", hint, host=name)
-    return _routed(name, settings, None, 0)
+    return _resolve_with_jumps(name, settings, None, 0)
 
 
-def _routed(name: str, settings: HostSettings, via: list[str] | None, depth: int) -> Destination:
-    """As in OpenSSH, only the first hop of a chain is reached by its own ProxyJump."""
+def _resolve_with_jumps(
+    name: str, settings: HostSettings, via: list[str] | None, depth: int
+) -> Destination:
+    """Resolve a host that is reached through the hops `via`, or else by its own ProxyJump.
+
+    As in OpenSSH, only the first hop of a chain uses its own ProxyJump.
+    """
     arguments = ssh_arguments(name, settings)
-    destination = _destination(name, settings, arguments, read_options(name, arguments))
-    own = _with_tokens(destination.option("ProxyJump", "none"), destination)
-    if not (hops := via or ([] if own == "none" else own.split(","))):
+    destination = _from_options(name, settings, arguments, read_options(name, arguments))
+    proxy_jump = _expand_tokens(destination.option("ProxyJump", "none"), destination)
+    if not (hops := via or ([] if proxy_jump == "none" else proxy_jump.split(","))):
         return destination
-    if depth == _MOST_JUMPS:
+    if depth == _MAX_JUMPS:
         hint = f"give the jump host `ProxyJump none` in ~/.ssh/config, or write Host * !{name}"
         raise HostError(f"{name}: its ProxyJump leads round in a circle", hint, host=name)
     try:
@@ -132,11 +147,13 @@ def _routed(name: str, settings: HostSettings, via: list[str] | None, depth: int
     except InvalidValue as problem:
         hint = "correct ~/.ssh/config"
         raise HostError(f"{name}: in its ProxyJump, {problem.text}", hint, host=name) from None
-    jump = _routed(hop.host, HostSettings(user=hop.user, ssh_port=hop.port), hops[:-1], depth + 1)
+    jump = _resolve_with_jumps(
+        hop.host, HostSettings(user=hop.user, ssh_port=hop.port), hops[:-1], depth + 1
+    )
     return replace(destination, jump=jump, proxy_command=None)
 
 
-def _destination(
+def _from_options(
     name: str, settings: HostSettings, arguments: list[str], options: Options
 ) -> Destination:
     def first(option: str, default: str = "") -> str:
@@ -156,8 +173,10 @@ def _destination(
         known_hosts_files=(),
         known_hosts_name=first("hostkeyalias")
         or (hostname if port == 22 else f"[{hostname}]:{port}"),
-        new_keys=_NEW_KEYS.get(first("stricthostkeychecking", "ask").lower(), "accept"),
-        hashes_names=first("hashknownhosts").lower() == "yes",
+        new_key_policy=_NEW_KEY_POLICIES.get(
+            first("stricthostkeychecking", "ask").lower(), "accept"
+        ),
+        hash_known_hosts=first("hashknownhosts").lower() == "yes",
         proxy_command=None,
         arguments=tuple(arguments),
         options=options,
@@ -165,26 +184,26 @@ def _destination(
 
     def paths(texts: list[str]) -> tuple[Path, ...]:
         named = (text for text in texts if text != "none")
-        return tuple(_path(os.path.expandvars(_with_tokens(text, host))) for text in named)
+        return tuple(_path(os.path.expandvars(_expand_tokens(text, host))) for text in named)
 
     known_hosts = [
-        *_file_names(first("userknownhostsfile", "~/.ssh/known_hosts")),
-        *_file_names(first("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")),
+        *_split_paths(first("userknownhostsfile", "~/.ssh/known_hosts")),
+        *_split_paths(first("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")),
     ]
     agent = first("identityagent", "SSH_AUTH_SOCK").replace("SSH_AUTH_SOCK", "$SSH_AUTH_SOCK", 1)
-    own_key = [_path(settings.identity_file)] if settings.identity_file else []
+    spec_key = [_path(settings.identity_file)] if settings.identity_file else []
     command = first("proxycommand", "none")
     return replace(
         host,
-        identity_files=(*own_key, *paths(options.get("identityfile", _DEFAULT_KEYS))),
+        identity_files=(*spec_key, *paths(options.get("identityfile", _DEFAULT_KEYS))),
         certificate_files=paths(options.get("certificatefile", [])),
         agent_socket=next(map(str, paths([agent.replace("$$", "$")])), None),
         known_hosts_files=paths(known_hosts),
-        proxy_command=None if command == "none" else _with_tokens(command, host, shlex.quote),
+        proxy_command=None if command == "none" else _expand_tokens(command, host, shlex.quote),
     )
 
 
-def _file_names(joined: str) -> Iterator[str]:
+def _split_paths(joined: str) -> Iterator[str]:
     """Split a list that `ssh -G` has joined with spaces, which a path may also hold."""
     for text in re.split(" (?=[/~])", joined):
         words = text.split()
@@ -192,19 +211,23 @@ def _file_names(joined: str) -> Iterator[str]:
         yield from words if is_list else [text]
 
 
-def _with_tokens(text: str, host: Destination, quote: Callable[[str], str] = str) -> str:
+def _expand_tokens(text: str, host: Destination, quote: Callable[[str], str] = str) -> str:
     """Expand ssh_config's tokens, such as %h and %C."""
-    here = socket.gethostname()
+    local_name = socket.gethostname()
     tokens = {"h": host.hostname, "p": str(host.port), "r": host.user, "n": host.name, "%": "%"}
     tokens |= {"d": str(Path.home()), "u": getpass.getuser(), "i": str(os.getuid())}
-    tokens |= {"k": host.option("HostKeyAlias", host.name), "l": here, "L": here.partition(".")[0]}
+    tokens |= {
+        "k": host.option("HostKeyAlias", host.name),
+        "l": local_name,
+        "L": local_name.partition(".")[0],
+    }
     tokens["C"] = hashlib.sha1("".join(tokens[each] for each in "lhpr").encode()).hexdigest()
 
     def value(token: re.Match[str]) -> str:
         # These two differ between OpenSSH's releases. Recent ones expand them in a ControlPath.
         if token[1] in "Cj" and has_openssh():
-            asked = ask_openssh(host.name, [*host.arguments, f"-oControlPath=/{token[0]}"])
-            if (answer := asked["controlpath"][0][1:]) != token[0]:
+            options = query_openssh(host.name, [*host.arguments, f"-oControlPath=/{token[0]}"])
+            if (answer := options["controlpath"][0][1:]) != token[0]:
                 return quote(answer)
         return quote(tokens[token[1]]) if token[1] in tokens else token[0]
 

@@ -1,4 +1,4 @@
-"""Decides which hosts the system's ssh must log in to, because paramiko lacks an option."""
+"""Decides when to fall back from paramiko to the system's ssh, which supports more options."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dlctl.errors import HostError
 from dlctl.transport.ssh.destination import Destination
 
 _OFF = ("", "no", "false", "none")
-_ONLY_OPENSSH = (
+_OPENSSH_ONLY_OPTIONS = (
     *("RevokedHostKeys", "KnownHostsCommand", "CheckHostIP", "VerifyHostKeyDNS"),
     *("BindAddress", "BindInterface", "ProxyUseFdpass", "SetEnv"),
     *("PKCS11Provider", "HostbasedAuthentication"),
@@ -19,7 +19,7 @@ _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")
 
 
 class NeedsOpenSshError(HostError):
-    """paramiko cannot log in as ssh would. The user sees this only if there is no ssh."""
+    """paramiko cannot log in the way ssh would. The user sees this error only if ssh is missing."""
 
     def __init__(self, host: str, reason: str) -> None:
         problem = f"{host}: {reason} needs the system's ssh, and there is none here"
@@ -28,7 +28,7 @@ class NeedsOpenSshError(HostError):
 
 
 def check_paramiko_suffices(destination: Destination) -> None:
-    """Raise NeedsOpenSshError if the host, or a jump host on its way, has such an option."""
+    """Raise NeedsOpenSshError if the host or a jump host has an option that paramiko lacks."""
     for hop in (destination, *destination.hops):
         for keyword in _unsupported_keywords(hop):
             whose = "" if hop is destination else f" of its jump host {hop.name}"
@@ -36,7 +36,9 @@ def check_paramiko_suffices(destination: Destination) -> None:
 
 
 def _unsupported_keywords(hop: Destination) -> Iterator[str]:
-    yield from (keyword for keyword in _ONLY_OPENSSH if hop.option(keyword).lower() not in _OFF)
+    yield from (
+        keyword for keyword in _OPENSSH_ONLY_OPTIONS if hop.option(keyword).lower() not in _OFF
+    )
     if hop.option("PubkeyAuthentication").lower() in ("no", "false", "host-bound"):
         yield "PubkeyAuthentication"
     if "publickey" not in hop.option("PreferredAuthentications", "publickey").split(","):

@@ -1,4 +1,4 @@
-"""Connections to jump hosts. Each is shared by all hosts behind it, and closed after the last."""
+"""Implements ProxyJump for paramiko, with a pool of connections to jump hosts."""
 
 from __future__ import annotations
 
@@ -14,28 +14,34 @@ from dlctl.transport.ssh.destination import Destination
 
 WINDOW_BYTES = 8 << 20
 LogIn = Callable[[Destination, contextlib.ExitStack], paramiko.Transport]
+"""Logs in to a host, and adds what closes the connection to the exit stack."""
 
 
-class NotForwarded(Exception):
-    """The jump host is there, and does not reach the host behind it."""
+class ForwardingError(Exception):
+    """The jump host is reachable, but it cannot reach the host behind it."""
 
 
 @dataclass
-class _Shared:
+class _SharedConnection:
+    """One connection to a jump host, with the number of tunnels that use it."""
+
     transport: Future[paramiko.Transport] = field(default_factory=Future)
-    ending: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    users: int = 0
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    tunnels: int = 0
 
 
-class Jumps:
+class JumpHostPool:
+    """Shares one connection to each jump host, and closes it when its last tunnel closes."""
+
     def __init__(self, log_in: LogIn) -> None:
         self._log_in = log_in
-        self._shared: dict[Destination, _Shared] = {}
-        self._changing = threading.Lock()
+        self._connections: dict[Destination, _SharedConnection] = {}
+        self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def tunnel(self, jump: Destination, target: Destination) -> Iterator[paramiko.Channel]:
-        with self._using(jump) as shared:
+        """Open a channel through `jump` to the SSH port of `target`."""
+        with self._acquire(jump) as shared:
             transport = shared.transport.result()
             try:
                 channel = transport.open_channel(
@@ -48,9 +54,10 @@ class Jumps:
             except (paramiko.SSHException, OSError, EOFError) as error:
                 reason = getattr(error, "text", "no answer").lower()
                 if not isinstance(error, paramiko.ChannelException):
-                    # It may be this link that is dead. Those who use it find out for themselves.
-                    self._retire(jump, shared)
-                raise NotForwarded(reason) from None
+                    # The connection to the jump host may be dead, so new tunnels get a new one.
+                    # The open tunnels keep it until they fail by themselves.
+                    self._stop_sharing(jump, shared)
+                raise ForwardingError(reason) from None
             try:
                 yield channel
             finally:
@@ -58,32 +65,32 @@ class Jumps:
                     channel.close()
 
     @contextlib.contextmanager
-    def _using(self, jump: Destination) -> Iterator[_Shared]:
-        with self._changing:
-            shared = self._shared.get(jump)
+    def _acquire(self, jump: Destination) -> Iterator[_SharedConnection]:
+        with self._lock:
+            shared = self._connections.get(jump)
             if is_first := shared is None or _has_ended(shared.transport):
-                shared = self._shared[jump] = _Shared()
+                shared = self._connections[jump] = _SharedConnection()
             assert shared is not None
-            shared.users += 1
+            shared.tunnels += 1
         try:
             if is_first:
                 try:
-                    shared.transport.set_result(self._log_in(jump, shared.ending))
+                    shared.transport.set_result(self._log_in(jump, shared.cleanup))
                 except BaseException as error:
                     shared.transport.set_exception(error)
             yield shared
         finally:
-            with self._changing:
-                shared.users -= 1
-                if (is_last := not shared.users) and self._shared.get(jump) is shared:
-                    del self._shared[jump]
+            with self._lock:
+                shared.tunnels -= 1
+                if (is_last := not shared.tunnels) and self._connections.get(jump) is shared:
+                    del self._connections[jump]
             if is_last:
-                shared.ending.close()
+                shared.cleanup.close()
 
-    def _retire(self, jump: Destination, shared: _Shared) -> None:
-        with self._changing:
-            if self._shared.get(jump) is shared:
-                del self._shared[jump]
+    def _stop_sharing(self, jump: Destination, shared: _SharedConnection) -> None:
+        with self._lock:
+            if self._connections.get(jump) is shared:
+                del self._connections[jump]
 
 
 def _has_ended(transport: Future[paramiko.Transport]) -> bool:

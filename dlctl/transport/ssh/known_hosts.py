@@ -1,6 +1,6 @@
 """Checks a host's key against known_hosts.
 
-The files are read line by line here, because one line that paramiko does not know fails its load.
+paramiko's own parser is not used, because it fails on the first line that it does not understand.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import base64
 import contextlib
 import hashlib
 import hmac
+import logging
 import os
 import re
 import shlex
@@ -21,10 +22,15 @@ from dlctl.transport.prompter import Prompter
 from dlctl.transport.ssh.destination import Destination
 from dlctl.transport.ssh.fallback import NeedsOpenSshError
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class _Entry:
+    """One line of a known_hosts file."""
+
     marker: str
+    """Either @revoked, @cert-authority or empty."""
     key_type: str
     key: bytes
     file: str
@@ -32,6 +38,8 @@ class _Entry:
 
 
 class UnknownKeyError(HostError):
+    """The host is not in known_hosts, so the user has to decide whether to trust its key."""
+
     def __init__(self, destination: Destination, key_type: str, key: bytes) -> None:
         name = destination.name
         super().__init__(
@@ -45,19 +53,23 @@ class UnknownKeyError(HostError):
 
 
 class KnownHosts:
+    """Verifies host keys, and adds new ones to known_hosts where that is allowed."""
+
     def __init__(self, accept_new: bool) -> None:
         self._accept_new = accept_new
-        self._answers: dict[tuple[str, bytes], bool] = {}
-        """They hold for this process, even where the file cannot be written."""
-        self._adding = threading.Lock()
+        self._decisions: dict[tuple[str, bytes], bool] = {}
+        """Whether each new key is trusted. This holds even if known_hosts cannot be written."""
+        self._lock = threading.Lock()
 
     def key_types(self, destination: Destination) -> set[str]:
+        """Return the types of the host's keys that are in known_hosts."""
         return {entry.key_type for entry in _entries_for(destination) if not entry.marker} or {
             entry.key_type for entry in _portless_entries(destination)
         }
 
     def check(self, destination: Destination, key_type: str, key: bytes) -> None:
-        host, known_as = destination.name, destination.known_hosts_name
+        """Raise HostError unless the key is trusted, or is new and may be added without asking."""
+        host, name_in_file = destination.name, destination.known_hosts_name
         entries = list(_entries_for(destination))
         offered = f"it offered {_fingerprint(key_type, key)}"
         if revoked := next((e for e in _revocations(destination) if e.key == key), None):
@@ -67,12 +79,12 @@ class KnownHosts:
                 host=host,
             )
         trusted = [entry for entry in entries if not entry.marker]
-        if any(entry.key == key for entry in trusted) or self._answers.get((known_as, key)):
+        if any(entry.key == key for entry in trusted) or self._decisions.get((name_in_file, key)):
             return
         if any(entry.marker == "@cert-authority" for entry in entries):
             raise NeedsOpenSshError(host, "its @cert-authority line in known_hosts")
         if other := next(iter(trusted), None):
-            remove = shlex.join(["ssh-keygen", "-f", other.file, "-R", known_as])
+            remove = shlex.join(["ssh-keygen", "-f", other.file, "-R", name_in_file])
             raise HostError(
                 f"{host}: its host key has changed from the one in {other.file}:{other.line}",
                 f"{offered}; someone may be intercepting the connection",
@@ -81,39 +93,41 @@ class KnownHosts:
             )
         if any((entry.marker, entry.key) == ("", key) for entry in _portless_entries(destination)):
             return
-        if not (self._accept_new or destination.new_keys == "accept"):
+        if not (self._accept_new or destination.new_key_policy == "accept"):
             raise UnknownKeyError(destination, key_type, key)
         self._add(destination, key_type, key)
 
-    def ask(self, unknown: UnknownKeyError, terminal: Prompter) -> bool:
+    def ask(self, unknown: UnknownKeyError, prompter: Prompter) -> bool:
+        """Ask the user whether to trust a new key, at most once for each host and key."""
         destination, key_type, key = unknown.destination, unknown.key_type, unknown.key
-        if destination.new_keys == "refuse":
+        if destination.new_key_policy == "refuse":
             return False
         subject = (destination.known_hosts_name, key)
-        with terminal.held():
-            if subject not in self._answers:
+        with prompter.held():
+            if subject not in self._decisions:
                 question = (
                     f"{destination.name} ({destination.known_hosts_name}) is not in known_hosts. "
                     f"Its key is\n  {_fingerprint(key_type, key)}\nTrust it from now on?"
                 )
-                if terminal.confirm(question):
+                if prompter.confirm(question):
                     self._add(destination, key_type, key)
-            return self._answers.setdefault(subject, False)
+            return self._decisions.setdefault(subject, False)
 
     def _add(self, destination: Destination, key_type: str, key: bytes) -> None:
         name = destination.known_hosts_name.lower()
-        if destination.hashes_names:
+        if destination.hash_known_hosts:
             salt = os.urandom(20)
-            name = f"|1|{_text(salt)}|{_text(hmac.digest(salt, name.encode(), 'sha1'))}"
-        with self._adding, contextlib.suppress(OSError, IndexError):
-            if self._answers.get((destination.known_hosts_name, key)):
+            name = f"|1|{_base64(salt)}|{_base64(hmac.digest(salt, name.encode(), 'sha1'))}"
+        with self._lock, contextlib.suppress(OSError, IndexError):
+            if self._decisions.get((destination.known_hosts_name, key)):
                 return
-            self._answers[destination.known_hosts_name, key] = True
+            self._decisions[destination.known_hosts_name, key] = True
             path = destination.known_hosts_files[0]
+            _log.info("%s: adding %s to %s", destination.name, _fingerprint(key_type, key), path)
             path.parent.mkdir(mode=0o700, exist_ok=True)
             with path.open("ab") as file:
-                unended = file.tell() and not path.read_bytes().endswith(b"\n")
-                file.write(b"\n" * unended + f"{name} {key_type} {_text(key)}\n".encode())
+                lacks_newline = file.tell() and not path.read_bytes().endswith(b"\n")
+                file.write(b"\n" * lacks_newline + f"{name} {key_type} {_base64(key)}\n".encode())
 
 
 def has_revoked_keys(destination: Destination) -> bool:
@@ -125,12 +139,12 @@ def _revocations(destination: Destination) -> list[_Entry]:
     return [entry for entry in entries if entry.marker == "@revoked"]
 
 
-def _text(data: bytes) -> str:
+def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
 def _fingerprint(key_type: str, key: bytes) -> str:
-    return f"{key_type} SHA256:{_text(hashlib.sha256(key).digest()).rstrip('=')}"
+    return f"{key_type} SHA256:{_base64(hashlib.sha256(key).digest()).rstrip('=')}"
 
 
 def _entries_for(destination: Destination) -> Iterator[_Entry]:
@@ -143,27 +157,30 @@ def _entries_for(destination: Destination) -> Iterator[_Entry]:
             marker = fields.pop(0) if fields and fields[0][0] in "@#" else ""
             if len(fields) >= 3 and not marker.startswith("#"):
                 with contextlib.suppress(ValueError):  # a damaged line
-                    if _names(fields[0], destination.known_hosts_name.lower()):
+                    if _matches_host(fields[0], destination.known_hosts_name.lower()):
                         key = base64.b64decode(fields[2], validate=True)
                         yield _Entry(marker, fields[1], key, str(path), number)
 
 
 def _portless_entries(destination: Destination) -> Iterator[_Entry]:
-    """ssh falls back on them for a host on another port than 22."""
+    """Yield the entries without a port, which ssh falls back on for a port other than 22."""
     if destination.known_hosts_name.startswith("["):
         yield from _entries_for(replace(destination, known_hosts_name=destination.hostname))
 
 
-def _names(patterns: str, host: str) -> bool:
+def _matches_host(patterns: str, host: str) -> bool:
+    """Whether the first field of a line, which is a hash or a list of patterns, names the host."""
     if patterns.startswith("|1|"):
         salt, digest = map(base64.b64decode, patterns[3:].split("|"))
         return hmac.digest(salt, host.encode(), "sha1") == digest
-    matched = [each for each in patterns.lower().split(",") if _fits(each.lstrip("!"), host)]
+    matched = [
+        each for each in patterns.lower().split(",") if _matches_pattern(each.lstrip("!"), host)
+    ]
     return bool(matched) and not any(each.startswith("!") for each in matched)
 
 
-def _fits(pattern: str, host: str) -> bool:
+def _matches_pattern(pattern: str, host: str) -> bool:
     if "*" not in pattern and "?" not in pattern:
         return pattern == host
-    # Not fnmatch: the brackets in [host]:port are no character class.
+    # fnmatch would take the brackets in [host]:port for a character class.
     return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), host))

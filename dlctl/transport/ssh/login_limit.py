@@ -1,15 +1,19 @@
-"""Keeps logins to one sshd few: it drops connections at random once ten are waiting."""
+"""Limits the concurrent logins to one sshd.
+
+By default (MaxStartups), sshd drops connections at random once ten are waiting to log in.
+"""
 
 from __future__ import annotations
 
 import threading
 
-ATTEMPTS = 3
-"""Other users' logins count too, so one that is dropped is tried again."""
+LOGIN_ATTEMPTS = 3
+"""Other users' logins count against MaxStartups too, so a dropped login is tried again."""
 
-_AT_ONCE = 6
-_turns: dict[str, threading.Semaphore] = {}
+_MAX_CONCURRENT_LOGINS = 6
+_semaphores: dict[str, threading.Semaphore] = {}
 
 
-def turn_at(server: str) -> threading.Semaphore:
-    return _turns.setdefault(server, threading.Semaphore(_AT_ONCE))
+def login_semaphore(server: str) -> threading.Semaphore:
+    """Return the semaphore to hold during a login to this server."""
+    return _semaphores.setdefault(server, threading.Semaphore(_MAX_CONCURRENT_LOGINS))

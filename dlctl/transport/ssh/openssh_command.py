@@ -7,7 +7,7 @@ import shlex
 from dataclasses import dataclass
 
 from dlctl.spec.cluster.config import HostSettings
-from dlctl.transport.ssh.config import home_is_moved
+from dlctl.transport.ssh.config import is_home_overridden
 from dlctl.transport.ssh.destination import Destination
 from dlctl.transport.ssh.known_hosts import has_revoked_keys
 
@@ -16,8 +16,8 @@ _PLAIN_SESSION = (
     *("ClearAllForwardings=yes", "RemoteCommand=none", "ForwardX11=no"),
     *("PermitLocalCommand=no", "LogLevel=INFO"),
 )
-# OpenSSH before 8.7 refuses these keywords.
-_IF_KNOWN = {"SessionType": "default", "StdinNull": "no", "ForkAfterAuthentication": "no"}
+# OpenSSH before 8.7 refuses these keywords, so each is passed only if `ssh -G` lists it.
+_NEWER_OPTIONS = {"SessionType": "default", "StdinNull": "no", "ForkAfterAuthentication": "no"}
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,16 @@ class SshCommand:
     settings: HostSettings
     accept_new_keys: bool
 
-    def arguments(self, command: str, *, may_ask: bool) -> list[str]:
+    def arguments(self, command: str, *, interactive: bool) -> list[str]:
+        """Return the command line that runs `command`. If `interactive`, ssh may prompt."""
         host = self.destination
-        options = [*_PLAIN_SESSION, *(f"{k}={v}" for k, v in _IF_KNOWN.items() if host.option(k))]
-        if not may_ask:  # the timeout would also run while a person answers a jump host
+        options = [
+            *_PLAIN_SESSION,
+            *(f"{k}={v}" for k, v in _NEWER_OPTIONS.items() if host.option(k)),
+        ]
+        if (
+            not interactive
+        ):  # with prompts, the timeout would run while the user answers a jump host
             options += ["BatchMode=yes", f"ConnectTimeout={host.connect_seconds}"]
         key = ["-i", str(host.identity_files[0])] if self.settings.identity_file else []
         flags = [*key, *(f"-o{option}" for option in options)]
@@ -44,15 +50,15 @@ class SshCommand:
     def _key_options(self, host: Destination) -> list[str]:
         options = []
         # StrictHostKeyChecking=no would let a changed or @revoked key through.
-        if self.accept_new_keys or host.new_keys == "accept":
+        if self.accept_new_keys or host.new_key_policy == "accept":
             options.append("StrictHostKeyChecking=accept-new")
         # With either of these, ssh may accept a key without reading known_hosts.
         shortcuts = ("NoHostAuthenticationForLocalhost", "VerifyHostKeyDNS")
         enabled = [keyword for keyword in shortcuts if host.option(keyword) in ("yes", "true")]
         if enabled and has_revoked_keys(host):
             options += [f"{keyword}=no" for keyword in enabled]
-        # A host that paramiko hands over keeps the files that paramiko would have read.
-        if self.settings.transport != "openssh" and home_is_moved():
+        # After a fallback from paramiko, ssh must read the files that paramiko would have read.
+        if self.settings.transport != "openssh" and is_home_overridden():
             files = " ".join(map(_quoted, host.known_hosts_files))
             options += [f"UserKnownHostsFile={files}"] if files else []
             keys = filter(os.path.isfile, host.identity_files)
@@ -76,5 +82,5 @@ class SshCommand:
 
 
 def _quoted(path: object) -> str:
-    """A path as the value of an option, safe from splitting and from token expansion."""
+    """Quote a path as an option's value, so that ssh neither splits it nor expands its tokens."""
     return '"{}"'.format(str(path).replace("%", "%%").replace('"', '\\"'))
