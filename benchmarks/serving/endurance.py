@@ -1,4 +1,7 @@
-"""Kills and updates under load, and memory through a minute at three times what it can answer."""
+"""Measures failed requests during replica kills and updates, and memory during an overload.
+
+The overload lasts a minute, at three times the rate that the server can answer.
+"""
 
 import asyncio
 import sys
@@ -16,20 +19,20 @@ from tests.support import wait_until
 TIMES, OVERLOAD_SECONDS, CONNECTIONS = 20, 60, 256
 
 
-def family_of(server):
-    """The front, its agent, and all that the agent has forked."""
-    return [front := psutil.Process(server.process.pid), *front.children(recursive=True)]
+def processes_of(server):
+    """Return the server's process, its agent, and all that the agent has forked."""
+    return [process := psutil.Process(server.process.pid), *process.children(recursive=True)]
 
 
 def replicas_of(server):
-    return [each for each in family_of(server) if len(each.parents()) - depth(server) == 4]
+    return [each for each in processes_of(server) if len(each.parents()) - depth(server) == 4]
 
 
 def depth(server):
     return len(psutil.Process(server.process.pid).parents())
 
 
-def disturb(project, folder, targets):
+def kill_and_update(project, folder, targets):
     with with_dlctl(project, "wide") as server:
         wrk = start_wrk(server.url, 64, 600, folder)
         for _ in range(TIMES):
@@ -48,15 +51,15 @@ def disturb(project, folder, targets):
 
 
 async def offer(server, per_second, sizes):
-    """wrk cannot hold a rate, so these connections each send on a timetable."""
+    """Send requests at a fixed rate, which wrk cannot do, and record the server's memory."""
     host, port = server.address.split(":")
     head = f"POST {server.model}/infer HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(BODY)}"
     request, statuses, began = f"{head}\r\n\r\n{BODY}".encode(), Counter(), time.monotonic()
-    timetable = (began + n / per_second for n in range(int(per_second * OVERLOAD_SECONDS)))
+    send_times = (began + n / per_second for n in range(int(per_second * OVERLOAD_SECONDS)))
 
     async def ask():
         reader, writer = await asyncio.open_connection(host, port)
-        for due in timetable:
+        for due in send_times:
             await asyncio.sleep(due - time.monotonic())
             writer.write(request)
             reply = await reader.readuntil(b"\r\n\r\n")
@@ -65,15 +68,15 @@ async def offer(server, per_second, sizes):
         writer.close()
 
     asking = asyncio.gather(*(ask() for _ in range(CONNECTIONS)))
-    family = family_of(server)
+    processes = processes_of(server)
     while not (await asyncio.wait([asking], timeout=5))[0]:
-        sizes.append(sum(each.memory_info().rss for each in family) / 1e6)
+        sizes.append(sum(each.memory_info().rss for each in processes) / 1e6)
     await asking
     return statuses, time.monotonic() - began
 
 
 def overload(project, folder, targets):
-    """With small batches, so that this process has the CPU to send three times as much."""
+    """Offer three times the capacity. Batches are small, to leave this process enough CPU."""
     with with_dlctl(project, "wide", "--batch-limit=2") as server:
         capacity, sizes = result_of(start_wrk(server.url, 32, 5, folder)).per_second, []
         statuses, seconds = asyncio.run(offer(server, 3 * capacity, sizes))
@@ -88,7 +91,7 @@ def main():
     targets = Targets()
     with tempfile.TemporaryDirectory() as name:
         project = trained(Path(name), "wide")
-        disturb(project, Path(name), targets)
+        kill_and_update(project, Path(name), targets)
         overload(project, Path(name), targets)
     return targets.exit_code
 

@@ -1,4 +1,4 @@
-"""The front's peak memory, and its slowest health check, while it takes very large requests.
+"""Measures the server's peak memory and slowest health check during very large requests.
 
 Each request is about 60 MB of JSON, and 60 KB as gzip.
 """
@@ -37,7 +37,7 @@ def peak_megabytes(server):
 
 
 def offer(server, body, clients):
-    """Returns the statuses, and the seconds of the slowest health check meanwhile."""
+    """Send the body from several clients. Return the statuses and the slowest health check."""
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
     with ThreadPoolExecutor(clients) as pool:
         replies = [
@@ -60,8 +60,8 @@ def main():
         with_dlctl(trained(Path(name), "tiny"), "tiny", "--no-memory-check") as server,
     ):
         print(f"at the start: {peak_megabytes(server):.0f} MB")
-        for what, recipe in REQUESTS.items():
-            body = request(*recipe)
+        for what, arguments in REQUESTS.items():
+            body = request(*arguments)
             for clients in (1, CLIENTS):
                 statuses, slowest = offer(server, body, clients)
                 peaks.append(peak_megabytes(server))

@@ -59,7 +59,7 @@ def result_of(wrk):
 
 
 def trained(folder, kind):
-    """Its project, with the run in it as `kind`."""
+    """Train the model `kind`, and return the project, in which the run has that name."""
     project = folder / "project"
     if not project.exists():
         shutil.copytree(Path(__file__).with_name("project"), project)
@@ -76,7 +76,7 @@ def with_dlctl(project, kind, *flags, start=command.start):
 
 @contextlib.contextmanager
 def with_peer(project, kind, name, workers=1):
-    """Gives its URL and its processes."""
+    """Start another serving framework, and yield its URL and its processes."""
     port = free_port()
     variables = {"KIND": kind, "PORT": port, "WORKERS": workers}
     variables |= {"MOSEC_ADDRESS": "127.0.0.1", "MOSEC_PORT": port, "MOSEC_LOG_LEVEL": "error"}

@@ -1,7 +1,7 @@
-"""Requests a second at 64 connections, and one client's latency, beside the usual servers.
+"""Measures throughput at 64 connections, and one client's latency, against other model servers.
 
-Each has one torch thread and batches of up to 32, and gets the same row of 784 floats as JSON.
-They take turns, and LitServe is suspended between its own, as it polls while it is idle.
+Each server has one torch thread and batches of up to 32, and gets the same row of 784 floats as
+JSON. The servers take turns. LitServe is suspended between its turns, because it polls when idle.
 """
 
 import contextlib

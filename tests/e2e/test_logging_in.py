@@ -1,4 +1,4 @@
-"""The questions that logging in asks on a terminal, and a cluster behind a jump host."""
+"""Tests the prompts of an SSH login on a terminal, and clusters behind a jump host."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""`dlctl serve`, with real clients."""
+"""Tests `dlctl serve` with real clients."""
 
 import gzip
 import json
@@ -44,23 +44,27 @@ def server(folder):
 
 @pytest.mark.parametrize("binary", [True, False])
 @pytest.mark.parametrize("packing", [None, "gzip", "deflate"])
-def test_tritonclient_gets_the_models_own_results(server, folder, binary, packing):
-    client, asked = triton.InferenceServerClient(server.address), rows(count=19)
-    asked[3, 1] = float("nan")
-    given = triton.InferInput("input_0", [19, 5], "FP32").set_data_from_numpy(asked.numpy(), binary)
+def test_tritonclient_gets_the_models_own_results(server, folder, binary, compression):
+    client, inputs = triton.InferenceServerClient(server.address), rows(count=19)
+    inputs[3, 1] = float("nan")
+    given = triton.InferInput("input_0", [19, 5], "FP32").set_data_from_numpy(
+        inputs.numpy(), binary
+    )
     result = client.infer(
         "test",
         [given],
         outputs=None if binary else [triton.InferRequestedOutput("scores", binary_data=False)],
         request_id="é",
-        request_compression_algorithm=packing,
-        response_compression_algorithm=packing,
+        request_compression_algorithm=compression,
+        response_compression_algorithm=compression,
     )
-    np.testing.assert_allclose(result.as_numpy("scores"), model_in(folder, Moody)(asked), atol=1e-6)
+    np.testing.assert_allclose(
+        result.as_numpy("scores"), model_in(folder, Moody)(inputs), atol=1e-6
+    )
     assert (result.get_response()["id"], result.as_numpy("pid") is not None) == ("é", binary)
 
 
-def test_metadata_health_and_the_line_that_it_prints(server):
+def test_metadata_health_metrics_and_the_printed_curl_line(server):
     client = triton.InferenceServerClient(server.address)
     assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("test")
     assert not client.is_model_ready("other")
@@ -115,7 +119,7 @@ BINARY = json.dumps(request_of(ONE, parameters={"binary_data_size": 20})).encode
 
 
 @pytest.mark.parametrize(
-    ("body", "headers", "status", "words"),
+    ("body", "headers", "status", "expected"),
     [
         (b"{", {}, 400, "not JSON"),
         (b"[" * 100_000, {}, 400, "not JSON"),
@@ -148,14 +152,14 @@ BINARY = json.dumps(request_of(ONE, parameters={"binary_data_size": 20})).encode
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_request_is_told_what_was_expected(server, body, headers, status, words):
+def test_a_bad_request_is_told_what_was_expected(server, body, headers, status, expected):
     reply = server.ask(f"{server.model}/infer", body, **headers)
-    assert (reply.status, words in reply.json["error"]) == (status, True), reply.json
+    assert (reply.status, expected in reply.json["error"]) == (status, True), reply.json
 
 
-def test_a_large_reply_is_whole_and_a_huge_one_is_refused(server, folder):
-    asked = rows(count=7000).round()
-    assert_close(server.infer(asked)["scores"], model_in(folder, Moody)(asked))
+def test_a_large_reply_is_complete_and_a_huge_one_is_refused(server, folder):
+    inputs = rows(count=7000).round()
+    assert_close(server.infer(inputs)["scores"], model_in(folder, Moody)(inputs))
     refused = server.ask(f"{server.model}/infer", request_of(torch.zeros(50_000, 5).int()))
     assert (refused.status, "reply would have about" in refused.json["error"]) == (413, True)
 
@@ -167,7 +171,7 @@ def test_no_route_takes_a_path_and_unknown_ones_are_404(server):
         assert (server.ask(path).status, list(server.ask(path).json)) == (404, ["error"])
 
 
-def test_http_as_other_clients_speak_it(server):
+def test_pipelining_chunked_bodies_expect_and_upgrade(server):
     body = json.dumps(request_of(ONE)).encode()
     start, length = (
         f"POST {server.model}/infer?a=b HTTP/1.1\r\n".encode(),
@@ -181,7 +185,7 @@ def test_http_as_other_clients_speak_it(server):
         start + b"Transfer-Encoding: chunked\r\n\r\n200000\r\n" + bytes(1 << 21) + b"\r\n0\r\n\r\n"
     )
     last = b"HEAD /v2 HTTP/1.0\r\n\r\n"
-    talks = {
+    exchanges = {
         expecting + chunked + upgrading + endless + plain * 9 + last: [
             100,
             *[200] * 3,
@@ -192,24 +196,25 @@ def test_http_as_other_clients_speak_it(server):
         start + b"Expect: 100-continue\r\n" + length % 10**9 + b"\r\n": [413],
         start + b"X: " + b"x" * 70_000: [431],
     }
-    for sent, statuses in talks.items():
+    for sent, statuses in exchanges.items():
         with socket.create_connection(server.address.split(":"), 20) as connection:
             connection.sendall(sent)
-            heard = connection.makefile("rb").read()
-        assert list(map(int, re.findall(rb"HTTP/1.1 (\d+) [A-Z]", heard))) == statuses
+            received = connection.makefile("rb").read()
+        assert list(map(int, re.findall(rb"HTTP/1.1 (\d+) [A-Z]", received))) == statuses
 
 
 def occupy(server):
+    """Keep the replica busy with a slow batch, and return the connection that waits for it."""
     busy = server.send(f"{server.model}/infer", request_of(rows(SLOW, 8)))
     time.sleep(0.05)
     return busy
 
 
 def test_a_request_that_raises_fails_alone_and_a_full_queue_refuses(server):
-    server.infer(rows(SLOW))  # or the replica would count as quick, and get a batch ahead
+    server.infer(rows(SLOW))  # or the replica would count as fast, and get a batch in advance
     busy = occupy(server)
-    asked = [request_of(rows(RAISE if n == 2 else 0)) for n in range(12)]
-    replies = list(map(reply_on, [server.send(f"{server.model}/infer", each) for each in asked]))
+    inputs = [request_of(rows(RAISE if n == 2 else 0)) for n in range(12)]
+    replies = list(map(reply_on, [server.send(f"{server.model}/infer", each) for each in inputs]))
     assert sorted(reply.status for reply in replies) == [200] * 7 + [500] + [503] * 4
     assert "ValueError: the kettle is empty" in replies[2].json["error"]
     assert (replies[-1].headers["Retry-After"], reply_on(busy).status) == ("1", 200)
@@ -226,7 +231,7 @@ def test_kills_and_updates_under_load_fail_no_request(server, folder):
     weights, request = load_file(folder / "model.safetensors"), rows()
     plain, load = model_in(folder, Moody)(request), "/v2/repository/models/test/load"
 
-    def keep_asking():
+    def keep_requesting():
         replies = [server.infer(request)]
         while not is_done:
             replies.append(server.infer(request))
@@ -234,7 +239,7 @@ def test_kills_and_updates_under_load_fail_no_request(server, folder):
 
     is_done = False
     with ThreadPoolExecutor(3) as pool:
-        clients = [pool.submit(keep_asking) for _ in range(3)]
+        clients = [pool.submit(keep_requesting) for _ in range(3)]
         try:
             for version in range(2, 6):
                 os.kill(int(server.infer(request)["pid"]), signal.SIGKILL)
@@ -270,7 +275,7 @@ def test_unload_answers_what_is_under_way_and_load_brings_the_model_back(server)
     assert client.is_model_ready("test") and server.infer(rows()).status == 200
 
 
-def test_readiness_tells_the_truth_and_sigterm_drains(folder):
+def test_readiness_follows_the_replicas_and_sigterm_drains(folder):
     with serve(folder, *QUICK, "--timeout=3s", env={"DLCTL_TOKEN": "secret"}) as server:
         bearer = {"Authorization": "Bearer secret"}
         assert server.infer(rows(), Authorization="Bearer other").status == 401
@@ -278,12 +283,12 @@ def test_readiness_tells_the_truth_and_sigterm_drains(folder):
         assert "secret" not in server.said
         assert curl_line_of(server, {"DLCTL_TOKEN": "secret"})["model_version"] == "1"
         replica = psutil.Process(int(server.infer(rows(), **bearer)["pid"]))
-        warm_parent = replica.parent()
-        warm_parent.suspend()  # so that no replica can be forked
+        forkserver = replica.parent()
+        forkserver.suspend()  # so that no replica can be forked
         replica.kill()
         wait_until(lambda: server.ask("/v2/health/ready").status == 503)
         assert server.ask("/v2/health/live").json == {"live": True}
-        warm_parent.resume()
+        forkserver.resume()
         wait_until(lambda: server.ask("/v2/health/ready").json["ready"])
 
         slow = request_of(rows(SLOW, 40))
@@ -295,10 +300,10 @@ def test_readiness_tells_the_truth_and_sigterm_drains(folder):
         assert reply_on(under_way)["scores"].shape == (40, 3)
         assert reply_on(too_slow).status == 503
         assert server.process.wait() == 143
-    assert is_gone(warm_parent.pid)
+    assert is_gone(forkserver.pid)
 
 
-def test_replicas_on_hosts_and_a_killed_front(lab, folder):
+def test_replicas_run_on_hosts_and_end_when_the_server_is_killed(lab, folder):
     model, request = model_in(folder, Moody), rows(count=2)
     with Served(
         lab.start("serve", folder, *QUICK, "--hosts=h1,h2,localhost", cwd=folder)
@@ -314,7 +319,7 @@ def test_replicas_on_hosts_and_a_killed_front(lab, folder):
     assert lab.agent_folders() == []
 
 
-ASKING = """
+POLLING_CLIENT = """
 import json, os, sys, time, urllib.request
 def ask(path, body=None):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -332,8 +337,8 @@ def test_a_lost_host_is_routed_around_and_taken_back(folder, tmp_path):
         (tmp_path / "pids").open("w") as pids,
         Served(lab.start("serve", folder, *QUICK, "--hosts=h1,h2", cwd=folder)) as server,
     ):
-        words = [sys.executable, "-c", ASKING, f"http://{server.address}{server.model}"]
-        client = subprocess.Popen([*lab.inside("head"), *words, tmp_path / "end"], stdout=pids)
+        polling = [sys.executable, "-c", POLLING_CLIENT, f"http://{server.address}{server.model}"]
+        client = subprocess.Popen([*lab.inside("head"), *polling, tmp_path / "end"], stdout=pids)
 
         def answering(host):
             last = map(int, (tmp_path / "pids").read_text().split()[-4:])
@@ -381,7 +386,7 @@ def test_watch_follows_a_run_from_its_checkpoints_to_its_model(lab, project):
 
 
 @pytest.mark.parametrize(
-    ("flags", "code", "words"),
+    ("flags", "code", "expected"),
     [
         (["--bind=0.0.0.0"], 2, "needs a token"),
         (["--port={busy}"], 4, "address already in use"),
@@ -391,8 +396,8 @@ def test_watch_follows_a_run_from_its_checkpoints_to_its_model(lab, project):
         (["--set=cluster.defaults.memory=600MiB", "--batch-limit=9000000"], 3, "--batch-limit"),
     ],
 )
-def test_what_stops_it_from_starting(folder, flags, code, words):
+def test_a_server_that_cannot_start_says_why(folder, flags, code, expected):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         flags = [flag.format(busy=busy.getsockname()[1]) for flag in flags]
         outcome = command.dlctl("serve", folder, "--port=0", *flags, cwd=folder)
-    assert (outcome.code, words in outcome.stderr) == (code, True), outcome
+    assert (outcome.code, expected in outcome.stderr) == (code, True), outcome

@@ -1,17 +1,20 @@
-"""`dlctl serve` with other lengths than training had, with text, and with newer code."""
+"""Tests `dlctl serve` with other lengths than in training, with text, and with newer code."""
 
+import os
 import shutil
 
 import numpy as np
 import pytest
 import torch
 import tritonclient.http as triton
+import yaml
 from torch.testing import assert_close
 from tritonclient.utils import InferenceServerException
 
 from tests.support import PROJECT, command
 from tests.support.project.served import Tokens
 from tests.support.serving import QUICK, model_in, request_of, run_folder, serve
+from tests.support.wheels import write_wheel
 
 TEXT_PREDICT = """
 import torch
@@ -22,6 +25,12 @@ def classify(model, texts):
     return {"scores": scores, "loud": loud, "classes": ["a", "b", "c"]}
 """
 TEXT_SETTINGS = "predict: later.py:classify\nexample: {text: {shape: [], dtype: string}}\n"
+VERSION_PREDICT = """
+import greeting
+
+def predict(model, texts):
+    return [greeting.VERSION] * len(texts)
+"""
 
 
 def test_any_length_that_the_model_takes_is_served(warm, tmp_path):
@@ -118,3 +127,28 @@ def test_update_code_names_what_is_missing(project, tmp_path):
     finally:
         moved.rename(project)
     assert (gone.code, "the project is no longer at" in gone.stderr) == (2, True), gone
+
+
+def test_update_code_installs_the_projects_current_requirements(project, tmp_path, monkeypatch):
+    # The run required version 1.0. The project now requires 2.0, and both are in a local folder.
+    wheels = tmp_path / "wheels"
+    for version in (1, 2):
+        write_wheel(wheels, "greeting", f"{version}.0", {"greeting.py": f"VERSION = {version}"})
+    folder = shutil.copytree(project / "out", tmp_path / "out")
+    saved = yaml.safe_load((folder / "run.yaml").read_text())
+    saved.setdefault("environment", {})["requirements"] = ["greeting==1.0"]
+    (folder / "run.yaml").write_text(yaml.safe_dump(saved))
+    (project / "versioned.py").write_text(VERSION_PREDICT)
+    (project / "needs.txt").write_text("greeting==2.0\n")
+    run_file, flags = project / "tiny.yaml", ["--update-code", "--set=predict=versioned.py:predict"]
+    original = run_file.read_text()
+    run_file.write_text(f"{original}environment: {{requirements: needs.txt}}\n")
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels), "PIP_CONFIG_FILE": os.devnull}
+    try:
+        with serve(folder, *QUICK, *flags, env=offline | {"UV_OFFLINE": "1"}) as server:
+            example = server.ask(f"{server.model}/example").json
+            assert server.ask(f"{server.model}/infer", example)["output_0"].tolist() == [2]
+    finally:
+        run_file.write_text(original)

@@ -1,4 +1,4 @@
-"""`dlctl serve` with requests and clients that would take too much."""
+"""Tests `dlctl serve` with requests and clients that would take too much memory or time."""
 
 import contextlib
 import gzip
@@ -49,7 +49,7 @@ def reply_from(connection):
 
 
 @pytest.mark.parametrize(
-    ("shape", "data", "status", "words"),
+    ("shape", "data", "status", "expected"),
     [
         ([700_000, 5], [0] * 3_500_000, 413, "once its numbers are decoded"),
         ([1, 5], [0] * 3_500_000, 400, "has 3500000 values"),
@@ -58,19 +58,19 @@ def reply_from(connection):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_small_gzip_that_decodes_to_much_is_refused(server, shape, data, status, words):
+def test_a_small_gzip_that_decodes_to_much_is_refused(server, shape, data, status, expected):
     text = json.dumps(request_of(rows(), shape=shape, data=data), separators=(",", ":"))
     reply = server.ask(
         f"{server.model}/infer", gzip.compress(text.encode()), Content_Encoding="gzip"
     )
-    assert (reply.status, words in reply.json["error"]) == (status, True), reply.json
+    assert (reply.status, expected in reply.json["error"]) == (status, True), reply.json
 
 
 def test_a_large_json_request_gets_its_own_results(server, folder):
-    asked = rows(count=5000)
-    body = gzip.compress(json.dumps(request_of(asked), indent=1).encode())
+    inputs = rows(count=5000)
+    body = gzip.compress(json.dumps(request_of(inputs), indent=1).encode())
     reply = server.ask(f"{server.model}/infer", body, Content_Encoding="gzip")
-    assert_close(reply["output_0"], model_in(folder, Moody)(asked))
+    assert_close(reply["output_0"], model_in(folder, Moody)(inputs))
 
 
 def test_bodies_in_flight_are_limited_and_small_requests_still_pass(server):
@@ -82,12 +82,12 @@ def test_bodies_in_flight_are_limited_and_small_requests_still_pass(server):
         assert "requests in flight" in server.ask(f"{server.model}/infer", large).json["error"]
         assert server.infer(rows()).status == 200
     wait_until(lambda: server.ask(f"{server.model}/infer", large).status == 200)
-    # More than the whole limit, so each must have given its share back.
+    # Together these exceed the budget, so they pass only if each one releases its share.
     assert {server.ask(f"{server.model}/infer", large).status for _ in range(70)} == {200}
 
 
 def test_a_request_that_waits_too_long_is_refused(server):
-    server.infer(rows(SLOW))  # or the replica would count as quick, and get a batch ahead
+    server.infer(rows(SLOW))  # or the replica would count as fast, and get a batch in advance
     busy = server.send(f"{server.model}/infer", request_of(rows(SLOW, 64)))
     wait_until(lambda: server.metric("dlctl_queue_requests"))
     late = server.infer(rows())
@@ -107,9 +107,9 @@ def test_what_a_replica_prints_does_not_pile_up_on_its_host(server):
 
 
 def test_running_out_of_descriptors_is_logged_and_survived(server):
-    front = psutil.Process(server.process.pid)
-    before = front.rlimit(resource.RLIMIT_NOFILE)
-    front.rlimit(resource.RLIMIT_NOFILE, (front.num_fds() + 40, before[1]))
+    process = psutil.Process(server.process.pid)
+    before = process.rlimit(resource.RLIMIT_NOFILE)
+    process.rlimit(resource.RLIMIT_NOFILE, (process.num_fds() + 40, before[1]))
     try:
         with contextlib.ExitStack() as stack:
             idle = [stack.enter_context(connect(server)) for _ in range(100)]
@@ -121,9 +121,9 @@ def test_running_out_of_descriptors_is_logged_and_survived(server):
 
             wait_until(is_answering)  # while the idle clients are still there
             assert server.ask("/v2/repository/models/test/load", {}).status == 200
-            assert len(idle) > front.num_fds()
+            assert len(idle) > process.num_fds()
     finally:
-        front.rlimit(resource.RLIMIT_NOFILE, before)
+        process.rlimit(resource.RLIMIT_NOFILE, before)
 
 
 def test_half_sent_requests_do_not_delay_sigterm(server):

@@ -1,4 +1,4 @@
-"""Requests that would break a CUDA context. Each test runs on a stand-in, and on a real GPU."""
+"""Tests requests that would break a CUDA context, on a fake GPU and on a real one."""
 
 import subprocess
 import sys
@@ -23,11 +23,11 @@ def folder(warm, tmp_path_factory):
     )
 
 
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, tmp_path):
-    """The variables under which a process has a GPU."""
+    """Return the environment variables under which a process has a GPU."""
     with fake_cuda.machine_with([A100], tmp_path) as (variables, _):
-        yield variables if request.param == "stand-in" else {}
+        yield variables if request.param == "fake" else {}
 
 
 def send_together(server, requests):

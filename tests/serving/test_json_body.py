@@ -1,4 +1,4 @@
-"""The parser for large JSON bodies, held against the one for small bodies."""
+"""Tests the parser for large JSON bodies against the parser for small ones."""
 
 import json
 
@@ -15,7 +15,7 @@ from dlctl.serving.http.incremental import run_to_completion
 FP32 = DATATYPES["float32"]
 
 
-def in_pieces(text, shape):
+def parse_in_pieces(text, shape):
     body = bytearray(text.encode())
     data = run_to_completion(json_body.parse_large_object(body, len(body)))["inputs"][0]["data"]
     if not isinstance(data, json_body.NumberArray):
@@ -23,7 +23,7 @@ def in_pieces(text, shape):
     return bytes(run_to_completion(data.decode("x", FP32, shape)))
 
 
-def at_once(text, shape):
+def parse_at_once(text, shape):
     data = json_body.parse_object(text.encode())["inputs"][0]["data"]
     return tensor_from_json("x", FP32, shape, data).data
 
@@ -44,17 +44,17 @@ def outcome(parse, text, shape):
         max_size=3,
     ),
 )
-def test_both_parsers_take_and_refuse_the_same(shape, is_flat, edits):
+def test_both_parsers_accept_and_refuse_the_same_bodies(shape, is_flat, edits):
     values = np.arange(np.prod(shape))
     data = json.dumps((values if is_flat else values.reshape(shape)).tolist())
-    for place, dropped, added in edits:
-        place %= len(data)
-        data = data[:place] + added + data[place + dropped :] or "0"
+    for position, dropped, added in edits:
+        position %= len(data)
+        data = data[:position] + added + data[position + dropped :] or "0"
     text = '{"id": "\\"data\\": [1]", "inputs": [{"data": ' + data + ', "name": "x"}]}'
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_body, "_PIECE_BYTES", 16)
-        found = outcome(in_pieces, text, shape)
-    assert found == outcome(at_once, text, shape)
+        found = outcome(parse_in_pieces, text, shape)
+    assert found == outcome(parse_at_once, text, shape)
     assert edits or found == values.astype("<f4").tobytes()
 
 

@@ -1,3 +1,5 @@
+"""Tests `dlctl.ParallelInference` with real replicas."""
+
 import asyncio
 import os
 import signal
@@ -30,14 +32,14 @@ def inference(model):
 
 
 def test_threads_and_asyncio_get_the_models_own_results_from_shared_batches(inference, model):
-    asked = [rows(count=1 + n % 3) for n in range(40)] + [rows(count=30)]
+    requests = [rows(count=1 + n % 3) for n in range(40)] + [rows(count=30)]
 
     async def gathered():
-        return await asyncio.gather(*map(inference.output_async, asked))
+        return await asyncio.gather(*map(inference.output_async, requests))
 
     with ThreadPoolExecutor(20) as pool:
-        results = [*pool.map(inference.output, asked), *asyncio.run(gathered())]
-    for request, result in zip(asked * 2, results, strict=True):
+        results = [*pool.map(inference.output, requests), *asyncio.run(gathered())]
+    for request, result in zip(requests * 2, results, strict=True):
         assert_close(result["scores"], model(request))
     assert list(results[0]) == ["scores", "pid", "batch"]
     pids = {int(each["pid"][0]) for each in results}
@@ -46,16 +48,16 @@ def test_threads_and_asyncio_get_the_models_own_results_from_shared_batches(infe
 
 
 @pytest.mark.parametrize(
-    ("order", "words"),
+    ("trigger", "words"),
     [(RAISE, "ValueError: the kettle is empty"), (EXIT, "tried on 3 replicas")],
 )
-def test_a_bad_request_fails_alone(inference, model, order, words):
+def test_a_bad_request_fails_alone(inference, model, trigger, words):
     busy = [inference.submit(rows(SLOW, 8)) for _ in range(2)]
-    asked = [rows(order if n == 3 else 0) for n in range(8)]
-    futures = list(map(inference.submit, asked))
+    requests = [rows(trigger if n == 3 else 0) for n in range(8)]
+    futures = list(map(inference.submit, requests))
     with pytest.raises(dlctl.InferenceError, match=words):
         futures.pop(3).result()
-    for request, future in zip(asked[:3] + asked[4:], futures, strict=True):
+    for request, future in zip(requests[:3] + requests[4:], futures, strict=True):
         assert_close(future.result().output["scores"], model(request))
     wait(busy)
 
@@ -86,12 +88,12 @@ def test_an_update_loses_no_request_and_bad_weights_are_refused(inference, model
             inference.update_model(weights)
     with ThreadPoolExecutor(1) as pool:
         updating = pool.submit(inference.update_model, state | {"bias": state["bias"] + 1})
-        answers = [inference.submit(request).result()]
+        predictions = [inference.submit(request).result()]
         while not updating.done():
-            answers.append(inference.submit(request).result())
-    answers.append(inference.submit(request).result())
-    assert updating.result() == inference.version == answers[-1].version == 2
-    for output, version in answers:
+            predictions.append(inference.submit(request).result())
+    predictions.append(inference.submit(request).result())
+    assert updating.result() == inference.version == predictions[-1].version == 2
+    for output, version in predictions:
         assert_close(output["scores"], model(request) + (version - 1))
     inference.update_model({f"_orig_mod.{name}": each for name, each in state.items()})
 
@@ -162,7 +164,7 @@ def test_bad_settings(call, words):
         call()
 
 
-def test_a_callback_cannot_block_the_engine(inference):
+def test_a_callback_cannot_block_the_event_loop(inference):
     errors = []
 
     def wait_for_another(_):
@@ -186,7 +188,7 @@ def test_bad_inputs(inference):
 
 
 class Shifted(nn.Embedding):
-    """It looks up other indices than it is given, as some learned position tables do."""
+    """An embedding that shifts its indices, as some learned position tables do."""
 
     def forward(self, ids):
         return super().forward(ids - 100)

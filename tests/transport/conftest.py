@@ -1,3 +1,5 @@
+"""Fixtures that start real SSH servers on loopback."""
+
 import shutil
 
 import pytest
@@ -7,7 +9,7 @@ from tests.support.sshd import JUMP, OPENSSH
 
 
 @pytest.fixture(scope="module")
-def own_lab(tmp_path_factory):
+def ssh_lab(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("ssh"), hosts=["h1"]) as lab:
         if OPENSSH:
             lab.add_host("outer", settings=JUMP)
@@ -18,15 +20,15 @@ def own_lab(tmp_path_factory):
 
 
 @pytest.fixture
-def server(own_lab):
-    return own_lab.servers["h1"]
+def server(ssh_lab):
+    return ssh_lab.servers["h1"]
 
 
 @pytest.fixture(autouse=True)
-def ssh(own_lab, tmp_path, monkeypatch):
-    """A copy of the launcher's ~/.ssh, to change at will."""
+def ssh(ssh_lab, tmp_path, monkeypatch):
+    """Return a copy of the launcher's ~/.ssh, which the test may change."""
     monkeypatch.setenv("HOME", str(tmp_path))
-    return shutil.copytree(own_lab.home / ".ssh", tmp_path / ".ssh")
+    return shutil.copytree(ssh_lab.home / ".ssh", tmp_path / ".ssh")
 
 
 @pytest.fixture(params=["paramiko", "openssh"])

@@ -1,11 +1,12 @@
-"""Logs in to a test host, and changes the ssh_config that leads there."""
+"""Helpers that log in to a test host, and change the ssh_config for it."""
 
 from dlctl.backends.connector import Connector
 from dlctl.spec.cluster.config import HostSettings
 
 
-def greet(name="h1", command="echo hello", dialer=None, **settings):
-    stream = (dialer or Connector()).open(name, HostSettings(**settings), command)
+def run_on_host(name="h1", command="echo hello", connector=None, **settings):
+    """Run a command on a host, and return the start of its output."""
+    stream = (connector or Connector()).open(name, HostSettings(**settings), command)
     try:
         return (stream.receive(100).lstrip() or stream.receive(100)).lstrip()
     finally:
@@ -13,6 +14,7 @@ def greet(name="h1", command="echo hello", dialer=None, **settings):
 
 
 def configure(ssh, text):
-    """ssh takes known_hosts and keys from the account's home, whatever HOME says."""
-    own = f"Host *\n  UserKnownHostsFile {ssh}/known_hosts\n  IdentityFile {ssh}/id_ed25519\n"
-    (ssh / "config").write_text(f"{text}\n{(ssh / 'config').read_text()}{own}")
+    """Put `text` at the top of the test's ssh_config."""
+    # The system's ssh ignores HOME, so the config must name the test's known_hosts and key.
+    paths = f"Host *\n  UserKnownHostsFile {ssh}/known_hosts\n  IdentityFile {ssh}/id_ed25519\n"
+    (ssh / "config").write_text(f"{text}\n{(ssh / 'config').read_text()}{paths}")

@@ -1,4 +1,4 @@
-"""ssh_config's options against a real sshd, with the system's ssh as the reference."""
+"""Tests ssh_config options against a real sshd, with the system's ssh as the reference."""
 
 import contextlib
 import getpass
@@ -13,11 +13,11 @@ from dlctl.backends.connector import Connector
 from dlctl.errors import HostError
 from dlctl.spec.cluster.config import HostSettings
 from dlctl.transport.process import ProcessStream
-from dlctl.transport.ssh import config as ssh_options
+from dlctl.transport.ssh import config as ssh_config
 from dlctl.transport.ssh.destination import resolve
 from tests.support import wait_until
 from tests.support.sshd import OPENSSH, free_port, make_key
-from tests.transport.logins import configure, greet
+from tests.transport.logins import configure, run_on_host
 
 pytestmark = pytest.mark.skipif(not OPENSSH, reason="needs OpenSSH")
 HELLO = b"hello\n"
@@ -28,7 +28,7 @@ def ssh_logs_in(ssh, name="h1"):
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
-def who_logs_in(name="h1"):
+def client_used(name="h1"):
     with contextlib.closing(Connector().open(name, HostSettings(), "cat")) as stream:
         return "openssh" if isinstance(stream, ProcessStream) else "paramiko"
 
@@ -43,15 +43,15 @@ def revocation_list(ssh, form, key):
 
 @pytest.mark.parametrize("form", ["text", "krl"])
 @pytest.mark.parametrize("name", ["h1", "outer", "inner"])
-def test_revoked_host_keys_hold_for_a_host_and_its_jump_hosts(own_lab, ssh, name, form):
-    revoked = own_lab.servers[name]
+def test_revoked_host_keys_hold_for_a_host_and_its_jump_hosts(ssh_lab, ssh, name, form):
+    revoked = ssh_lab.servers[name]
     path = revocation_list(ssh, form, revoked.host_keys["ed25519"])
     lines = f"Host {name}\n RevokedHostKeys {path}\nHost h1\n ProxyJump outer,inner\n"
     configure(ssh, lines + "Host *\n StrictHostKeyChecking no\n LogLevel QUIET")
     logins = revoked.logins
     assert not ssh_logs_in(ssh)
     with pytest.raises(HostError, match=f"is revoked in {path}"):
-        greet(dialer=Connector(accept_new_keys=True))
+        run_on_host(connector=Connector(accept_new_keys=True))
     assert revoked.logins == logins
 
 
@@ -60,20 +60,20 @@ def test_a_list_that_revokes_other_keys_lets_the_host_in_and_a_missing_one_does_
     path = revocation_list(ssh, "krl", make_key(ssh / "other"))
     with (ssh / "config").open("a") as config:
         config.write(f"Host h1\n ProxyJump outer\nHost *\n RevokedHostKeys {path}\n")
-    assert greet() == HELLO
+    assert run_on_host() == HELLO
     path.unlink()
     with pytest.raises(HostError, match="cannot read the RevokedHostKeys file"):
-        greet()
+        run_on_host()
 
 
 @pytest.mark.parametrize("name", ["h1", "outer"])
-def test_the_system_config_revokes_keys_wherever_home_is(own_lab, ssh, monkeypatch, name):
-    path = revocation_list(ssh, "text", own_lab.servers[name].host_keys["ed25519"])
+def test_the_system_config_revokes_keys_wherever_home_is(ssh_lab, ssh, monkeypatch, name):
+    path = revocation_list(ssh, "text", ssh_lab.servers[name].host_keys["ed25519"])
     (ssh / "system").write_text(f"RevokedHostKeys {path}\n")
-    monkeypatch.setattr(ssh_options, "SYSTEM_CONFIG", ssh / "system")
+    monkeypatch.setattr(ssh_config, "SYSTEM_CONFIG", ssh / "system")
     configure(ssh, "Host h1\n ProxyJump outer")
     with pytest.raises(HostError, match="is revoked"):
-        greet()
+        run_on_host()
 
 
 @pytest.mark.parametrize(
@@ -84,34 +84,34 @@ def test_the_system_config_revokes_keys_wherever_home_is(own_lab, ssh, monkeypat
         ("h1", "UserKnownHostsFile {ssh}/config .ssh/known_hosts\nStrictHostKeyChecking no"),
     ],
 )
-def test_no_option_lets_a_key_marked_revoked_in(own_lab, ssh, monkeypatch, transport, name, lines):
+def test_no_option_lets_a_key_marked_revoked_in(ssh_lab, ssh, monkeypatch, transport, name, lines):
     monkeypatch.chdir(ssh.parent)
-    revoked = own_lab.servers[name]
+    revoked = ssh_lab.servers[name]
     configure(ssh, lines.format(ssh=ssh))
     with (ssh / "known_hosts").open("a") as known_hosts:
         known_hosts.write(f"@revoked * {revoked.host_keys['ed25519']}\n")
     logins = revoked.logins
     with pytest.raises(HostError, match="is revoked"):
-        greet(transport=transport)
+        run_on_host(transport=transport)
     assert revoked.logins == logins
 
 
 def test_a_key_revoked_without_the_port_is_not_added_as_new(server, ssh):
     (ssh / "known_hosts").write_text(f"@revoked 127.0.0.1 {server.host_keys['ed25519']}\n")
     with pytest.raises(HostError, match="is revoked"):
-        greet(dialer=Connector(accept_new_keys=True))
+        run_on_host(connector=Connector(accept_new_keys=True))
 
 
-def test_known_hosts_command_vouches_and_revokes(server, ssh):
+def test_known_hosts_command_can_trust_and_revoke_a_key(server, ssh):
     configure(ssh, f"KnownHostsCommand /bin/cat {ssh}/listed")
     (ssh / "known_hosts").rename(ssh / "listed")
     assert ssh_logs_in(ssh)
-    assert greet() == HELLO
+    assert run_on_host() == HELLO
     (ssh / "listed").rename(ssh / "known_hosts")
     (ssh / "listed").write_text(f"@revoked * {server.host_keys['ed25519']}\n")
     assert not ssh_logs_in(ssh)
     with pytest.raises(HostError, match="is revoked"):
-        greet()
+        run_on_host()
 
 
 @pytest.mark.parametrize(
@@ -128,12 +128,12 @@ def test_known_hosts_command_vouches_and_revokes(server, ssh):
 )
 def test_a_host_goes_to_openssh_only_if_paramiko_lacks_an_option(ssh, lines, client):
     configure(ssh, lines)
-    assert who_logs_in() == client
-    assert greet(command="echo hello; cat") == HELLO
+    assert client_used() == client
+    assert run_on_host(command="echo hello; cat") == HELLO
 
 
 @pytest.mark.parametrize(
-    ("lines", "words"),
+    ("lines", "expected"),
     [
         ("AddressFamily inet6", "does not resolve with AddressFamily inet6"),
         ("HostKeyAlgorithms rsa-sha2-512", "host key has changed"),
@@ -146,12 +146,12 @@ def test_a_host_goes_to_openssh_only_if_paramiko_lacks_an_option(ssh, lines, cli
         ("PreferredAuthentications password", "(?s)Permission denied.*PreferredAuthentications"),
     ],
 )
-def test_what_keeps_ssh_out_keeps_dlctl_out(server, ssh, lines, words):
+def test_what_keeps_ssh_out_keeps_dlctl_out(server, ssh, lines, expected):
     configure(ssh, lines)
     logins = server.logins
     assert not ssh_logs_in(ssh)
-    with pytest.raises(HostError, match=words):
-        greet()
+    with pytest.raises(HostError, match=expected):
+        run_on_host()
     assert server.logins == logins
 
 
@@ -163,11 +163,11 @@ def test_host_key_algorithms_choose_the_key_and_its_size_is_checked(
     (ssh / "known_hosts").write_text("")
     if not has_ssh:
         monkeypatch.setenv("PATH", "/nowhere")
-    assert greet(dialer=Connector(accept_new_keys=True)) == HELLO
+    assert run_on_host(connector=Connector(accept_new_keys=True)) == HELLO
     assert (ssh / "known_hosts").read_text() == f"{server.known_as} {server.host_keys['rsa']}\n"
     configure(ssh, "Host *\n RequiredRSASize 3072")
     with pytest.raises(HostError, match="has only 2048 bits"):
-        greet()
+        run_on_host()
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_without_ssh_such_an_option_is_refused_by_name(ssh, monkeypatch, line):
     configure(ssh, f"Host h1\n ProxyJump outer\nHost outer\n {line}")
     monkeypatch.setenv("PATH", "/nowhere")
     with pytest.raises(HostError, match=f"h1: .*{line.split()[0]}.* jump host outer.* needs"):
-        greet()
+        run_on_host()
 
 
 def test_connect_timeout(ssh, transport):
@@ -185,7 +185,7 @@ def test_connect_timeout(ssh, transport):
         configure(ssh, f"Host h1\n ConnectTimeout 1\n Port {silent.getsockname()[1]}")
         destination = resolve("h1", HostSettings())
         with pytest.raises(HostError, match=r"in 1 s|timed out"):
-            greet(transport=transport)
+            run_on_host(transport=transport)
     assert destination.connect_seconds == 1
     configure(ssh, "Host h1\n ConnectTimeout 2m")
     assert resolve("h1", HostSettings()).connect_seconds == 120
@@ -196,7 +196,7 @@ def test_connection_attempts_wait_for_a_server_that_is_starting(server, ssh):
     server.stop()
     (starting := threading.Timer(0.5, server.start)).start()
     try:
-        assert greet() == HELLO
+        assert run_on_host() == HELLO
     finally:
         starting.join()
 
@@ -209,7 +209,7 @@ def test_the_connection_hash_names_the_key_that_ssh_uses(server, ssh, monkeypatc
     assert ssh_logs_in(ssh)
     if not has_ssh:
         monkeypatch.setenv("PATH", "/nowhere")
-    assert greet(user=getpass.getuser(), ssh_port=server.port) == HELLO
+    assert run_on_host(user=getpass.getuser(), ssh_port=server.port) == HELLO
     other = resolve("h1", HostSettings(ssh_port=free_port()))
     assert not other.identity_files[0].exists(), "the hash covers the spec's port"
 
@@ -220,8 +220,8 @@ def test_an_open_control_master_is_used_when_no_key_is_accepted(ssh, tmp_path_fa
     with subprocess.Popen(["ssh", "-F", ssh / "config", "-MN", "h1"]) as master:
         try:
             wait_until(path.exists)
-            assert who_logs_in() == "paramiko"
+            assert client_used() == "paramiko"
             (ssh / "id_ed25519").unlink()
-            assert greet() == HELLO
+            assert run_on_host() == HELLO
         finally:
             master.kill()

@@ -1,4 +1,4 @@
-"""The two models, for dlctl and its peers alike."""
+"""Defines the two models that dlctl and the other servers serve."""
 
 import itertools
 import os
@@ -22,7 +22,7 @@ def data():
 
 
 def for_a_peer():
-    """A function from a list of rows to a list of scores."""
+    """Return a function from a list of rows to a list of scores, for the other servers."""
     torch.set_num_threads(1)
     model = build(os.environ["KIND"]).eval()
 

@@ -1,3 +1,5 @@
+"""Serves the benchmark's model with FastAPI."""
+
 import os
 
 import uvicorn

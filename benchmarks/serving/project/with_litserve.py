@@ -1,3 +1,5 @@
+"""Serves the benchmark's model with LitServe."""
+
 import os
 
 import litserve

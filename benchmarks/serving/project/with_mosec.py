@@ -1,3 +1,5 @@
+"""Serves the benchmark's model with Mosec."""
+
 import os
 
 import mosec
