@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from dlctl.errors import DlctlError, InferenceError, SpecError, error_from_record
+from dlctl.errors import DlctlError, InferenceError, SpecError
+from dlctl.model.tracebacks import to_dlctl_error
 from dlctl.protocol.serving import ModelSignature, OutputReply, OutputStructure, Reply
 from dlctl.serving.errors import CudaContextError, IndexRangeError, error_reply
 from dlctl.serving.tensors import RawTensors
@@ -19,7 +20,6 @@ from dlctl.serving.worker.signature import NamedValues, infer_signature
 from dlctl.serving.worker.tensor_codec import flatten_output, from_raw, to_raw
 from dlctl.serving.worker.text_codec import find_text, text_from_raw, text_to_raw
 from dlctl.spec.run.example import TEXT
-from dlctl.training.runtime.failure import describe_failure
 
 
 class ModelRunner:
@@ -129,7 +129,7 @@ def reply_or_error(work: Callable[[], tuple[Reply, RawTensors]]) -> tuple[Reply,
 def _as_dlctl_error(error: BaseException) -> DlctlError:
     if isinstance(error, DlctlError):
         return error
-    described = error_from_record(describe_failure(error, Path.cwd())["error"])
+    described = to_dlctl_error(error, Path.cwd())
     return InferenceError(f"the model raised {described.message}", traceback=described.traceback)
 
 

@@ -36,8 +36,8 @@ def from_raw(raw: RawTensor) -> torch.Tensor:
 def flatten_output(value: Any, tensors: dict[str, torch.Tensor], name: str = "") -> OutputStructure:
     """Add the tensors in a model's result to `tensors` by name, and return the result's structure.
 
-    Numeric arrays and lists of numbers become tensors. Any other value becomes None. Unlike a
-    pytree, this gives each tensor the name that clients see, and it opens any dataclass.
+    Numeric arrays and lists of numbers become tensors. Any other value becomes None. torch's
+    pytree is not used here or for text, because clients see these names and its key paths differ.
     """
     if isinstance(value, list) and _starts_with_number(value):
         with contextlib.suppress(TypeError, ValueError):
