@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM as a request that the launcher acts on where it is safe to."""
+"""Turns SIGINT and SIGTERM into a stop request, which is acted on where that is safe."""
 
 from __future__ import annotations
 
@@ -17,16 +17,21 @@ POLL_SECONDS = 0.05
 
 
 class Interrupts:
-    """While entered, a signal only sets `error`. A second one has its usual effect."""
+    """A cancellation token for a `with` block.
+
+    Inside the block, the first SIGINT or SIGTERM only sets `error`. A second signal has its usual
+    effect, so the user can always stop at once.
+    """
 
     def __init__(self) -> None:
         self.stop_request: Path | None = None
-        """`dlctl stop` makes this file, which counts as a first signal."""
+        """The file that `dlctl stop` creates. Its presence counts as a first signal."""
         self._error: StoppedError | None = None
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     @property
     def error(self) -> StoppedError | None:
+        """The error to stop with, once a stop has been requested."""
         if self._error is None and self.stop_request and self.stop_request.exists():
             self._error = StoppedError("stopped by `dlctl stop`")
             self._error.exit_code = 128 + signal.SIGTERM
@@ -35,27 +40,29 @@ class Interrupts:
     def __enter__(self) -> Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._earlier[number] = signal.signal(number, self._note)
+                self._previous_handlers[number] = signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._restore()
+        self._restore_handlers()
 
     def wait_for(self, futures: Collection[Future[Any]]) -> None:
+        """Wait for all futures, but raise `error` as soon as a stop is requested."""
         while self.error is None and wait(futures, POLL_SECONDS).not_done:
             pass
         if self.error:
             raise self.error
 
     def result_of(self, future: Future[Result]) -> Result:
+        """Return a future's result, but raise `error` as soon as a stop is requested."""
         self.wait_for([future])
         return future.result()
 
-    def _note(self, number: int, _frame: object) -> None:
+    def _on_signal(self, number: int, _frame: object) -> None:
         self._error = StoppedError.from_signal(number)
-        self._restore()
+        self._restore_handlers()
 
-    def _restore(self) -> None:
-        while self._earlier:
-            number, handler = self._earlier.popitem()
+    def _restore_handlers(self) -> None:
+        while self._previous_handlers:
+            number, handler = self._previous_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,1 +1,1 @@
-"""Preflight and supervision of a run."""
+"""Launches a run: it checks the settings, provisions the hosts, and supervises the tasks."""

@@ -1,4 +1,4 @@
-"""`dlctl.train`: the train command as a function."""
+"""Provides `dlctl.train`, the train command as a Python function."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ def train(
     max_restarts: int | None = None,
     outputs: PathLike | Sequence[PathLike] = (),
 ) -> RunResult:
-    """Train as `dlctl train` does, printing nothing. `overrides` is its --set.
+    """Train as `dlctl train` does, without printing. `overrides` corresponds to --set.
 
-    Raises a DlctlError, whose `result` says how far the run came, unless it succeeds. After a
-    signal it saves and ends the tasks, then lets the signal have its usual effect.
+    If the run does not succeed, this raises a DlctlError, whose `result` says how far the run came.
+    On SIGINT or SIGTERM the tasks save and exit, and then the signal has its usual effect.
     """
     paths = [outputs] if isinstance(outputs, str | os.PathLike) else outputs
     try:
-        file, past = load_run(
+        file, previous = load_run(
             run_file,
             resume,
             update_code,
@@ -60,16 +60,16 @@ def train(
             overrides=overrides,
             env=env,
         )
-        run = Launcher(
+        launcher = Launcher(
             file,
+            previous,
             run_dir=None if run_dir is None else Path(run_dir),
             memory_check=memory_check,
             require_fit=require_fit,
-            past=past,
             require=[require] if isinstance(require, str) else require,
         )
-        dialer = Connector(accept_new_keys=accept_new_host_keys)
-        return run.plan().result() if dry_run else run.train(dialer, detach=detach)
+        connector = Connector(accept_new_keys=accept_new_host_keys)
+        return launcher.plan().result() if dry_run else launcher.train(connector, detach=detach)
     except DlctlError as error:
         if not isinstance(error.result, RunResult):
             error.result = RunResult.never_started(error)
@@ -85,6 +85,7 @@ def load_run(
     module: bool,
     **changes: Any,
 ) -> tuple[AnyFile, PreviousRun | None]:
+    """Load a run file, a script or a run to resume. `changes` are the fields of `CliOverrides`."""
     if resume is not None and (run_file is not None or module):
         hint = "a resumed run has its settings; change them with --set"
         raise SpecError("both a RUN_FILE and --resume are given", hint)

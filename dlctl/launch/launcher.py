@@ -1,9 +1,11 @@
-"""One launch of a run, new or resumed, from a checked run file to its result."""
+"""Carries out one launch of a run, new or resumed, from its loaded settings to its result."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -29,16 +31,18 @@ from dlctl.launch.data_export import DataExport
 from dlctl.launch.detached.spawn import spawn_supervisor
 from dlctl.launch.outcome import file_writers_for, record_success, recording_failure
 from dlctl.launch.preflight import prepare_cluster
+from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.resume import PreviousRun
 from dlctl.launch.run_provisioner import RunProvisioner
 from dlctl.launch.supervisor.driver import Driver
 from dlctl.memory.argument_check import check_project_factories, start_library_check
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
+from dlctl.protocol.events import Event
 from dlctl.records.bottlenecks import recorded_settings
+from dlctl.records.debug_log import log_to_file
 from dlctl.records.event_writer import EventListener, EventWriter
 from dlctl.records.folder import RunFolder, check_unused
 from dlctl.records.result import RunResult
-from dlctl.records.state import Event
 from dlctl.signals import Interrupts
 from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.placement.api import AnyFile, place_offline
@@ -48,10 +52,12 @@ from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import MetricGate
 from dlctl.spec.run.script import ScriptConfig
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Plan:
-    """What a dry run finds."""
+    """The result of a dry run: where tasks would go, what would be shipped, and whether it fits."""
 
     placement: Placement
     selection: FileSelection
@@ -68,188 +74,226 @@ class Plan:
 
 
 class Launcher:
-    """Making one checks all that needs no connection."""
+    """Launches a run file or a script. Pass the previous run to resume it.
+
+    The constructor makes every check that needs no connection. Then call `plan` or `train`.
+    """
 
     def __init__(
         self,
         file: AnyFile,
+        past: PreviousRun | None = None,
         *,
         run_dir: Path | None,
         memory_check: bool,
         require_fit: bool,
-        past: PreviousRun | None = None,
         require: Iterable[str] = (),
     ) -> None:
+        previous = past
         self._require = list(require)
         for text in self._require:
             MetricGate.parse(text)
         if require_fit and not memory_check:
             raise SpecError("--require-fit needs the memory check", "drop --no-memory-check")
-        if past and run_dir is not None and run_dir.resolve() == past.folder.path.resolve():
+        if previous and run_dir is not None and run_dir.resolve() == previous.folder.path.resolve():
             run_dir = None
         if run_dir is not None:
             check_unused(run_dir)
-        self._run_dir, self._past = run_dir, past
-        self._memory_check, self._require_fit = memory_check, require_fit
+        self._run_dir, self._previous = run_dir, previous
+        self._checks_memory, self._require_fit = memory_check, require_fit
         config, project = file.config, file.project
         with file.locating_errors():
             _check_flags(config, require_fit, self._require)
             if isinstance(config, RunConfig):
                 check_project_factories(cast(RunFile, file))
-            has_new_code = not past or past.updates_code
-            self._selection = (
-                select_project_files(config, project) if has_new_code else FileSelection()
-            )
-            files = self._selection.files if has_new_code else files_in(project)
+            if previous and not previous.updates_code:  # the run folder already has the code
+                self._selection, files = FileSelection(), files_in(project)
+            else:
+                self._selection = select_project_files(config, project)
+                files = self._selection.files
             if isinstance(config, ScriptConfig):
                 config = with_all_jobs_inferred(config, project, files)
             self._placement = place_offline(config)
-            self._outfit = requirements_for(config, file.variables(), project, files)
+            self._requirements = requirements_for(config, file.variables(), project, files)
         self._file = dataclasses.replace(file, config=config)
 
     def plan(self) -> Plan:
-        verdict = MemoryCheckResult(report=None, warnings=[], config=self._file.config)
+        """Make a dry run, which connects to no host and creates no run folder."""
+        result = MemoryCheckResult(report=None, warnings=[], config=self._file.config)
         with self._file.locating_errors(), contextlib.ExitStack() as cleanup:
-            gate = self._start_gate(cleanup)
-            self._argument_check(gate, cleanup)()
-            if gate:
-                verdict = gate.run(self._placement)
-        verdict.warnings[:0] = self._file.cluster_document.warnings
-        return Plan(self._placement, self._selection, verdict)
+            memory_check = self._start_memory_check(cleanup)
+            check_arguments = self._start_argument_check(memory_check, cleanup)
+            check_arguments()
+            if memory_check:
+                result = memory_check.run(self._placement)
+        result.warnings[:0] = self._file.cluster_document.warnings
+        return Plan(self._placement, self._selection, result)
 
-    def train(self, dialer: Connector, *watchers: EventListener, detach: bool = False) -> RunResult:
-        """Raises unless it succeeds or is left running. The error's `result` says how far."""
-        config, past = self._file.config, self._past
+    def train(
+        self, connector: Connector, *listeners: EventListener, detach: bool = False
+    ) -> RunResult:
+        """Train until the run succeeds or, with `detach`, until it is under way.
+
+        Any other end raises a DlctlError, whose `result` says how far the run came.
+        """
+        config, previous = self._file.config, self._previous
         with Interrupts() as interrupts:
-            folder = (
-                past.folder_for(self._run_dir)
-                if past
-                else RunFolder.claim(self._run_dir, config.name)
-            )
-            recorder = EventWriter(
-                folder, *watchers, *file_writers_for(config, folder), provisional=bool(past)
-            )
+            if previous:
+                folder = previous.folder_for(self._run_dir)
+            else:
+                folder = RunFolder.claim(self._run_dir, config.name)
+            all_listeners = [*listeners, *file_writers_for(config, folder)]
+            writer = EventWriter(folder, *all_listeners, provisional=bool(previous))
             try:
-                with recording_failure(recorder), self._file.locating_errors():
-                    if self._launch(dialer, recorder, interrupts, detach):
-                        record_success(recorder)
+                with (
+                    log_to_file(folder.debug_log),
+                    recording_failure(writer),
+                    self._file.locating_errors(),
+                ):
+                    if self._launch(connector, writer, interrupts, detach):
+                        record_success(writer)
             finally:
-                recorder.close()
-                shutil.rmtree(folder.new_code, ignore_errors=True)
-                if not past and not recorder.has_started_generation:
-                    folder.discard()
-                elif past and self._run_dir and not recorder.state.has_trained:
-                    past.remove_copy(folder)
-        if not recorder.state.has_ended:
-            spawn_supervisor(folder, dialer)
-        recorder.state.raise_failure()
-        return recorder.state.result()
+                writer.close()
+                self._clean_up_folder(writer)
+        if not writer.state.has_ended:
+            spawn_supervisor(folder, connector)
+        writer.state.raise_failure()
+        return writer.state.result()
 
     def _launch(
-        self, dialer: Connector, recorder: EventWriter, interrupts: Interrupts, detach: bool
+        self, connector: Connector, writer: EventWriter, interrupts: Interrupts, detach: bool
     ) -> bool:
-        """Returns whether the run has succeeded, and not been left to itself."""
-        config, folder, state, past = self._file.config, recorder.folder, recorder.state, self._past
-        project = past.project if past else self._file.project
-        exported = state.exported_digest if past and past.has_same_data(config) else None
+        """Provision the hosts and supervise. Returns true on success, and false once detached."""
+        config, previous = self._file.config, self._previous
+        folder, state = writer.folder, writer.state
+        project = previous.project if previous else self._file.project
+        exported = state.exported_digest if previous and previous.has_same_data(config) else None
         folder.stop_request.unlink(missing_ok=True)
         interrupts.stop_request = folder.stop_request
-        # Damaged events may have forgotten generations whose checkpoints are here.
+        # If the events are damaged, they may lack generations whose checkpoints are here.
         state.generation = max(state.generation, folder.last_generation)
-        recorder.record(
-            "run",
-            name=config.name,
-            version=dlctl.__version__,
-            launch=new_launch_id(),
-            project=str(project),
-            run_file=None if past else Path(self._file.document.name).name,
-            settings=recorded_settings(config),
-            require=self._require,
-            is_copy=bool(past and self._run_dir),
-        )
-        for note in self._file.cluster_document.warnings:
-            recorder.record("warning", text=note)
+        self._record_launch(writer, project)
         with contextlib.ExitStack() as cleanup:
-            fleet = fleet_for(config, self._outfit, dialer, recorder, interrupts)
+            fleet = become_supervisor(config, self._requirements, connector, writer, interrupts)
             cleanup.callback(fleet.close)
-            export = export_for(config, project, self._outfit, cleanup)
-            # A resumed run keeps its code and settings until the new ones are seen to fit.
-            code = folder.new_code if past and past.updates_code else folder.code
+            export = open_data_export(config, project, self._requirements, cleanup)
+            # A resumed run keeps its old code and settings until the new ones have begun to train.
+            code = folder.new_code if previous and previous.updates_code else folder.code
             copying = run_in_thread(copy_files, self._file.project, self._selection.files, code)
-            supplies = RunProvisioner(code, folder.outputs, export, exported)
-            gate = self._start_gate(cleanup)
-            checking = run_in_thread(self._argument_check(gate, cleanup))
+            inputs = RunProvisioner(code, folder.outputs, export, exported)
+            memory_check = self._start_memory_check(cleanup)
+            checking = run_in_thread(self._start_argument_check(memory_check, cleanup))
             fleet.safe_to_delete = set(fleet.hosts)  # until a generation makes something new
-            site = prepare_cluster(
-                config, supplies, copying, checking, gate, fleet, recorder, interrupts
+            cluster = prepare_cluster(
+                config, inputs, copying, checking, memory_check, fleet, writer, interrupts
             )
-            if past:
-                past.check_workers(config, len(site.placement().workers))
+            if previous:
+                previous.check_workers(config, len(cluster.placement().workers))
             if detach:
-                fleet.for_each(lambda host: dialer.check_unattended(host.name, host.settings))
-            if not past:
-                folder.write_run_file(site.config.to_yaml())
+                fleet.for_each(lambda host: connector.check_unattended(host.name, host.settings))
+            if not previous:
+                folder.write_run_file(cluster.config.to_yaml())
 
-            def on_event(event: Event) -> None:
-                if event["type"] == "failure" and event["lacks_file"]:
-                    error = event["error"]
-                    error["hints"] += missing_file_hints(error["message"], self._selection)
-                elif event["type"] in ("plan", "script") and past and not state.has_trained:
-                    folder.write_run_file(site.config.to_yaml())
-                    folder.commit_new_code()
-                    supplies.code = folder.code
+            def can_detach() -> bool:
+                return detach and state.phase == "training" and (state.has_trained or not previous)
 
-            driver = Driver(site, supplies, fleet, recorder, interrupts, on_event)
+            on_event = functools.partial(self._before_event, writer, cluster, inputs)
+            driver = Driver(cluster, inputs, fleet, writer, interrupts, on_event)
             driver.start()
-            if driver.run(
-                lambda: detach and state.phase == "training" and (state.has_trained or not past)
-            ):
+            if driver.run(until=can_detach):
                 return True
+            logger.info("detaching from the run")
             fleet.for_each(lambda host: host.client.detach())
             fleet.leave_agents_running()
-            recorder.record("detached")
+            writer.write({"type": "detached"})
             return False
 
-    def _start_gate(self, cleanup: contextlib.ExitStack) -> MemoryCheck | None:
-        if not self._memory_check or not isinstance(self._file.config, RunConfig):
-            return None
-        gate = MemoryCheck(cast(RunFile, self._file), require_fit=self._require_fit)
-        cleanup.callback(gate.close)
-        return gate
+    def _record_launch(self, writer: EventWriter, project: Path) -> None:
+        config, previous = self._file.config, self._previous
+        verb = "resuming" if previous else "launching"
+        logger.info("dlctl %s is %s %s", dlctl.__version__, verb, writer.folder.path)
+        writer.write(
+            {
+                "type": "run",
+                "name": config.name,
+                "version": dlctl.__version__,
+                "launch": new_launch_id(),
+                "project": str(project),
+                "run_file": None if previous else Path(self._file.document.name).name,
+                "settings": recorded_settings(config),
+                "require": self._require,
+                "is_copy": bool(previous and self._run_dir),
+            }
+        )
+        for warning in self._file.cluster_document.warnings:
+            writer.write({"type": "warning", "text": warning})
 
-    def _argument_check(
-        self, gate: MemoryCheck | None, cleanup: contextlib.ExitStack
+    def _before_event(
+        self, writer: EventWriter, cluster: PreparedCluster, inputs: RunProvisioner, event: Event
+    ) -> None:
+        """Add hints to a failure, and keep a resumed run's new code once it has begun to train."""
+        if event["type"] == "failure" and event["lacks_file"]:
+            error = event["error"]
+            error["hints"] += missing_file_hints(error["message"], self._selection)
+        elif (
+            event["type"] in ("plan", "script") and self._previous and not writer.state.has_trained
+        ):
+            writer.folder.write_run_file(cluster.config.to_yaml())
+            writer.folder.commit_new_code()
+            inputs.code = writer.folder.code
+
+    def _clean_up_folder(self, writer: EventWriter) -> None:
+        """Remove what a launch that came to nothing has left, so that it can be tried again."""
+        folder, previous = writer.folder, self._previous
+        shutil.rmtree(folder.new_code, ignore_errors=True)
+        if not previous and not writer.has_started_generation:
+            folder.discard()
+        elif previous and self._run_dir and not writer.state.has_trained:
+            previous.remove_copy(folder)
+
+    def _start_memory_check(self, cleanup: contextlib.ExitStack) -> MemoryCheck | None:
+        if not self._checks_memory or not isinstance(self._file.config, RunConfig):
+            return None
+        memory_check = MemoryCheck(cast(RunFile, self._file), require_fit=self._require_fit)
+        cleanup.callback(memory_check.close)
+        return memory_check
+
+    def _start_argument_check(
+        self, memory_check: MemoryCheck | None, cleanup: contextlib.ExitStack
     ) -> Callable[[], None]:
+        """Return a function that waits for the check of the factories' arguments."""
         if not isinstance(self._file.config, RunConfig):
             return lambda: None
-        return (
-            gate.check_arguments
-            if gate
-            else start_library_check(cast(RunFile, self._file), cleanup)
-        )
+        if memory_check:
+            return memory_check.check_arguments
+        return start_library_check(cast(RunFile, self._file), cleanup)
 
 
-def fleet_for(
+def become_supervisor(
     config: AnyConfig,
-    outfit: HostRequirements,
-    dialer: Connector,
-    recorder: EventWriter,
+    requirements: HostRequirements,
+    connector: Connector,
+    writer: EventWriter,
     interrupts: Interrupts,
 ) -> Fleet:
-    state = recorder.state
-    recorder.record("supervisor", term=state.supervisor_epoch + 1, pid=os.getpid())
+    """Record this process as the run's supervisor, and return its fleet, not yet connected."""
+    state = writer.state
+    writer.write({"type": "supervisor", "term": state.supervisor_epoch + 1, "pid": os.getpid()})
     terms = {"term": state.supervisor_epoch, "detached": state.detached}
     terms |= {"keep": config.checkpoint.keep} if isinstance(config, RunConfig) else {}
     patience, launch = config.recovery.launcher_timeout, state.launches[-1]
-    return Fleet(run_hosts(config), outfit, dialer, interrupts, launch, patience=patience, **terms)
+    return Fleet(
+        run_hosts(config), requirements, connector, interrupts, launch, patience=patience, **terms
+    )
 
 
-def export_for(
-    config: AnyConfig, project: Path, outfit: HostRequirements, cleanup: contextlib.ExitStack
+def open_data_export(
+    config: AnyConfig, project: Path, requirements: HostRequirements, cleanup: contextlib.ExitStack
 ) -> DataExport | None:
+    """Return the export that `data.delivery: export` asks for. `cleanup` closes it."""
     if not isinstance(config, RunConfig) or config.data.delivery != "export":
         return None
-    return cleanup.enter_context(contextlib.closing(DataExport(config, project, outfit)))
+    return cleanup.enter_context(contextlib.closing(DataExport(config, project, requirements)))
 
 
 def _check_flags(config: AnyConfig, require_fit: bool, require: list[str]) -> None:

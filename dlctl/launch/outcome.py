@@ -1,13 +1,16 @@
-"""Records how a run ended, whichever supervisor saw it through."""
+"""Records how a run ended. The first launcher and any later supervisor both use this."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import shlex
 from collections.abc import Iterator
 
 from dlctl.errors import DlctlError, SpecError, StoppedError
 from dlctl.hosts.agent_client import ReplacedError
+from dlctl.protocol.checkpoint_layout import TRAIN_STATE
+from dlctl.protocol.events import EndStatus
 from dlctl.records.event_writer import EventListener, EventWriter
 from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
@@ -16,21 +19,25 @@ from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import check_metric_gates
 from dlctl.views.tensorboard import TensorBoardWriter
 
+logger = logging.getLogger(__name__)
+
 
 def file_writers_for(config: AnyConfig, folder: RunFolder) -> list[EventListener]:
+    """Return the listeners that write the run's events to other files, such as TensorBoard's."""
     is_wanted = isinstance(config, RunConfig) and config.tensorboard
     return [TensorBoardWriter(folder.tensorboard)] if is_wanted else []
 
 
-def record_success(recorder: EventWriter) -> None:
-    state = recorder.state
-    _record_end(recorder, "succeeded", check_metric_gates(state.require, state.requirable_metrics))
+def record_success(writer: EventWriter) -> None:
+    """Record that training finished, and any `--require` that it missed."""
+    state = writer.state
+    _record_end(writer, "succeeded", check_metric_gates(state.require, state.requirable_metrics))
 
 
 @contextlib.contextmanager
-def recording_failure(recorder: EventWriter) -> Iterator[None]:
-    """The error's `result` says how far the run came."""
-    earlier = recorder.state.last_end
+def recording_failure(writer: EventWriter) -> Iterator[None]:
+    """Record an error from the block as the end of the run, set its `result`, and re-raise it."""
+    previous_end = writer.state.last_end
     try:
         try:
             yield
@@ -39,29 +46,36 @@ def recording_failure(recorder: EventWriter) -> Iterator[None]:
             hint = "check the space and permissions there, or choose another --run-dir"
             raise DlctlError(f"cannot use {where}: {error.strerror or error}", hint) from error
     except DlctlError as error:
-        if recorder.has_started_generation and not isinstance(error, ReplacedError):
-            says_how = error.exit_code == 2 or any("--resume" in hint for hint in error.hints)
-            if any(recorder.folder.checkpoints.glob("*/course.json")) and not says_how:
-                run = shlex.quote(display_path(recorder.folder.path))
-                error.hints.append(
-                    f"go on from its last checkpoint with: dlctl train --resume {run}"
-                )
-                if error.traceback:
-                    error.hints.append("if you change your code first, add --update-code")
-            status = "stopped" if isinstance(error, StoppedError) else "failed"
+        logger.info("%s: %s", type(error).__name__, error)
+        if writer.has_started_generation and not isinstance(error, ReplacedError):
+            _add_resume_hints(error, writer.folder)
+            status: EndStatus = "stopped" if isinstance(error, StoppedError) else "failed"
             with contextlib.suppress(OSError):
-                _record_end(recorder, status, error)
-                error.result = recorder.state.result()
-                if earlier and isinstance(error, SpecError) and not recorder.state.has_trained:
-                    # A resumption that was refused leaves the run as it had ended.
-                    recorder.record("end", status=earlier["status"], error=earlier["error"])
-            error.result = error.result or recorder.state.result()
+                _record_end(writer, status, error)
+                error.result = writer.state.result()
+                if previous_end and isinstance(error, SpecError) and not writer.state.has_trained:
+                    # The tasks refused to resume, so the run keeps the outcome that it had.
+                    status, record = previous_end["status"], previous_end["error"]
+                    writer.write({"type": "end", "status": status, "error": record})
+            error.result = error.result or writer.state.result()
         raise
 
 
-def _record_end(recorder: EventWriter, status: str, error: DlctlError | None) -> None:
-    from dlctl.views.run_report import write_report  # jinja2 would hold up the start
+def _add_resume_hints(error: DlctlError, folder: RunFolder) -> None:
+    """Say how to resume, unless there is no checkpoint or the error has its own remedy."""
+    has_remedy = error.exit_code == 2 or any("--resume" in hint for hint in error.hints)
+    if has_remedy or not any(folder.checkpoints.glob(f"*/{TRAIN_STATE}.json")):
+        return
+    run = shlex.quote(display_path(folder.path))
+    error.hints.append(f"go on from its last checkpoint with: dlctl train --resume {run}")
+    if error.traceback:
+        error.hints.append("if you change your code first, add --update-code")
 
-    recorder.record("end", status=status, error=error and error.to_record())
+
+def _record_end(writer: EventWriter, status: EndStatus, error: DlctlError | None) -> None:
+    from dlctl.views.run_report import write_report  # importing jinja2 would slow the start
+
+    logger.info("the run has %s", status)
+    writer.write({"type": "end", "status": status, "error": error.to_record() if error else None})
     with contextlib.suppress(OSError):  # `dlctl report` can write it later
-        write_report(recorder.folder)
+        write_report(writer.folder)

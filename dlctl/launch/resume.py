@@ -1,4 +1,4 @@
-"""A run that is to go on: its stored settings, and what may change in them."""
+"""Loads a run for `--resume`, and refuses the changes of settings that it cannot survive."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,8 @@ from dlctl.spec.placement.task_counts import expand_tasks
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import ScriptConfig
 
-# What the position in an epoch, or a checkpoint's parts, would mean something else without.
-_FIXED = (
+# Changing one of these would alter the meaning of a checkpoint's parts or its place in the epoch.
+_FIXED_SETTINGS = (
     ("strategy", "kind"),
     ("strategy", "mode"),
     ("training", "seed"),
@@ -38,15 +38,19 @@ _FIXED = (
 
 @dataclass(frozen=True)
 class PreviousRun:
+    """A run that is being resumed, with the settings that it had."""
+
     folder: RunFolder
     config: AnyConfig
     project: Path
-    """Where it was started from."""
+    """The folder that the run was first started from."""
     updates_code: bool
+    """Whether `--update-code` replaces the saved code with the project's."""
     workers: int | None = None
-    """How many workers a run file's run had."""
+    """How many workers the run had. It is None for a script, or if it is not known."""
 
     def check_workers(self, config: AnyConfig, workers: int) -> None:
+        """Refuse a new number of workers if the data may not be repartitioned."""
         is_fixed = isinstance(config, RunConfig) and config.data.repartition == "never"
         if is_fixed and self.workers not in (None, workers):
             problem = f"is never, and {workers} workers cannot keep the shares of {self.workers}"
@@ -54,16 +58,14 @@ class PreviousRun:
             raise SettingError(("data", "repartition"), problem, hint)
 
     def has_same_data(self, config: AnyConfig) -> bool:
-        if not (isinstance(config, RunConfig) and isinstance(self.config, RunConfig)):
+        """Return whether data that was exported for the previous launch can be reused."""
+        old = self.config
+        if self.updates_code or not (isinstance(config, RunConfig) and isinstance(old, RunConfig)):
             return False
-        same = (self.config.data, self.config.training.steps) == (
-            config.data,
-            config.training.steps,
-        )
-        return same and not self.updates_code
+        return old.data == config.data and old.training.steps == config.training.steps
 
     def folder_for(self, run_dir: Path | None) -> RunFolder:
-        """Its own, or a copy in another place."""
+        """Return the run's own folder or, if `run_dir` is given, a new copy of it there."""
         if run_dir is None:
             return self.folder
         try:
@@ -74,13 +76,16 @@ class PreviousRun:
         return RunFolder(run_dir.absolute())
 
     def remove_copy(self, copy: RunFolder) -> None:
-        for path in (copy.path / name for name in {"report.html", *os.listdir(self.folder.path)}):
+        """Undo `folder_for`, but keep any other files that were already in that folder."""
+        names = {copy.report.name, copy.logs.name, *os.listdir(self.folder.path)}
+        for path in (copy.path / name for name in names):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             copy.path.rmdir()
 
 
 def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyFile, PreviousRun]:
+    """Return the run's stored settings with `changes` applied, and the run as it was."""
     folder = RunFolder.find(run)
     state = read_state(folder)
     if folder.is_supervised or (state.detached and state.launches and not state.has_ended):
@@ -108,15 +113,17 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyF
     changed = load_run_file(folder.run_file, project=code, **changes)
     recorded = {name: Resources(**host["resources"]) for name, host in state.hosts.items()}
     with changed.locating_errors():
-        past = PreviousRun(folder, config, project, update_code, _count_workers(config, recorded))
+        previous = PreviousRun(
+            folder, config, project, update_code, _count_workers(config, recorded)
+        )
         _check_changes(config, changed.config)
         if workers := _count_workers(changed.config, {}):
-            past.check_workers(changed.config, workers)
-    return changed, past
+            previous.check_workers(changed.config, workers)
+    return changed, previous
 
 
 def _count_workers(config: RunConfig, probed: Mapping[str, Resources]) -> int | None:
-    """None if that depends on the GPUs of a host that is not among `probed`."""
+    """Count the workers. Returns None if that depends on the GPUs of a host not in `probed`."""
     if nproc_per_node(config) == "gpu" and not probed.keys() >= run_hosts(config).keys():
         return None
     cluster = expand_tasks(config, probed).cluster
@@ -124,8 +131,8 @@ def _count_workers(config: RunConfig, probed: Mapping[str, Resources]) -> int | 
 
 
 def _check_changes(stored: RunConfig, config: RunConfig) -> None:
-    for key in _FIXED:
-        before, now = (reduce(getattr, key, each) for each in (stored, config))
+    for key in _FIXED_SETTINGS:
+        before, now = (attrgetter(".".join(key))(each) for each in (stored, config))
         if before != now:
             problem = f"cannot change from {str(before).lower()} when a run is resumed"
             raise SettingError(key, problem, "leave it as it was, or start a new run")

@@ -1,4 +1,4 @@
-"""A process dies at each point where a run's state changes hands, and nothing is lost.
+"""Kills a process at each point where a run's state is moved, and checks that nothing is lost.
 
 tests/training/test_hooks_and_faults.py does the same for the steps of saving a checkpoint.
 """
@@ -13,7 +13,7 @@ from tests.support import PROJECT, command, wait_until
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
-# Python loads this into the launcher, the agents and the tasks. The first to get there dies.
+# Python loads this into the launcher, the agents and the tasks. The first to reach the point dies.
 KILLER = """
 import os, re, sys
 def die_there(event, arguments):

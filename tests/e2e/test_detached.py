@@ -1,4 +1,4 @@
-"""Runs that outlive their terminal, and the commands for them."""
+"""Tests runs that outlive their terminal, and the commands that control them."""
 
 import os
 import shutil
@@ -25,10 +25,10 @@ def test_a_detached_run_goes_on_without_its_supervisor(lab, project):
 
     run.kill_supervisor()
     assert run.dlctl("train", "--resume=out", "--hosts=localhost").code == 4
-    heard = run.events("progress")[-1]["step"]
+    last_step = run.events("progress")[-1]["step"]
     time.sleep(6)  # an attached run would have stopped by now
-    alone = run.dlctl("status", "out", "--json").json
-    assert (alone["status"], alone["steps"] > heard + 50) == ("running", True)
+    unsupervised = run.dlctl("status", "out", "--json").json
+    assert (unsupervised["status"], unsupervised["steps"] > last_step + 50) == ("running", True)
     assert all(len(list(each.glob("checkpoints/*"))) <= 3 for each in lab.agent_folders())
     os.kill(run.pid_of("worker:0"), signal.SIGKILL)
     wait_until(lambda: run.dlctl("status", "out", "--json").json["status"] == "waiting")
@@ -47,11 +47,11 @@ def test_a_detached_run_goes_on_without_its_supervisor(lab, project):
     run.assert_each_example_counted_once_an_epoch(outcome.json)
     run.assert_nothing_left()
 
-    places = [(event["host"], *event["spool"]) for event in run.events() if "spool" in event]
-    assert len(set(places)) == len(places)
+    offsets = [(event["host"], *event["spool"]) for event in run.events() if "spool" in event]
+    assert len(set(offsets)) == len(offsets)
     logged = run.dlctl("logs", "out", "--task", "worker:0").stdout.splitlines()
     steps = [int(line.split()[1]) for line in logged if line.endswith("generation 0")]
-    assert steps == list(range(1, len(steps) + 1)) and len(steps) >= alone["steps"]
+    assert steps == list(range(1, len(steps) + 1)) and len(steps) >= unsupervised["steps"]
     assert len(list(run.folder.glob("checkpoints/*"))) == 1
     assert "example: null" not in (run.folder / "run.yaml").read_text()
 
@@ -107,7 +107,7 @@ def test_a_second_ctrl_c_stops_at_once_and_clean_removes_what_is_left(tmp_path, 
         assert run.events("end")
 
 
-def test_a_run_folder_of_format_1_opens_whole(tmp_path):
+def test_a_run_folder_of_format_1_can_be_read_and_resumed(tmp_path):
     folder = shutil.copytree(ROOT / "tests/records/format-1", tmp_path / "runs/old")
     status = command.dlctl("status", "old", "--json", cwd=tmp_path).json
     assert (status["status"], status["steps"], status["examples"]) == ("succeeded", 10, 74)

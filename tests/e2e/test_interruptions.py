@@ -1,4 +1,4 @@
-"""What is kept, and what is said, when a run is cut short while it starts or ends."""
+"""Tests what is kept, and what is reported, when a run is interrupted at its start or end."""
 
 import psutil
 
@@ -8,7 +8,7 @@ TRAIN = ["train", "run.yaml", "--json", "--no-memory-check", "--run-dir=out"]
 
 
 def slow_to_import(project, then="time.sleep(600)"):
-    """Returns flags that hold a launch up, and a function that waits for the process that does."""
+    """Return flags that stall the import of torch, and a function that waits for that process."""
     folder, mark = project.parent / "site", project.parent / "importing"
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(
@@ -28,10 +28,10 @@ def test_a_launcher_that_is_killed_before_any_task_starts(project):
     importer = psutil.Process(importing())
     launcher.kill()
     command.finish(launcher)
-    for words in (["status", "out"], ["attach", "out"], ["train", "--resume=out"]):
-        outcome = command.dlctl(*words, cwd=project)
-        said = outcome.stdout + outcome.stderr
-        assert "the same `dlctl train` command again" in said and "--resume" not in said
+    for arguments in (["status", "out"], ["attach", "out"], ["train", "--resume=out"]):
+        outcome = command.dlctl(*arguments, cwd=project)
+        printed = outcome.stdout + outcome.stderr
+        assert "the same `dlctl train` command again" in printed and "--resume" not in printed
     assert command.dlctl(*TRAIN, cwd=project).code == 0
     importer.wait(30)
 

@@ -1,4 +1,4 @@
-"""Hosts and links that go away, in network namespaces."""
+"""Tests the loss of hosts and of links, in network namespaces."""
 
 import shutil
 import time
@@ -31,8 +31,8 @@ def test_a_run_shrinks_grows_and_tells_a_lost_link_from_a_lost_host(lab, project
     time.sleep(1)
     lab.part("head", "h2", "delete")
     lab.mend("head")
-    heard = len(run.events())
-    wait_until(lambda: {"h1", "h2"} <= {event.get("host") for event in run.events()[heard:]})
+    seen = len(run.events())
+    wait_until(lambda: {"h1", "h2"} <= {event.get("host") for event in run.events()[seen:]})
     assert (run.wait_for_steps(), run.generation, run.faults()) == (["h1", "h2"], 0, [])
 
     lab.cut("h1")
@@ -44,8 +44,8 @@ def test_a_run_shrinks_grows_and_tells_a_lost_link_from_a_lost_host(lab, project
     run.end_mark.touch()
     outcome = command.finish(launcher)
     assert (outcome.code, outcome.json["restarts"]) == (0, 2), outcome
-    lost, parted = run.faults()
-    assert lost.startswith("h1 is lost") and "cannot reach h" in parted
+    lost, partitioned = run.faults()
+    assert lost.startswith("h1 is lost") and "cannot reach h" in partitioned
     run.assert_each_example_counted_once_an_epoch(outcome.json)
     run.assert_nothing_left()
 

@@ -1,4 +1,4 @@
-"""Scripts that need no torch: their arguments, variables, files and ends."""
+"""Tests scripts that need no torch: their arguments, variables, outputs and exits."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ import pytest
 
 import dlctl
 from dlctl.hosts.agent_client import AgentClient
+from dlctl.protocol.rpc import ListOutputs
 from tests.support import command, wait_until
 from tests.support.command import events_of
 
@@ -79,7 +80,7 @@ def test_text_stays_text_and_secrets_stay_secret(lab, folder):
     assert not list(lab.folder.rglob("owned"))
 
 
-def test_with_no_outputs_named_all_new_files_come_home(folder):
+def test_with_no_outputs_named_all_new_files_are_fetched(folder):
     (folder / "old.txt").write_text("old")
     code = "import os; os.makedirs('a/b', exist_ok=True); open(f'a/b/{os.environ[\"RANK\"]}', 'w')"
     result = train(folder, code, nproc_per_node=2)
@@ -132,9 +133,9 @@ def test_a_misspelt_outputs_path_loses_nothing(lab, folder):
 def test_a_file_from_a_host_cannot_land_outside_the_run_folder(folder, monkeypatch, lie):
     call = AgentClient.call
 
-    def lying(self, name, *arguments, **keywords):
-        answer = call(self, name, *arguments, **keywords)
-        return answer | lie if name == "list_written" else answer
+    def lying(self, request, *arguments, **keywords):
+        reply = call(self, request, *arguments, **keywords)
+        return reply | lie if isinstance(request, ListOutputs) else reply
 
     monkeypatch.setattr(AgentClient, "call", lying)
     with pytest.raises(dlctl.HostError, match="name that is refused"):
@@ -156,7 +157,7 @@ def test_a_file_from_a_host_cannot_land_outside_the_run_folder(folder, monkeypat
         ("open('data/x')", "data was not shipped: .gitignore ignores it"),
     ],
 )
-def test_how_a_script_ended_is_said(folder, code, words):
+def test_the_error_says_how_a_script_ended(folder, code, words):
     (folder / "data").mkdir()
     (folder / ".gitignore").write_text("data/\n*.py")
     with pytest.raises(dlctl.TrainingError) as caught:
@@ -226,7 +227,7 @@ def test_bad_usage(folder, name, options, words):
 
 
 def test_one_task_for_each_gpu(folder, tmp_path):
-    """Only the probe is fooled: the script gets its variables, and uses no GPU."""
+    """Only the probe sees the fake GPUs: the script gets its variables, and uses no GPU."""
     (fake := tmp_path / "fake/torch").mkdir(parents=True)
     (fake / "__init__.py").touch()
     (fake / "version.py").write_text("__version__ = '2.13.0'\ncuda = '13.0'")

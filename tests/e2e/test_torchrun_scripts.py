@@ -1,4 +1,7 @@
-"""Scripts that use torch.distributed. In namespaces, as their store listens on every address."""
+"""Tests scripts that use torch.distributed.
+
+They run in network namespaces, because their store listens on every address.
+"""
 
 import json
 import shutil
@@ -28,7 +31,7 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def under_torchrun(lab, tmp_path_factory):
-    """What the script leaves on one host with two ranks."""
+    """Run the script under torchrun, with two ranks, and return the folder that it wrote."""
     folder = tmp_path_factory.mktemp("torchrun")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     script = ROOT / "tests/support/scripts/ddp.py"
@@ -65,11 +68,11 @@ def test_a_script_gets_what_torchrun_gives_it(lab, folder, under_torchrun):
         "OMP_",
     )
     wanted = {n: value for n, value in theirs["variables"].items() if n.startswith(prefixes)}
-    wanted.pop("TORCHELASTIC_SIGNALS_TO_HANDLE", None)  # its agent's own, in newer releases
-    own = ("MASTER_", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_", "TORCHELASTIC_USE_AGENT")
+    wanted.pop("TORCHELASTIC_SIGNALS_TO_HANDLE", None)  # newer torchruns set it for themselves
+    differing = ("MASTER_", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_", "TORCHELASTIC_USE_AGENT")
     assert wanted.keys() - ours["variables"].keys() == set()
     assert {
-        n for n in wanted if wanted[n] != ours["variables"][n] and not n.startswith(own)
+        n for n in wanted if wanted[n] != ours["variables"][n] and not n.startswith(differing)
     } == set()
 
 

@@ -1,0 +1,1 @@
+"""Runs that continue without a terminal: spawning, taking over, attaching and status."""

@@ -1,10 +1,11 @@
-"""How a run stands now, even one whose events have stopped because it has no supervisor."""
+"""Finds the current status of a run, even if it has no supervisor to record its events."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
 import time
+from typing import cast
 
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
@@ -13,7 +14,9 @@ from dlctl.hosts.agent_client import SpoolReader
 from dlctl.hosts.bootstrap import AgentGoneError
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.host import Host
-from dlctl.protocol.frames import JsonObject, encode_frame, read_frame
+from dlctl.protocol.events import Heartbeat, TaskEvent
+from dlctl.protocol.frames import encode_frame, read_frame
+from dlctl.protocol.session import Peek, SpoolFrame, SpoolOffsets
 from dlctl.records.event_log import read_state
 from dlctl.records.folder import RunFolder
 from dlctl.records.state import RunState
@@ -24,8 +27,8 @@ NEVER_STARTED = "its launcher was killed before any task started"
 _PEEK_SECONDS = 60
 
 
-def run_status(folder: RunFolder, dialer: Connector | None) -> RunState:
-    """It writes nothing, and takes nothing over. With no dialer, it asks no host."""
+def run_status(folder: RunFolder, connector: Connector | None) -> RunState:
+    """Return the run's state, and change nothing. Without a connector, no host is contacted."""
     is_supervised, state = folder.is_supervised, read_state(folder)
     if is_supervised and state.is_offline:
         state.status, state.phase = "waiting", "no host answers"
@@ -36,47 +39,51 @@ def run_status(folder: RunFolder, dialer: Connector | None) -> RunState:
         state.status, state.phase = "stopped", NEVER_STARTED
     elif not (state.tasks and state.launches):
         state.status = "stopped"
-    elif dialer:
-        _ask_hosts(state, parse_stored_config(folder.read_run_file()), dialer)
+    elif connector:
+        _update_from_hosts(state, parse_stored_config(folder.read_run_file()), connector)
     else:
         state.status = "waiting" if state.detached else "stopped"
     return state
 
 
-def _ask_hosts(state: RunState, config: AnyConfig, dialer: Connector) -> None:
-    launch = state.launches[-1]
+def _update_from_hosts(state: RunState, config: AnyConfig, connector: Connector) -> None:
+    """Apply the events that the agents have spooled since the last supervisor exited."""
     hosts = [
-        Host(name, each, launch, HostRequirements(), dialer)
-        for name, each in run_hosts(config).items()
+        Host(name, settings, state.launches[-1], HostRequirements(), connector)
+        for name, settings in run_hosts(config).items()
     ]
-    asked = [run_in_thread(_peek, host, state.offsets.get(host.name, {})) for host in hosts]
-    moving, gone, phase = set(), 0, state.phase
-    for host, answer in zip(hosts, asked, strict=True):
+    replies = [run_in_thread(_peek, host, state.offsets.get(host.name, {})) for host in hosts]
+    active_tasks, agents_gone, phase = set(), 0, state.phase
+    for host, reply in zip(hosts, replies, strict=True):
         try:
-            records, pulses = answer.result(_PEEK_SECONDS)
+            events, heartbeats = reply.result(_PEEK_SECONDS)
         except AgentGoneError:
-            gone += 1
+            agents_gone += 1
         except (DlctlError, concurrent.futures.TimeoutError):
             state.warnings.append(f"{host.name} does not answer")
         else:
-            for record in records:
-                state.apply(record | {"time": time.time(), "host": host.name})
-            moving |= {pulse["task"] for pulse in pulses if not pulse["frozen"]}
-    state.status, state.phase = "running" if moving >= state.tasks.keys() else "waiting", phase
-    if gone == len(hosts) and not state.detached:
+            for event in events:
+                event["time"], event["host"] = time.time(), host.name
+                state.apply(event)
+            active_tasks |= {beat["task"] for beat in heartbeats if not beat["frozen"]}
+    state.status = "running" if active_tasks >= state.tasks.keys() else "waiting"
+    state.phase = phase
+    if agents_gone == len(hosts) and not state.detached:
         state.status = "stopped"
 
 
-def _peek(host: Host, offsets: dict[str, int]) -> tuple[list[JsonObject], list[JsonObject]]:
-    records: list[JsonObject] = []
+def _peek(host: Host, offsets: SpoolOffsets) -> tuple[list[TaskEvent], list[Heartbeat]]:
+    """Read an agent's new events and its heartbeats, without becoming its supervisor."""
+    events: list[TaskEvent] = []
     spool = SpoolReader(offsets)
     with contextlib.closing(host.open_agent_stream()) as stream:
         try:
-            stream.send(encode_frame({"peek": True, "offsets": offsets}))
+            stream.send(encode_frame(Peek(peek=True, offsets=offsets)))
             while True:
-                frame, data = read_frame(stream.receive)
-                records += (r for r in spool.parse_records(frame, data) if r["type"] != "output")
+                message, data = read_frame(stream.receive)
+                frame = cast(SpoolFrame, message)
+                events += (e for e in spool.parse_records(frame, data) if e["type"] != "output")
                 if not data:
-                    return records, frame["pulses"]
+                    return events, frame["pulses"]
         except (EOFError, OSError):
             raise HostError(f"lost the connection to {host.name}", host=host.name) from None

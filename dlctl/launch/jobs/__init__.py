@@ -1,1 +1,1 @@
-"""What a run's tasks run, dlctl's own loop or the user's script, and what that leaves."""
+"""The two kinds of job, a run file and a script: how their tasks start, and what is fetched."""

@@ -1,11 +1,11 @@
-"""What the driver needs of either kind of run."""
+"""The interface through which the supervisor starts tasks and fetches what they made."""
 
 from __future__ import annotations
 
 import shlex
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from dlctl.errors import HostError
@@ -13,8 +13,8 @@ from dlctl.hosts.agent_client import LinkDownError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.launch.prepared_cluster import PreparedCluster
-from dlctl.launch.supervisor.commands import StartGeneration
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol.checkpoint_layout import CheckpointId
+from dlctl.protocol.events import Event, GenerationMember
 from dlctl.records.event_writer import EventWriter
 from dlctl.records.paths import display_path
 from dlctl.spec.cluster.address import Address
@@ -24,55 +24,70 @@ Result = TypeVar("Result")
 
 
 class Job(ABC):
-    def __init__(self, site: PreparedCluster, fleet: Fleet, recorder: EventWriter) -> None:
-        self._site, self._fleet, self._recorder = site, fleet, recorder
-        self.unfetched: HostError | None = None
-        """This is set if a host of the last generation holds outputs that could not be fetched."""
+    """Everything that differs between training from a run file and running a user's script."""
+
+    def __init__(self, cluster: PreparedCluster, fleet: Fleet, writer: EventWriter) -> None:
+        self._cluster, self._fleet, self._writer = cluster, fleet, writer
+        self.unfetched_error: HostError | None = None
+        """Set if a host of the last generation holds outputs that could not be fetched."""
 
     @abstractmethod
-    def start(self, command: StartGeneration) -> None: ...
+    def start_generation(
+        self, generation: int, host_names: Sequence[str], not_after: CheckpointId | None
+    ) -> None:
+        """Start the tasks of these hosts, from a checkpoint that is no newer than `not_after`."""
 
     @abstractmethod
-    def collect(self) -> None:
-        """Fetch what the run was for, once its tasks have finished."""
+    def fetch_results(self) -> None:
+        """Fetch the trained model, or its equivalent, once the tasks have finished."""
 
     @abstractmethod
-    def bring_home(self) -> set[str]:
-        """However it ended. Returns the hosts that have nothing more that is worth keeping."""
+    def fetch_artifacts(self) -> set[str]:
+        """Fetch all else that is worth keeping, however the run ended.
 
-    def note(self, news: JsonObject) -> None:
-        """After it is recorded."""
+        Returns the hosts whose files can now be deleted.
+        """
 
-    def settle(self, is_settled: bool) -> None:
-        """Whether a generation is under way."""
+    def on_event(self, event: Event) -> None:
+        """React to an event that has just been recorded."""
 
-    def tick(self, now: float) -> None: ...
+    def on_tick(self, now: float) -> None:
+        """Do periodic work. `now` is the supervisor's clock."""
 
-    def close(self) -> None: ...
+    def set_training(self, is_training: bool) -> None:
+        """Take note that a generation is now training, or that it is ending."""
 
-    def _begin(self, number: int, members: list[JsonObject], origin: str | None) -> None:
-        recorder = self._recorder
-        recorder.record("generation", generation=number, tasks=members, origin=origin)
+    def close(self) -> None:
+        """Stop any background threads. `fetch_artifacts` comes after this."""
+
+    def _record_generation(
+        self, generation: int, members: list[GenerationMember], checkpoint: str | None
+    ) -> None:
+        """Record that a generation is starting, and delete what earlier launches left."""
+        writer = self._writer
+        writer.write(
+            {"type": "generation", "generation": generation, "tasks": members, "origin": checkpoint}
+        )
         self._fleet.safe_to_delete = set()
-        if earlier := recorder.state.local_launches[:-1]:
+        if earlier := writer.state.local_launches[:-1]:
             for name in {member["host"] for member in members}:
                 self._fleet.hosts[name].delete_launches(earlier)
         for member in members:
-            recorder.log(member["task"], "")
+            writer.log(member["task"], "")  # creates the task's log file
 
-    def _keep_unfetched(self, host: str, reason: str) -> None:
-        """Say that a host's outputs stay there. That fails a run, unless it had lost the host."""
-        recorder = self._recorder
+    def _record_unfetched(self, host: str, reason: str) -> None:
+        """Warn that outputs stay on a host. The run fails, unless it had already lost that host."""
+        writer = self._writer
         problem = f"the outputs on {host} were not fetched, and are kept there: {reason}"
-        run = shlex.quote(display_path(recorder.folder.path))
-        hint = f"once that is mended, this fetches them: dlctl train --resume {run}"
-        recorder.record("unfetched", host=host)
-        recorder.record("warning", text=f"{problem}; {hint}")
-        if host in recorder.state.last_hosts:
-            self.unfetched = self.unfetched or HostError(problem, hint, host=host)
+        run = shlex.quote(display_path(writer.folder.path))
+        hint = f"once that is fixed, this fetches them: dlctl train --resume {run}"
+        writer.write({"type": "unfetched", "host": host})
+        writer.write({"type": "warning", "text": f"{problem}; {hint}"})
+        if host in writer.state.last_hosts:
+            self.unfetched_error = self.unfetched_error or HostError(problem, hint, host=host)
 
-    def _patiently(self, host: Host, work: Callable[[], Result]) -> Result:
-        """A link that goes down gets some time to come back."""
+    def _retry_while_link_down(self, host: Host, work: Callable[[], Result]) -> Result:
+        """Call `work` until it returns. Each outage may last three times the host timeout."""
         deadline = None
         while True:
             try:
@@ -81,19 +96,30 @@ class Job(ABC):
                 deadline = deadline if host.client.error else None
                 return work()
             except LinkDownError:
-                patience = 3 * self._site.config.recovery.host_timeout
-                deadline = deadline or time.monotonic() + patience
+                timeout = 3 * self._cluster.config.recovery.host_timeout
+                deadline = deadline or time.monotonic() + timeout
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
 
 
-def member_of(task: PlacedTask, address: Address) -> JsonObject:
-    """A task as the generation's event lists it."""
-    facts = {"role": task.role, "rank": task.rank, "device": task.device, "threads": task.threads}
-    return {"task": str(task.name), "host": task.host, **facts, "address": str(address)}
+def generation_member(task: PlacedTask, address: Address) -> GenerationMember:
+    """Describe a task as the `generation` event lists it."""
+    return {
+        "task": str(task.name),
+        "host": task.host,
+        "role": task.role,
+        "rank": task.rank,
+        "device": task.device,
+        "threads": task.threads,
+        "address": str(address),
+    }
 
 
-def own_variables(task: PlacedTask, generation: int) -> dict[str, str]:
-    names = {"TASK": task.name, "HOST": task.host, "GENERATION": generation}
-    return {f"DLCTL_{name}": str(value) for name, value in names.items()}
+def dlctl_variables(task: PlacedTask, generation: int) -> dict[str, str]:
+    """Return the environment variables that tell any task who it is."""
+    return {
+        "DLCTL_TASK": str(task.name),
+        "DLCTL_HOST": task.host,
+        "DLCTL_GENERATION": str(generation),
+    }

@@ -1,4 +1,4 @@
-"""A script's outputs as the run folder keeps them."""
+"""Stores a script's outputs in the run folder, and updates them atomically."""
 
 from __future__ import annotations
 
@@ -20,32 +20,36 @@ _FILES, _MANIFEST = "files", "manifest.json"
 
 @dataclass
 class Manifest:
-    """The outputs as the script left them, and which hosts' changes they include."""
+    """Describes a script's outputs, and which hosts' changes they include.
+
+    It is stored as .outputs.json, so the field names are frozen.
+    """
 
     entries: FileEntries = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
-    """What the script deleted, which a shipped project or a returning host may still have."""
+    """Files that the script deleted, and that the project or a returning host may still have."""
     outward_links: list[str] = field(default_factory=list)
     """Links that lead out of the outputs. Hosts get them, but the run folder does not."""
     fetched: dict[str, str] = field(default_factory=dict)
-    """The last listing that was merged from each host."""
+    """For each host, the ID of the last listing that was merged."""
     run_id: str = ""
-    """Names the working directories. It is kept here too, as events can be damaged."""
+    """Names the working directories on the hosts. It is also here in case the events are lost."""
     attempt: str = ""
+    """The ID of the last start of the script whose changes were merged."""
     ranks: dict[str, int] = field(default_factory=dict)
-    """For each name that changed in that attempt, the place of the host whose change counts."""
+    """For each name that changed in that attempt, the rank of the host whose change was kept."""
 
     def merge(
         self, attempt: str, rank: int, listed: FileEntries, changed: list[str], removed: list[str]
     ) -> None:
-        """Takes in one host's changes, unless a host before it changed the same name."""
+        """Apply one host's changes, except to names that a host of lower rank has changed."""
         if attempt != self.attempt and (changed or removed):
             self.attempt, self.ranks = attempt, {}
-        settled = {name for name, theirs in self.ranks.items() if theirs < rank}
-        needed = {parent for name in settled & self.entries.keys() for parent in parents_of(name)}
+        claimed = {name for name, other in self.ranks.items() if other < rank}
+        needed = {parent for name in claimed & self.entries.keys() for parent in parents_of(name)}
         gone = set(self.removed)
         merged = {name: entry for name, entry in listed.items() if name not in gone} | self.entries
-        for name in (name for name in [*removed, *changed] if name not in settled):
+        for name in (name for name in [*removed, *changed] if name not in claimed):
             if name in listed and (name not in needed or listed[name].kind == FOLDER):
                 merged[name], self.ranks[name] = listed[name], rank
             elif name not in needed:
@@ -60,10 +64,10 @@ class Manifest:
 
 
 class OutputStore:
-    """outputs/ and its manifest, which change together or not at all.
+    """The run folder's outputs/ and its manifest, which change together or not at all.
 
-    outputs/ decides what there is, so that a user may add or delete a checkpoint before resuming.
-    The manifest has what a copy of the folder loses, such as times and hard links.
+    The files in outputs/ are authoritative, so a user may add or delete one before resuming. The
+    manifest adds the metadata that copying the folder would lose, such as times and hard links.
     """
 
     def __init__(self, folder: RunFolder) -> None:
@@ -75,7 +79,7 @@ class OutputStore:
         self._digests = file_tree.DigestCache()
 
     def stored_manifest(self) -> Manifest:
-        """A run of dlctl 0.1.0 has none, and a damaged one is done without."""
+        """Return the manifest on disk, or an empty one if it is damaged or, as in 0.1.0, absent."""
         self._finish_commit()
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             stored = json.loads(self._manifest.read_text())
@@ -83,7 +87,7 @@ class OutputStore:
         return Manifest()
 
     def load(self) -> Manifest:
-        """Returns the manifest, brought up to date with what outputs/ holds now."""
+        """Return the manifest, brought up to date with what outputs/ holds now."""
         manifest = self.stored_manifest()
         known = manifest.entries
         found = file_tree.describe(
@@ -104,7 +108,7 @@ class OutputStore:
         return manifest
 
     def files_by_digest(self, manifest: Manifest) -> dict[str, Path]:
-        """`manifest` is one that was just loaded."""
+        """Return the path of each file by its digest. `manifest` must be freshly loaded."""
         return {
             e.content: self.path / name for name, e in manifest.entries.items() if e.kind == FILE
         }
@@ -112,26 +116,28 @@ class OutputStore:
     def commit(
         self, before: Manifest, after: Manifest, download: Callable[[str, FileEntry, Path], None]
     ) -> None:
-        """Builds the new outputs beside the old, and then swaps them."""
+        """Build the new outputs beside the old ones, and then swap them."""
         remove_tree(self._staging)
         self._staging.mkdir()
         if after.entries != before.entries:
             sources = self.files_by_digest(before)
             for name, entry in after.entries.items():
                 if entry.kind == FILE and entry.content not in sources:
-                    sources[entry.content] = path = safe_join(self._downloads, _hex(entry.content))
+                    sources[entry.content] = path = safe_join(
+                        self._downloads, _checked_hex(entry.content)
+                    )
                     if not path.exists():
                         download(name, entry, path)
             after.outward_links = self._build(self._staging / _FILES, after.entries, sources)
         write_atomically(self._staging / _MANIFEST, json.dumps(dataclasses.asdict(after)).encode())
-        self._staging.rename(self._committed)  # from here on, a later launcher would finish it
+        self._staging.rename(self._committed)  # after a crash, `_finish_commit` does the rest
         self._finish_commit()
         self._digests.remember(self.path, after.entries)
 
     def _build(self, root: Path, wanted: FileEntries, sources: dict[str, Path]) -> list[str]:
-        """Returns the links that were left out."""
+        """Create the outputs in `root`. Returns the links that were left out, as they lead out."""
         root.mkdir()
-        local = {name: _for_the_run_folder(entry) for name, entry in wanted.items()}
+        local = {name: _sanitized(entry) for name, entry in wanted.items()}
         file_tree.create(root, local, sources)
         links = [name for name, entry in local.items() if entry.kind == LINK]
         outward = [name for name in links if _leads_out(root, name)]
@@ -155,6 +161,7 @@ class OutputStore:
 
 
 def check_names(names: Collection[str]) -> None:
+    """Raise ValueError for any name that would lead out of the outputs."""
     for name in names:
         safe_join(Path(), name)
 
@@ -163,16 +170,16 @@ def _same_content(first: FileEntry, second: FileEntry) -> bool:
     return (first.kind, first.content) == (second.kind, second.content)
 
 
-def _for_the_run_folder(entry: FileEntry) -> FileEntry:
-    """The launcher can always read it, a host makes nothing set-user-ID, and links can move."""
-    own = 0o700 if entry.kind == FOLDER else 0o600
-    return entry._replace(mode=entry.mode & 0o777 | own, is_absolute=False)
+def _sanitized(entry: FileEntry) -> FileEntry:
+    """Make an entry readable by its owner, drop any set-user-ID bit, and make a link relative."""
+    owner_bits = 0o700 if entry.kind == FOLDER else 0o600
+    return entry._replace(mode=entry.mode & 0o777 | owner_bits, is_absolute=False)
 
 
 def _leads_out(root: Path, link: str) -> bool:
     return not Path(os.path.realpath(root / link)).is_relative_to(os.path.realpath(root))
 
 
-def _hex(digest: str) -> str:
-    """Raises ValueError unless it is fit to be a file's name."""
+def _checked_hex(digest: str) -> str:
+    """Return a digest for use as a file name, or raise ValueError if it is not hexadecimal."""
     return bytes.fromhex(digest).hex()

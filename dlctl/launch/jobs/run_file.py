@@ -1,147 +1,174 @@
-"""A run file's run: each generation has fresh ports and a fresh store, and loads a checkpoint."""
+"""The job that a run file describes, whose tasks run dlctl's own training loop."""
 
 from __future__ import annotations
 
 import contextlib
 import secrets
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
-from dlctl.launch.jobs.base import Job, member_of, own_variables
+from dlctl.launch.jobs.base import Job, dlctl_variables, generation_member
 from dlctl.launch.jobs.checkpoint_sync import CheckpointSync
-from dlctl.launch.jobs.fetch_results import fetch_model, fetch_outputs
+from dlctl.launch.jobs.fetch_results import fetch_hook_outputs, fetch_model
 from dlctl.launch.jobs.resume_checkpoint import prepare_resume_checkpoint
 from dlctl.launch.preflight import reserve_ports
 from dlctl.launch.prepared_cluster import PreparedCluster
-from dlctl.launch.supervisor.commands import StartGeneration
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol import rpc
+from dlctl.protocol.checkpoint_layout import CheckpointId
+from dlctl.protocol.events import Event, GenerationMember
+from dlctl.protocol.task_specs import ClusterDump, TrainingTaskSpec
 from dlctl.records.event_writer import EventWriter
 from dlctl.spec.cluster.address import Address
 from dlctl.spec.parse.yaml_io import dump_yaml
 from dlctl.spec.placement.resources import gpu_indexes
 from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.placement.task_counts import expand_tasks
-from dlctl.spec.placement.tasks import PlacedTask
+from dlctl.spec.placement.tasks import PlacedTask, Placement
 from dlctl.spec.run.config import RunConfig
 
-_CLOCK_SECONDS = 60
+_ENTRY_POINT = "dlctl.training.entry:train"
+_CLOCK_SYNC_SECONDS = 60
 
 
 class RunFileJob(Job):
+    """Starts each generation with fresh ports, a fresh store and the newest usable checkpoint."""
+
     def __init__(
-        self, config: RunConfig, site: PreparedCluster, fleet: Fleet, recorder: EventWriter
+        self, config: RunConfig, cluster: PreparedCluster, fleet: Fleet, writer: EventWriter
     ) -> None:
-        super().__init__(site, fleet, recorder)
-        self._config, self._clocks_read = config, 0.0
-        self._task_config = expand_tasks(config, site.resources).to_yaml()
+        super().__init__(cluster, fleet, writer)
+        self._config, self._last_clock_sync = config, 0.0
+        self._task_config = expand_tasks(config, cluster.resources).to_yaml()
         settings = config.checkpoint.model_copy(update={"best": config.best})
-        self._archive = CheckpointSync(
-            fleet, recorder.folder, recorder.state, settings, fleet.inbox.put
+        self._checkpoints = CheckpointSync(fleet, writer.folder, writer.state, settings)
+
+    def start_generation(
+        self, generation: int, host_names: Sequence[str], not_after: CheckpointId | None
+    ) -> None:
+        fleet, placement = self._fleet, self._cluster.placement(host_names)
+        hosts, tasks_on = [fleet.hosts[name] for name in host_names], placement.by_host()
+        reserved = fleet.for_each(
+            lambda host: self._prepare_host(host, tasks_on[host.name], generation), hosts
         )
+        addresses = {task: at for on_host in reserved.values() for task, at in on_host.items()}
+        resume = None
+        if generation:
+            index = self._checkpoints.list_checkpoints(hosts)
+            resume = prepare_resume_checkpoint(index, not_after, placement, fleet, self._writer)
+        members = self._members(placement, addresses)
+        self._record_generation(generation, members, resume["name"] if resume else None)
 
-    def start(self, command: StartGeneration) -> None:
-        site, fleet, number = self._site, self._fleet, command.number
-        placement, hosts = site.placement(command.hosts), [fleet.hosts[h] for h in command.hosts]
-        own_tasks, settings = placement.by_host(), run_hosts(self._config)
-
-        def make_room(host: Host) -> dict[str, Address]:
-            host.client.call("kill_tasks", up_to=number - 1)
-            host.wait_for_forkserver()
-            ports = {str(task.name): task.port for task in own_tasks[host.name]}
-            return reserve_ports(host, site.addresses[host.name], ports)
-
-        addresses = {
-            k: v for own in fleet.for_each(make_room, hosts).values() for k, v in own.items()
-        }
-        origin = None
-        if number:
-            catalog = self._archive.catalog(hosts)
-            origin = prepare_resume_checkpoint(
-                catalog, command.not_after, placement, fleet, self._recorder
-            )
-        jobs: dict[str, dict[int, str]] = defaultdict(dict)
-        members = []
-        for task in placement.tasks:
-            name, weight = str(task.name), settings[task.host].weight or 1
-            jobs[task.name.job][task.name.index] = str(addresses[name])
-            predicted = site.memory.get(name, {}).get("required_bytes")
-            members.append(
-                member_of(task, addresses[name]) | {"weight": weight, "predicted_bytes": predicted}
-            )
-        self._begin(number, members, origin["name"] if origin else None)
-        common = {
-            "config": self._task_config,
-            "generation": number,
-            "members": members,
-            "origin": origin,
-            "best": self._archive.best,
-            "key_prefix": secrets.token_hex(16),
-        }
-        workers = len(placement.workers)
+        cluster, key_prefix = _cluster_dump(placement, addresses), secrets.token_hex(16)
+        best, world_size = self._checkpoints.best_score, len(placement.workers)
 
         def start_tasks(host: Host) -> None:
-            for task in own_tasks[host.name]:
-                ranks = {"RANK": task.rank, "LOCAL_RANK": task.local_rank, "WORLD_SIZE": workers}
-                variables = {k: str(value) for k, value in ranks.items() if task.role == "worker"}
-                variables |= own_variables(task, number)
-                order = common | self._own_order(task, jobs)
-                entry = "dlctl.training.entry:train"
+            for task in tasks_on[host.name]:
+                name = task.name
+                assert task.threads is not None, "only a host that was not probed has no count"
+                spec: TrainingTaskSpec = {
+                    "task": str(name),
+                    "generation": generation,
+                    "config": self._task_config,
+                    "members": members,
+                    "server_def": {
+                        "cluster": cluster,
+                        "job_name": name.job,
+                        "task_index": name.index,
+                    },
+                    "key_prefix": key_prefix,
+                    "device": task.local_device,
+                    "threads": task.threads,
+                    "memory": self._cluster.memory.get(str(name)),
+                    "origin": resume,
+                    "best": best,
+                }
+                variables = _rank_variables(task, world_size) | dlctl_variables(task, generation)
                 gpus = gpu_indexes(task.visible_gpus) or None
-                host.start_task(str(task.name), number, entry, order, variables, gpus)
+                host.start_task(
+                    str(name), generation, _ENTRY_POINT, cast(Any, spec), variables, gpus
+                )
 
         fleet.for_each(start_tasks, hosts)
 
-    def collect(self) -> None:
-        self._recorder.record("phase", phase="fetching the model")
-        first, *_ = self._recorder.state.tasks.values()
+    def fetch_results(self) -> None:
+        self._writer.write({"type": "phase", "phase": "fetching the model"})
+        first, *_ = self._writer.state.tasks.values()
         host = self._fleet.hosts[first.host]
-        self._patiently(host, lambda: fetch_model(host, self._recorder.folder))
+        self._retry_while_link_down(host, lambda: fetch_model(host, self._writer.folder))
 
-    def bring_home(self) -> set[str]:
-        self._recorder.record("phase", phase="fetching the last checkpoint")
-        emptied = self._archive.fetch_last()
+    def fetch_artifacts(self) -> set[str]:
+        self._writer.write({"type": "phase", "phase": "fetching the last checkpoint"})
+        safe_to_delete = self._checkpoints.fetch_final()
         if not self._config.hooks:
-            return emptied
-        failures = fetch_outputs(self._site.placement(), self._fleet, self._recorder.folder)
+            return safe_to_delete
+        failures = fetch_hook_outputs(self._cluster.placement(), self._fleet, self._writer.folder)
         for host, reason in failures.items():
-            self._keep_unfetched(host, reason)
-        return emptied - failures.keys()
+            self._record_unfetched(host, reason)
+        return safe_to_delete - failures.keys()
 
-    def note(self, news: JsonObject) -> None:
-        if news["type"] == "example":
-            resolved = self._config.to_data() | {"example": news["example"]}
-            self._recorder.folder.write_run_file(dump_yaml(resolved))
-        elif news["type"] == "saved":
-            self._archive.nudge()
-        elif news["type"] == "plan" and self._recorder.state.phase == "training":
-            self.settle(True)
+    def on_event(self, event: Event) -> None:
+        if event["type"] == "example":
+            resolved = self._config.to_data() | {"example": event["example"]}
+            self._writer.folder.write_run_file(dump_yaml(resolved))
+        elif event["type"] == "saved":
+            self._checkpoints.wake()
+        elif event["type"] == "plan" and self._writer.state.phase == "training":
+            self.set_training(True)
 
-    def settle(self, is_settled: bool) -> None:
-        self._archive.hold(not is_settled)
+    def on_tick(self, now: float) -> None:
+        if self._config.stats and now - self._last_clock_sync > _CLOCK_SYNC_SECONDS:
+            self._last_clock_sync = now
+            run_in_thread(self._record_clock_offsets)
 
-    def tick(self, now: float) -> None:
-        if self._config.stats and now - self._clocks_read > _CLOCK_SECONDS:
-            self._clocks_read = now
-            run_in_thread(self._read_clocks)
+    def set_training(self, is_training: bool) -> None:
+        self._checkpoints.allow_pruning(is_training)
 
     def close(self) -> None:
-        self._archive.close()
+        self._checkpoints.close()
 
-    def _own_order(self, task: PlacedTask, jobs: dict[str, dict[int, str]]) -> JsonObject:
-        place = {"job_name": task.name.job, "task_index": task.name.index}
-        return {
-            "task": str(task.name),
-            "server_def": {"cluster": {"jobs": jobs}, **place},
-            "device": task.local_device,
-            "threads": task.threads,
-            "memory": self._site.memory.get(str(task.name)),
-        }
+    def _prepare_host(
+        self, host: Host, tasks: Sequence[PlacedTask], generation: int
+    ) -> dict[str, Address]:
+        """Kill the host's old tasks, and reserve a port for each of its new ones."""
+        host.client.call(rpc.KillTasks(up_to=generation - 1))
+        host.wait_for_forkserver()
+        ports = {str(task.name): task.port for task in tasks}
+        return reserve_ports(host, self._cluster.addresses[host.name], ports)
 
-    def _read_clocks(self) -> None:
+    def _members(
+        self, placement: Placement, addresses: Mapping[str, Address]
+    ) -> list[GenerationMember]:
+        host_settings, members = run_hosts(self._config), []
+        for task in placement.tasks:
+            member = generation_member(task, addresses[str(task.name)])
+            memory = self._cluster.memory.get(str(task.name))
+            member["weight"] = host_settings[task.host].weight or 1
+            member["predicted_bytes"] = memory.get("required_bytes") if memory else None
+            members.append(member)
+        return members
+
+    def _record_clock_offsets(self) -> None:
+        """Measure the offsets again, so that the trace stays aligned as clocks drift."""
         for host in self._fleet.reachable():
             with contextlib.suppress(HostError):
                 offset = host.clock_offset()
                 self._fleet.inbox.put({"type": "clock", "host": host.name, "offset": offset})
+
+
+def _cluster_dump(placement: Placement, addresses: Mapping[str, Address]) -> ClusterDump:
+    jobs: dict[str, dict[int, str]] = defaultdict(dict)
+    for task in placement.tasks:
+        jobs[task.name.job][task.name.index] = str(addresses[str(task.name)])
+    return {"jobs": jobs}
+
+
+def _rank_variables(task: PlacedTask, world_size: int) -> dict[str, str]:
+    if task.role != "worker":
+        return {}
+    values = {"RANK": task.rank, "LOCAL_RANK": task.local_rank, "WORLD_SIZE": world_size}
+    return {name: str(value) for name, value in values.items()}

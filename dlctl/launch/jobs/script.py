@@ -1,111 +1,121 @@
-"""A script's run: each generation starts it anew on every task, as torchrun would."""
+"""The job that runs a user's script, as torchrun would."""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
-from dlctl.launch.jobs.base import Job, member_of, own_variables
+from dlctl.launch.jobs.base import Job, dlctl_variables, generation_member
 from dlctl.launch.jobs.script_outputs import ScriptOutputs
 from dlctl.launch.jobs.torchrun_env import TorchrunEnv
 from dlctl.launch.preflight import reserve_ports
 from dlctl.launch.prepared_cluster import PreparedCluster
-from dlctl.launch.supervisor.commands import StartGeneration
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol import rpc
+from dlctl.protocol.checkpoint_layout import CheckpointId
+from dlctl.protocol.task_specs import ScriptTaskSpec
 from dlctl.records.event_writer import EventWriter
 from dlctl.spec.cluster.address import Address
 from dlctl.spec.placement.resources import gpu_indexes
 from dlctl.spec.placement.script import visible_gpus_for_script
-from dlctl.spec.placement.tasks import PlacedTask, Placement
+from dlctl.spec.placement.tasks import PlacedTask
 from dlctl.spec.run.script import ScriptConfig
 
-_STORE = "the store"
+_ENTRY_POINT = "dlctl.agent.tasks.script_wrapper:run_script"
+_STORE_PORT = "the store"
+"""The name under which MASTER_PORT is reserved. It appears in error messages."""
 
 
 class ScriptJob(Job):
+    """Starts the script anew on every task in each generation. The script saves its own state."""
+
     def __init__(
-        self, config: ScriptConfig, site: PreparedCluster, fleet: Fleet, recorder: EventWriter
+        self, config: ScriptConfig, cluster: PreparedCluster, fleet: Fleet, writer: EventWriter
     ) -> None:
-        super().__init__(site, fleet, recorder)
+        super().__init__(cluster, fleet, writer)
         self._config = config
-        self._outputs = ScriptOutputs(config.script.outputs, fleet, recorder)
+        self._outputs = ScriptOutputs(config.script.outputs, fleet, writer)
 
-    def start(self, command: StartGeneration) -> None:
-        fleet, number, state = self._fleet, command.number, self._recorder.state
-        placement = self._site.placement(command.hosts)
-        own_tasks = placement.by_host()
-        hosts = [fleet.hosts[name] for name in own_tasks]
-        reserved = fleet.for_each(lambda host: self._make_room(host, placement, number), hosts)
-        addresses = {name: address for own in reserved.values() for name, address in own.items()}
-        self._outputs.lay_out(hosts, number)
+    def start_generation(
+        self, generation: int, host_names: Sequence[str], not_after: CheckpointId | None
+    ) -> None:
+        fleet, placement = self._fleet, self._cluster.placement(host_names)
+        tasks_on = placement.by_host()
+        hosts = [fleet.hosts[name] for name in tasks_on]
+        reserved = fleet.for_each(
+            lambda host: self._prepare_host(host, tasks_on[host.name], generation), hosts
+        )
+        addresses = {name: at for on_host in reserved.values() for name, at in on_host.items()}
+        self._outputs.prepare_hosts(hosts, generation)
 
-        servers = {task.name: addresses[_server_of(task)] for task in placement.tasks}
-        members = [member_of(task, servers[task.name]) for task in placement.tasks]
-        self._begin(number, members, None)
-        variables = TorchrunEnv(
+        servers = {task.name: addresses[_server_port(task)] for task in placement.tasks}
+        members = [generation_member(task, servers[task.name]) for task in placement.tasks]
+        self._record_generation(generation, members, None)
+        env = TorchrunEnv(
             placement,
             servers,
-            store=addresses[_STORE],
-            run_id=state.launches[0],
-            restarts=number,
+            store=addresses[_STORE_PORT],
+            run_id=self._writer.state.launches[0],
+            restarts=generation,
             max_restarts=self._config.recovery.max_restarts,
         )
-        token, beacons = (
-            secrets.token_hex(8),
-            [addresses[str(t[0].name)] for t in own_tasks.values()],
-        )
-        neighbours = dict(zip(own_tasks, [*beacons[1:], beacons[0]], strict=True))
+        # The hosts form a ring, in which the first task of each host probes that of the next.
+        wrappers = [addresses[str(tasks[0].name)] for tasks in tasks_on.values()]
+        next_in_ring = dict(zip(tasks_on, [*wrappers[1:], wrappers[0]], strict=True))
+        token = secrets.token_hex(8)
 
         def start_tasks(host: Host) -> None:
-            own, neighbour = own_tasks[host.name], neighbours[host.name]
-            host.client.call("release_ports", tasks=[_STORE, *map(_server_of, own)])
-            for task in own:
-                order = self._order_for(task, host) | {"token": token}
-                knocks = task is own[0] and len(hosts) > 1
-                order["neighbour"] = [neighbour.host, neighbour.port] if knocks else None
-                order["defaults"] = variables.defaults_of(task)
-                given = variables.of(task) | own_variables(task, number)
+            tasks, neighbour = tasks_on[host.name], next_in_ring[host.name]
+            assert neighbour.port is not None
+            host.client.call(rpc.ReleasePorts(tasks=[_STORE_PORT, *map(_server_port, tasks)]))
+            gpus = visible_gpus_for_script(host.settings, self._cluster.resources[host.name])
+            for task in tasks:
+                probes = task is tasks[0] and len(hosts) > 1
+                spec: ScriptTaskSpec = {
+                    "command": self._config.script.command,
+                    "name": self._config.script.title,
+                    "role": task.role,
+                    "address": self._cluster.addresses[host.name],
+                    "gpus": None if gpus is None else gpu_indexes(gpus),
+                    "defaults": env.defaults_for(task),
+                    "neighbour": (neighbour.host, neighbour.port) if probes else None,
+                    "token": token,
+                }
+                variables = env.variables_for(task) | dlctl_variables(task, generation)
                 host.start_task(
-                    str(task.name),
-                    number,
-                    "dlctl.agent.tasks.script_wrapper:run_script",
-                    order,
-                    given,
+                    str(task.name), generation, _ENTRY_POINT, cast(Any, spec), variables
                 )
 
         fleet.for_each(start_tasks, hosts)
 
-    def collect(self) -> None:
-        self._recorder.record("phase", phase="fetching outputs")
-        first = self._outputs.writers[0]
-        self._patiently(first, lambda: self._outputs.fetch_from(first))
+    def fetch_results(self) -> None:
+        self._writer.write({"type": "phase", "phase": "fetching outputs"})
+        first = self._outputs.last_hosts[0]
+        self._retry_while_link_down(first, lambda: self._outputs.fetch_from(first))
 
-    def bring_home(self) -> set[str]:
-        return self._outputs.bring_home(self._keep_unfetched)
+    def fetch_artifacts(self) -> set[str]:
+        return self._outputs.fetch_final(self._record_unfetched)
 
-    def _make_room(self, host: Host, placement: Placement, number: int) -> Mapping[str, Address]:
-        """A port for each task's server and for its minder, and on rank 0's host the store's."""
-        own = [task for task in placement.tasks if task.host == host.name]
-        host.client.call("kill_tasks", up_to=number - 1)
+    def _prepare_host(
+        self, host: Host, tasks: Sequence[PlacedTask], generation: int
+    ) -> Mapping[str, Address]:
+        """Kill the host's old tasks, and reserve the ports for its new ones.
+
+        Each task gets one port for the script's server and one for the wrapper. The host of rank 0
+        also gets the port for torch.distributed's store.
+        """
+        host.client.call(rpc.KillTasks(up_to=generation - 1))
         host.wait_for_forkserver()
-        host.client.call("release_ports", tasks=[str(task.name) for task in own])
-        ports = {_server_of(task): task.port for task in own}
-        ports |= {str(task.name): None for task in own}
-        ports |= {_STORE: None} if own[0].rank == 0 else {}
-        return reserve_ports(host, self._site.addresses[host.name], ports)
-
-    def _order_for(self, task: PlacedTask, host: Host) -> JsonObject:
-        gpus = visible_gpus_for_script(host.settings, self._site.resources[host.name])
-        return {
-            "command": self._config.script.command,
-            "name": self._config.script.title,
-            "role": task.role,
-            "address": self._site.addresses[host.name],
-            "gpus": None if gpus is None else gpu_indexes(gpus),
-        }
+        host.client.call(rpc.ReleasePorts(tasks=[str(task.name) for task in tasks]))
+        ports = {_server_port(task): task.port for task in tasks}
+        ports |= {str(task.name): None for task in tasks}
+        if tasks[0].rank == 0:
+            ports[_STORE_PORT] = None
+        return reserve_ports(host, self._cluster.addresses[host.name], ports)
 
 
-def _server_of(task: PlacedTask) -> str:
+def _server_port(task: PlacedTask) -> str:
+    """Return the name under which the port in the task's TF_CONFIG is reserved."""
     return f"{task.name}'s server"

@@ -1,10 +1,11 @@
-"""Carries what a script writes: between hosts before a restart, and into the run folder."""
+"""Copies the files that a script writes: into the run folder, and to all hosts at a restart."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import json
+import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,138 +17,144 @@ from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host, agent_name
 from dlctl.hosts.sync.transfer import RemoteFile, download, read_chunks, upload
 from dlctl.launch.jobs.output_store import Manifest, OutputStore, check_names
-from dlctl.protocol import file_tree
+from dlctl.protocol import file_tree, rpc
 from dlctl.protocol.file_tree import FOLDER, FileEntry
 from dlctl.protocol.files import is_within
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol.rpc import OutputListing
 from dlctl.records.event_writer import EventWriter
 from dlctl.spec.units import format_size
 
+logger = logging.getLogger(__name__)
+
 AUTO_FETCH_BYTES = 1 << 30
-"""With no --outputs, a host's new files are fetched if they have no more than this."""
+"""With no --outputs, a host's new files are fetched only if their total is at most this."""
 
 
 class ScriptOutputs:
-    """Merges the hosts' outputs in the run folder, and makes every host's the same as those.
+    """Merges the outputs of all hosts in the run folder, and sends the result back to them.
 
-    Where several hosts changed a file of one name, that of the lowest rank counts.
+    If several hosts changed a file of the same name, the host with the lowest rank wins.
+    `paths` are the values of `--outputs`.
     """
 
-    def __init__(self, paths: Sequence[str], fleet: Fleet, recorder: EventWriter) -> None:
-        self._paths, self._fleet, self._recorder = list(paths), fleet, recorder
-        self._store = OutputStore(recorder.folder)
-        self._listings: dict[str, JsonObject] = {}
-        """What each host wrote in the last generation, once it has been fetched."""
-        self._passed_over: set[str] = set()
-        """Hosts that were away at a restart, and still have outputs that were never fetched."""
-        self._fetching = threading.Lock()  # a fetch that Ctrl-C cut short goes on in its thread
+    def __init__(self, paths: Sequence[str], fleet: Fleet, writer: EventWriter) -> None:
+        self._paths, self._fleet, self._writer = list(paths), fleet, writer
+        self._store = OutputStore(writer.folder)
+        self._listings: dict[str, OutputListing] = {}
+        """What each host wrote in the last generation, for the hosts that have been fetched."""
+        self._skipped_hosts: set[str] = set()
+        """Hosts that were unreachable at a restart, and so have outputs that were not fetched."""
+        self._fetch_lock = threading.Lock()  # after Ctrl-C, a fetch continues in its thread
 
     @property
-    def writers(self) -> list[Host]:
-        """The hosts of the last generation, rank 0's first. What others have is older."""
+    def last_hosts(self) -> list[Host]:
+        """The hosts of the last generation, in rank order. Other hosts have only older outputs."""
         hosts = self._fleet.hosts
-        return [hosts[name] for name in self._recorder.state.last_hosts if name in hosts]
+        return [hosts[name] for name in self._writer.state.last_hosts if name in hosts]
 
     def fetch_from(self, host: Host) -> None:
-        with self._fetching:
+        """Merge a host's outputs into the run folder, unless that has already been done."""
+        with self._fetch_lock:
             if host.name in self._listings:
                 return
-            order = {"most_bytes": AUTO_FETCH_BYTES, "generation": self._recorder.state.generation}
-            listing = host.client.call("list_written", b"", paths=self._paths, **order)
+            logger.info("fetching the script's outputs from %s", host.name)
+            listing = host.client.call(
+                rpc.ListOutputs(
+                    paths=self._paths,
+                    most_bytes=AUTO_FETCH_BYTES,
+                    generation=self._writer.state.generation,
+                )
+            )
             if listing is None:
                 return
-            if listing["attempt"]:
+            if attempt := listing["attempt"]:
                 try:
                     with self._explaining_disk_errors():
-                        self._merge(host, listing)
+                        self._merge(host, attempt, listing)
                 except ValueError as error:
                     problem = f"{host.name} sent a file's name that is refused: {error}"
                     raise HostError(problem) from None
             self._listings[host.name] = listing
-            self._passed_over.discard(host.name)
+            self._skipped_hosts.discard(host.name)
 
-    def lay_out(self, readers: Sequence[Host], generation: int) -> None:
-        """Before a generation, so that every rank goes on from the same files."""
-        state, fleet = self._recorder.state, self._fleet
+    def prepare_hosts(self, hosts: Sequence[Host], generation: int) -> None:
+        """Give all hosts the same outputs, so that every rank resumes from the same files."""
+        state, fleet = self._writer.state, self._fleet
         with self._explaining_disk_errors():
             run_id = self._store.stored_manifest().run_id or state.launches[0]
-        has_past = generation or self._store.path.exists()
-        copies = has_past and (self._paths or not state.has_trained)
-        if copies:
-            self._recorder.record("phase", phase="copying outputs to all hosts")
-            self._fetch_all()
-        elif generation and readers[1:]:
+        has_run_before = generation or self._store.path.exists()
+        must_copy = has_run_before and (self._paths or not state.has_trained)
+        if must_copy:
+            self._writer.write({"type": "phase", "phase": "copying outputs to all hosts"})
+            self._fetch_before_restart()
+        elif generation and hosts[1:]:
             self._warn("with no --outputs, each host goes on from the files that it has itself")
-        opened = fleet.for_each(lambda host: self._open_workplace(host, run_id), readers)
-        for name, has_path in opened.items():
-            if not has_path:
-                self._warn(
-                    f"a copy of this run is using its working directory on {name}, so the script "
-                    "runs in another, and absolute paths that it saved are out of date"
-                )
-        if copies:
+        opened = fleet.for_each(lambda host: self._open_workdir(host, run_id), hosts)
+        for name in (name for name, has_stable_path in opened.items() if not has_stable_path):
+            self._warn(
+                f"a copy of this run is using its working directory on {name}, so the script "
+                "runs in another, and absolute paths that it saved are out of date"
+            )
+        if must_copy:
             with self._explaining_disk_errors():
                 manifest = fleet.result_of(run_in_thread(self._store.load))
-                fleet.for_each(lambda host: self._send(host, manifest), readers)
-        attempt = {"generation": generation, "id": secrets.token_hex(8)}
-        order: JsonObject = {"paths": self._paths, "attempt": attempt}
-        fleet.for_each(lambda host: host.client.call("begin_work", **order), readers)
-        self._passed_over -= {host.name for host in readers}
+                fleet.for_each(lambda host: self._send(host, manifest), hosts)
+        attempt = rpc.ScriptAttempt(generation=generation, id=secrets.token_hex(8))
+        begin = rpc.BeginAttempt(paths=self._paths, attempt=attempt)
+        fleet.for_each(lambda host: host.client.call(begin), hosts)
+        self._skipped_hosts -= {host.name for host in hosts}
         self._listings = {}
 
-    def bring_home(self, on_unfetched: Callable[[str, str], None]) -> set[str]:
-        """Returns the hosts whose working directories can go.
+    def fetch_final(self, on_unfetched: Callable[[str, str], None]) -> set[str]:
+        """Fetch at the end of the run. Returns the hosts whose working directories can be deleted.
 
-        `on_unfetched` gets the name of each host that keeps its outputs, and the reason.
+        `on_unfetched` is called with each host whose outputs cannot be fetched, and the reason.
         """
-        emptied = set(self._fleet.hosts)
-        for host in self.writers:
+        safe_to_delete = set(self._fleet.hosts)
+        for host in self.last_hosts:
             try:
                 if not host.is_connected:
                     raise HostError("it cannot be reached")
                 self.fetch_from(host)
+            except StoppedError:
+                raise
             except DlctlError as error:
-                if isinstance(error, StoppedError):
-                    raise
-                emptied.discard(host.name)
+                safe_to_delete.discard(host.name)
                 on_unfetched(host.name, error.message)
-        for name in emptied & self._passed_over:
-            emptied.discard(name)
-            place = _left_on(self._fleet.hosts[name])
-            self._warn(f"what {name} wrote before it was lost stays in {place} until `dlctl clean`")
-        absent = self._never_written()
-        if absent and self._listings:
-            self._warn(f"--outputs: the script wrote nothing at {', '.join(absent)}")
+        for name in safe_to_delete & self._skipped_hosts:
+            safe_to_delete.discard(name)
+            path = _saved_workdir(self._fleet.hosts[name])
+            self._warn(f"what {name} wrote before it was lost stays in {path} until `dlctl clean`")
+        unwritten = self._unwritten_paths()
+        if unwritten and self._listings:
+            self._warn(f"--outputs: the script wrote nothing at {', '.join(unwritten)}")
         for name, listing in self._listings.items():
-            if listing["others"] and (absent or not self._paths):
-                emptied.discard(name)
-                self._warn_of_kept(self._fleet.hosts[name], listing)
-        return emptied
+            if listing["others"] and (unwritten or not self._paths):
+                safe_to_delete.discard(name)
+                self._warn_left_on_host(self._fleet.hosts[name], listing)
+        return safe_to_delete
 
-    def _fetch_all(self) -> None:
-        for host in self.writers:
+    def _fetch_before_restart(self) -> None:
+        for host in self.last_hosts:
             if host.is_reachable:
                 self._fleet.result_of(run_in_thread(self.fetch_from, host))
             elif host.name not in self._listings:
-                self._passed_over.add(host.name)
+                self._skipped_hosts.add(host.name)
                 problem = f"{host.name} is away, so the script goes on without what it wrote there"
                 self._warn(f"{problem} since its last start")
 
-    def _merge(self, host: Host, listing: JsonObject) -> None:
-        listed, changed, removed = (
-            file_tree.parse(listing["entries"]),
-            listing["changed"],
-            listing["removed"],
-        )
+    def _merge(self, host: Host, attempt: str, listing: OutputListing) -> None:
+        listed = file_tree.parse(listing["entries"])
+        changed, removed = listing["changed"], listing["removed"]
         check_names([*changed, *removed])
-        before, mark = self._store.load(), json.dumps([listing["attempt"], self._paths])
-        if before.fetched.get(host.name) == mark:  # by an earlier launcher
+        before, listing_id = self._store.load(), json.dumps([attempt, self._paths])
+        if before.fetched.get(host.name) == listing_id:  # an earlier launcher merged this listing
             return
         after = copy.deepcopy(before)
-        rank = self._recorder.state.last_hosts.index(host.name)
-        after.merge(listing["attempt"], rank, listed, changed, removed)
-        after.fetched[host.name] = mark
-        after.run_id = after.run_id or self._recorder.state.launches[0]
+        rank = self._writer.state.last_hosts.index(host.name)
+        after.merge(attempt, rank, listed, changed, removed)
+        after.fetched[host.name] = listing_id
+        after.run_id = after.run_id or self._writer.state.launches[0]
 
         def download_file(name: str, entry: FileEntry, destination: Path) -> None:
             remote = RemoteFile(f"{listing['folder']}/{name}", entry.size, entry.content)
@@ -155,7 +162,7 @@ class ScriptOutputs:
 
         self._store.commit(before, after, download_file)
         names = [name for name in [*changed, *removed] if after.ranks.get(name) == rank]
-        self._recorder.record("outputs", host=host.name, names=names)
+        self._writer.write({"type": "outputs", "host": host.name, "names": names})
         if outward := [name for name in after.outward_links if name in names]:
             self._warn(
                 f"the link {outward[0]} leads out of the script's working directory, to "
@@ -163,33 +170,37 @@ class ScriptOutputs:
                 "it points to is fetched"
             )
 
-    def _open_workplace(self, host: Host, run_id: str) -> bool:
-        state = self._recorder.state
+    def _open_workdir(self, host: Host, run_id: str) -> bool:
+        state = self._writer.state
         name, is_copy = agent_name(run_id, host.name), state.launches != state.local_launches
-        return host.client.call("open_workplace", work_name=name, is_copy=is_copy)
+        return host.client.call(rpc.OpenWorkdir(name=name, is_copy=is_copy))
 
     def _send(self, host: Host, manifest: Manifest) -> None:
-        connection, files = host.client, self._store.files_by_digest(manifest)
-        outputs: JsonObject = {"wanted": manifest.entries, "removed": manifest.removed}
-        if lacking := connection.call("lacking_outputs", **outputs):
+        """Make a host's outputs the same as the run folder's, uploading only what it lacks."""
+        client, files = host.client, self._store.files_by_digest(manifest)
+        wanted, removed = manifest.entries, manifest.removed
+        if missing := client.call(rpc.FindMissingOutputs(wanted=wanted, removed=removed)):
+            logger.info("sending %d of the script's outputs to %s", len(missing), host.name)
             pack = f"pack-{secrets.token_hex(4)}"
-            upload(
-                connection, pack, (part for each in lacking for part in read_chunks(files[each]))
-            )
-            contents = [(digest, files[digest].stat().st_size) for digest in lacking]
-            connection.call("receive_outputs", pack=pack, contents=contents)
+            upload(client, pack, (chunk for each in missing for chunk in read_chunks(files[each])))
+            contents = [(digest, files[digest].stat().st_size) for digest in missing]
+            client.call(rpc.ReceiveOutputs(pack=pack, contents=contents))
         # Files that were too large to fetch are newer than the run folder's.
-        keep_own = self._listings.get(host.name, {}).get("too_large", False)
-        connection.call("replace_outputs", paths=self._paths, keep_own=keep_own, **outputs)
+        keep_local = host.name in self._listings and self._listings[host.name]["too_large"]
+        client.call(
+            rpc.ReplaceOutputs(
+                paths=self._paths, wanted=wanted, removed=removed, keep_local=keep_local
+            )
+        )
 
-    def _never_written(self) -> list[str]:
-        """The paths of --outputs that hold no file, or only what the project came with."""
-        code, written = self._recorder.folder.code, set()
+    def _unwritten_paths(self) -> list[str]:
+        """Return the paths of --outputs that hold no file, or only files of the project."""
+        code, written = self._writer.folder.code, set()
         for listing in self._listings.values():
             changed = set(listing["changed"])
             for name, fields in listing["entries"].items():
-                is_own = name in changed or not (code / name).exists()
-                if is_own and FileEntry(*fields).kind != FOLDER:
+                is_from_script = name in changed or not (code / name).exists()
+                if is_from_script and FileEntry(*fields).kind != FOLDER:
                     written.add(name)
         return [
             path
@@ -205,18 +216,19 @@ class ScriptOutputs:
             problem = f"cannot update {self._store.path}: {error.strerror}"
             raise TrainingError(problem, "check the space and permissions there") from None
 
-    def _warn_of_kept(self, host: Host, listing: JsonObject) -> None:
+    def _warn_left_on_host(self, host: Host, listing: OutputListing) -> None:
         names = listing["others"]
         why = f", more than {format_size(AUTO_FETCH_BYTES)}," if listing["too_large"] else ""
         self._warn(
             f"the script wrote {', '.join(names[:3])}{' and more' if names[3:] else ''}{why} on "
-            f"{host.name}; that stays in {_left_on(host)} until "
-            "`dlctl clean`, or `--resume` takes it up. Name what you want with --outputs"
+            f"{host.name}; that stays in {_saved_workdir(host)} until "
+            "`dlctl clean`, or `--resume` restores it. Name what you want with --outputs"
         )
 
     def _warn(self, text: str) -> None:
-        self._recorder.record("warning", text=text)
+        self._writer.write({"type": "warning", "text": text})
 
 
-def _left_on(host: Host) -> str:
+def _saved_workdir(host: Host) -> str:
+    """Return where the script's working directory stays after the host's agent has exited."""
     return f"~/.cache/dlctl/agents/{host.agent_name}/left/code"

@@ -1,33 +1,37 @@
-"""What the supervisor asks its driver to do."""
+"""The commands that the supervisor's state machine returns, and that its driver carries out."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from dlctl.errors import DlctlError
 from dlctl.launch.supervisor.failure_detector import Fault
 from dlctl.protocol.checkpoint_layout import CheckpointId
+from dlctl.protocol.commands import TaskCommand
+from dlctl.protocol.events import GrowingEvent, OutageEvent, RestartingEvent, WaitingEvent
 
 
 @dataclass(frozen=True)
 class StartGeneration:
+    """Starts a new generation of tasks on these hosts."""
+
     number: int
     hosts: tuple[str, ...]
     not_after: CheckpointId | None = None
-    """The newest state that it may go on from."""
+    """The newest checkpoint that the generation may resume from."""
 
 
 @dataclass(frozen=True)
 class SignalTasks:
-    word: str
-    """`pause`: save together at the next chance. `halt`: each save what it has committed."""
+    """Sends a command to the tasks of this generation and of earlier ones."""
+
+    command: TaskCommand
     generation: int
 
 
 @dataclass(frozen=True)
 class KillTasks:
-    """The tasks of this generation and those before: all, or these, or those of this host."""
+    """Kills the tasks of this generation and of earlier ones. `tasks` and `host` narrow that."""
 
     generation: int
     tasks: tuple[str, ...] | None = None
@@ -36,37 +40,42 @@ class KillTasks:
 
 @dataclass(frozen=True)
 class ProbeNetwork:
-    """Find which of these hosts cannot reach each other."""
+    """Finds which of these hosts cannot reach each other."""
 
     hosts: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class ProvisionHost:
-    """Give this host a new agent, and all that tasks need."""
+    """Gives a host a new agent, and the code, packages and data that its tasks need."""
 
     host: str
 
 
 @dataclass(frozen=True)
 class ReportFault:
+    """Records a fault, and whether the run continues after it."""
+
     fault: Fault
-    goes_on: bool
+    continues: bool
 
 
 @dataclass(frozen=True)
 class RecordEvent:
-    type: str
-    fields: dict[str, Any] = field(default_factory=dict)
+    """Appends an event to events.jsonl."""
+
+    event: RestartingEvent | GrowingEvent | WaitingEvent | OutageEvent
 
 
 @dataclass(frozen=True)
 class FetchResults:
-    """Fetch the trained model."""
+    """Fetches the trained model, or a script's outputs."""
 
 
 @dataclass(frozen=True)
 class Finish:
+    """Ends the run. `error` is None if the run succeeded."""
+
     error: DlctlError | None
 
 

@@ -1,12 +1,14 @@
-"""Feeds the supervisor what the hosts say, and carries out its commands."""
+"""The supervisor's I/O loop: it feeds messages to the state machine and runs its commands."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import queue
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any, cast
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, StoppedError
@@ -20,198 +22,261 @@ from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_provisioner import RunProvisioner
 from dlctl.launch.supervisor import commands
 from dlctl.launch.supervisor.commands import SupervisorCommand
+from dlctl.launch.supervisor.membership import TaskSlot
 from dlctl.launch.supervisor.stack_dump import format_stack_dump
-from dlctl.protocol.frames import JsonObject
+from dlctl.launch.supervisor.state_machine import Supervisor
+from dlctl.protocol import rpc
+from dlctl.protocol.events import Event, InboxMessage
 from dlctl.records.event_writer import EventWriter
-from dlctl.records.state import Event
+from dlctl.records.state import RunState
 from dlctl.signals import Interrupts
+from dlctl.spec.placement.api import resolve_min_workers
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.run.strategy import StrategySettings
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.03
-_RETURN_SECONDS = 10
+_NEW_AGENT_SECONDS = 10
+"""How long the end of a run waits for hosts that are getting a new agent."""
 
 
 class Driver:
-    """`on_event` sees each of the tasks' events before it is recorded."""
+    """Supervises a run on provisioned hosts, until the run ends or is detached.
+
+    Call `start` or `take_over`, and then `run`. `on_event` sees each event from the fleet's inbox
+    before it is recorded, and may amend it.
+    """
 
     def __init__(
         self,
-        site: PreparedCluster,
-        supplies: RunProvisioner,
+        cluster: PreparedCluster,
+        provisioner: RunProvisioner,
         fleet: Fleet,
-        recorder: EventWriter,
+        writer: EventWriter,
         interrupts: Interrupts,
         on_event: Callable[[Event], None] = lambda event: None,
     ) -> None:
-        self._site, self._supplies, self._fleet = site, supplies, fleet
-        self._recorder, self._interrupts, self._on_event = recorder, interrupts, on_event
-        interrupts.stop_request = recorder.folder.stop_request
-        self._supervisor = site.make_supervisor(recorder.state)
-        self._tell = fleet.inbox.put
-        self._program: Job = (
-            RunFileJob(site.config, site, fleet, recorder)
-            if isinstance(site.config, RunConfig)
-            else ScriptJob(site.config, site, fleet, recorder)
+        self._cluster, self._provisioner, self._fleet = cluster, provisioner, fleet
+        self._writer, self._interrupts, self._on_event = writer, interrupts, on_event
+        interrupts.stop_request = writer.folder.stop_request
+        self._supervisor = _make_supervisor(cluster, writer.state)
+        self._job: Job = (
+            RunFileJob(cluster.config, cluster, fleet, writer)
+            if isinstance(cluster.config, RunConfig)
+            else ScriptJob(cluster.config, cluster, fleet, writer)
         )
-        self._equipping: set[str] = set()
+        self._provisioning: set[str] = set()
         self._commands: deque[SupervisorCommand] = deque()
-        self._now = self._ticked = 0.0
-        self._looked = time.monotonic()
+        self._now = self._last_tick = 0.0
+        """The supervisor's clock, which stands still while this process is not running."""
+        self._last_poll = time.monotonic()
         for host in fleet.hosts.values():
-            host.set_silence_timeout(site.config.recovery.host_timeout)
+            host.set_silence_timeout(cluster.config.recovery.host_timeout)
 
     def start(self) -> None:
+        """Begin a launch with a new generation."""
         self._commands += self._supervisor.start(self._now)
 
     def take_over(self) -> None:
-        self._commands += self._supervisor.take_over(
-            self._recorder.last_generation_events, self._now
-        )
-        self._program.settle(True)
-        if stop := self._interrupts.error:  # or tasks that have ended would count as a fault
+        """Adopt the generation that an earlier supervisor started."""
+        self._commands += self._supervisor.take_over(self._writer.last_generation_events, self._now)
+        self._job.set_training(True)
+        # Take a pending stop first, or tasks that have already ended would count as a fault.
+        if stop := self._interrupts.error:
             self._commands += self._supervisor.on_stop(stop, self._now)
 
     def run(self, until: Callable[[], bool] = lambda: False) -> bool:
-        """Returns true once the run has succeeded, and false if `until` came first.
+        """Return true once the run has succeeded, or false as soon as `until` holds.
 
-        Otherwise it raises why the run ended. Its last checkpoint is fetched either way.
+        If the run fails or is stopped, this fetches its last checkpoint and raises the cause.
         """
-        with contextlib.closing(self._program):
+        with contextlib.closing(self._job):
             while not (self._commands and isinstance(self._commands[0], commands.Finish)):
                 if self._commands:
-                    self._carry_out(self._commands.popleft())
+                    self._execute(self._commands.popleft())
                 elif until():
                     return False
                 else:
-                    self._listen()
+                    self._poll()
         finish = self._commands[0]
         assert isinstance(finish, commands.Finish)
-        if self._recorder.state.tasks:
-            self._bring_home()
-        if error := finish.error or self._program.unfetched:
+        logger.info("the run is ending: %s", finish.error.message if finish.error else "success")
+        if self._writer.state.tasks:
+            self._fetch_artifacts()
+        if error := finish.error or self._job.unfetched_error:
             raise error
         return True
 
-    def _carry_out(self, command: SupervisorCommand) -> None:
-        hosts = self._fleet.hosts
-        match command:
-            case commands.StartGeneration():
-                self._start(command)
-            case commands.SignalTasks(word, generation):
-                for host in self._fleet.reachable():
-                    host.client.call_async("tell_tasks", word=word, up_to=generation)
-            case commands.KillTasks(generation, tasks, name):
-                for host in [hosts[name]] if name else self._fleet.reachable():
-                    host.client.call_async("kill_tasks", up_to=generation, names=tasks)
-            case commands.ProbeNetwork(names):
-                run_in_thread(self._probe, names)
-            case commands.ProvisionHost(name):
-                self._equipping.add(name)
-                placement, equip = self._site.placement(), self._supplies.reprovision_until_ready
-                torch = self._recorder.state.hosts.get(name, {}).get("torch")
-                run_in_thread(equip, hosts[name], placement, torch, self._fleet, self._tell)
-            case commands.ReportFault():
-                self._blame(command)
-            case commands.RecordEvent(type, fields):
-                if type == "regrouping":
-                    self._program.settle(False)
-                self._recorder.record(type, **fields)
-            case commands.FetchResults():
-                self._collect()
+    # From the hosts to the state machine
 
-    def _start(self, command: commands.StartGeneration) -> None:
-        try:
-            self._program.start(command)
-        except DlctlError as error:
-            if isinstance(error, StoppedError) and error is not self._interrupts.error:
-                raise  # a second signal
-            self._commands += self._supervisor.on_start_failed(error, self._now)
-        else:
-            self._recorder.record("running")
-            self._supervisor.on_started()
-
-    def _probe(self, names: tuple[str, ...]) -> None:
-        apart = None
-        with contextlib.suppress(HostError):
-            apart = unreachable_pairs(
-                {self._fleet.hosts[n]: self._site.addresses[n] for n in names}
-            )
-        self._tell({"type": "probed", "hosts": names, "apart": apart})
-
-    def _blame(self, command: commands.ReportFault) -> None:
-        fault, error = command.fault, command.fault.error
-        if fault.is_hang and error.host and error.task:
-            with contextlib.suppress(HostError):
-                dump = self._fleet.hosts[error.host].client.call("stack_of", task=error.task)
-                error.traceback = format_stack_dump(dump)
-                self._recorder.log(error.task, error.traceback or "")
-        facts = {"not_after": fault.not_after, "is_hang": fault.is_hang, "goes_on": command.goes_on}
-        self._recorder.record("fault", error=error.to_record(), **facts)
-
-    def _collect(self) -> None:
-        error = None
-        try:
-            self._program.collect()
-        except DlctlError as failure:
-            if isinstance(failure, StoppedError):
-                raise
-            error = failure
-        self._commands += self._supervisor.on_results_fetched(error, self._now)
-
-    def _bring_home(self) -> None:
-        """Also after a failure or a first signal: the hosts' copies go with the run."""
-        recorder = self._recorder
-        deadline = time.monotonic() + _RETURN_SECONDS
-        # A host whose agent had ended still has its checkpoints, and is getting a new one.
-        while time.monotonic() < deadline and not all(
-            self._fleet.hosts[name].is_reachable for name in self._equipping
-        ):
-            time.sleep(_TICK_SECONDS)
-        emptied = self._program.bring_home()
-        for news in self._fleet.drain_messages():
-            if isinstance(news, dict) and news["type"] not in ("pulses", "probed"):
-                recorder.write(news)
-        for host in (host for host in self._fleet.hosts.values() if not host.is_reachable):
-            text = (
-                f"{host.name} cannot be reached; once it can, `dlctl clean` ends what is left there"
-            )
-            recorder.record("warning", text=text)
-        self._fleet.safe_to_delete = emptied
-
-    def _listen(self) -> None:
+    def _poll(self) -> None:
+        """Handle at most one message, advance the clock, and tick if that is due."""
         with contextlib.suppress(queue.Empty):
-            news = self._fleet.inbox.get(timeout=_TICK_SECONDS)
-            self._commands += self._take(news)
-        # Time in which this process did not run, as a laptop's sleep, counts against no host.
-        before, self._looked = self._looked, time.monotonic()
-        self._now += min(self._looked - before, 3 * _TICK_SECONDS)
-        if self._commands or self._now - self._ticked < _TICK_SECONDS:
+            message = self._fleet.inbox.get(timeout=_TICK_SECONDS)
+            self._commands += self._handle(cast(Any, message))
+        # Cap the advance, so that a laptop's sleep does not make every host time out.
+        before, self._last_poll = self._last_poll, time.monotonic()
+        self._now += min(self._last_poll - before, 3 * _TICK_SECONDS)
+        if self._commands or self._now - self._last_tick < _TICK_SECONDS:
             return
-        self._ticked = self._now
+        self._last_tick = self._now
         if stop := self._interrupts.error:
             self._commands += self._supervisor.on_stop(stop, self._now)
         self._commands += self._supervisor.on_tick(self._now)
-        self._program.tick(self._now)
+        self._job.on_tick(self._now)
 
-    def _take(self, news: JsonObject | HostError) -> list[SupervisorCommand]:
+    def _handle(self, message: InboxMessage | HostError) -> list[SupervisorCommand]:
         supervisor, now = self._supervisor, self._now
-        if isinstance(news, ReplacedError):
+        if isinstance(message, ReplacedError):
             self._fleet.leave_agents_running()
-            raise news
-        if isinstance(news, HostError):
-            return supervisor.on_agent_lost(news, now)
-        match news["type"]:
-            case "pulses":
-                return supervisor.on_heartbeats(news["host"], news["pulses"], now)
-            case "probed":
-                return supervisor.on_probed(news["hosts"], news["apart"], now)
-            case "equipped":
-                self._equipping.discard(news["host"])
-                supervisor.on_provisioned(news["host"], now)
-        self._on_event(news)
-        if news["type"] == "failure" and not (news["echo"] or news.get("is_script")):
-            error = news["error"]
-            self._recorder.log(news["task"], error["traceback"] or f"{error['message']}\n")
-        self._recorder.write(news)
-        self._program.note(news)
-        return supervisor.on_event(news, now)
+            raise message
+        if isinstance(message, HostError):
+            logger.info("%s has lost its agent: %s", message.host, message.message)
+            return supervisor.on_agent_lost(message, now)
+        if message["type"] == "pulses":
+            return supervisor.on_heartbeats(message["host"], message["pulses"], now)
+        if message["type"] == "probed":
+            return supervisor.on_probed(message["hosts"], message["partitions"], now)
+        if message["type"] == "equipped":
+            self._provisioning.discard(message["host"])
+            supervisor.on_provisioned(message["host"], now)
+        self._record(message)
+        return supervisor.on_event(message, now)
+
+    def _record(self, event: Event) -> None:
+        self._on_event(event)
+        # A script has printed its traceback itself, and a secondary failure's would only mislead.
+        if event["type"] == "failure" and not (event["echo"] or event.get("is_script")):
+            error = event["error"]
+            self._writer.log(event["task"], error["traceback"] or f"{error['message']}\n")
+        self._writer.write(event)
+        self._job.on_event(event)
+
+    # From the state machine to the hosts
+
+    def _execute(self, command: SupervisorCommand) -> None:
+        match command:
+            case commands.StartGeneration():
+                self._start_generation(command)
+            case commands.SignalTasks(task_command, generation):
+                logger.info("sending `%s` to the tasks of generation %d", task_command, generation)
+                for host in self._fleet.reachable():
+                    host.client.call_async(rpc.SignalTasks(command=task_command, up_to=generation))
+            case commands.KillTasks(generation, tasks, name):
+                which, where = ", ".join(tasks or ["the tasks"]), name or "all hosts"
+                logger.info("killing %s of generation %d on %s", which, generation, where)
+                for host in [self._fleet.hosts[name]] if name else self._fleet.reachable():
+                    host.client.call_async(rpc.KillTasks(up_to=generation, names=tasks))
+            case commands.ProbeNetwork(names):
+                run_in_thread(self._probe_network, names)
+            case commands.ProvisionHost(name):
+                self._provision(name)
+            case commands.ReportFault():
+                self._report_fault(command)
+            case commands.RecordEvent(event):
+                if event["type"] == "regrouping":
+                    self._job.set_training(False)
+                self._writer.write(event)
+            case commands.FetchResults():
+                self._fetch_results()
+
+    def _start_generation(self, command: commands.StartGeneration) -> None:
+        logger.info("starting generation %d on %s", command.number, ", ".join(command.hosts))
+        try:
+            self._job.start_generation(command.number, command.hosts, command.not_after)
+        except DlctlError as error:
+            if isinstance(error, StoppedError) and error is not self._interrupts.error:
+                raise  # a second signal, which stops at once
+            logger.info("generation %d did not start: %s", command.number, error.message)
+            self._commands += self._supervisor.on_start_failed(error, self._now)
+        else:
+            self._writer.write({"type": "running"})
+            self._supervisor.on_started()
+
+    def _probe_network(self, names: tuple[str, ...]) -> None:
+        addresses = {self._fleet.hosts[name]: self._cluster.addresses[name] for name in names}
+        partitions = None
+        with contextlib.suppress(HostError):
+            partitions = unreachable_pairs(addresses)
+        logger.debug("probed the links between %d hosts; broken: %s", len(names), partitions)
+        self._fleet.inbox.put({"type": "probed", "hosts": names, "partitions": partitions})
+
+    def _provision(self, name: str) -> None:
+        self._provisioning.add(name)
+        recorded = self._writer.state.hosts.get(name)
+        run_in_thread(
+            self._provisioner.reprovision_until_ready,
+            self._fleet.hosts[name],
+            self._cluster.placement(),
+            recorded["torch"] if recorded else None,
+            self._fleet,
+            self._fleet.inbox.put,
+        )
+
+    def _report_fault(self, command: commands.ReportFault) -> None:
+        fault, error = command.fault, command.fault.error
+        logger.info("fault: %s", error.message)
+        if fault.is_hang and error.host and error.task:
+            with contextlib.suppress(HostError):
+                dump = self._fleet.hosts[error.host].client.call(rpc.DumpStack(task=error.task))
+                error.traceback = format_stack_dump(dump)
+                self._writer.log(error.task, error.traceback or "")
+        self._writer.write(
+            {
+                "type": "fault",
+                "error": error.to_record(),
+                "not_after": fault.not_after,
+                "is_hang": fault.is_hang,
+                "goes_on": command.continues,
+            }
+        )
+
+    def _fetch_results(self) -> None:
+        error = None
+        try:
+            self._job.fetch_results()
+        except StoppedError:
+            raise
+        except DlctlError as failure:
+            error = failure
+        self._commands += self._supervisor.on_results_fetched(error, self._now)
+
+    def _fetch_artifacts(self) -> None:
+        """Fetch the last checkpoint, outputs and events, before the hosts delete their copies."""
+        fleet, deadline = self._fleet, time.monotonic() + _NEW_AGENT_SECONDS
+        # A host whose agent has exited still has its checkpoints.
+        while time.monotonic() < deadline and not all(
+            fleet.hosts[name].is_reachable for name in self._provisioning
+        ):
+            time.sleep(_TICK_SECONDS)
+        safe_to_delete = self._job.fetch_artifacts()
+        for message in fleet.drain_messages():
+            if isinstance(message, HostError):
+                continue
+            if message["type"] == "pulses" or message["type"] == "probed":
+                continue
+            self._writer.write(message)
+        for name in (host.name for host in fleet.hosts.values() if not host.is_reachable):
+            text = f"{name} cannot be reached; once it can, `dlctl clean` ends what is left there"
+            self._writer.write({"type": "warning", "text": text})
+        fleet.safe_to_delete = safe_to_delete
+
+
+def _make_supervisor(cluster: PreparedCluster, state: RunState) -> Supervisor:
+    config = cluster.config
+    is_script = isinstance(config, ScriptConfig)
+    # A script's ps tasks serve until they are killed, as TensorFlow's do.
+    slots = {
+        str(task.name): TaskSlot(task.host, task.role, not (is_script and task.role == "ps"))
+        for task in cluster.placement().tasks
+    }
+    return Supervisor(
+        slots,
+        resolve_min_workers(config, cluster.resources),
+        config.recovery,
+        config.strategy if isinstance(config, RunConfig) else StrategySettings(),
+        last_generation=state.generation,
+        detached=state.detached,
+    )

@@ -1,4 +1,4 @@
-"""Watches one generation, and names the one cause when it goes wrong."""
+"""Detects crashed, frozen and hung tasks and dead hosts, and names the root cause."""
 
 from __future__ import annotations
 
@@ -6,58 +6,84 @@ import math
 import signal
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from dlctl.errors import DlctlError, HostError, SpecError, TrainingError, error_from_record
 from dlctl.launch.supervisor.membership import TaskSlot
 from dlctl.protocol.checkpoint_layout import CheckpointId
-from dlctl.records.state import Event
+from dlctl.protocol.events import ExitEvent, FailureEvent, Heartbeat, TaskEvent
 from dlctl.spec.run.recovery import RecoverySettings
 from dlctl.spec.units import format_duration
 
 ROOT_CAUSE_SECONDS = 2.0
-"""How long an echo waits for its cause, beyond the time that a silent host is given."""
-_SLOWER_THAN_EVER = 10
-_LEAST_HANG_SECONDS, _UNKNOWN_PACE_SECONDS = 30, 1800
+"""How long a secondary failure waits for its root cause, on top of `recovery.host_timeout`."""
+_HANG_FACTOR = 10
+"""A task hangs if it takes this many times longer than it ever has."""
+_MIN_HANG_SECONDS = 30
+_FIRST_PASS_SECONDS = 1800
+"""The hang timeout while a task's usual pace is not yet known."""
 _BUSY_FACTOR = 10
-_MUTE_SECONDS = 2
+"""A task that is using the CPU gets this many times longer."""
+_STALE_HEARTBEAT_SECONDS = 2
+
+
+class ExceptionSignature(NamedTuple):
+    """Recognises an exception when it repeats. The message is left out, as it may vary."""
+
+    kind: str
+    innermost_frame: str | None
+    position: tuple[str, int] | None
+    """Where in training it was raised, and the last committed step, if workers are in lockstep."""
 
 
 @dataclass(frozen=True)
 class Fault:
+    """The root cause of a generation's failure, and what it means for the restart."""
+
     error: DlctlError
     culprits: tuple[str, ...] = ()
-    """The tasks that are in no state to save."""
-    exception: tuple[object, ...] | None = None
-    """What tells an exception in the user's code when it comes again."""
+    """The tasks that are dead or stuck, and so cannot save a checkpoint."""
+    exception: ExceptionSignature | None = None
     not_after: CheckpointId | None = None
-    """The code that raised must run again, so nothing that peers saved past it may be used."""
-    is_certain: bool = False
+    """The code that raised must run again, so no checkpoint after this one may be used."""
+    is_fatal: bool = False
+    """True if a restart would meet the same error."""
     is_hang: bool = False
-    is_free: bool = False
-    """It costs no restart."""
+    is_uncounted: bool = False
+    """True if the restart does not count against `recovery.max_restarts`."""
 
 
 class FailureDetector:
-    """`patience` stretches the time that a task gets before it counts as hung."""
+    """Watches the events and heartbeats of one generation, and returns a `Fault` when it fails.
+
+    When one task dies, its peers fail too, with errors such as "connection reset". Such a
+    secondary failure is reported only if no root cause turns up in time.
+
+    `in_lockstep` says that all workers take each step together. `timeout_multiplier` lengthens
+    the time that a task gets before it counts as hung.
+    """
 
     def __init__(
         self,
-        seats: Mapping[str, TaskSlot],
+        slots: Mapping[str, TaskSlot],
         settings: RecoverySettings,
-        in_step: bool,
-        patience: float,
+        in_lockstep: bool,
+        timeout_multiplier: float,
     ) -> None:
-        self.seats = seats
-        self.alive = set(seats)
+        self.slots = slots
+        self.running = set(slots)
+        """The tasks that have neither exited nor lost their agent."""
         self.finished: set[str] = set()
         self.saving: set[str] = set()
-        self.pulses: dict[str, Event] = {}
-        self._settings, self._in_step, self._patience = settings, in_step, patience
+        self.heartbeats: dict[str, Heartbeat] = {}
+        self._settings, self._in_lockstep = settings, in_lockstep
+        self._timeout_multiplier = timeout_multiplier
         self._failed: set[str] = set()
-        self._echo: tuple[float, DlctlError] | None = None
+        self._secondary_failure: tuple[float, DlctlError] | None = None
+        """The time and the error of the first secondary failure."""
 
-    def on_event(self, event: Event, now: float) -> Fault | None:
-        if (task := event["task"]) not in self.alive:
+    def on_event(self, event: TaskEvent, now: float) -> Fault | None:
+        if (task := event["task"]) not in self.running:
             return None
         match event["type"]:
             case "status" | "script" if event["activity"] == "finished":
@@ -67,157 +93,177 @@ class FailureDetector:
             case "failure" if task not in self.finished:
                 self._failed.add(task)
                 if not event["echo"]:
-                    return self._exception(task, event)
-                self._echo = self._echo or (now, self._error_of(task, event))
+                    return self._exception_fault(task, event)
+                if not self._secondary_failure:
+                    self._secondary_failure = now, self._error_from_event(task, event)
             case "exit":
-                self.alive.remove(task)
-                self.pulses.pop(task, None)
+                self.running.remove(task)
+                self.heartbeats.pop(task, None)
                 if task not in self.finished and task not in self._failed:
-                    return self._death(task, event)
+                    return self._exit_fault(task, event)
         return None
 
-    def on_host_gone(self, error: DlctlError) -> Fault | None:
-        tasks = self.tasks_on([error.host or ""])
-        self.alive -= set(tasks)
+    def on_agent_lost(self, error: DlctlError) -> Fault | None:
+        tasks = self._tasks_on([error.host or ""])
+        self.running -= set(tasks)
         for task in tasks:
-            self.pulses.pop(task, None)
+            self.heartbeats.pop(task, None)
         return Fault(error, tasks) if not self.finished.issuperset(tasks) else None
 
-    def check(self, heard: Collection[str], silent: Collection[str], now: float) -> Fault | None:
-        pulses = self.live_pulses(heard)
+    def check(
+        self, alive_hosts: Collection[str], silent_hosts: Collection[str], now: float
+    ) -> Fault | None:
+        """Look for the faults that send no event, and show only in the heartbeats."""
+        heartbeats = self.heartbeats_on(alive_hosts)
         return (
-            self._frozen(pulses)
-            or self._lost_host(pulses, silent)
-            or self._hang(pulses)
-            or self._unexplained_echo(now)
+            self._find_frozen_task(heartbeats)
+            or self._find_dead_host(heartbeats, silent_hosts)
+            or self._find_hang(heartbeats)
+            or self._find_unexplained_failure(now)
         )
 
-    def live_pulses(self, heard: Collection[str]) -> dict[str, Event]:
-        return {task: p for task, p in self.pulses.items() if self.seats[task].host in heard}
+    def heartbeats_on(self, hosts: Collection[str]) -> dict[str, Heartbeat]:
+        return {t: beat for t, beat in self.heartbeats.items() if self.slots[t].host in hosts}
 
-    def is_stalled(self, heard: Collection[str]) -> bool:
-        pulses = self.live_pulses(heard).values()
+    def is_stalled(self, alive_hosts: Collection[str]) -> bool:
+        """Return whether a worker has waited for its peers for `recovery.host_timeout`."""
         return any(
-            p.get("role") == "worker" and _waited(p) >= self._settings.host_timeout for p in pulses
+            beat.get("role") == "worker" and _seconds_waiting(beat) >= self._settings.host_timeout
+            for beat in self.heartbeats_on(alive_hosts).values()
         )
 
-    def tasks_on(self, hosts: Collection[str]) -> tuple[str, ...]:
-        return tuple(task for task, seat in self.seats.items() if seat.host in hosts)
+    # Faults that an event reports
 
-    def _who(self, task: str) -> str:
-        return f"{task} on {self.seats[task].host}"
-
-    def _error(self, task: str, what: str, *hints: str) -> DlctlError:
-        host = self.seats[task].host
-        return TrainingError(f"{self._who(task)} {what}", *hints, task=task, host=host)
-
-    def _error_of(self, task: str, event: Event) -> DlctlError:
-        error = error_from_record(event["error"])
-        error.task, error.host = task, self.seats[task].host
-        if not isinstance(error, SpecError):
-            error.message = f"{self._who(task)} failed {event['place']}: {error.message}"
-        return error
-
-    def _exception(self, task: str, event: Event) -> Fault:
-        is_worker, record = self.seats[task].role == "worker", event["error"]
-        # Messages hold addresses and the like. Unless workers keep in step, steps differ too.
-        lines = [each for each in (record["traceback"] or "").splitlines() if 'File "' in each]
-        has_step = self._in_step and is_worker and event["committed"]
-        place = (event["place"], event["committed"][1]) if has_step else None
-        exception = (record["message"].partition(":")[0], *lines[-1:], place)
+    def _exception_fault(self, task: str, event: FailureEvent) -> Fault:
+        record, fields = event["error"], event["committed"]
+        committed = CheckpointId(*fields) if fields and self.slots[task].role == "worker" else None
+        frames = [line for line in (record["traceback"] or "").splitlines() if 'File "' in line]
+        signature = ExceptionSignature(
+            kind=record["message"].partition(":")[0],
+            innermost_frame=frames[-1] if frames else None,
+            position=(event["place"], committed.step) if committed and self._in_lockstep else None,
+        )
         return Fault(
-            self._error_of(task, event),
-            # A script may have got far between two failures that look the same.
-            exception=None if event.get("is_script") else exception,
-            not_after=CheckpointId(*event["committed"])
-            if is_worker and event["committed"]
-            else None,
-            is_certain=event["certain"],
+            self._error_from_event(task, event),
+            # A script may have made much progress between two failures that look the same.
+            exception=None if event.get("is_script") else signature,
+            not_after=committed,
+            is_fatal=event["certain"],
         )
 
-    def _death(self, task: str, event: Event) -> Fault:
+    def _exit_fault(self, task: str, event: ExitEvent) -> Fault:
         if event["code"] == 0 and task in self.saving:
-            how, hint = "saved and stopped, as it had lost the launcher", "check the network"
-            return Fault(self._error(task, how, hint), is_free=True)
-        how, hint = describe_exit(event), "see its log"
+            problem, hint = "saved and stopped, as it had lost the launcher", "check the network"
+            return Fault(self._task_error(task, problem, hint), is_uncounted=True)
+        problem, hint = describe_exit(event), "see its log"
         if event.get("reason"):
-            hint = f"check the memory and the load of {self.seats[task].host}"
+            hint = f"check the memory and the load of {self.slots[task].host}"
+        elif event.get("out_of_memory") and event.get("is_script"):
+            hint = "lower its batch size, or its count of tasks"
         elif event.get("out_of_memory"):
             hint = "lower training.batch_size or data.loaders, or see `dlctl memory-report`"
-            hint = "lower its batch size, or its count of tasks" if event.get("is_script") else hint
         elif event["code"] >= 0:
-            how += " before it had finished"
-        return Fault(self._error(task, how, hint), (task,))
+            problem += " before it had finished"
+        return Fault(self._task_error(task, problem, hint), (task,))
 
-    def _frozen(self, pulses: Mapping[str, Event]) -> Fault | None:
-        for task, pulse in pulses.items():
-            if pulse["frozen"] >= self._settings.host_timeout:
-                how = f"is frozen: a signal stopped it {format_duration(pulse['frozen'])} ago"
-                return Fault(self._error(task, how, "find what sends it SIGSTOP"), (task,))
+    # Faults that only heartbeats and timeouts show
+
+    def _find_frozen_task(self, heartbeats: Mapping[str, Heartbeat]) -> Fault | None:
+        for task, beat in heartbeats.items():
+            if beat["frozen"] >= self._settings.host_timeout:
+                problem = f"is frozen: a signal stopped it {format_duration(beat['frozen'])} ago"
+                return Fault(self._task_error(task, problem, "find what sends it SIGSTOP"), (task,))
         return None
 
-    def _lost_host(self, pulses: Mapping[str, Event], silent: Collection[str]) -> Fault | None:
-        """Silence alone is no fault: its peers may still be making steps with it."""
-        tasks = [task for task in self.tasks_on(silent) if task in self.alive - self.finished]
+    def _find_dead_host(
+        self, heartbeats: Mapping[str, Heartbeat], silent_hosts: Collection[str]
+    ) -> Fault | None:
+        """A silent host is dead only if its peers are blocked too. If not, it is still training."""
+        unfinished = self.running - self.finished
+        tasks = [task for task in self._tasks_on(silent_hosts) if task in unfinished]
         if not tasks:
             return None
-        peers = [p for p in pulses.values() if p.get("role") != "evaluator"]
-        # They began to wait up to a step after it fell silent.
-        limit = self._settings.host_timeout / 2
-        if peers and not any(_is_held_up(pulse, limit) for pulse in peers):
+        peers = [beat for beat in heartbeats.values() if beat.get("role") != "evaluator"]
+        # The peers began to wait up to one step after the host fell silent.
+        min_seconds = self._settings.host_timeout / 2
+        if peers and not any(_is_blocked(beat, min_seconds) for beat in peers):
             return None
-        host = self.seats[tasks[0]].host
+        host = self.slots[tasks[0]].host
         problem = f"{host} is lost: it answers neither the launcher nor its peers"
         hint = "check that it is up, and its network"
         return Fault(HostError(problem, hint, host=host, task=tasks[0]), tuple(tasks))
 
-    def _hang(self, pulses: Mapping[str, Event]) -> Fault | None:
-        pulses = {t: p for t, p in pulses.items() if "phase" in p and t not in self.finished}
+    def _find_hang(self, heartbeats: Mapping[str, Heartbeat]) -> Fault | None:
+        """Find one task that is stuck in its own work, or else a deadlock among all tasks."""
+        beats = {t: b for t, b in heartbeats.items() if "phase" in b and t not in self.finished}
         hint = "if it only needs longer, raise recovery.hang_timeout"
-        working = {task: p for task, p in pulses.items() if not _waited(p) and not p["frozen"]}
-        for task, pulse in sorted(working.items(), key=lambda each: -_still(each[1])):
-            if _still(pulse) > self._work_limit(pulse):
-                how = f"has been stuck {_place(pulse)} for {format_duration(_still(pulse))}"
-                return Fault(self._error(task, how, hint), (task,), is_hang=True)
-        if working or not pulses or len(pulses) < len(self.alive - self.finished):
+        working = {t: b for t, b in beats.items() if not _seconds_waiting(b) and not b["frozen"]}
+        for task in sorted(working, key=lambda task: -_seconds_since_progress(beats[task])):
+            beat = beats[task]
+            if (stuck := _seconds_since_progress(beat)) > self._work_timeout(beat):
+                problem = f"has been stuck {_describe_phase(beat)} for {format_duration(stuck)}"
+                return Fault(self._task_error(task, problem, hint), (task,), is_hang=True)
+        if working or not beats or len(beats) < len(self.running - self.finished):
             return None
-        task, pulse = min(pulses.items(), key=lambda each: _waited(each[1]))
-        if _waited(pulse) <= self._wait_limit(pulse):
+        task = min(beats, key=lambda task: _seconds_waiting(beats[task]))
+        if (waited := _seconds_waiting(beats[task])) <= self._deadlock_timeout(beats[task]):
             return None
-        how = f"and all its peers have waited for each other for {format_duration(_waited(pulse))}"
-        same = "check that every worker makes the same calls to torch.distributed"
-        return Fault(self._error(task, how, same, hint), (task,), is_hang=True)
+        problem = f"and all its peers have waited for each other for {format_duration(waited)}"
+        same_calls = "check that every worker makes the same calls to torch.distributed"
+        return Fault(self._task_error(task, problem, same_calls, hint), (task,), is_hang=True)
 
-    def _work_limit(self, pulse: Event) -> float:
-        given, longest = self._settings.hang_timeout, pulse["longest"]
-        stretch = self._patience * (_BUSY_FACTOR if pulse["busy"] or _is_mute(pulse) else 1)
+    def _work_timeout(self, beat: Heartbeat) -> float:
+        setting, longest = self._settings.hang_timeout, beat["longest"]
+        is_busy = beat["busy"] or _is_stale(beat)
+        multiplier = self._timeout_multiplier * (_BUSY_FACTOR if is_busy else 1)
         if longest is None:
-            return max(_UNKNOWN_PACE_SECONDS * stretch, 0 if given == "auto" else given)
-        if given == "auto":
-            return max(_LEAST_HANG_SECONDS * stretch, _SLOWER_THAN_EVER * longest * self._patience)
-        return given if pulse["phase"] == "step" else max(given, _SLOWER_THAN_EVER * longest)
+            return max(_FIRST_PASS_SECONDS * multiplier, 0 if setting == "auto" else setting)
+        if setting == "auto":
+            by_pace = _HANG_FACTOR * longest * self._timeout_multiplier
+            return max(_MIN_HANG_SECONDS * multiplier, by_pace)
+        return setting if beat["phase"] == "step" else max(setting, _HANG_FACTOR * longest)
 
-    def _wait_limit(self, pulse: Event) -> float:
-        given, usual = self._settings.hang_timeout, _SLOWER_THAN_EVER * pulse["longest_wait"]
-        if given == "auto" or pulse["longest"] is None:
-            return max(_UNKNOWN_PACE_SECONDS * self._patience, usual)
-        # A partition looks the same, and is to be found first.
-        return max(given, usual, 3 * self._settings.host_timeout)
+    def _deadlock_timeout(self, beat: Heartbeat) -> float:
+        setting, by_pace = self._settings.hang_timeout, _HANG_FACTOR * beat["longest_wait"]
+        if setting == "auto" or beat["longest"] is None:
+            return max(_FIRST_PASS_SECONDS * self._timeout_multiplier, by_pace)
+        # A network partition looks like a deadlock, so leave time to detect that first.
+        return max(setting, by_pace, 3 * self._settings.host_timeout)
 
-    def _unexplained_echo(self, now: float) -> Fault | None:
-        since, error = self._echo or (math.inf, None)
-        if error is None or (
-            self.alive and now - since < self._settings.host_timeout + ROOT_CAUSE_SECONDS
-        ):
+    def _find_unexplained_failure(self, now: float) -> Fault | None:
+        """Report a secondary failure after all, if no root cause has turned up."""
+        since, error = self._secondary_failure or (math.inf, None)
+        if error is None:
             return None
-        if quiet := sorted(self.alive - self.finished - self._failed):
-            named = ", ".join(map(self._who, quiet[:5]))
-            error.hints.append(f"nothing was heard from {named}; check the network between hosts")
+        if self.running and now - since < self._settings.host_timeout + ROOT_CAUSE_SECONDS:
+            return None
+        if quiet := sorted(self.running - self.finished - self._failed):
+            names = ", ".join(map(self._describe_task, quiet[:5]))
+            error.hints.append(f"nothing was heard from {names}; check the network between hosts")
         return Fault(error)
 
+    # Helpers
 
-def describe_exit(event: Event) -> str:
-    """From a task's `exit`, in words that follow its name."""
+    def _tasks_on(self, hosts: Collection[str]) -> tuple[str, ...]:
+        return tuple(task for task, slot in self.slots.items() if slot.host in hosts)
+
+    def _describe_task(self, task: str) -> str:
+        return f"{task} on {self.slots[task].host}"
+
+    def _task_error(self, task: str, problem: str, *hints: str) -> DlctlError:
+        message = f"{self._describe_task(task)} {problem}"
+        return TrainingError(message, *hints, task=task, host=self.slots[task].host)
+
+    def _error_from_event(self, task: str, event: FailureEvent) -> DlctlError:
+        error = error_from_record(event["error"])
+        error.task, error.host = task, self.slots[task].host
+        if not isinstance(error, SpecError):
+            error.message = f"{self._describe_task(task)} failed {event['place']}: {error.message}"
+        return error
+
+
+def describe_exit(event: ExitEvent | dict[str, Any]) -> str:
+    """Say how a task ended, in words that can follow the task's name."""
     code, names = event["code"], {number.value: number.name for number in signal.Signals}
     if event.get("reason"):
         return f"ended: {event['reason']}"
@@ -228,32 +274,36 @@ def describe_exit(event: Event) -> str:
     return f"exited with code {code}"
 
 
-def _is_mute(pulse: Event) -> bool:
-    """A thread holds the GIL, so what it last said may no longer be so."""
-    return pulse["mute"] > _MUTE_SECONDS
+def _is_stale(beat: Heartbeat) -> bool:
+    """Return whether the heartbeat is out of date, as it is when a thread holds the GIL."""
+    return beat["mute"] > _STALE_HEARTBEAT_SECONDS
 
 
-def _waited(pulse: Event) -> float:
-    return 0 if _is_mute(pulse) else pulse.get("waited", 0)
+def _seconds_waiting(beat: Heartbeat) -> float:
+    return 0 if _is_stale(beat) else beat.get("waited", 0)
 
 
-def _is_held_up(pulse: Event, least: float) -> bool:
-    """Say whether a task has waited far longer than usual. One on a GPU may wait in any call."""
-    usual_wait, usual_work = pulse.get("longest_wait", 0), pulse.get("longest")
-    if _waited(pulse) > max(least, 3 * usual_wait):
+def _seconds_since_progress(beat: Heartbeat) -> float:
+    return beat["still"] + beat["mute"]
+
+
+def _is_blocked(beat: Heartbeat, min_seconds: float) -> bool:
+    """Return whether a task has waited for its peers far longer than usual."""
+    usual_wait, usual_work = beat.get("longest_wait", 0), beat.get("longest")
+    if _seconds_waiting(beat) > max(min_seconds, 3 * usual_wait):
         return True
-    return usual_work is not None and _still(pulse) > max(2 * least, 3 * (usual_work + usual_wait))
+    if usual_work is None:
+        return False
+    # A task on a GPU may block in any call, and then it does not know that it is waiting.
+    return _seconds_since_progress(beat) > max(2 * min_seconds, 3 * (usual_work + usual_wait))
 
 
-def _still(pulse: Event) -> float:
-    return pulse["still"] + pulse["mute"]
-
-
-def _place(pulse: Event) -> str:
-    places = {"setup": "setting up", "evaluation": "evaluating", "epoch": "ending an epoch"}
-    places["round"] = f"ending the round of step {pulse['step']}"
-    return (
-        f"at step {pulse['step'] + 1}"
-        if pulse["phase"] == "step"
-        else places.get(pulse["phase"], "finishing")
-    )
+def _describe_phase(beat: Heartbeat) -> str:
+    descriptions = {
+        "setup": "setting up",
+        "step": f"at step {beat['step'] + 1}",
+        "round": f"ending the round of step {beat['step']}",
+        "evaluation": "evaluating",
+        "epoch": "ending an epoch",
+    }
+    return descriptions.get(beat["phase"], "finishing")

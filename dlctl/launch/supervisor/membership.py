@@ -1,4 +1,4 @@
-"""Which hosts can be counted on."""
+"""Tracks which hosts are alive, from their heartbeats, and picks the hosts of a generation."""
 
 from __future__ import annotations
 
@@ -9,87 +9,99 @@ from typing import NamedTuple
 
 from dlctl.spec.placement.roles import Role
 
-_EXCUSE_SECONDS = 15
-"""How long other hosts get to be heard again, once the launcher's own outage has ended."""
+_GRACE_SECONDS = 15
+"""How long the other hosts get to reconnect, once the launcher itself is back online."""
 
 
 class TaskSlot(NamedTuple):
+    """The host and role of one task, which are the same in every generation."""
+
     host: str
     role: Role
-    is_awaited: bool = True
-    """The run is done only when it has finished."""
+    must_finish: bool = True
+    """Whether the run succeeds only once this task has finished."""
 
 
 class Membership:
+    """Knows when each host last sent a heartbeat, and which hosts cannot reach each other.
+
+    If all hosts fall silent at once, the launcher is taken to be offline, and no host is blamed.
+    """
+
     def __init__(
-        self, seats: Mapping[str, TaskSlot], fewest_workers: int, host_timeout: float
+        self, slots: Mapping[str, TaskSlot], min_workers: int, host_timeout: float
     ) -> None:
-        self.seats = seats
-        self.gone: set[str] = set()
-        """Up, but with no agent or with one that is not equipped yet."""
-        self.apart: list[tuple[str, str]] = []
-        self._fewest, self._timeout = fewest_workers, host_timeout
+        self.slots = slots
+        self.unprovisioned: set[str] = set()
+        """Hosts that are up, but have lost their agent and have no new one that is ready."""
+        self.partitions: list[tuple[str, str]] = []
+        """Pairs of hosts that cannot reach each other."""
+        self._min_workers, self._timeout = min_workers, host_timeout
         self._roles: dict[str, Counter[Role]] = defaultdict(Counter)
-        for seat in seats.values():
-            self._roles[seat.host][seat.role] += 1
+        for slot in slots.values():
+            self._roles[slot.host][slot.role] += 1
         self.hosts = tuple(self._roles)
-        self._heard = dict.fromkeys(self.hosts, -math.inf)
-        self._last_heard = self._excused_until = -math.inf
+        self._last_seen = dict.fromkeys(self.hosts, -math.inf)
+        self._any_last_seen = self._grace_ends = -math.inf
 
-    def hear(self, host: str, now: float) -> None:
-        if self.is_cut_off(now):
-            self._excused_until = now + _EXCUSE_SECONDS
-        self._heard[host] = self._last_heard = now
+    def note_heartbeat(self, host: str, now: float) -> None:
+        if self.is_launcher_offline(now):
+            self._grace_ends = now + _GRACE_SECONDS
+        self._last_seen[host] = self._any_last_seen = now
 
-    def is_heard(self, host: str, now: float) -> bool:
-        return host not in self.gone and now - self._heard[host] < self._timeout
+    def end_grace_period(self) -> None:
+        self._grace_ends = -math.inf
 
-    def is_cut_off(self, now: float) -> bool:
-        """Silence from all hosts at once says nothing of them."""
-        return now - self._last_heard > self._timeout / 2
+    def is_alive(self, host: str, now: float) -> bool:
+        return host not in self.unprovisioned and now - self._last_seen[host] < self._timeout
 
-    def silent(self, hosts: Collection[str], now: float) -> list[str]:
-        """Those whose silence is their own."""
-        if self.is_cut_off(now):
+    def is_launcher_offline(self, now: float) -> bool:
+        return now - self._any_last_seen > self._timeout / 2
+
+    def alive_hosts(self, now: float) -> tuple[str, ...]:
+        return tuple(host for host in self.hosts if self.is_alive(host, now))
+
+    def silent_hosts(self, hosts: Collection[str], now: float) -> list[str]:
+        """Return those of `hosts` that missed heartbeats while the launcher was online."""
+        if self.is_launcher_offline(now) or now < self._grace_ends:
             return []
-        is_excused = now < self._excused_until
-        return [] if is_excused else [host for host in hosts if not self.is_heard(host, now)]
+        return [host for host in hosts if not self.is_alive(host, now)]
 
-    def may_yet_be_heard(self, hosts: Collection[str], now: float) -> bool:
-        unheard = any(host not in self.gone and not self.is_heard(host, now) for host in hosts)
-        is_offline = self.is_cut_off(now) and not self.gone.issuperset(hosts)
-        return is_offline or (unheard and now < self._excused_until)
+    def may_reconnect(self, hosts: Collection[str], now: float) -> bool:
+        """Return whether one of `hosts` may be silent only because of the launcher's outage."""
+        with_agent = [host for host in hosts if host not in self.unprovisioned]
+        if with_agent and self.is_launcher_offline(now):
+            return True
+        return now < self._grace_ends and not all(self.is_alive(host, now) for host in with_agent)
 
-    def end_excuses(self) -> None:
-        self._excused_until = -math.inf
-
-    def heard(self, now: float) -> tuple[str, ...]:
-        return tuple(host for host in self.hosts if self.is_heard(host, now))
-
-    def enough(self, now: float) -> tuple[str, ...] | None:
-        """The hosts for a generation, if they suffice."""
-        hosts = self._reaching_each_other(self.heard(now))
-        has, had = self._count(hosts), self._count(self.hosts)
-        if self._fewest == had["worker"]:
+    def choose_hosts(self, now: float) -> tuple[str, ...] | None:
+        """Return the hosts for a new generation, or None if too few are alive and connected."""
+        hosts = self._connected_group(self.alive_hosts(now))
+        available, total = self._count_roles(hosts), self._count_roles(self.hosts)
+        if self._min_workers == total["worker"]:
             return hosts if hosts == self.hosts else None
-        return hosts if has["worker"] >= self._fewest and (has["ps"] or not had["ps"]) else None
+        has_ps_if_needed = available["ps"] or not total["ps"]
+        return hosts if available["worker"] >= self._min_workers and has_ps_if_needed else None
 
-    def _count(self, hosts: Collection[str]) -> Counter[Role]:
+    def _count_roles(self, hosts: Collection[str]) -> Counter[Role]:
         count: Counter[Role] = Counter()
         for host in hosts:
             count.update(self._roles[host])
         return count
 
-    def _reaching_each_other(self, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        """Leaves out the host that is apart from most, and of two, the one that is missed less."""
-        left = set(hosts)
-        while pairs := {frozenset(pair) for pair in self.apart if left.issuperset(pair)}:
-            breaks = Counter(host for pair in pairs for host in pair)
-            roles = self._roles
-            left.remove(
+    def _connected_group(self, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        """Drop hosts until the rest can all reach each other.
+
+        The host with the most broken links goes first. In a tie, it is the host with the fewest
+        parameter servers, and then with the fewest workers.
+        """
+        kept, roles = set(hosts), self._roles
+        while pairs := {frozenset(pair) for pair in self.partitions if kept.issuperset(pair)}:
+            broken = Counter(host for pair in pairs for host in pair)
+            kept.remove(
                 max(
                     reversed(hosts),
-                    key=lambda host: (breaks[host], -roles[host]["ps"], -roles[host]["worker"]),
+                    key=lambda host: (broken[host], -roles[host]["ps"], -roles[host]["worker"]),
                 )
             )
-        return tuple(host for host in hosts if host in left)
+        return tuple(host for host in hosts if host in kept)

@@ -1,4 +1,4 @@
-"""A stuck task's stack, in the form that people know from tracebacks."""
+"""Formats the stack of a hung task like a Python traceback."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ _LIBRARY = re.compile(r".*/dlctl/shared/[^/]+/content/")
 
 
 def format_stack_dump(dump: str) -> str | None:
-    """From faulthandler's dump, whose last thread is the main one. It begins at the user's code."""
-    frames = _FRAME.findall(dump.strip().rpartition("\n\n")[2])[::-1]
+    """Return the main thread's stack from faulthandler's dump, starting at the user's code."""
+    main_thread = dump.strip().rpartition("\n\n")[2]  # faulthandler prints it last
+    frames = _FRAME.findall(main_thread)[::-1]
     first = next((n for n, (file, _, _) in enumerate(frames) if _PROJECT.match(file)), 0)
     lines = [
         f'  File "{_LIBRARY.sub("", _PROJECT.sub("", file))}", line {line}, in {function}\n'
