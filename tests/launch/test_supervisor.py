@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dlctl.errors import StoppedError
@@ -94,6 +94,7 @@ def test_with_a_thousand_hosts(elastic):
     st.booleans(),
     st.randoms(use_true_random=True),
 )
+@example([("reboots", 0), ("loses its link", 3)], True, random.Random(0))
 def test_overlapping_faults_leave_no_task_running_and_the_run_ends(faults, stop, rng):
     cluster = SimulatedCluster(4, rng, 2, hang_timeout="10s")
     for number, (what, seconds) in enumerate(faults):

@@ -243,6 +243,8 @@ class Supervisor:
                 hint = "check that it is up, and its network"
                 yield from self._report_lost_host(HostError(f"{host} is lost too", hint, host=host))
         if self._is_ending:
+            if self._reachable_tasks(now):  # their host was unreachable when they were killed
+                yield KillTasks(self.generation)
             self._enter(Phase.ENDED, now)
             yield Finish(self._cause)
             return
