@@ -41,7 +41,7 @@ def show(
 
     SPEC is a cluster spec in any supported format, or a run file. This command connects to no host.
     """
-    from dlctl.spec.cluster import writers as cluster_text
+    from dlctl.spec.cluster import writers
     from dlctl.spec.load.spec_file import load_cluster
     from dlctl.spec.parse.yaml_io import dump_yaml
 
@@ -60,13 +60,11 @@ def show(
         case "yaml":
             print(dump_yaml(config.to_data()), end="")
         case "json":
-            print_json(
-                cluster_text.as_definition(config, selected) if selected else config.to_data()
-            )
+            print_json(writers.as_definition(config, selected) if selected else config.to_data())
         case "pbtxt":
-            print(cluster_text.as_text_proto(config, selected), end="")
+            print(writers.as_text_proto(config, selected), end="")
         case "tf-config":
-            print(cluster_text.as_tf_config(config, selected))
+            print(writers.as_tf_config(config, selected))
 
 
 @cluster.command()

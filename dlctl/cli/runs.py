@@ -12,9 +12,9 @@ _MAIN_METRICS = ("eval_accuracy", "eval_loss", "loss")
 
 
 def runs(json: JsonOption = False) -> None:
-    """List the runs under runs/, oldest first.
+    """List the runs under runs/.
 
-    This command connects to no host.
+    The most recently active run comes last. This command connects to no host.
     """
     from rich.table import Table
 

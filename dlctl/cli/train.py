@@ -121,7 +121,7 @@ def train(
         past=previous,
         require=require or (),
     )
-    console = make_console(stderr=json)
+    console = make_console(stderr=json, survive_broken_pipe=True)
     try:
         if dry_run:
             plan = launcher.plan()

@@ -1,9 +1,10 @@
 """Tests of the features for CI: --require, and GitHub's summary and annotations."""
 
 import json
+import os
 import re
 
-from tests.support.command import dlctl
+from tests.support.command import dlctl, events_of, start
 
 
 def in_actions(project):
@@ -39,6 +40,18 @@ def test_the_best_weights_metrics_can_be_required_and_are_shown(project):
     assert dlctl("status", run, "--json", cwd=project).json["best"] == best
     assert re.search(r"best .*eval_loss.*step 10", dlctl("status", run, cwd=project).stdout)
     assert "best.loss" in dlctl("runs", cwd=project).stdout
+
+
+def test_a_reader_that_closes_the_pipe_does_not_end_the_run(project):
+    """This is `dlctl train -v 2>&1 | head -1`."""
+    reader, writer = os.pipe()
+    flags = ["--run-dir=out", "--no-memory-check", "-v"]
+    with start("train", "run.yaml", *flags, cwd=project, output=writer) as process:
+        os.close(writer)
+        with open(reader) as output:
+            assert output.readline()
+        assert process.wait(200) == 0
+    assert events_of(project / "out", "end")[0]["status"] == "succeeded"
 
 
 def test_a_wrong_spec_is_annotated_on_its_line(project):

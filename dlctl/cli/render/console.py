@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -35,12 +36,25 @@ def shell_path(path: Path) -> str:
     return shlex.quote(display_path(path))
 
 
-def make_console(*, stderr: bool) -> Console:
-    """Make a console. With --json, commands pass `stderr=True` to keep stdout for the JSON."""
+class _PipeTolerantConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """Discard all further output. By default, rich would exit."""
+        self.quiet = True
+        # Python flushes the stream when it exits, and a failure there would change the exit code.
+        with open(os.devnull, "w") as devnull:
+            os.dup2(devnull.fileno(), self.file.fileno())
+
+
+def make_console(*, stderr: bool, survive_broken_pipe: bool = False) -> Console:
+    """Make a console. With --json, commands pass `stderr=True` to keep stdout for the JSON.
+
+    If the reader closes the pipe, as `head` does, the command exits unless `survive_broken_pipe`.
+    """
     stream = sys.stderr if stderr else sys.stdout
     # CI services set FORCE_COLOR, which would make rich redraw live views into their logs.
     interactive = None if stream.isatty() else False
-    return Console(
+    console_class = _PipeTolerantConsole if survive_broken_pipe else Console
+    return console_class(
         stderr=stderr, markup=False, highlight=False, emoji=False, force_interactive=interactive
     )
 

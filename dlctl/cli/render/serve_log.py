@@ -26,7 +26,8 @@ class ServeLog:
     """Prints the server's progress, warnings and endpoint, and the output of its replicas."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._console = endpoint, make_console(stderr=False)
+        self._endpoint = endpoint
+        self._console = make_console(stderr=False, survive_broken_pipe=True)
 
     def info(self, line: str) -> None:
         self._print(plain(line))

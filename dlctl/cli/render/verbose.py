@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from dlctl.cli.render.console import plain
+from dlctl.cli.render.console import make_console, plain
 
 _MAX_HELD_LINES = 10_000
 
@@ -20,6 +20,7 @@ class LogPrinter:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        self._stderr_console = make_console(stderr=True, survive_broken_pipe=True)
         self._live_console: Console | None = None
         self._pauses = 0
         self._held: deque[str] = deque(maxlen=_MAX_HELD_LINES)
@@ -28,12 +29,11 @@ class LogPrinter:
         with self._lock:
             if self._pauses:
                 self._held.append(line)
-            elif self._live_console and sys.stderr.isatty():
-                # Only the live display's own console can print above that display.
-                self._live_console.print(plain(line, "dim"), soft_wrap=True)
-            else:
-                # One write, so that another thread's output cannot land inside the line.
-                print(f"{plain(line).plain}\n", end="", file=sys.stderr, flush=True)
+                return
+            console = self._stderr_console
+            if self._live_console and sys.stderr.isatty():
+                console = self._live_console  # no other console can print above its live display
+            console.print(plain(line, "dim"), soft_wrap=True)
 
     @contextlib.contextmanager
     def above_live_display(self, console: Console) -> Iterator[None]:
