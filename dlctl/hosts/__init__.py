@@ -1,1 +1,1 @@
-"""A ready host: probed, with code and an agent."""
+"""Gets hosts ready to run tasks, and talks to their agents. Start with provision.py."""

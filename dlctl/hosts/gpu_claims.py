@@ -1,19 +1,31 @@
-"""Claims the GPUs that `dlctl serve` uses, so that other dlctl runs keep off them."""
+"""Claims GPUs, so that no two dlctl runs or servers use the same one.
+
+A claim is a file lock on the host. It lasts as long as the agent or process that took it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
 
 from dlctl.agent.gpu_locks import GpuLocks
 from dlctl.agent.probe import hardware
-from dlctl.hosts.host import gpus_in_use
+from dlctl.errors import HostError
+from dlctl.hosts.host import Host
+from dlctl.protocol import rpc
 from dlctl.spec.cluster.address import LOCALHOST
 from dlctl.spec.placement.resources import Resources
 from dlctl.spec.placement.tasks import Placement
 
+logger = logging.getLogger(__name__)
+
 
 def gpus_to_claim(placement: Placement) -> dict[str, list[str]]:
-    """Return each host's GPUs. One that two host names share is claimed by the first alone."""
+    """Return each host's GPUs, where tasks may share one, as serving replicas do.
+
+    If two host names are one machine, only the first claims a GPU that both use.
+    """
     claims: dict[str, list[str]] = {name: [] for name in placement.hosts}
     seen = set()
     for task in placement.tasks:
@@ -24,16 +36,56 @@ def gpus_to_claim(placement: Placement) -> dict[str, list[str]]:
     return claims
 
 
+def claim_all_or_none(
+    claims: Mapping[Host, Sequence[str]], for_each: Callable[[Callable[[Host], None]], object]
+) -> None:
+    """Claim these GPUs on all hosts. If any cannot be had, release the others and raise.
+
+    `for_each` calls a function for each of the hosts, in parallel.
+    """
+    try:
+        for_each(lambda host: claim_on_host(host, claims[host]))
+    except HostError:
+        for host, devices in claims.items():
+            if devices:
+                # An agent that does not answer loses its claims when it exits.
+                with contextlib.suppress(HostError):
+                    host.client.call(rpc.ReleaseGpus(devices=list(devices)))
+        raise
+
+
+def claim_on_host(host: Host, devices: Sequence[str]) -> None:
+    """Have the host's agent claim these GPUs. Claiming a GPU that it holds already is harmless."""
+    if not devices:
+        return
+    host.resources.check_gpus(host.name, devices)  # a host that rejoins may have lost a GPU
+    if taken := host.client.call(rpc.ClaimGpus(devices=list(devices))):
+        raise _gpus_in_use(host.name, taken)
+    logger.info("%s: claimed %s", host.name, ", ".join(devices))
+
+
 class LocalGpus:
-    """This machine's GPUs, for a server with no agent. Its claims last as long as this process."""
+    """This machine's GPUs, for a server that has no agent and so holds the claims itself."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
-        self._claims, found = GpuLocks(), hardware.resources(variables)
-        claimed = [
-            gpu for gpu, uuid in found["uuids"].items() if self._claims.is_held_elsewhere(uuid)
-        ]
-        self.resources = Resources(**found, claimed=claimed)
+        self._locks = GpuLocks()
+        facts = hardware.resources(variables)
+        uuids = facts["uuids"]
+        claimed = [gpu for gpu in uuids if self._locks.is_held_elsewhere(uuids[gpu])]
+        self.resources = Resources(**facts, claimed=claimed)
 
-    def claim(self, gpus: Iterable[str]) -> None:
-        if taken := [gpu for gpu in gpus if not self._claims.acquire(self.resources.uuids[gpu])]:
-            raise gpus_in_use(LOCALHOST, taken)
+    def claim(self, devices: Sequence[str]) -> None:
+        """Claim all of these GPUs, or none of them."""
+        uuids = self.resources.uuids
+        if taken := [gpu for gpu in devices if not self._locks.acquire(uuids[gpu])]:
+            for gpu in devices:
+                self._locks.release(uuids[gpu])
+            raise _gpus_in_use(LOCALHOST, taken)
+
+
+def _gpus_in_use(host: str, devices: list[str]) -> HostError:
+    return HostError(
+        f"{host}: another dlctl run is using {', '.join(devices)}",
+        "wait for it to end, or name other GPUs under the host's `devices`",
+        host=host,
+    )

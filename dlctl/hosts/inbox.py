@@ -1,4 +1,4 @@
-"""The queue between the hosts' connections and the thread that handles what they say."""
+"""The queue between the agents' connections and the thread that handles their messages."""
 
 from __future__ import annotations
 
@@ -6,62 +6,72 @@ import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import cast
 
 from dlctl.errors import HostError
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol.events import HeartbeatBatch, InboxMessage, TaskEvent
 
 
 class Inbox:
-    """A queue of spooled records, heartbeats and errors. `put` never blocks.
+    """A queue of events, heartbeats and errors, whose `put` never blocks.
 
-    It stays small, as an agent sends more records only once its earlier ones have been taken.
-    Heartbeats overtake records, and only each host's latest heartbeat is kept.
+    The queue stays small, because an agent sends more events only once its earlier ones have been
+    taken out. Heartbeats overtake events, and only each host's latest heartbeats are kept.
     """
 
     def __init__(self) -> None:
-        self._news: deque[JsonObject | HostError] = deque()
-        self._heartbeats: dict[str, JsonObject] = {}
-        self._records_put: Counter[str] = Counter()
-        self._records_taken: Counter[str] = Counter()
+        self._messages: deque[InboxMessage | HostError] = deque()
+        self._heartbeats: dict[str, HeartbeatBatch] = {}
+        self._events_put: Counter[str] = Counter()
+        self._events_taken: Counter[str] = Counter()
         self._callbacks: dict[str, deque[tuple[int, Callable[[], None]]]] = {}
+        """Each host's `when_taken` callbacks, with the count of events that each waits for."""
         self._changed = threading.Condition()
 
-    def put(self, news: JsonObject | HostError) -> None:
+    def put(self, message: InboxMessage | HostError) -> None:
         with self._changed:
-            if isinstance(news, HostError):
-                self._heartbeats.pop(news.host or "", None)
-                self._news.append(news)
-            elif news["type"] == "pulses":
-                self._heartbeats[news["host"]] = news
+            if isinstance(message, HostError):
+                self._heartbeats.pop(message.host or "", None)
+                self._messages.append(message)
+            elif message["type"] == "pulses":
+                self._heartbeats[message["host"]] = message
             else:
-                self._news.append(news)
-                if "spool" in news:
-                    self._records_put[news["host"]] += 1
+                self._messages.append(message)
+                if host := _spooled_on(message):
+                    self._events_put[host] += 1
             self._changed.notify()
 
-    def get(self, timeout: float | None = None) -> JsonObject | HostError:
-        """Raises queue.Empty if nothing comes in time."""
+    def get(self, timeout: float | None = None) -> InboxMessage | HostError:
+        """Return the next message, or raise queue.Empty if none comes in time."""
         with self._changed:
             if not self._changed.wait_for(lambda: not self.empty(), timeout):
                 raise queue.Empty
             if self._heartbeats:
                 return self._heartbeats.pop(next(iter(self._heartbeats)))
-            news = self._news.popleft()
-            if isinstance(news, dict) and "spool" in news:
-                self._records_taken[news["host"]] += 1
-                self._call_back(news["host"])
-            return news
+            message = self._messages.popleft()
+            if host := _spooled_on(message):
+                self._events_taken[host] += 1
+                self._run_callbacks(host)
+            return message
 
     def empty(self) -> bool:
-        return not (self._news or self._heartbeats)
+        return not (self._messages or self._heartbeats)
 
     def when_taken(self, host: str, callback: Callable[[], None]) -> None:
-        """Calls `callback`, which must not block, once the host's records so far are taken."""
+        """Call `callback`, which must not block, once the host's events so far have been taken."""
         with self._changed:
-            self._callbacks.setdefault(host, deque()).append((self._records_put[host], callback))
-            self._call_back(host)
+            self._callbacks.setdefault(host, deque()).append((self._events_put[host], callback))
+            self._run_callbacks(host)
 
-    def _call_back(self, host: str) -> None:
+    def _run_callbacks(self, host: str) -> None:
         waiting = self._callbacks.get(host)
-        while waiting and waiting[0][0] <= self._records_taken[host]:
-            waiting.popleft()[1]()
+        while waiting and waiting[0][0] <= self._events_taken[host]:
+            _, callback = waiting.popleft()
+            callback()
+
+
+def _spooled_on(message: InboxMessage | HostError) -> str | None:
+    """Return the host whose agent spooled this event, or None for any other message."""
+    if isinstance(message, HostError) or "spool" not in message:
+        return None
+    return cast(TaskEvent, message)["host"]

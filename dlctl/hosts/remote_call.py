@@ -1,45 +1,59 @@
-"""Has a host run one of dlctl's functions in a task of its own, and waits for the result."""
+"""Calls one of dlctl's functions on a host, in a task of its own, and waits for the result."""
 
 from __future__ import annotations
 
+import logging
 import queue
 import secrets
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from dlctl.errors import HostError, TrainingError, error_from_record
 from dlctl.hosts.host import Host
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol import rpc
+from dlctl.protocol.events import FailureEvent, RemoteCallResultEvent, TaskEvent
+from dlctl.protocol.task_specs import RemoteCallSpec
 
-ERRAND_SECONDS = 24 * 3600  # it may have to download or export a large data set
+logger = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 24 * 3600  # the function may have to download or export a large data set
 
 
 def call_on_host(
-    host: Host, entry: str, request: JsonObject, project: Path | None = None
-) -> JsonObject:
-    """It runs in the shipped project, or in this folder of the host's."""
-    name = f"errand-{secrets.token_hex(4)}"
-    said: queue.SimpleQueue[JsonObject] = queue.SimpleQueue()
-    host.remote_calls[name] = said.put
+    host: Host, entry: str, request: Mapping[str, object], project: Path | None = None
+) -> Any:
+    """Call `entry` (`module:function`) with `request`, and return its result or raise its error.
+
+    The function runs in the shipped project, or in `project`, which is a folder on the host.
+    """
+    task = f"call-{secrets.token_hex(4)}"
+    events: queue.SimpleQueue[TaskEvent] = queue.SimpleQueue()
+    host.remote_calls[task] = events.put
     host.wait_for_forkserver()
-    order = {"entry": entry, "request": request, "project": project and str(project)}
-    host.start_task(name, 0, "dlctl.training.entry:remote_call", order)
-    deadline, last = time.monotonic() + ERRAND_SECONDS, None
+    logger.debug("%s: calling %s", host.name, entry)
+    spec = RemoteCallSpec(entry=entry, request=request, project=str(project) if project else None)
+    host.start_task(task, 0, "dlctl.training.entry:remote_call", spec)
+
+    outcome: RemoteCallResultEvent | FailureEvent | None = None
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
-            record = said.get(timeout=1)
+            event = events.get(timeout=1)
         except queue.Empty:
-            if trouble := host.client.error:
-                raise trouble from None
+            if error := host.client.error:
+                raise error from None
             continue
-        if record["type"] in ("answer", "failure"):
-            last = record
-            host.client.call("kill_tasks")  # its memory must be free before training starts
-        elif record["type"] == "exit":
-            if last is None:
-                raise TrainingError(f"the errand on {host.name} ended with code {record['code']}")
-            if last["type"] == "failure":
-                raise error_from_record(last["error"])
-            return last["result"]
-    host.client.call("kill_tasks")
-    raise HostError(f"{host.name}: no result from {entry} in {ERRAND_SECONDS} s", host=host.name)
+        if event["type"] == "answer" or event["type"] == "failure":
+            outcome = event
+            host.client.call(rpc.KillTasks())  # its memory must be free before training starts
+        elif event["type"] == "exit":
+            if outcome is None:
+                code = event["code"]
+                raise TrainingError(f"the call of {entry} on {host.name} ended with code {code}")
+            if outcome["type"] == "failure":
+                raise error_from_record(outcome["error"])
+            return outcome["result"]
+    host.client.call(rpc.KillTasks())
+    raise HostError(f"{host.name}: no result from {entry} in {TIMEOUT_SECONDS} s", host=host.name)

@@ -1,4 +1,4 @@
-"""What a run asks of its hosts, read from its settings and its project."""
+"""Works out, from a run's settings and project, which files and packages its hosts need."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from dlctl.spec.run.environment import RequirementsFile
 from dlctl.spec.run.script import ScriptConfig
 
 _IMPORTS_DLCTL = re.compile(rb"(?m)^\s*(from dlctl\b|import [\w., ]*\bdlctl\b)")
-_KNOWS_JOBS = re.compile(_IMPORTS_DLCTL.pattern + b"|TF_CONFIG")
+_READS_JOB_NAME = re.compile(_IMPORTS_DLCTL.pattern + b"|TF_CONFIG")
 
 
 def select_project_files(config: AnyConfig, project: Path) -> FileSelection:
+    """Choose the files to ship. Raise SettingError if the run's own code cannot be shipped."""
     packages = RequirementsFile(config.environment, project)
     named = packages.files | packages.local - {"."}
     if isinstance(config, RunConfig):
@@ -45,20 +46,24 @@ def select_project_files(config: AnyConfig, project: Path) -> FileSelection:
 def with_all_jobs_inferred(
     config: ScriptConfig, project: Path, files: Collection[str]
 ) -> ScriptConfig:
-    """A ps or evaluator task is of use only to a script that can tell that it is one."""
+    """Set `script.all_jobs`, unless the user has, by whether the project reads its job name.
+
+    Only a script that imports dlctl or reads TF_CONFIG can tell that it is a ps or evaluator task.
+    """
     if "all_jobs" in config.script.model_fields_set:
         return config
-    found = {"all_jobs": _mentions(project, files, _KNOWS_JOBS)}
-    return config.model_copy(update={"script": config.script.model_copy(update=found)})
+    update = {"all_jobs": _any_source_matches(project, files, _READS_JOB_NAME)}
+    return config.model_copy(update={"script": config.script.model_copy(update=update)})
 
 
 def requirements_for(
     config: AnyConfig, variables: Mapping[str, str], project: Path, files: Collection[str]
 ) -> HostRequirements:
+    """Return what each host needs for this run. `files` are the project files that are shipped."""
     environment = config.environment
     packages = RequirementsFile(environment, project)
     local = [name for name in files if is_within(name, packages.local)]
-    outfit = HostRequirements(
+    requirements = HostRequirements(
         variables=variables,
         secret_names=environment.forward,
         lines=packages.lines,
@@ -66,16 +71,17 @@ def requirements_for(
         may_install=environment.install,
     )
     if isinstance(config, RunConfig):
-        return replace(outfit, variables=TRAINING_VARIABLES | dict(variables))
-    libraries = LIBRARIES if _mentions(project, files, _IMPORTS_DLCTL) else {"torch": ()}
+        return replace(requirements, variables=TRAINING_VARIABLES | dict(variables))
+    # A script that does not import dlctl needs only torch, in any version.
+    libraries = LIBRARIES if _any_source_matches(project, files, _IMPORTS_DLCTL) else {"torch": ()}
     return replace(
-        outfit, libraries=libraries, preload_modules=["dlctl.agent.tasks.script_wrapper"]
+        requirements, libraries=libraries, preload_modules=["dlctl.agent.tasks.script_wrapper"]
     )
 
 
-def _mentions(project: Path, files: Collection[str], words: re.Pattern[bytes]) -> bool:
+def _any_source_matches(project: Path, files: Collection[str], pattern: re.Pattern[bytes]) -> bool:
     for name in files:
         with contextlib.suppress(OSError):
-            if name.endswith(".py") and words.search((project / name).read_bytes()):
+            if name.endswith(".py") and pattern.search((project / name).read_bytes()):
                 return True
     return False

@@ -1,36 +1,39 @@
-"""Removes what ended runs left on a cluster's hosts."""
+"""`dlctl clean`: removes what ended runs have left on a cluster's hosts."""
 
 from __future__ import annotations
 
-import contextlib
+import logging
 
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError
-from dlctl.hosts.environment.requirements import HostRequirements
-from dlctl.hosts.fleet import Fleet
-from dlctl.hosts.host import Host, agent_name
+from dlctl.hosts.host import Host
+from dlctl.hosts.provision import connected_fleet
 from dlctl.launch.detached.status import run_status
-from dlctl.protocol.frames import JsonObject
+from dlctl.protocol import rpc
 from dlctl.records.folder import RunFolder
-from dlctl.signals import Interrupts
 from dlctl.spec.cluster.config import ClusterConfig
+
+logger = logging.getLogger(__name__)
 
 
 def clean(
-    cluster: ClusterConfig, dialer: Connector
-) -> tuple[dict[str, JsonObject], list[DlctlError]]:
-    """What was removed on each host, and the errors of those that could not be reached."""
+    cluster: ClusterConfig, connector: Connector
+) -> tuple[dict[str, rpc.CleanResult], list[DlctlError]]:
+    """Return what was removed on each host, and an error for each host that was not cleaned."""
     states = [run_status(folder, None) for folder in RunFolder.all()]
-    ended = [launch for state in states for launch in state.ended_launches]
-    needed = (s for s in states if s.status in ("running", "waiting") or s.has_unfetched_outputs)
-    going = [launch for state in needed for launch in state.launches]
+    ended = [launch_id for state in states for launch_id in state.ended_launches]
+    still_needed = [
+        launch_id
+        for state in states
+        if state.status in ("running", "waiting") or state.has_unfetched_outputs
+        for launch_id in state.launches
+    ]
 
-    def clean_host(host: Host) -> JsonObject:
-        fleet.connect(host)
-        host.client.call("dismiss", agents=[agent_name(each, host.name) for each in ended])
-        return host.client.call("clean", spared=[agent_name(each, host.name) for each in going])
+    def clean_host(host: Host) -> rpc.CleanResult:
+        host.client.call(rpc.StopAgents(agents=host.agent_names(ended)))
+        result = host.client.call(rpc.CleanHost(spared=host.agent_names(still_needed)))
+        logger.info("%s: cleaned: %s", host.name, result)
+        return result
 
-    with Interrupts() as interrupts:
-        fleet = Fleet(cluster.host_settings(), HostRequirements(), dialer, interrupts)
-        with contextlib.closing(fleet):
-            return fleet.try_each(clean_host)
+    with connected_fleet(cluster, connector, clean_host) as (_, results, errors):
+        return results, errors

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from dlctl.agent.redaction import Redactor
+from dlctl.errors import DlctlError
 
 MAX_FILE_BYTES = 5 << 20
 """A full debug log becomes debug.log.1, in place of the one before."""
@@ -137,6 +139,9 @@ def _mask_record(record: logging.LogRecord) -> bool:
 class _DebugFileHandler(RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """Drop the line. On a full disk, the default would print a traceback for every line."""
+        error = sys.exc_info()[1]
+        if isinstance(error, DlctlError):  # a signal handler raised it, and not the write
+            raise error
 
 
 class _VerboseHandler(logging.Handler):

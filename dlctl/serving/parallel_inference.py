@@ -22,8 +22,9 @@ from dlctl.backends.connector import Connector
 from dlctl.errors import SpecError, UnavailableError
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.host import Host
-from dlctl.launch.preflight import greet
+from dlctl.hosts.provision import Provisioner, Reprovisioner
 from dlctl.model.safetensors_files import write_tensors
+from dlctl.protocol.task_specs import CallerModelSource
 from dlctl.serving.placement import local_cluster, place_replicas
 from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.serving.replicas.base import ReplicaLauncher
@@ -193,17 +194,16 @@ class ParallelInference:
         requirements = HostRequirements(libraries={}, preload_modules=PRELOAD_MODULES)
         fleet = serving_fleet({LOCALHOST: HostSettings()}, requirements, Connector(), Interrupts())
         cleanup.callback(fleet.close)
+        Provisioner(fleet).provision()
 
-        def provision(host: Host) -> None:
-            greet(fleet, host).wait_for_forkserver()
+        def reprovision(host: Host) -> None:
+            Reprovisioner(fleet, host).provision()
 
-        fleet.for_each(provision)
-        model_source = {
-            "folder": os.getcwd(),
-            "path": list(map(os.path.abspath, sys.path)),
-        }
+        model_source = CallerModelSource(
+            folder=os.getcwd(), path=list(map(os.path.abspath, sys.path))
+        )
         return lambda: RemoteLauncher(
-            fleet, provision, model_source, self._settings, _print_replica_output, claims={}
+            fleet, reprovision, model_source, self._settings, _print_replica_output, claims={}
         )
 
     async def _start(self, make_launcher: Callable[[], ReplicaLauncher], weights: Weights) -> None:

@@ -1,4 +1,7 @@
-"""From a run folder to hosts that are ready to start its replicas, and are known to have room."""
+"""Loads a run for `dlctl serve`, and provisions the hosts of its replicas.
+
+hosts/provision.py has the list of steps. This file has what serving adds to them.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +17,16 @@ from typing import NamedTuple, Protocol
 
 from dlctl.backends.connector import Connector
 from dlctl.errors import DoesNotFitError, HostError, SpecError
-from dlctl.hosts.checks import check_gpus
-from dlctl.hosts.environment.torch_selection import choose_torch
+from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.gpu_claims import LocalGpus, gpus_to_claim
-from dlctl.hosts.host import Host
+from dlctl.hosts.host import NVIDIA_SMI_ORDER, Host
+from dlctl.hosts.provision import Provisioner, Reprovisioner
 from dlctl.hosts.remote_call import call_on_host
 from dlctl.hosts.run_requirements import requirements_for
-from dlctl.hosts.sync.manifest import files_in
-from dlctl.launch.preflight import furnish, greet
-from dlctl.launch.run_provisioner import RunProvisioner
+from dlctl.hosts.sync.manifest import LazyManifest, files_in
 from dlctl.memory.precheck import MemoryCheck
 from dlctl.memory.report import MemoryReport
+from dlctl.protocol.task_specs import RunFileModelSource
 from dlctl.records.folder import RunFolder
 from dlctl.serving.placement import CPU_HINT, hosts_on_gpus, local_cluster, place_replicas
 from dlctl.serving.replicas.base import ReplicaLauncher
@@ -41,11 +43,13 @@ from dlctl.spec.placement.roles import worker_jobs
 from dlctl.spec.placement.tasks import PlacedTask, Placement
 from dlctl.spec.run.config import RunConfig
 
-_OF_TRAINING = ("cluster", "strategy", "cache", "recovery")
-_SETTABLE = ("name", "example", "predict", "environment", "model", "cluster")
+_TRAINING_ONLY_SETTINGS = ("cluster", "strategy", "cache", "recovery")
+_SERVING_SETTINGS = ("name", "example", "predict", "environment", "model", "cluster")
 
 
 class ServeReporter(Protocol):
+    """Shows the user what the server is doing. The CLI implements it."""
+
     def info(self, line: str) -> None: ...
 
     def warn(self, line: str) -> None: ...
@@ -56,48 +60,54 @@ class ServeReporter(Protocol):
 
 
 class PreparedReplicas(NamedTuple):
+    """Where the replicas will run, and a way to start them."""
+
     slots: Sequence[PlacedTask]
     make_launcher: Callable[[], ReplicaLauncher]
-    """To be called in the event loop."""
+    """This must be called in the event loop."""
 
 
 def load_served_run(
     folder: RunFolder,
-    changes: CliOverrides,
+    overrides: CliOverrides,
     settings: InferenceSettings,
-    present: Path | None = None,
+    project_run_file: Path | None = None,
 ) -> RunFile:
-    """Load the run's settings, with the replicas as its cluster and the batch limit as its size.
+    """Load the run's settings, with the replicas as its cluster and the batch limit as batch size.
 
-    `present` is the project's run file, if the project's code is to be served.
+    To serve the project's current code in place of the run's, pass the project's run file.
     """
     document = read_document(folder.run_file)
     if "script" in document.data:
         hint = "only a run file tells dlctl how to build the model; or use dlctl.ParallelInference"
         raise SpecError(f"{folder.path.name} is a script's run, which cannot be served", hint)
-    for text in changes.overrides:
-        if not text.startswith((*_SETTABLE, "training.precision")):
-            hint = f"those that do are {', '.join(_SETTABLE)} and training.precision"
+    for text in overrides.overrides:
+        if not text.startswith((*_SERVING_SETTINGS, "training.precision")):
+            hint = f"those that do are {', '.join(_SERVING_SETTINGS)} and training.precision"
             raise SpecError(f"--set {text}: has no effect on serving", hint)
-    code = present.parent if present else folder.code
-    if present and present.exists():
-        take_serving_settings(document, present)
-    for key in _OF_TRAINING:
+    code = project_run_file.parent if project_run_file else folder.code
+    if project_run_file and project_run_file.exists():
+        take_serving_settings(document, project_run_file)
+    for key in _TRAINING_ONLY_SETTINGS:
         document.data.pop(key, None)
     document.data["training"]["batch_size"] = settings.batch_limit
-    if changes.cluster is None and changes.hosts is None:
+    if overrides.cluster is None and overrides.hosts is None:
         # The settings may hide GPUs, so they are read once before the replicas are counted.
-        unsized = build_spec_file(
-            RunConfig, copy.deepcopy(document), folder.path, code, changes, None
+        draft = build_spec_file(
+            RunConfig, copy.deepcopy(document), folder.path, code, overrides, None
         )
-        own = unsized.config.cluster.host_settings().get(LOCALHOST)
-        here = LocalGpus(_variables_here(unsized.config)).resources
-        changes = dataclasses.replace(changes, cluster=local_cluster(settings, here, own))
+        local_settings = draft.config.cluster.host_settings().get(LOCALHOST)
+        here = LocalGpus(_variables_here(draft.config)).resources
+        overrides = dataclasses.replace(
+            overrides, cluster=local_cluster(settings, here, local_settings)
+        )
     elif settings.workers or settings.inference_mode == "inplace":
         flag = "--workers" if settings.workers else "--inference-mode inplace"
         hint = "a cluster gets one replica on each worker task; gpu1*2 gives a host two"
         raise SpecError(f"{flag} is for this machine, not --cluster or --hosts", hint)
-    file = build_spec_file(RunConfig, document, folder.path, code, changes, check_served_factories)
+    file = build_spec_file(
+        RunConfig, document, folder.path, code, overrides, check_served_factories
+    )
     if file.config.example is None:
         hint = "give them like --set 'example=[{shape: [784]}, {shape: [], dtype: int64}]'"
         raise SpecError(f"{folder.path.name} does not say what shapes its model takes", hint)
@@ -110,64 +120,94 @@ def prepare_replicas(
     file: RunFile,
     settings: InferenceSettings,
     memory_check: bool,
-    dialer: Connector,
-    audience: ServeReporter,
-    ending: contextlib.ExitStack,
+    connector: Connector,
+    reporter: ServeReporter,
+    cleanup: contextlib.ExitStack,
 ) -> PreparedReplicas:
+    """Get the hosts ready to start the replicas, claim their GPUs, and check that they fit."""
     config = file.config
-    for name in (name for name in config.environment.forward if name not in os.environ):
-        audience.warn(f"{name} was forwarded in training, and is not set here")
-    gate = MemoryCheck(file, require_fit=False, mode="inference") if memory_check else None
-    if gate:
-        ending.callback(gate.close)
+    for name in config.environment.forward:
+        if name not in os.environ:
+            reporter.warn(f"{name} was forwarded in training, and is not set here")
+    check = MemoryCheck(file, require_fit=False, mode="inference") if memory_check else None
+    if check:
+        cleanup.callback(check.close)
     if settings.inference_mode == "inplace":
-        return _prepare_in_place(file, settings, gate, audience)
+        return _prepare_in_process(file, settings, check, reporter)
 
     variables = config.environment.resolve_variables()
-    outfit = requirements_for(config, variables, file.project, files_in(file.project))
-    outfit = dataclasses.replace(outfit, preload_modules=PRELOAD_MODULES)
-    fleet = serving_fleet(config.cluster.host_settings(), outfit, dialer, Interrupts())
-    ending.callback(fleet.close)
-    fleet.for_each(functools.partial(greet, fleet))
-    hosts, on_gpus = list(fleet.hosts.values()), hosts_on_gpus(config.cluster, settings)
-    check_gpus(hosts, on_gpus, CPU_HINT)
-    choose_torch(hosts, on_gpus, distributed=False)  # it refuses before the project is shipped
-    supplies = RunProvisioner(file.project, file.project, None, None)
-    fleet.for_each(supplies.ship_code)
-    warnings = furnish(fleet, audience.info, on_gpus, distributed=False)
-    probed = {name: host.resources for name, host in fleet.hosts.items()}
-    placement = place_replicas(config.cluster, probed, settings)
-    claims = gpus_to_claim(placement)
-    with _suggesting_the_cpu():
-        fleet.for_each(lambda host: host.claim_gpus(claims[host.name]))
-    for warning in [*warnings, *placement.warnings]:
-        audience.warn(warning)
-    first = fleet.hosts[placement.tasks[0].host]
-    _check_memory(gate, placement, first, audience)
-    fleet.for_each(Host.wait_for_forkserver)
+    requirements = requirements_for(config, variables, file.project, files_in(file.project))
+    requirements = dataclasses.replace(requirements, preload_modules=PRELOAD_MODULES)
+    fleet = serving_fleet(config.cluster.host_settings(), requirements, connector, Interrupts())
+    cleanup.callback(fleet.close)
+    code = LazyManifest(file.project)
+    provisioner = _ServingProvisioner(fleet, code, config.cluster, settings, check, reporter)
+    provisioner.provision()
 
-    def equip(host: Host) -> None:
-        supplies.reprovision(host, host.facts["torch"], fleet)
+    def reprovision(host: Host) -> None:
+        Reprovisioner(fleet, host, code, torch_version=host.facts["torch"]).provision()
 
-    def make_station() -> ReplicaLauncher:
-        recipe = {"config": config.to_yaml()}
-        return RemoteLauncher(fleet, equip, recipe, settings, audience.print_output, claims)
+    def make_launcher() -> ReplicaLauncher:
+        source = RunFileModelSource(config=config.to_yaml())
+        on_output, claims = reporter.print_output, provisioner.gpus
+        return RemoteLauncher(fleet, reprovision, source, settings, on_output, claims)
 
-    return PreparedReplicas(placement.tasks, make_station)
+    return PreparedReplicas(provisioner.placement.tasks, make_launcher)
 
 
-def _prepare_in_place(
-    file: RunFile, settings: InferenceSettings, gate: MemoryCheck | None, audience: ServeReporter
+class _ServingProvisioner(Provisioner):
+    """Adds the placement of replicas, and their memory check, to the provisioning steps."""
+
+    placement: Placement
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        code: LazyManifest,
+        cluster: ClusterConfig,
+        settings: InferenceSettings,
+        memory_check: MemoryCheck | None,
+        reporter: ServeReporter,
+    ) -> None:
+        gpu_hosts = hosts_on_gpus(cluster, settings)
+        super().__init__(
+            fleet, code, gpu_hosts=gpu_hosts, cpu_hint=CPU_HINT, on_progress=reporter.info
+        )
+        self._cluster, self._settings = cluster, settings
+        self._memory_check, self._reporter = memory_check, reporter
+
+    def place_tasks(self) -> None:
+        resources = {host.name: host.resources for host in self.hosts}
+        self.placement = place_replicas(self._cluster, resources, self._settings)
+        self.gpus = gpus_to_claim(self.placement)
+        self.warnings += self.placement.warnings
+
+    def claim_gpus(self) -> None:
+        with _suggesting_the_cpu():
+            super().claim_gpus()
+
+    def report_hosts(self) -> None:
+        for warning in self.warnings:
+            self._reporter.warn(warning)
+
+    def check_memory(self) -> None:
+        host = self.fleet.hosts[self.placement.tasks[0].host]
+        _check_memory(self._memory_check, self.placement, host, self._reporter)
+
+
+def _prepare_in_process(
+    file: RunFile, settings: InferenceSettings, check: MemoryCheck | None, reporter: ServeReporter
 ) -> PreparedReplicas:
+    """Prepare replicas that are threads of the server. They need no agent and no provisioning."""
     variables = _variables_here(file.config)
     gpus = LocalGpus(variables)
     placement = place_replicas(file.config.cluster, {LOCALHOST: gpus.resources}, settings)
     with _suggesting_the_cpu():
         gpus.claim(gpus_to_claim(placement)[LOCALHOST])
     for warning in placement.warnings:
-        audience.warn(warning)
-    _check_memory(gate, placement, None, audience)
-    os.environ.update(variables)  # before torch is imported, which may start CUDA
+        reporter.warn(warning)
+    _check_memory(check, placement, None, reporter)
+    os.environ.update(variables)  # this must precede the import of torch, which may start CUDA
     from dlctl.serving.replicas.in_process import in_process_launcher
 
     return PreparedReplicas(placement.tasks, lambda: in_process_launcher(file, settings))
@@ -175,10 +215,9 @@ def _prepare_in_place(
 
 def _variables_here(config: RunConfig) -> dict[str, str]:
     """Return the variables that a replica on this machine gets."""
-    own = config.cluster.host_settings().get(LOCALHOST)
-    # In CUDA's own order, cuda:0 may be another GPU than the one that was claimed.
-    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    return order | dict(config.environment.resolve_variables()) | (own.variables if own else {})
+    local = config.cluster.host_settings().get(LOCALHOST)
+    variables = NVIDIA_SMI_ORDER | dict(config.environment.resolve_variables())
+    return variables | (local.variables if local else {})
 
 
 @contextlib.contextmanager
@@ -191,28 +230,29 @@ def _suggesting_the_cpu() -> Iterator[None]:
 
 
 def _workers_of(cluster: ClusterConfig) -> ClusterConfig:
+    """Return the cluster without its ps and evaluator tasks."""
     jobs = {job: cluster.jobs[job] for job in worker_jobs(cluster)}
     used = {address.host for address in cluster.tasks(*jobs).values()}
-    hosts = {name: own for name, own in cluster.hosts.items() if name in used}
+    hosts = {name: settings for name, settings in cluster.hosts.items() if name in used}
     return cluster.model_copy(update={"jobs": jobs, "hosts": hosts})
 
 
 def _check_memory(
-    gate: MemoryCheck | None, placement: Placement, host: Host | None, audience: ServeReporter
+    check: MemoryCheck | None, placement: Placement, host: Host | None, reporter: ServeReporter
 ) -> None:
-    if gate is None:
+    if check is None:
         return
     on_host = functools.partial(call_on_host, host) if host else None
     try:
-        verdict = gate.run(placement, on_host, host.facts["torch"] if host else None)
+        result = check.run(placement, on_host, host.facts["torch"] if host else None)
     except DoesNotFitError as error:
-        said = (re.sub(r"--set training\.batch_size=", "--batch-limit ", h) for h in error.hints)
+        hints = (re.sub(r"--set training\.batch_size=", "--batch-limit ", h) for h in error.hints)
         fewer = ["or with fewer replicas on each device"] if placement.tasks[1:] else []
-        error.hints = [*said, *fewer]
+        error.hints = [*hints, *fewer]
         raise
-    for warning in verdict.warnings:
-        audience.warn(warning)
-    if report := verdict.report:
-        audience.show_memory(report)
+    for warning in result.warnings:
+        reporter.warn(warning)
+    if report := result.report:
+        reporter.show_memory(report)
         if report.budget_bytes and 2 * report.required_bytes > report.budget_bytes:
-            audience.warn("an update starts new replicas beside the old, and may not have room")
+            reporter.warn("an update starts new replicas beside the old, and may not have room")

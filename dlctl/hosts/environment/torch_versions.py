@@ -1,4 +1,4 @@
-"""Matches requirements to torch, and to its companions torchvision and torchaudio."""
+"""Compares versions of torch, and of its companions torchvision and torchaudio."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ COMPANIONS = ("torchvision", "torchaudio")
 
 
 def companion_versions(torch: str) -> dict[str, str]:
-    """The version specifier of each companion that works with this torch.
+    """Return the specifier of the versions of each companion that work with this torch.
 
-    Their own metadata cannot be relied on: torchaudio 2.11.0 names no torch, and needs 2.11.
+    The companions' metadata is unreliable: torchaudio 2.11.0 needs torch 2.11, and does not say so.
     """
     major, minor = (*release_of(torch), 0, 0)[:2]
     if major < 2:
         return {}
-    # From these releases on they use torch's stable ABI, and work with all later ones.
+    # From these releases on, the companions use torch's stable ABI, and work with any later torch.
     return {
         "torchvision": ">=0.29" if (major, minor) >= (2, 14) else f"==0.{minor + 15}.*",
         "torchaudio": ">=2.11" if (major, minor) >= (2, 11) else f"==2.{minor}.*",
@@ -28,7 +28,10 @@ def companion_versions(torch: str) -> dict[str, str]:
 
 
 def is_companion_of(name: str, version: str, torch: str) -> bool:
-    """A vendor's pre-release builds are taken to match, as they are numbered in their own way."""
+    """Return whether this version of a companion works with this torch.
+
+    A vendor's pre-release builds are assumed to match, as vendors number them in their own way.
+    """
     from packaging.specifiers import SpecifierSet
 
     if _is_prerelease(version) or _is_prerelease(torch):
@@ -37,7 +40,7 @@ def is_companion_of(name: str, version: str, torch: str) -> bool:
 
 
 def satisfies(version: str, wanted: SpecifierSet) -> bool:
-    """A vendor's 2.8.0a0 satisfies `>=2.8`, but not the exact pin `==2.8.0`."""
+    """Return whether a version is wanted. A vendor's 2.8.0a0 meets `>=2.8`, but not `==2.8.0`."""
     from packaging.version import InvalidVersion
 
     if not (exact_pin(wanted) and _is_prerelease(version)):
@@ -51,12 +54,13 @@ def satisfies(version: str, wanted: SpecifierSet) -> bool:
 
 
 def exact_pin(wanted: SpecifierSet) -> str | None:
+    """Return the one version that a specifier such as `==2.8.0` pins, or None."""
     pins = (each.version for each in wanted if each.operator in ("==", "==="))
     return next((pin for pin in pins if not pin.endswith("*")), None)
 
 
 def as_released(version: str) -> str:
-    """Gives 2.8.0+nv25.5 for 2.8.0a0+nv25.05: the form that other packages' requirements accept."""
+    """Turn 2.8.0a0+nv25.05 into 2.8.0+nv25.5, which other packages' requirements accept."""
     from packaging.version import InvalidVersion, Version
 
     try:

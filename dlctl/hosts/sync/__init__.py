@@ -1,0 +1,1 @@
+"""Copies files to and from hosts: which files to ship, their manifests, and the transfers."""

@@ -1,4 +1,4 @@
-"""Which files of a project are shipped."""
+"""Chooses which files of a project are shipped to the hosts."""
 
 from __future__ import annotations
 
@@ -29,41 +29,48 @@ _KEY_SEARCH_BYTES = 1 << 15
 
 @dataclass
 class FileSelection:
+    """The files to ship and those to leave out, by their paths in the project."""
+
     files: list[str] = field(default_factory=list)
     excluded: dict[str, str] = field(default_factory=dict)
-    """Files and folders that stay behind, each with the reason."""
+    """The files and folders that are not shipped, each with the reason."""
     ignored: set[str] = field(default_factory=set)
-    """Those of them that only an ignore rule holds back."""
+    """The excluded paths that an ignore rule excludes, and that the user can therefore include."""
 
 
 @dataclass(frozen=True)
-class _Rules:
+class _IgnoreFile:
+    """The patterns of one ignore file, which apply below `folder`."""
+
     folder: Path
     name: str
     patterns: GitIgnoreSpec
 
 
 def select_files(
-    project: Path, named: Collection[str] = (), most_bytes: float = math.inf
+    project: Path, named: Collection[str] = (), max_bytes: float = math.inf
 ) -> FileSelection:
-    """`named` paths go whatever the ignore files say, but not if they are never shipped."""
+    """Apply .gitignore and .dlctlignore to a project, and leave out what is never shipped.
+
+    `named` holds the paths that the run's settings name. The ignore files do not apply to them.
+    """
     project = project.resolve()
     selection = FileSelection()
-    leads_to_named = {parent.as_posix() for name in named for parent in Path(name).parents}
+    parents_of_named = {parent.as_posix() for name in named for parent in Path(name).parents}
 
-    def walk(folder: Path, rules: list[_Rules], ignored_by: str | None, forced: bool) -> None:
+    def walk(folder: Path, rules: list[_IgnoreFile], ignored_by: str | None, forced: bool) -> None:
         rules = [*rules, *_rules_in(folder)]
         for path in _entries(folder):
             name = path.relative_to(project).as_posix()
             rule = ignored_by or _ignoring_rule(path, rules)
-            goes = forced or name in named
-            if rule and not goes and name not in leads_to_named:
+            is_named = forced or name in named
+            if rule and not is_named and name not in parents_of_named:
                 selection.excluded[name] = f"{rule} ignores it"
                 selection.ignored.add(name)
             elif reason := _never_shipped(path, project):
                 selection.excluded[name] = reason
             elif path.is_dir():
-                walk(path, rules, rule, goes)
+                walk(path, rules, rule, is_named)
             else:
                 selection.files.append(name)
                 sizes[name] = path.stat().st_size
@@ -72,24 +79,26 @@ def select_files(
 
     sizes: dict[str, int] = {}
     walk(project, _rules_above(project), None, False)
-    if sum(sizes.values()) > most_bytes:
-        raise _too_large(project, sizes, most_bytes)
+    if sum(sizes.values()) > max_bytes:
+        raise _too_large(project, sizes, max_bytes)
     return selection
 
 
 def _too_many_files(project: Path, names: Iterable[str]) -> SpecError:
-    fullest = Counter(name.partition("/")[0] for name in names if "/" in name).most_common(3)
+    largest_folders = Counter(name.partition("/")[0] for name in names if "/" in name).most_common(
+        3
+    )
     return SpecError(
         f"{project} has more than {MAX_FILES:,} files to ship",
-        *(f"{count:>10,} in {name}/" for name, count in fullest),
+        *(f"{count:>10,} in {name}/" for name, count in largest_folders),
         _IGNORE_HINT,
     )
 
 
-def _too_large(project: Path, sizes: dict[str, int], most_bytes: float) -> SpecError:
-    total, most = format_size(sum(sizes.values())), format_size(most_bytes)
+def _too_large(project: Path, sizes: dict[str, int], max_bytes: float) -> SpecError:
+    total, limit = format_size(sum(sizes.values())), format_size(max_bytes)
     return SpecError(
-        f"{project} has {total} to ship, and a project may have {most}; its largest files:",
+        f"{project} has {total} to ship, and a project may have {limit}; its largest files:",
         *(f"{format_size(size):>10}  {name}" for name, size in Counter(sizes).most_common(5)),
         f"{_IGNORE_HINT}, or raise environment.max_project_size",
     )
@@ -99,34 +108,36 @@ def _entries(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if path.name != "__pycache__")
     except OSError as error:
-        raise unreadable(folder, error) from None
+        raise _unreadable_error(folder, error) from None
 
 
-def unreadable(path: Path, error: OSError) -> SpecError:
+def _unreadable_error(path: Path, error: OSError) -> SpecError:
     hint = "make it readable, or list it in .dlctlignore"
     return SpecError(f"cannot ship {path}: {error.strerror}", hint)
 
 
 def _never_shipped(path: Path, project: Path) -> str | None:
+    """Return why this path, or what it links to, is never shipped, or None if it may be."""
     if path.is_symlink():
         target = Path(os.path.realpath(path))
         if not target.is_relative_to(project):
             return "it is a link that leaves the project"
-        holders = (Path(os.path.realpath(parent)) for parent in path.parents)
-        if not os.path.exists(target) or target in holders:
+        parents = (Path(os.path.realpath(parent)) for parent in path.parents)
+        if not os.path.exists(target) or target in parents:
             return "it is a link that leads nowhere, or back to its own folder"
-        on_the_way = [target, *target.parents][: len(target.relative_to(project).parts)]
-        if reason := next(filter(None, map(_kept_here, on_the_way)), None):
+        target_and_parents = [target, *target.parents][: len(target.relative_to(project).parts)]
+        if reason := next(filter(None, map(_forbidden_kind, target_and_parents)), None):
             return reason
-    return _kept_here(path)
+    return _forbidden_kind(path)
 
 
-def _kept_here(path: Path) -> str | None:
+def _forbidden_kind(path: Path) -> str | None:
+    """Return why a file or folder of this kind is never shipped, or None if it may be."""
     name = path.name.lower()
     if name in (".git", ".ssh"):
         return f"{name} is never shipped"
     if path.is_dir():
-        if any(os.path.exists(path / sign) for sign in ("pyvenv.cfg", "conda-meta")):
+        if any(os.path.exists(path / marker) for marker in ("pyvenv.cfg", "conda-meta")):
             return "virtual environments are never shipped"
         return "run folders are never shipped" if is_run_folder(path) else None
     if name == ".envrc" or name.endswith(".env") or name.startswith(".env."):
@@ -137,25 +148,25 @@ def _kept_here(path: Path) -> str | None:
         with path.open("rb") as file:
             start = file.read(_KEY_SEARCH_BYTES)
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise _unreadable_error(path, error) from None
     return "it holds a private key" if _PRIVATE_KEY.search(start) else None
 
 
-def _ignoring_rule(path: Path, rules: list[_Rules]) -> str | None:
-    """The file whose rule ignores the path. Later files overrule earlier ones."""
+def _ignoring_rule(path: Path, rules: list[_IgnoreFile]) -> str | None:
+    """Return the name of the ignore file that excludes the path. Later files take precedence."""
     suffix = "/" if path.is_dir() else ""
     for each in reversed(rules):
-        verdict = each.patterns.check_file(path.relative_to(each.folder).as_posix() + suffix)
-        if verdict.include is not None:
-            return each.name if verdict.include else None
+        match = each.patterns.check_file(path.relative_to(each.folder).as_posix() + suffix)
+        if match.include is not None:
+            return each.name if match.include else None
     return None
 
 
-def _rules_in(folder: Path, names: Collection[str] = IGNORE_FILES) -> Iterator[_Rules]:
+def _rules_in(folder: Path, names: Collection[str] = IGNORE_FILES) -> Iterator[_IgnoreFile]:
     for name in names:
         if os.path.isfile(folder / name):
             text = (folder / name).read_text(encoding="utf-8-sig", errors="replace")
-            yield _Rules(
+            yield _IgnoreFile(
                 folder, name, GitIgnoreSpec.from_lines(filter(_is_valid, text.splitlines()))
             )
 
@@ -164,12 +175,12 @@ def _is_valid(line: str) -> bool:
     try:
         GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):
-        return False  # git passes over such a line too
+        return False  # git skips such a line too
     return True
 
 
-def _rules_above(project: Path) -> list[_Rules]:
-    """The rules of the repository that holds the project, unless they ignore all of it."""
+def _rules_above(project: Path) -> list[_IgnoreFile]:
+    """Return the rules of the enclosing git repository, unless they ignore the entire project."""
     folders = [project, *project.parents]
     top = next((n for n, folder in enumerate(folders) if os.path.exists(folder / ".git")), None)
     if top is None:

@@ -1,4 +1,4 @@
-"""Explains a missing file on a host, when it is one that was not shipped."""
+"""Explains a task's missing file or module, if the cause is that it was not shipped."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dlctl.hosts.sync.file_selection import FileSelection
 
 
 def missing_file_hints(message: str, selection: FileSelection) -> list[str]:
+    """Return the hints for a task's error message: why the file was left out, and the remedy."""
     for path in _paths_in(message):
         parts = path.split("/")
         for name in ("/".join(parts[: end + 1]) for end in range(len(parts))):
@@ -29,6 +30,7 @@ def _remedy(name: str, selection: FileSelection) -> str:
 
 
 def _paths_in(message: str) -> list[str]:
+    """Return everything in an error message that may be the path of a project file."""
     if module := re.search(r"No module named '(.+)'", message):
         stem = module[1].replace(".", "/")
         return [f"{stem}.py", stem]
