@@ -26,7 +26,7 @@ _MEASURE = "import sys; from benchmarks.gpu.memory import measure; measure(*sys.
 
 def predicted_reserved_bytes(report) -> int:
     """Return what the allocator should reserve on a GPU with room, where it keeps its cache."""
-    parts = report.tasks[0].claims[0].parts
+    parts = report.tasks[0].requirements[0].parts
     return parts["tensors"] + parts.get("allocator", 0) + report.reclaimable_bytes
 
 

@@ -69,33 +69,24 @@ def task_budgets(
 ) -> list[TaskBudget]:
     """Return every task's budget. `device_budget` overrides the memory of each task's device."""
     tasks_on_machine = Counter(placement.hosts[task.host].machine for task in placement.tasks)
-    settings, role_of = (
-        config.cluster.host_settings(),
-        TaskRole.for_each_task(placement, config.strategy),
-    )
+    settings = config.cluster.host_settings()
+    roles = TaskRole.for_each_task(placement, config.strategy)
     budgets = []
     for task in placement.tasks:
         host = placement.hosts[task.host]
         tasks = tasks_on_machine[host.machine]
-        ram = host.memory_bytes
+        ram, gpu_bytes = host.memory_bytes, None
         if ram is not None:
             ram = (settings[task.host].memory or _round_down(ram)) // tasks
         if task.device != "cpu":
+            gpu_bytes = device_budget or task.device_bytes
             if host.gpus is None and not settings[task.host].memory:
-                # this machine has no GPU and only plans for one, so its RAM is irrelevant
-                ram = None
-            device_bytes = device_budget or task.device_bytes
-            budgets.append(
-                TaskBudget(
-                    str(task.name), task.host, task.device, device_bytes, ram, tasks, role_of[task]
-                )
-            )
-        else:
-            if device_budget and placement.device_type == "cpu":
-                ram, tasks = device_budget, 1
-            budgets.append(
-                TaskBudget(str(task.name), task.host, "cpu", None, ram, tasks, role_of[task])
-            )
+                ram = None  # this machine only plans for a GPU that it lacks, and will not train
+        elif device_budget and placement.device_type == "cpu":
+            ram, tasks = device_budget, 1
+        budgets.append(
+            TaskBudget(str(task.name), task.host, task.device, gpu_bytes, ram, tasks, roles[task])
+        )
     return budgets
 
 
@@ -131,13 +122,12 @@ def worst_excess(
     footprint: WorkerFootprint, budgets: Sequence[TaskBudget], *, headroom: bool
 ) -> float:
     """Return the largest shortfall in the cluster, which is zero or less if every task fits."""
-    distinct = {
-        (budget.device_bytes, budget.ram_bytes, budget.task_role): budget for budget in budgets
-    }.values()
-    requirements = (
-        requirement for budget in distinct for requirement in task_requirements(footprint, budget)
+    distinct = {(each.device_bytes, each.ram_bytes, each.task_role): each for each in budgets}
+    return max(
+        requirement.excess(headroom=headroom)
+        for budget in distinct.values()
+        for requirement in task_requirements(footprint, budget)
     )
-    return max(requirement.excess(headroom=headroom) for requirement in requirements)
 
 
 def _round_down(probed: int) -> int:

@@ -45,8 +45,7 @@ logger = logging.getLogger(__name__)
 class EstimatorClient:
     """The launcher's connection to a tracing process on this machine.
 
-    The process starts at once, as importing torch is slow, unless a cached estimate is likely to
-    do.
+    Importing torch is slow, so the process starts at once unless the cache has an entry.
     """
 
     def __init__(self, run: RunFile, mode: StepMode, *, will_trace: bool = True) -> None:

@@ -31,10 +31,6 @@ class TaskMemory:
     """The requirement on the task's device, and then on RAM if the device is a GPU."""
 
     @property
-    def claims(self) -> list[MemoryRequirement]:
-        return self.requirements
-
-    @property
     def task(self) -> str:
         return self.budget.task
 

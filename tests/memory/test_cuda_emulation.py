@@ -11,7 +11,7 @@ MIB = 1 << 20
 
 def test_gpt2_is_near_its_published_peak():
     _, settings, measure, published = PUBLISHED[0]
-    assert measure(report_of(settings, device="cuda")) == pytest.approx(published * MIB, rel=0.15)
+    assert measure(report_of(settings, device="cuda")) == pytest.approx(published * MIB, rel=0.03)
 
 
 class Attends(nn.Linear):
@@ -44,11 +44,37 @@ def test_adamw_is_fused_unless_the_user_chooses_a_kernel(args, copies):
     assert report.peak_bytes == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["bi-lstm", "packed lstm", "cnn"])
-def test_other_kinds_of_model_are_of_the_cpus_order(name):
+STATE = 4 * 4  # bytes for each parameter: the weight, its gradient and AdamW's two moments
+LSTM_OUTPUT, EMBEDDED = 32 * 64 * 2 * 128 * 4, 32 * 64 * 48 * 4
+CUDNN_RESERVE = LSTM_OUTPUT * 2 * 6  # each of two layers saves four gates and two states
+PEAKS = {
+    # cuDNN's backward pass holds its reserve, a workspace as large, and its input and output
+    # with their gradients.
+    "bi-lstm": STATE * 584_906 + 2 * CUDNN_RESERVE + 2 * (LSTM_OUTPUT + EMBEDDED),
+    # The first ReLU's backward pass holds the batch, the ReLU's output and two gradients as large.
+    "cnn": STATE * 75_210 + 64 * 32 * 32 * (3 + 3 * 32) * 4,
+    # A packed sequence is traced cell by cell. This figure is a recorded estimate, not a formula.
+    "packed lstm": 14_192_140,
+}
+
+
+@pytest.mark.parametrize("name", PEAKS)
+def test_recurrent_and_convolutional_models_have_their_expected_peaks(name):
     on_gpu, on_cpu = (report_of(settings_of(name), device=device) for device in ("cuda", "cpu"))
     assert on_gpu.method == on_cpu.method
     assert on_cpu.peak_bytes / 3 < on_gpu.peak_bytes < on_cpu.peak_bytes * 2
+    assert on_gpu.peak_bytes == pytest.approx(PEAKS[name], rel=0.01)
+
+
+def test_a_convolution_has_a_workspace_as_large_as_its_operands():
+    args = {"in_channels": 64, "out_channels": 8, "kernel_size": 1, "bias": False}
+    settings = {
+        "model": {"factory": "torch.nn:Conv2d", "args": args},
+        "example": [{"shape": [64, 32, 32]}, NUMBERS[1]],
+        "training": {"batch_size": 16},
+    }
+    operands, output = 4 * (16 * 64 * 32 * 32 + 8 * 64), 4 * 16 * 8 * 32 * 32
+    assert report_of(settings, mode="inference", device="cuda").peak_bytes == 2 * operands + output
 
 
 @pytest.mark.gpu

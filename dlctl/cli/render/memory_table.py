@@ -90,14 +90,16 @@ def _tasks(report: MemoryReport) -> Table:
     table = _table("Task", "Host", "Memory", "Required", "Budget", "Fits", right=(3, 4))
     groups = sorted(task_groups(report), key=lambda group: group[1].fits is not False)
     for name, task in groups[:_MAX_TASKS]:
-        for position, claim in enumerate(task.claims):
+        for position, needed in enumerate(task.requirements):
             table.add_row(
                 plain("" if position else name),
                 plain("" if position else task.host),
-                claim.memory,
-                format_size(claim.required_bytes),
-                "unknown" if claim.budget_bytes is None else format_size(claim.budget_bytes),
-                {True: Text("yes", "green"), False: Text("no", "red"), None: Text("?")}[claim.fits],
+                needed.memory,
+                format_size(needed.required_bytes),
+                "unknown" if needed.budget_bytes is None else format_size(needed.budget_bytes),
+                {True: Text("yes", "green"), False: Text("no", "red"), None: Text("?")}[
+                    needed.fits
+                ],
             )
     if groups[_MAX_TASKS:]:
         table.add_row(f"{len(groups) - _MAX_TASKS} more in --json")

@@ -118,6 +118,6 @@ def _allocator_requests(trace: Trace) -> list[Request]:
             state = []
         requests += allocations.get(index, ())
         if operator.workspace:
-            requests += [("scratch", operator.workspace), ("scratch", None)]
+            requests += [("workspace", operator.workspace), ("workspace", None)]
         requests += frees.get(index, ())
     return requests

@@ -19,6 +19,7 @@ from dlctl.memory.trace.process_baseline import ProcessGrowth
 from dlctl.memory.trace.unbacked_tensor import Taint, add_taint
 from dlctl.model.batches import example_spec_of, map_tensors, tensors_in
 from dlctl.model.inference import is_mask
+from dlctl.model.trees import iter_leaves
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.example import TEXT, Example, TensorSpec, VaryingAxis, sample_text
 
@@ -244,15 +245,16 @@ def _in_scattered_order(source: DataSource, most: int | None) -> Iterator[Any]:
         yield source.dataset[index]
 
 
-def _lengths(item: Any) -> Iterator[int]:
-    if isinstance(item, Tensor | np.ndarray):
-        yield from item.shape
-    elif isinstance(item, str | bytes) or (
-        isinstance(item, list) and item and isinstance(item[0], int | float | str)
-    ):
-        yield len(item)
-    elif isinstance(item, Mapping | tuple | list):
-        for part in item.values() if isinstance(item, Mapping) else item:
-            yield from _lengths(part)
-    elif isinstance(getattr(item, "size", None), tuple):  # a PIL image
-        yield from item.size
+def _lengths(example: Any) -> Iterator[int]:
+    """Yield the length of each axis of each field of an example."""
+    for field in iter_leaves(example, is_leaf=_is_list_of_scalars):
+        if isinstance(field, Tensor | np.ndarray):
+            yield from field.shape
+        elif isinstance(field, str | bytes | list):
+            yield len(field)
+        elif isinstance(getattr(field, "size", None), tuple):  # a PIL image
+            yield from field.size
+
+
+def _is_list_of_scalars(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float | str)

@@ -50,8 +50,7 @@ class ShapeExecutor:
     def set_compute_budget(self, size: int) -> None:
         """Set how many bytes of results may really be computed from now on.
 
-        Recomputed layers get a second budget of the same size, as they must get the same values
-        again.
+        Recomputed layers get a second, equal budget, as they must reproduce their values.
         """
         self._budgets = [size, size]
 
@@ -101,7 +100,7 @@ class ShapeExecutor:
 
     @contextlib.contextmanager
     def guarding_reads(self) -> Iterator[None]:
-        """Patch the functions that read a tensor directly, and so run no operator to intercept."""
+        """Patch the functions that read a tensor's memory without an operator to intercept."""
         to_list, to_numpy = Tensor.tolist, Tensor.numpy
 
         def tolist(tensor: Tensor) -> Any:

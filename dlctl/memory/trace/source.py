@@ -135,7 +135,7 @@ class TraceSource:
             raise error from None
         if config.example and config.data.train:
             try:
-                # real steps are better with real values
+                # Real steps are more accurate with real values.
                 self.samples = self.data.samples(config, "train")
             except USER_FAILURES:
                 self.samples.assumptions.append("data.train could not be built here")

@@ -1,4 +1,4 @@
-"""This module finds the line of user code behind a guess or an error, and words the error."""
+"""This module finds the line of user code behind a guess or an error, and describes it."""
 
 from __future__ import annotations
 
