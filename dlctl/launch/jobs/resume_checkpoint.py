@@ -187,6 +187,6 @@ def _upload(copy: PartCopy, host: Host, folder: RunFolder) -> None:
     upload(host.client, f"{CHECKPOINTS}/{copy.checkpoint}/{source.name}", read_chunks(source))
     host.client.call(
         rpc.WritePartManifest(
-            checkpoint=copy.checkpoint, part=copy.part, manifest=cast(Any, copy.manifest)
+            checkpoint=copy.checkpoint, part=copy.part, manifest=copy.manifest
         )
     )

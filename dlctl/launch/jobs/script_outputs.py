@@ -8,11 +8,13 @@ import json
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, StoppedError, TrainingError
+from dlctl.hosts.agent_client import CallFailed
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host, agent_name
 from dlctl.hosts.sync.transfer import RemoteFile, download, read_chunks, upload
@@ -28,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 AUTO_FETCH_BYTES = 1 << 30
 """With no --outputs, a host's new files are fetched only if their total is at most this."""
+_AGENT_EXIT_SECONDS = 15
 
 
 class ScriptOutputs:
@@ -58,13 +61,7 @@ class ScriptOutputs:
             if host.name in self._listings:
                 return
             logger.info("fetching the script's outputs from %s", host.name)
-            listing = host.client.call(
-                rpc.ListOutputs(
-                    paths=self._paths,
-                    most_bytes=AUTO_FETCH_BYTES,
-                    generation=self._writer.state.generation,
-                )
-            )
+            listing = self._list_outputs(host)
             if listing is None:
                 return
             if attempt := listing["attempt"]:
@@ -133,6 +130,23 @@ class ScriptOutputs:
                 safe_to_delete.discard(name)
                 self._warn_left_on_host(self._fleet.hosts[name], listing)
         return safe_to_delete
+
+    def _list_outputs(self, host: Host) -> OutputListing | None:
+        generation = self._writer.state.generation
+        call = rpc.ListOutputs(
+            paths=self._paths, most_bytes=AUTO_FETCH_BYTES, generation=generation
+        )
+        try:
+            return host.client.call(call)
+        except CallFailed as error:
+            if "unexpected keyword argument" not in error.reason:
+                raise
+        # The agent is from dlctl 0.1.0. Its tasks have ended, and a new agent can read its files.
+        logger.info("replacing the agent on %s, which is from an older release", host.name)
+        host.client.shut_down(keep=True)
+        host.client.close(time.monotonic() + _AGENT_EXIT_SECONDS)
+        self._fleet.connect(host)
+        return host.client.call(call)
 
     def _fetch_before_restart(self) -> None:
         for host in self.last_hosts:
