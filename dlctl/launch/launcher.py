@@ -33,7 +33,7 @@ from dlctl.launch.outcome import file_writers_for, record_success, recording_fai
 from dlctl.launch.preflight import prepare_cluster
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.resume import PreviousRun
-from dlctl.launch.run_provisioner import RunProvisioner
+from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor.driver import Driver
 from dlctl.memory.argument_check import check_project_factories, start_library_check
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
@@ -180,7 +180,7 @@ class Launcher:
             # A resumed run keeps its old code and settings until the new ones have begun to train.
             code = folder.new_code if previous and previous.updates_code else folder.code
             copying = run_in_thread(copy_files, self._file.project, self._selection.files, code)
-            inputs = RunProvisioner(code, folder.outputs, export, exported)
+            inputs = RunInputs(code, folder.outputs, export, exported)
             memory_check = self._start_memory_check(cleanup)
             checking = run_in_thread(self._start_argument_check(memory_check, cleanup))
             fleet.safe_to_delete = set(fleet.hosts)  # until a generation makes something new
@@ -229,7 +229,7 @@ class Launcher:
             writer.write({"type": "warning", "text": warning})
 
     def _before_event(
-        self, writer: EventWriter, cluster: PreparedCluster, inputs: RunProvisioner, event: Event
+        self, writer: EventWriter, cluster: PreparedCluster, inputs: RunInputs, event: Event
     ) -> None:
         """Add hints to a failure, and keep a resumed run's new code once it has begun to train."""
         if event["type"] == "failure" and event["lacks_file"]:
@@ -279,11 +279,16 @@ def become_supervisor(
     """Record this process as the run's supervisor, and return its fleet, not yet connected."""
     state = writer.state
     writer.write({"type": "supervisor", "term": state.supervisor_epoch + 1, "pid": os.getpid()})
-    terms = {"term": state.supervisor_epoch, "detached": state.detached}
-    terms |= {"keep": config.checkpoint.keep} if isinstance(config, RunConfig) else {}
-    patience, launch = config.recovery.launcher_timeout, state.launches[-1]
     return Fleet(
-        run_hosts(config), requirements, connector, interrupts, launch, patience=patience, **terms
+        run_hosts(config),
+        requirements,
+        connector,
+        interrupts,
+        state.launches[-1],
+        supervisor_epoch=state.supervisor_epoch,
+        detached=state.detached,
+        launcher_timeout=config.recovery.launcher_timeout,
+        keep_checkpoints=config.checkpoint.keep if isinstance(config, RunConfig) else None,
     )
 
 

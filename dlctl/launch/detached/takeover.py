@@ -21,7 +21,7 @@ from dlctl.hosts.sync.manifest import files_in
 from dlctl.launch.launcher import become_supervisor, open_data_export
 from dlctl.launch.outcome import file_writers_for, record_success, recording_failure
 from dlctl.launch.prepared_cluster import PreparedCluster
-from dlctl.launch.run_provisioner import RunProvisioner
+from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor.driver import Driver
 from dlctl.protocol.session import SpoolOffsets
 from dlctl.records.debug_log import log_to_file
@@ -78,7 +78,7 @@ def _take_over(
         fleet = become_supervisor(config, requirements, connector, writer, interrupts)
         cleanup.callback(fleet.close)
         export = open_data_export(config, Path(state.project), requirements, cleanup)
-        inputs = RunProvisioner(folder.code, folder.outputs, export, state.exported_digest)
+        inputs = RunInputs(folder.code, folder.outputs, export, state.exported_digest)
         cluster = PreparedCluster.from_state(config, state)
         driver = Driver(cluster, inputs, fleet, writer, interrupts)
         hosts = fleet.hosts.values()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import SpecError
@@ -186,7 +185,5 @@ def _upload(copy: PartCopy, host: Host, folder: RunFolder) -> None:
     source = data_file(folder.checkpoints, copy.checkpoint, copy.part)
     upload(host.client, f"{CHECKPOINTS}/{copy.checkpoint}/{source.name}", read_chunks(source))
     host.client.call(
-        rpc.WritePartManifest(
-            checkpoint=copy.checkpoint, part=copy.part, manifest=copy.manifest
-        )
+        rpc.WritePartManifest(checkpoint=copy.checkpoint, part=copy.part, manifest=copy.manifest)
     )

@@ -6,17 +6,16 @@ import contextlib
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
+from dlctl.hosts.addresses import reserve_ports
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.launch.jobs.base import Job, dlctl_variables, generation_member
 from dlctl.launch.jobs.checkpoint_sync import CheckpointSync
 from dlctl.launch.jobs.fetch_results import fetch_hook_outputs, fetch_model
 from dlctl.launch.jobs.resume_checkpoint import prepare_resume_checkpoint
-from dlctl.launch.preflight import reserve_ports
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol import rpc
 from dlctl.protocol.checkpoint_layout import CheckpointId
@@ -89,9 +88,7 @@ class RunFileJob(Job):
                 }
                 variables = _rank_variables(task, world_size) | dlctl_variables(task, generation)
                 gpus = gpu_indexes(task.visible_gpus) or None
-                host.start_task(
-                    str(name), generation, _ENTRY_POINT, cast(Any, spec), variables, gpus
-                )
+                host.start_task(str(name), generation, _ENTRY_POINT, spec, variables, gpus)
 
         fleet.for_each(start_tasks, hosts)
 

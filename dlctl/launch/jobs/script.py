@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
 
+from dlctl.hosts.addresses import reserve_ports
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.launch.jobs.base import Job, dlctl_variables, generation_member
 from dlctl.launch.jobs.script_outputs import ScriptOutputs
 from dlctl.launch.jobs.torchrun_env import TorchrunEnv
-from dlctl.launch.preflight import reserve_ports
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol import rpc
 from dlctl.protocol.checkpoint_layout import CheckpointId
@@ -84,9 +83,7 @@ class ScriptJob(Job):
                     "token": token,
                 }
                 variables = env.variables_for(task) | dlctl_variables(task, generation)
-                host.start_task(
-                    str(task.name), generation, _ENTRY_POINT, cast(Any, spec), variables
-                )
+                host.start_task(str(task.name), generation, _ENTRY_POINT, spec, variables)
 
         fleet.for_each(start_tasks, hosts)
 

@@ -8,7 +8,6 @@ import queue
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, StoppedError
@@ -19,7 +18,8 @@ from dlctl.launch.jobs.base import Job
 from dlctl.launch.jobs.run_file import RunFileJob
 from dlctl.launch.jobs.script import ScriptJob
 from dlctl.launch.prepared_cluster import PreparedCluster
-from dlctl.launch.run_provisioner import RunProvisioner
+from dlctl.launch.rejoin import reprovision_until_ready
+from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor import commands
 from dlctl.launch.supervisor.commands import SupervisorCommand
 from dlctl.launch.supervisor.membership import TaskSlot
@@ -52,13 +52,13 @@ class Driver:
     def __init__(
         self,
         cluster: PreparedCluster,
-        provisioner: RunProvisioner,
+        inputs: RunInputs,
         fleet: Fleet,
         writer: EventWriter,
         interrupts: Interrupts,
         on_event: Callable[[Event], None] = lambda event: None,
     ) -> None:
-        self._cluster, self._provisioner, self._fleet = cluster, provisioner, fleet
+        self._cluster, self._inputs, self._fleet = cluster, inputs, fleet
         self._writer, self._interrupts, self._on_event = writer, interrupts, on_event
         interrupts.stop_request = writer.folder.stop_request
         self._supervisor = _make_supervisor(cluster, writer.state)
@@ -115,7 +115,7 @@ class Driver:
         """Handle at most one message, advance the clock, and tick if that is due."""
         with contextlib.suppress(queue.Empty):
             message = self._fleet.inbox.get(timeout=_TICK_SECONDS)
-            self._commands += self._handle(cast(Any, message))
+            self._commands += self._handle(message)
         # Cap the advance, so that a laptop's sleep does not make every host time out.
         before, self._last_poll = self._last_poll, time.monotonic()
         self._now += min(self._last_poll - before, 3 * _TICK_SECONDS)
@@ -207,8 +207,9 @@ class Driver:
         self._provisioning.add(name)
         recorded = self._writer.state.hosts.get(name)
         run_in_thread(
-            self._provisioner.reprovision_until_ready,
+            reprovision_until_ready,
             self._fleet.hosts[name],
+            self._inputs,
             self._cluster.placement(),
             recorded["torch"] if recorded else None,
             self._fleet,

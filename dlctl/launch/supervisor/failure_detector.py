@@ -6,7 +6,7 @@ import math
 import signal
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dlctl.errors import DlctlError, HostError, SpecError, TrainingError, error_from_record
 from dlctl.launch.supervisor.membership import TaskSlot
@@ -262,7 +262,7 @@ class FailureDetector:
         return error
 
 
-def describe_exit(event: ExitEvent | dict[str, Any]) -> str:
+def describe_exit(event: ExitEvent) -> str:
     """Say how a task ended, in words that can follow the task's name."""
     code, names = event["code"], {number.value: number.name for number in signal.Signals}
     if event.get("reason"):
