@@ -43,7 +43,7 @@ def server(folder):
 
 
 @pytest.mark.parametrize("binary", [True, False])
-@pytest.mark.parametrize("packing", [None, "gzip", "deflate"])
+@pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
 def test_tritonclient_gets_the_models_own_results(server, folder, binary, compression):
     client, inputs = triton.InferenceServerClient(server.address), rows(count=19)
     inputs[3, 1] = float("nan")
