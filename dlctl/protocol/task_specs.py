@@ -1,6 +1,7 @@
 """Task specs: what the launcher tells a task to do when it starts the task.
 
-A spec travels as JSON, through the agent, to the task's entry point. Its keys are frozen.
+A spec travels as JSON, through the agent, to the task's entry point. Its keys are frozen, except
+those of `ReplicaTaskSpec`: a server and its replicas always run the same version of dlctl.
 """
 
 from __future__ import annotations
@@ -131,10 +132,10 @@ ModelSource = RunFileModelSource | CallerModelSource
 class ReplicaTaskSpec(TypedDict):
     """The spec of a task that serves one replica of a model."""
 
-    recipe: ModelSource
+    model_source: ModelSource
     files: dict[str, str]
     """The path of each weights file, relative to the agent's folder."""
-    origin: str
+    weights_source: str
     """Where the weights came from, for messages."""
     socket: str
     """The name of the Unix socket to listen on."""

@@ -11,9 +11,9 @@ import yaml
 from torch.testing import assert_close
 from tritonclient.utils import InferenceServerException
 
-from tests.support import PROJECT, command
+from tests.support import PROJECT, command, wait_until
 from tests.support.project.served import Tokens
-from tests.support.serving import QUICK, model_in, request_of, run_folder, serve
+from tests.support.serving import QUICK, Served, model_in, request_of, run_folder, serve
 from tests.support.wheels import write_wheel
 
 TEXT_PREDICT = """
@@ -146,8 +146,14 @@ def test_update_code_installs_the_projects_current_requirements(project, tmp_pat
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels), "PIP_CONFIG_FILE": os.devnull}
+    offline["UV_OFFLINE"] = "1"
     try:
-        with serve(folder, *QUICK, *flags, env=offline | {"UV_OFFLINE": "1"}) as server:
+        process = command.start("serve", folder, *QUICK, *flags, cwd=tmp_path, env=offline)
+        with Served(process, wait=False) as server:
+            # The install comes on top of the usual time that a server has to start.
+            wait_until(lambda: "installing" in server.said or process.poll() is not None)
+            wait_until(lambda: "curl" in server.said or process.poll() is not None, 150)
+            server.wait_until_serving()
             example = server.ask(f"{server.model}/example").json
             assert server.ask(f"{server.model}/infer", example)["output_0"].tolist() == [2]
     finally:

@@ -139,9 +139,9 @@ class RemoteLauncher(ReplicaLauncher):
         if slot.device in self._claims.get(host.name, ()):
             claim_on_host(host, [slot.device])
         spec = ReplicaTaskSpec(
-            recipe=self._model_source,
+            model_source=self._model_source,
             files={name: f"{folder}/{name}" for name in version.weights.files},
-            origin=version.weights.source,
+            weights_source=version.weights.source,
             socket=f"replica-{task.rpartition('#')[2]}.sock",
             device=slot.device,
             threads=slot.threads or 1,

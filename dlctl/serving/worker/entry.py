@@ -53,8 +53,10 @@ def serve(context: TaskContext[ReplicaTaskSpec]) -> None:
             nonlocal runner
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            model_spec = _model_spec(spec["recipe"], context.folder, files)
-            runner = ModelRunner(model_spec, files, spec["origin"], device, spec["batch_limit"])
+            model_spec = _model_spec(spec["model_source"], context.folder, files)
+            runner = ModelRunner(
+                model_spec, files, spec["weights_source"], device, spec["batch_limit"]
+            )
             seed_everything(secrets.randbits(63))  # or all replicas would draw the same samples
             return {"type": "ready", "signature": runner.signature}, {}
 
