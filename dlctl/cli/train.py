@@ -115,10 +115,10 @@ def train(
     file, previous = load_run(run_file, resume, update_code, module, flags=flags, **changes)
     launcher = Launcher(
         file,
+        previous,
         run_dir=run_dir,
         memory_check=not no_memory_check,
         require_fit=require_fit,
-        past=previous,
         require=require or (),
     )
     console = make_console(stderr=json, survive_broken_pipe=True)

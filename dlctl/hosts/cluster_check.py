@@ -72,7 +72,7 @@ class HostReport(TypedDict):
 class ClusterCheck:
     """The result of `dlctl cluster check`."""
 
-    hosts: dict[str, Any]
+    hosts: dict[str, HostReport | None]
     """The report on each host, or None for a host that could not be probed."""
     links: dict[tuple[str, str], float] = field(default_factory=dict)
     """The speed of each link that was measured, in bytes a second."""

@@ -8,8 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from dlctl.cli.render.console import plain
-from dlctl.hosts.cluster_check import GIGABIT, ClusterCheck
-from dlctl.protocol.frames import JsonObject
+from dlctl.hosts.cluster_check import GIGABIT, ClusterCheck, DeviceReport, HostReport
 from dlctl.spec.units import format_duration, format_size
 
 _EXAMPLE_GRADIENT_BYTES = 4 * 25_000_000
@@ -17,17 +16,18 @@ _EXAMPLE_GRADIENT_BYTES = 4 * 25_000_000
 
 def print_cluster_check(console: Console, check: ClusterCheck) -> None:
     hosts = _table("host", "ssh", "python", "cores", "memory", "disk", "clock")
-    for name, facts in check.hosts.items():
+    for name, report in check.hosts.items():
         hosts.add_row(
-            plain(name), *map(plain, _host_cells(facts)) if facts else [plain("failed", "red")]
+            plain(name), *map(plain, _host_cells(report)) if report else [plain("failed", "red")]
         )
     console.print(hosts)
     _print_gpus(console, check)
     if check.links:
         links = _table("from", "to", "address", "bandwidth")
-        for (first, second), speed in check.links.items():
-            address = (check.hosts[second] or {})["address"]
-            links.add_row(plain(first), plain(second), plain(address), _format_bandwidth(speed))
+        addresses = {name: report["address"] for name, report in check.hosts.items() if report}
+        for (source, target), speed in check.links.items():
+            cells = source, target, addresses[target], _format_bandwidth(speed)
+            links.add_row(*map(plain, cells))
         console.print("", links)
     if strategy := check.strategy:
         console.print()
@@ -40,38 +40,38 @@ def print_cluster_check(console: Console, check: ClusterCheck) -> None:
 
 
 def _print_gpus(console: Console, check: ClusterCheck) -> None:
-    probed = {name: facts for name, facts in check.hosts.items() if facts}
+    probed = {name: report for name, report in check.hosts.items() if report}
     if not probed:
         return
     table = _table("host", "torch", "driver", "gpus", "free", "works")
-    for name, facts in probed.items():
-        verdict = plain("no", "red") if facts["problem"] else plain("yes", "green")
-        table.add_row(plain(name), *map(plain, _gpu_cells(facts)), verdict)
+    for name, report in probed.items():
+        verdict = plain("no", "red") if report["problem"] else plain("yes", "green")
+        table.add_row(plain(name), *map(plain, _gpu_cells(report)), verdict)
     console.print("", table)
-    if sum(not facts["problem"] for facts in probed.values()) > 1:
+    if sum(not report["problem"] for report in probed.values()) > 1:
         can = "work" if check.builds_match else "cannot work"
-        which = "the other" if any(facts["problem"] for facts in probed.values()) else "these"
+        which = "the other" if any(report["problem"] for report in probed.values()) else "these"
         console.print(f"The torch builds of {which} hosts {can} together.")
 
 
-def _gpu_cells(facts: JsonObject) -> list[str]:
-    torch = f"{facts['torch']} ({facts['torch_backend']})" if facts["torch"] else "none"
-    if facts["torch_to_install"]:
-        torch += f" (gets {facts['torch_to_install']})"
-    compat = f" (compat {facts['compat_driver']})" if facts["compat_driver"] else ""
-    kinds: dict[str, list[JsonObject]] = defaultdict(list)
-    for gpu in facts["devices"]:
+def _gpu_cells(report: HostReport) -> list[str]:
+    torch = f"{report['torch']} ({report['torch_backend']})" if report["torch"] else "none"
+    if report["torch_to_install"]:
+        torch += f" (gets {report['torch_to_install']})"
+    compat = f" (compat {report['compat_driver']})" if report["compat_driver"] else ""
+    kinds: dict[str, list[DeviceReport]] = defaultdict(list)
+    for gpu in report["devices"]:
         capability = f" ({gpu['capability']})" if gpu["capability"] else ""
         kinds[f"{gpu['name'] or 'GPU'}{capability}"].append(gpu)
     return [
         torch,
-        (facts["driver"] or "none") + compat,
+        (report["driver"] or "none") + compat,
         "\n".join(f"{len(gpus)} × {kind}" for kind, gpus in kinds.items()) or "none",
         "\n".join(map(_free_memory, kinds.values())),
     ]
 
 
-def _free_memory(gpus: list[JsonObject]) -> str:
+def _free_memory(gpus: list[DeviceReport]) -> str:
     """Format the range of free memory, from the fullest GPU to the emptiest."""
     free = sorted(gpu["free_bytes"] for gpu in gpus if gpu["free_bytes"] is not None)
     return " to ".join(dict.fromkeys(map(format_size, free[:1] + free[-1:]))) or "unknown"
@@ -84,14 +84,14 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _host_cells(facts: JsonObject) -> list[str]:
+def _host_cells(report: HostReport) -> list[str]:
     return [
-        f"{facts['ssh_seconds']:.2f}s",
-        facts["python_version"],
-        str(facts["cores"]),
-        format_size(facts["memory_bytes"]),
-        format_size(facts["disk_bytes"]),
-        f"{facts['clock_offset_seconds']:+.2f}s",
+        f"{report['ssh_seconds']:.2f}s",
+        report["python_version"],
+        str(report["cores"]),
+        "unknown" if report["memory_bytes"] is None else format_size(report["memory_bytes"]),
+        format_size(report["disk_bytes"]),
+        f"{report['clock_offset_seconds']:+.2f}s",
     ]
 
 
