@@ -37,7 +37,7 @@ class MemoryImporter:
     def exec_module(self, module):
         name = module.__name__
         source = self.sources[name if name in self.sources else name + ".__init__"]
-        exec(compile(source, name, "exec"), vars(module))
+        exec(compile(source, name, "exec", optimize=2), vars(module))  # without docstrings
 
 
 os.write(1, (marker + " ready\n").encode())

@@ -28,7 +28,7 @@ from .spool import Spool
 from .storage.script_workdir import preserve_workdir
 from .tasks.manager import TaskManager
 
-if TYPE_CHECKING:  # the agent starts sooner without compiling modules that hold only types
+if TYPE_CHECKING:
     from ..protocol.session import (
         AgentFrame,
         Hello,

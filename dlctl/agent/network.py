@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import ipaddress
 import os
 import socket
 import struct
@@ -13,9 +12,14 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..protocol.host_facts import InterfaceFacts, NetworkFacts
 from .probe.hardware import machine_id
+
+if TYPE_CHECKING:
+    from ipaddress import IPv4Interface, IPv6Interface
+
+    from ..protocol.host_facts import InterfaceFacts, NetworkFacts
 
 REFUSALS = ("connection refused", "connection reset by peer")
 """The answers of `why_unreachable` which show that the host is up, but the port is closed."""
@@ -86,14 +90,18 @@ def _read_interface(entry: _InterfaceAddress) -> Iterator[InterfaceFacts]:
 
 def interface_of(address: str, among: list[InterfaceFacts]) -> str | None:
     """Return the interface with this address, or else with its subnet: `lo` has all of 127/8."""
-    wanted = ipaddress.ip_address(address.partition("%")[0])
+    from ipaddress import ip_address  # the agent itself never needs this module
+
+    wanted = ip_address(address.partition("%")[0])
     matches = [each for each in among if wanted in with_subnet(each).network]
     matches.sort(key=lambda each: with_subnet(each).ip != wanted)
     return matches[0]["name"] if matches else None
 
 
-def with_subnet(interface: InterfaceFacts) -> ipaddress.IPv4Interface | ipaddress.IPv6Interface:
-    return ipaddress.ip_interface(f"{interface['address']}/{interface['prefix']}")
+def with_subnet(interface: InterfaceFacts) -> IPv4Interface | IPv6Interface:
+    from ipaddress import ip_interface
+
+    return ip_interface(f"{interface['address']}/{interface['prefix']}")
 
 
 def listen(address: str, port: int) -> socket.socket:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-import platform
 import shutil
 import socket
 import time
@@ -101,15 +100,16 @@ class RpcHandlers:
         resources = hardware.resources_with(report, build)
         self._gpu_uuids = uuids = resources["uuids"]
         claimed = [name for name, uuid in uuids.items() if self._gpu_locks.is_held_elsewhere(uuid)]
+        markers = python_env.markers()
         torch = build.version if build else None
         logger.debug("probed %s: torch %s, %d usable GPUs", self._python.path, torch, len(uuids))
         return {
             "python": self._python.path,
-            "python_version": platform.python_version(),
+            "python_version": markers["python_full_version"],
             "missing": [name for name in libraries if not _is_importable(name)],
             "packages": {name: version for name, version in versions.items() if name not in hidden},
             "hidden_packages": hidden,
-            "markers": python_env.markers(),
+            "markers": markers,
             "disk_bytes": shutil.disk_usage(self._folder).free,
             "torch": torch,
             "torch_build": build.to_json() if build else None,

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar
 
 from .checkpoint_layout import CheckpointListing, PartManifest
 from .file_tree import FileEntries
-from .host_facts import HostFacts
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
     from .commands import TaskCommand
+    from .host_facts import HostFacts  # noqa: F401  # ruff does not see its use in a base class
     from .task_specs import TaskSpec
 else:
 
@@ -74,7 +74,7 @@ class Call(Generic[Reply]):
 # The host and its Python
 
 
-class ProbeHost(Call[HostFacts], method="probe", keys={"secret_names": "hidden"}):
+class ProbeHost(Call["HostFacts"], method="probe", keys={"secret_names": "hidden"}):
     """Describes the host, as tasks with these extra environment variables would find it."""
 
     libraries: list[str]

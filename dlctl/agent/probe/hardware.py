@@ -8,11 +8,14 @@ import re
 import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...protocol.host_facts import ResourceFacts
 from . import gpu_support, nvidia_smi, torch_builds
 from .nvidia_smi import Gpu, GpuReport
 from .torch_builds import TorchBuild
+
+if TYPE_CHECKING:
+    from ...protocol.host_facts import ResourceFacts
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _IDLE_GPU_BYTES = 3 << 29  # the driver's reserve and a desktop together use less than this

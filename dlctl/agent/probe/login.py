@@ -8,7 +8,6 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
 from typing import NamedTuple
 
 from ...protocol.paths import data_folder
@@ -36,6 +35,8 @@ def current() -> Login:
 
 def read() -> Login:
     """Read a login shell's environment. If that fails, return this process's, with the reason."""
+    import tempfile  # slow to import, and an agent on the launcher's machine never gets here
+
     shell = os.environ.get("SHELL") or "sh"
     problem = None
     with tempfile.NamedTemporaryFile("r") as dump:

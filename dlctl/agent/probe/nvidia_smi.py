@@ -8,9 +8,11 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from ...protocol.host_facts import GpuFacts, NvidiaFacts
+if TYPE_CHECKING:
+    from ...protocol.host_facts import GpuFacts, NvidiaFacts
+
 
 _FIELDS = ("index", "uuid", "memory.free", "memory.total", "driver_version", "compute_cap", "name")
 _TIMEOUT_SECONDS = 30  # without persistence mode, nvidia-smi first has to wake each GPU

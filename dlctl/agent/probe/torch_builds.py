@@ -8,9 +8,11 @@ import mmap
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from ...protocol.host_facts import TorchBuildFacts
+if TYPE_CHECKING:
+    from ...protocol.host_facts import TorchBuildFacts
+
 
 OLDEST_TORCH = (2, 6)
 

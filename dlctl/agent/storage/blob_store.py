@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 import time
 from pathlib import Path
 
@@ -29,6 +28,8 @@ class BlobStore:
 
     def unpack(self, pack: Path, contents: list[tuple[str, int]]) -> None:
         """Store each file of a pack, which is the files' bytes end to end, and remove the pack."""
+        import tempfile  # slow to import, and a host usually has all files already
+
         # Another agent may be reading, so a file gets its name only once it is complete.
         with pack.open("rb") as source, tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             for expected, remaining in contents:

@@ -7,7 +7,6 @@ import importlib
 import json
 import logging
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -167,7 +166,7 @@ def markers() -> dict[str, str]:
     """Return this host's values for the environment markers in requirements."""
     return {
         "python_version": "{}.{}".format(*sys.version_info),
-        "python_full_version": platform.python_version(),
+        "python_full_version": sys.version.split()[0],
         "sys_platform": sys.platform,
         "platform_system": os.uname().sysname,
         "platform_machine": os.uname().machine,
