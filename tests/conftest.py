@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,25 @@ from tests.support.warm import WarmCluster
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-processes", action="store_true", help="fail a test that starts one")
+
+
+def pytest_collection_finish(session):
+    def refuse_process(event, arguments):
+        is_start = event in ("subprocess.Popen", "os.fork", "os.posix_spawn")
+        if is_start and "PYTEST_CURRENT_TEST" in os.environ:
+            pytest.fail(f"mark this test `processes`, as it starts one: {arguments[:2]}")
+
+    if session.config.getoption("--no-processes"):
+        sys.addaudithook(refuse_process)
+
+
+def pytest_itemcollected(item):
+    if {"lab", "warm"} & set(item.fixturenames):
+        item.add_marker("processes")
 
 
 def pytest_runtest_setup(item):

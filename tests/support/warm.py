@@ -1,4 +1,4 @@
-"""Many short runs on one agent: real tasks and real gloo, with torch imported only once."""
+"""This module runs many short trainings on one agent, with real tasks and one import of torch."""
 
 import json
 import shutil
@@ -11,8 +11,9 @@ from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError
 from dlctl.hosts.environment.requirements import TRAINING_VARIABLES, HostRequirements
 from dlctl.hosts.fleet import Fleet
+from dlctl.hosts.provision import Provisioner
 from dlctl.launch.prepared_cluster import PreparedCluster
-from dlctl.launch.run_provisioner import RunProvisioner
+from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor.driver import Driver
 from dlctl.protocol.paths import PERSISTENT_DIRS
 from dlctl.records.bottlenecks import recorded_settings
@@ -28,6 +29,8 @@ from tests.support.command import events_of
 
 @dataclass
 class Trained:
+    """This is a finished run: its error if it failed, its state and its folder."""
+
     error: DlctlError | None
     state: RunState
     folder: RunFolder
@@ -46,21 +49,23 @@ class Trained:
         return events_of(self.folder.path, type)
 
     def starts(self):
-        """The step that each generation went on from."""
+        """Return the step that each generation started from."""
         return [event["start"]["step"] for event in self.events("plan")]
 
     def seen(self):
-        """The numbered examples that each worker trained on, in order."""
+        """Return the numbered examples that each worker trained on, in order."""
         workers = [task for task in self.state.tasks.values() if task.role == "worker"]
         return [self.notes(task.rank)["seen"] for task in workers]
 
     def notes(self, rank):
-        """What the project's Diary hook wrote on that worker."""
+        """Return what the project's recording hook wrote on that worker."""
         assert self.error is None, f"{self.error}\n{self.error.traceback}"
         return json.loads((self.folder.outputs / f"diary-{rank}.json").read_text())
 
 
 class WarmCluster:
+    """This is one local agent whose fork server is shared by all the runs of a test session."""
+
     def __init__(self, folder):
         self._folder, self._runs = folder, 0
         self._fleet = Fleet(
@@ -70,15 +75,11 @@ class WarmCluster:
             Interrupts(),
         )
         self._host = self._fleet.hosts["localhost"]
-        self._supplies = RunProvisioner(PROJECT, folder / "no outputs", None, None)
+        self._inputs = RunInputs(PROJECT, folder / "no outputs", None, None)
         self._generation = -1
 
     def __enter__(self):
-        self._fleet.connect(self._host)
-        self._host.probe()
-        self._host.start_forkserver()
-        self._supplies.ship_code(self._host)
-        self._host.wait_for_forkserver()
+        Provisioner(self._fleet, self._inputs.code_manifest).provision()
         return self
 
     def __exit__(self, *exception):
@@ -89,32 +90,33 @@ class WarmCluster:
         return str(RunFolder(self._folder / str(self._runs)).stop_request)
 
     def train(self, workers, overrides=None, *, resume=None, **other_jobs):
-        """Train support/project/run.yaml with these settings changed, or go on with a Trained."""
+        """Train support/project/run.yaml with these overrides, or resume an earlier run."""
         jobs = {job: [f"localhost*{n}"] for job, n in {"worker": workers, **other_jobs}.items()}
         overrides = {"cluster": {"jobs": jobs}} | (overrides or {})
         config = load_run_file(PROJECT / "run.yaml", overrides=overrides).config
         path, self._runs = self._folder / str(self._runs), self._runs + 1
         folder = resume.folder if resume else RunFolder.claim(path, config.name)
         folder.write_run_file(config.to_yaml())
-        recorder, error = EventWriter(folder), None
+        writer, error = EventWriter(folder), None
         settings = recorded_settings(config)
-        recorder.record("run", name=config.name, launch="warm", project="", settings=settings)
-        recorder.record("clock", host="localhost", offset=self._host.clock_offset())
-        recorder.state.generation = self._generation  # the agent takes no earlier one
-        site = PreparedCluster(
+        run = {"name": config.name, "launch": "test", "project": "", "settings": settings}
+        writer.write({"type": "run", **run})
+        writer.write({"type": "clock", "host": "localhost", "offset": self._host.clock_offset()})
+        writer.state.generation = self._generation  # the agent refuses an earlier one
+        cluster = PreparedCluster(
             config, {"localhost": self._host.resources}, {"localhost": "127.0.0.1"}, {}
         )
-        driver = Driver(site, self._supplies, self._fleet, recorder, Interrupts())
+        driver = Driver(cluster, self._inputs, self._fleet, writer, Interrupts())
         driver.start()
         try:
             driver.run()
-            recorder.record("end", status="succeeded", error=None)
+            writer.write({"type": "end", "status": "succeeded", "error": None})
         except DlctlError as failure:
             error = failure
         finally:
-            self._generation = recorder.state.generation
-            recorder.close()
+            self._generation = writer.state.generation
+            writer.close()
             folder.stop_request.unlink(missing_ok=True)
             for name in PERSISTENT_DIRS:
                 shutil.rmtree(Path(self._host.facts["folder"], name), ignore_errors=True)
-        return Trained(error, recorder.state, folder)
+        return Trained(error, writer.state, folder)
