@@ -29,9 +29,9 @@ Split = Literal["train", "eval"]
 class DataSource:
     """This is a data set, map-style or a stream, together with its collate function."""
 
-    def __init__(self, dataset: Any, collate: Callable[..., Any] | None, own_share: bool) -> None:
+    def __init__(self, dataset: Any, collate: Callable[..., Any] | None, is_per_rank: bool) -> None:
         self.dataset = dataset
-        self.is_per_rank = own_share
+        self.is_per_rank = is_per_rank
         """True if the factory took `rank`, so the data set holds only this worker's examples."""
         self._collate = collate
         self.user_dataset = dataset.items if isinstance(dataset, UnbatchedStream) else dataset
@@ -108,7 +108,7 @@ def build_data_source(
 
     `exported` is the folder with the shards that the launcher exported, on a host that has them.
     """
-    key, source, own_share = ("data", split), getattr(config.data, split), False
+    key, source, is_per_rank = ("data", split), getattr(config.data, split), False
     dataset: Any
     if exported:
         dataset = ExportedDataset(exported / split)
@@ -118,12 +118,12 @@ def build_data_source(
     else:
         seed_everything(config.training.seed)  # A random split must be the same on every host.
         dataset = _build_dataset(source, key, rank, world_size)
-        own_share = "rank" in parameter_names(resolve(source, key)) and "rank" not in source.args
+        is_per_rank = "rank" in parameter_names(resolve(source, key)) and "rank" not in source.args
         if config.data.prebatched:
             dataset = UnbatchedStream(dataset, is_map_style_dataset(dataset))
     function = config.data.collate
     collate = build_function(function, ("data", "collate")) if function else None
-    return DataSource(dataset, collate, own_share)
+    return DataSource(dataset, collate, is_per_rank)
 
 
 def _build_dataset(factory: Factory, key: KeyPath, rank: int, world_size: int) -> Any:

@@ -110,14 +110,12 @@ class BatchLoader:
         used: Sequence[Span] = (),
         numbers: Iterator[int] | None = None,
         initial_layout: BatchLayout | None = None,
-        dealt_by: BatchLayout | None = None,
     ) -> Generator[StepBatches, None, None]:
         """Yield the epoch's steps from `position` on, leaving out the `used` examples.
 
         `numbers` selects steps, counted from 0 at `position`. A stream ignores it.
         `initial_layout` is the layout that the epoch began with, if the run was resized since.
         """
-        initial_layout = initial_layout or dealt_by
         if hasattr(self.source.user_dataset, "set_epoch"):
             seed_everything(self._stream_seed(epoch, -1))  # set_epoch may sample at random.
             self.source.user_dataset.set_epoch(epoch)

@@ -1,5 +1,1 @@
-"""The in-process server that each task holds."""
-
-from dlctl.distributed.server import Server
-
-__all__ = ["Server"]
+"""This package connects tasks with torch.distributed: the server, groups and collectives."""

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 from urllib.parse import quote, unquote
 
 from dlctl.errors import HostError
@@ -60,10 +60,10 @@ class EventWriter:
         self._file.truncate(reader.offset)  # Drop a last line that a crash cut short.
         self.state = reader.state
 
-    def record(self, type: str, **fields: Any) -> None:
-        self.write({"type": type, **fields})
+    def record(self, type: str, **fields: object) -> None:
+        self.write(cast(Event, {"type": type, **fields}))
 
-    def write(self, event: Any) -> None:
+    def write(self, event: Event) -> None:
         """Write an event, apply it to `state`, and call the listeners.
 
         A task's output goes to its log instead. A warning that was already recorded is dropped.

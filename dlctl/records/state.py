@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from dlctl.errors import error_from_record
 from dlctl.protocol import events
@@ -13,9 +13,6 @@ from dlctl.protocol.checkpoint_layout import TRAIN_STATE, CheckpointId
 from dlctl.records.bottlenecks import find_bottleneck
 from dlctl.records.result import RunResult, Status, error_summary
 from dlctl.records.task_state import TaskState
-
-Event: TypeAlias = Any
-"""Use `dlctl.protocol.events.Event`."""
 
 _RATE_WINDOW = 20
 """The speed is measured over this many progress events."""
@@ -71,7 +68,7 @@ class RunState:
     detached: bool = False
     has_trained: bool = False
     """True once the latest launch has begun to train."""
-    hosts: dict[str, Any] = field(default_factory=dict)
+    hosts: dict[str, events.HostEvent] = field(default_factory=dict)
     offsets: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each host, the ID of its agent's spool and the offset after its last recorded event."""
     memory: dict[str, events.ModelDump] = field(default_factory=dict)
@@ -108,7 +105,7 @@ class RunState:
         default_factory=lambda: deque([_Totals(0.0, 0, 0)], maxlen=_RATE_WINDOW)
     )
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: events.Event) -> None:
         """Update the state with one event. An event of an unknown type is ignored."""
         self.last_event_at = event["time"]
         if event["type"] == "warning":
