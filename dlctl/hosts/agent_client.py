@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
-from typing import Any, overload
+from typing import Any
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
@@ -50,7 +50,7 @@ class CallFailed(HostError):
 
     def __init__(self, host: str, action: str, reason: str, errno: str | None) -> None:
         hint = "free some space there" if errno in ("ENOSPC", "EDQUOT") else ""
-        super().__init__(f"{host}: cannot {action.replace('_', ' ')}: {reason}", hint, host=host)
+        super().__init__(f"{host}: cannot {action}: {reason}", hint, host=host)
         self.reason = reason
         self.errno = errno
 
@@ -71,7 +71,7 @@ class SpoolReader:
         """How many bytes of each spool have been parsed."""
         self._partial_line = b""
 
-    def parse_records(self, frame: SpoolFrame, data: bytes) -> list[Any]:
+    def parse_records(self, frame: SpoolFrame, data: bytes) -> list[TaskEvent]:
         spool_id, events = frame["birth"], []
         if frame["offset"] == self.offsets.setdefault(spool_id, 0):
             self._partial_line = b""  # a new channel sends that line again
@@ -97,9 +97,9 @@ class AgentClient:
         host: str,
         stream: Stream,
         dial: Callable[[], Stream],
-        lease: Any,
+        lease: Lease,
         offsets: SpoolOffsets,
-        on_message: Callable[[Any], None],
+        on_message: Callable[[AgentMessage], None],
         when_handled: Callable[[Callable[[], None]], None] = lambda acknowledge: acknowledge(),
     ) -> None:
         self.host = host
@@ -107,8 +107,7 @@ class AgentClient:
         """Whether the agent has events that it has not sent yet."""
         self.silence_seconds: float = SILENCE_SECONDS
         """How long the agent may be silent before calls fail."""
-        self._dial = dial
-        self._lease: Lease = lease
+        self._dial, self._lease = dial, lease
         self._on_message, self._when_handled = on_message, when_handled
         self._spool = SpoolReader(offsets)
         self._call_ids = itertools.count()
@@ -120,27 +119,13 @@ class AgentClient:
         self._open_channel(stream)
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
-    @overload
-    def call(self, call: Call[Reply], /) -> Reply: ...
-
-    @overload
-    def call(self, call: str, /, blob: bytes = b"", **arguments: Any) -> Any: ...
-
-    def call(self, call: Any, /, blob: bytes = b"", **arguments: Any) -> Any:
+    def call(self, call: Call[Reply]) -> Reply:
         """Make a call, and return its reply. protocol/rpc.py declares the calls."""
-        call = Call.from_wire(call, arguments, blob) if isinstance(call, str) else call
         return self.result(self.call_async(call), _describe(call))
 
-    @overload
-    def call_async(self, call: Call[Reply], /) -> Future[Reply]: ...
-
-    @overload
-    def call_async(self, call: str, /, blob: bytes = b"", **arguments: Any) -> Future[Any]: ...
-
-    def call_async(self, call: Any, /, blob: bytes = b"", **arguments: Any) -> Future[Any]:
+    def call_async(self, call: Call[Reply]) -> Future[Reply]:
         """Make a call without waiting for its reply."""
-        call = Call.from_wire(call, arguments, blob) if isinstance(call, str) else call
-        call_id, reply = next(self._call_ids), Future[Any]()
+        call_id, reply = next(self._call_ids), Future[Reply]()
         arguments, blob = call.to_wire()
         with self._channel_lock:
             if error := self.error:

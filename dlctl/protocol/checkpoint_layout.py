@@ -15,7 +15,7 @@ import shutil
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from .files import digest_of, safe_join
 
@@ -47,7 +47,7 @@ class PartManifest(TypedDict, total=False):
     metrics: dict[str, float]
 
 
-CheckpointListing = dict[str, dict[str, Any]]
+CheckpointListing = dict[str, dict[str, PartManifest]]
 """The manifests in a folder of checkpoints, by checkpoint name and then by part."""
 
 
@@ -102,7 +102,7 @@ def _checksum(manifest: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def write_manifest(path: Path, manifest: Mapping[str, Any]) -> None:
+def write_manifest(path: Path, manifest: PartManifest) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("w") as file:

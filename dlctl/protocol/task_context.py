@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 if TYPE_CHECKING:  # the agent imports this module, and starts sooner without compiling these
     from .commands import TaskCommand
@@ -51,16 +51,8 @@ class TaskContext(Generic[Spec]):
         """Yield the agent's commands as they arrive, until the agent closes the socket."""
         return cast("Iterator[TaskCommand]", map(str.strip, self._connection.makefile()))
 
-    @overload
-    def emit(self, message: TaskMessage, /) -> None: ...
-
-    @overload
-    def emit(self, type: str, /, **fields: Any) -> None: ...
-
-    def emit(self, message: Any, /, **fields: Any) -> None:
+    def emit(self, message: TaskMessage) -> None:
         """Send an event or a heartbeat to the agent. Any thread may call this."""
-        if isinstance(message, str):
-            message = {"type": message, **fields}
         line = json.dumps({"time": time.time(), **message}).encode() + b"\n"
         with self._send_lock:
             self._connection.sendall(line)
