@@ -20,7 +20,7 @@ class ForkRequest(TypedDict):
 
     key: str
     entry: str
-    order: TaskSpec
+    spec: TaskSpec
     variables: Mapping[str, str]
     gpus: Sequence[int] | None
 

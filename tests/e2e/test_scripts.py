@@ -148,12 +148,12 @@ def test_a_file_from_a_host_cannot_land_outside_the_run_folder(folder, monkeypat
     [
         (
             "import sys; sys.exit('no data')",
-            "failed in a.py: exit code 1\n  its last words: no data",
+            "failed in a.py: exit code 1\n  its last output: no data",
         ),
         ("import os; os.kill(os.getpid(), 11)", "was killed by SIGSEGV"),
         ("import os; os.kill(os.getpid(), 19)", "is frozen"),
         ("def (", "SyntaxError"),
-        (CAUGHT, "exit code 1\n  its last words: loss is NaN"),
+        (CAUGHT, "exit code 1\n  its last output: loss is NaN"),
         ("open('data/x')", "data was not shipped: .gitignore ignores it"),
     ],
 )

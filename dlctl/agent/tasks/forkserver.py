@@ -137,5 +137,5 @@ def _run_task(request: ForkRequest, descriptors: list[int]) -> NoReturn:
     entry = pkgutil.resolve_name(request["entry"])
     sys.argv[1:] = []  # user code that parses arguments should find none
     folder = Path.cwd()
-    entry(TaskContext(socket.socket(fileno=connection), listener, folder, request["order"]))
+    entry(TaskContext(socket.socket(fileno=connection), listener, folder, request["spec"]))
     exit_quickly(folder / CODE)

@@ -94,7 +94,7 @@ class TaskManager:
         request: ForkRequest = {
             "key": task.key,
             "entry": entry,
-            "order": spec,
+            "spec": spec,
             "variables": variables,
             "gpus": gpus,
         }

@@ -147,7 +147,7 @@ class ScriptWrapper:
                 "kind": "TrainingError",
                 "exit_code": 1,
                 "message": message[:500],
-                "hints": [f"its last words: {later_lines[-1][:500]}"] if later_lines else [],
+                "hints": [f"its last output: {later_lines[-1][:500]}"] if later_lines else [],
                 "task": None,
                 "host": None,
                 "traceback": f"{traceback[0]}\n" if traceback else None,
