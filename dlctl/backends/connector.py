@@ -75,7 +75,3 @@ class Connector:
         for host, settings in hosts.items():
             groups[self.backend_for(host, settings)][host] = settings
         return groups
-
-
-def is_this_machine(host: str, settings: HostSettings) -> bool:
-    return Connector().backend_for(host, settings).is_local

@@ -1,4 +1,4 @@
-"""Hosts that lack what a run needs."""
+"""Training on hosts that lack packages which the run needs."""
 
 import os
 import venv
@@ -27,7 +27,7 @@ def index(tmp_path):
 
 
 @pytest.fixture
-def own_lab(tmp_path):
+def private_lab(tmp_path):
     with Lab(tmp_path / "lab") as lab:
         yield lab
 
@@ -41,16 +41,16 @@ def packages_in(environment):
 
 
 def use_index(server, index):
-    """In ~/.profile, which a command over SSH does not read."""
+    """Point pip at the index in ~/.profile, which a plain command over SSH does not read."""
     with (server.home / ".profile").open("a") as profile:
         profile.write(f"export PIP_NO_INDEX=1 PIP_FIND_LINKS={index} PIP_CONFIG_FILE=/dev/null\n")
         profile.write("unset PIP_CONSTRAINT\n")
 
 
-def test_a_host_with_python_alone_trains_beside_one_that_has_torch(own_lab, index, project):
-    fit, bare = own_lab.servers.values()
-    venv.create(bare.home / "python")  # with no pip either
-    for server in (fit, bare):
+def test_a_host_with_python_alone_trains_beside_one_that_has_torch(private_lab, index, project):
+    with_torch, bare = private_lab.servers.values()
+    venv.create(bare.home / "python")  # this Python has no pip either
+    for server in (with_torch, bare):
         use_index(server, index)
     (project / "needs.txt").write_bytes("# mine\r\ngreeting<2\r\n".encode("utf-16"))
     (project / "nets.py").write_text(
@@ -58,13 +58,15 @@ def test_a_host_with_python_alone_trains_beside_one_that_has_torch(own_lab, inde
     )
     train = ["train", "run.yaml", "--hosts=h1,h2", "--set=environment.requirements=needs.txt"]
     train += ["--set=cluster.hosts.h2.python=~/python/bin/python"]
-    outcome = own_lab.dlctl(*train, "--run-dir=out", cwd=project)
+    outcome = private_lab.dlctl(*train, "--run-dir=out", cwd=project)
     assert outcome.code == 0, outcome
     assert "h2: installing torch==" in outcome.stdout
     weights = load_file(project / "out/model.safetensors")
     assert_same_weights(weights, train_plainly(nets.mlp, sets.points(), 8))
-    assert events_of(project / "out", "memory"), "it is traced on a host that has the package"
-    assert [packages_in(each) for each in environments_of(fit)] == [{"greeting"}]
+    assert events_of(project / "out", "memory"), (
+        "the memory check ran on a host that has the package"
+    )
+    assert [packages_in(each) for each in environments_of(with_torch)] == [{"greeting"}]
     assert sorted(map(len, map(packages_in, environments_of(bare)))) == [1, len(LIBRARIES)]
     assert packages_in(bare.home / "python") == set()
 
@@ -72,29 +74,29 @@ def test_a_host_with_python_alone_trains_beside_one_that_has_torch(own_lab, inde
         wheel.unlink()
     (project / "show.py").write_text("import dlctl, greeting")
     train[1] = "show.py"
-    again = own_lab.dlctl(*train, cwd=project)
+    again = private_lab.dlctl(*train, cwd=project)
     assert (again.code, "installing" in again.stdout) == (0, False), again
 
 
-def test_what_cannot_be_installed_is_named_and_leaves_nothing(own_lab, index, tmp_path):
-    use_index(server := own_lab.servers["h1"], index)
+def test_what_cannot_be_installed_is_named_and_leaves_nothing(private_lab, index, tmp_path):
+    use_index(server := private_lab.servers["h1"], index)
     (folder := tmp_path / "project").mkdir()
     (folder / "a.py").touch()
     train = ["train", "a.py", "--hosts=h1", "--set=environment.requirements=[greeting>2]"]
-    outcome = own_lab.dlctl(*train, cwd=folder)
+    outcome = private_lab.dlctl(*train, cwd=folder)
     assert (outcome.code, "h1: cannot install greeting>2" in outcome.stderr) == (4, True), outcome
     assert "No matching distribution" in outcome.stderr
     assert (environments_of(server), os.listdir(folder)) == ([], ["a.py"])
 
 
-def test_differing_torch_versions_are_caught_before_launch(own_lab, tmp_path):
+def test_differing_torch_versions_are_caught_before_launch(private_lab, tmp_path):
     (old := tmp_path / "old/torch").mkdir(parents=True)
     (old / "__init__.py").touch()
     (old / "version.py").write_text("__version__ = '2.4.1+cu121'")
     (folder := tmp_path / "project").mkdir()
     (folder / "a.py").write_text("print('began')")
     other = f"--set=cluster.hosts.h2.variables.PYTHONPATH={old.parent}"
-    outcome = own_lab.dlctl("train", "a.py", "--hosts=h1,h2", other, cwd=folder)
+    outcome = private_lab.dlctl("train", "a.py", "--hosts=h1,h2", other, cwd=folder)
     assert (outcome.code, "began" in outcome.stdout) == (4, False)
     assert f"{torch.__version__} on h1; 2.4.1+cu121 on h2" in outcome.stderr
 

@@ -1,4 +1,4 @@
-"""GPU hosts over SSH. Their nvidia-smi and torch are stand-ins, which their logins set up."""
+"""Training on GPU hosts over SSH. Each host's login sets up a fake nvidia-smi and torch."""
 
 import json
 import os
@@ -27,7 +27,7 @@ CUDA_13 = torch_files("2.13.0+cu130", "13.0")
 FULL = A100._replace(used_mib=80_000)
 ANY_DEVICE = "--set=training.device=auto"
 OLD_PYTHON = os.environ.get("DLCTL_TEST_OLD_TORCH_PYTHON")
-# The real torch, but a task ends where it would choose its GPU, and says what it would get.
+# This imports the real torch, but a task that selects its GPU prints the selection and fails.
 STOPS_AT_THE_GPU = """
 import os, sys, time
 sys.path.remove(os.path.dirname(os.path.dirname(__file__)))
@@ -46,17 +46,17 @@ torch.cuda.set_device = set_device
 
 
 @pytest.fixture(scope="module")
-def own_lab(tmp_path_factory):
+def private_lab(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("gpu-lab")) as lab:
         yield lab
 
 
 @pytest.fixture
-def set_up(own_lab):
-    """Gives a host a torch and GPUs, by lines that only an interactive login reads."""
+def set_up(private_lab):
+    """A function that gives a host a torch and GPUs, which only an interactive login sets up."""
 
     def set_up(name, torch, cards=(), driver="580.65.06", exports=""):
-        home = own_lab.servers[name].home
+        home = private_lab.servers[name].home
         for folder in ("module", ".cache"):
             shutil.rmtree(home / folder, ignore_errors=True)
         write_files(module := home / "module", torch)
@@ -69,7 +69,7 @@ def set_up(own_lab):
     return set_up
 
 
-def test_a_script_gets_its_logins_variables_and_the_free_gpus(own_lab, set_up, tmp_path):
+def test_a_script_gets_its_logins_variables_and_the_free_gpus(private_lab, set_up, tmp_path):
     exports = "CUDA_VISIBLE_DEVICES=1,2,3 LD_LIBRARY_PATH=/opt/lib NCCL_DEBUG=WARN NCCL_ALGO=Ring"
     module = set_up("h1", torch_files(NGC, "12.9"), [A100, FULL, A100, A100], exports=exports)
     (module / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=ib0\n")
@@ -79,7 +79,7 @@ def test_a_script_gets_its_logins_variables_and_the_free_gpus(own_lab, set_up, t
         "--env=NCCL_ALGO=Tree",
         f"--set=cluster.hosts.h1.variables.NCCL_CONF_FILE={module}/nccl.conf",
     ]
-    outcome = own_lab.dlctl(
+    outcome = private_lab.dlctl(
         "train", "a.py", "--hosts=h1,h2", "--run-dir=out", "--json", *flags, cwd=tmp_path
     )
     assert outcome.code == 0, outcome
@@ -93,12 +93,12 @@ def test_a_script_gets_its_logins_variables_and_the_free_gpus(own_lab, set_up, t
     assert (module / "calls").read_text() == "\n", "nvidia-smi ran once"
 
 
-def test_local_rank_is_the_index_of_a_workers_gpu(own_lab, set_up, project):
+def test_local_rank_is_the_index_of_a_workers_gpu(private_lab, set_up, project):
     torch = CUDA_13 | {"torch/__init__.py": STOPS_AT_THE_GPU}
     set_up("h1", torch, [A100] * 4, exports="CUDA_VISIBLE_DEVICES=1,2,3 NCCL_DEBUG=WARN")
     flags = ["--nproc-per-node=gpu", "--set=cluster.defaults.devices=[cuda:2, cuda:1]"]
     flags += ["--no-memory-check", "--max-restarts=0", "--run-dir=out", ANY_DEVICE]
-    outcome = own_lab.dlctl("train", "run.yaml", "--hosts=h1", *flags, cwd=project)
+    outcome = private_lab.dlctl("train", "run.yaml", "--hosts=h1", *flags, cwd=project)
     assert "there is no GPU" in outcome.stderr, outcome
     for rank in range(2):
         log = (project / f"out/logs/worker-{rank}.log").read_text()
@@ -108,7 +108,7 @@ def test_local_rank_is_the_index_of_a_workers_gpu(own_lab, set_up, project):
 
 
 @pytest.mark.parametrize(
-    ("torch", "cards", "driver", "words"),
+    ("torch", "cards", "driver", "message"),
     [
         (torch_files("2.5.1+cu124", "12.4"), [A100], "580.1", "has torch 2.5.1+cu124, and dlctl"),
         (CUDA_13, [A100], "535.104.05", "needs driver 580 or newer, but the driver is 535.104.05"),
@@ -121,18 +121,18 @@ def test_local_rank_is_the_index_of_a_workers_gpu(own_lab, set_up, project):
         ),
     ],
 )
-def test_an_unfit_host_is_refused_and_gets_nothing(
-    own_lab, set_up, project, torch, cards, driver, words
+def test_an_unsuitable_host_is_refused_before_anything_is_shipped(
+    private_lab, set_up, project, torch, cards, driver, message
 ):
     home = set_up("h1", torch, cards, driver).parent
     flags = ["--hosts=h1", "--no-memory-check", "--set=environment.requirements=[greeting]"]
-    outcome = own_lab.dlctl("train", "run.yaml", *flags, ANY_DEVICE, cwd=project)
-    assert (outcome.code, words in outcome.stderr) == (4, True), outcome
+    outcome = private_lab.dlctl("train", "run.yaml", *flags, ANY_DEVICE, cwd=project)
+    assert (outcome.code, message in outcome.stderr) == (4, True), outcome
     assert "--set 'environment.requirements=[torch==" in outcome.stderr
     assert [path for path in (home / ".cache").rglob("*") if path.is_file()] == []
 
 
-def test_a_pin_replaces_a_modules_torch_that_cannot_use_the_gpus(own_lab, set_up, tmp_path):
+def test_a_pin_replaces_a_modules_torch_that_cannot_use_the_gpus(private_lab, set_up, tmp_path):
     write_wheel(index := tmp_path / "index", "torch", "2.10.0", torch_files("2.10.0+cu128", "12.8"))
     set_up("h1", CUDA_13, [V100], "535.104.05", f"PIP_FIND_LINKS={index} UV_FIND_LINKS={index}")
     (folder := tmp_path / "project").mkdir()
@@ -143,28 +143,28 @@ def test_a_pin_replaces_a_modules_torch_that_cannot_use_the_gpus(own_lab, set_up
         "--hosts=h1",
         "--set=environment.requirements=[torch>=2.10,torch<2.11]",
     ]
-    absent = own_lab.dlctl(*train, "--set=cluster.defaults.devices=[cuda:1]", cwd=folder)
+    absent = private_lab.dlctl(*train, "--set=cluster.defaults.devices=[cuda:1]", cwd=folder)
     assert ("h1 has no cuda:1" in absent.stderr, "installing" in absent.stdout) == (True, False)
-    outcome = own_lab.dlctl(*train, cwd=folder)
+    outcome = private_lab.dlctl(*train, cwd=folder)
     assert (outcome.code, "uses 2.10.0+cu128" in outcome.stdout) == (0, True), outcome
     assert "worker:0 on h1, cuda:0" in outcome.stdout
 
 
-def test_a_failing_nvidia_smi_is_an_error_unless_cpus_are_asked_for(own_lab, set_up, tmp_path):
+def test_a_failing_nvidia_smi_is_an_error_unless_cpus_are_asked_for(private_lab, set_up, tmp_path):
     write_command(set_up("h1", CUDA_13), "nvidia-smi", f"echo '{MISMATCH}'; exit 18")
     (tmp_path / "a.py").touch()
     train = ["train", "a.py", "--hosts=h1"]
-    refused = own_lab.dlctl(*train, cwd=tmp_path)
+    refused = private_lab.dlctl(*train, cwd=tmp_path)
     assert (refused.code, f"h1: nvidia-smi failed: {MISMATCH}" in refused.stderr) == (4, True)
     assert "--set 'cluster.defaults.devices=[cpu]'" in refused.stderr
-    assert own_lab.dlctl(*train, "--set=cluster.defaults.devices=[cpu]", cwd=tmp_path).code == 0
+    assert private_lab.dlctl(*train, "--set=cluster.defaults.devices=[cpu]", cwd=tmp_path).code == 0
 
 
-def test_cluster_check_shows_what_works(own_lab, set_up, tmp_path):
+def test_cluster_check_shows_what_works(private_lab, set_up, tmp_path):
     set_up("h1", CUDA_13, [A100, FULL])
     set_up("h2", CUDA_13, [V100], "535.104.05")
     check = ["cluster", "check", "--hosts=h1,h2", "--json"]
-    outcome = own_lab.dlctl(*check, cwd=tmp_path, env={"COLUMNS": "200"})
+    outcome = private_lab.dlctl(*check, cwd=tmp_path, env={"COLUMNS": "200"})
     first, second = outcome.json["hosts"].values()
     assert (outcome.code, outcome.json["error"]["host"]) == (4, "h2")
     assert (first["driver"], first["torch_backend"], first["problem"]) == (
@@ -188,7 +188,7 @@ def test_cluster_check_shows_what_works(own_lab, set_up, tmp_path):
     assert f"h2 {torch} 535.104.05 1 × Tesla V100 (7.0) 31.5 GiB no" in rows
 
     set_up("h2", torch_files(NGC, "12.9"), [V100], "535.104.05")
-    outcome = own_lab.dlctl(*check, cwd=tmp_path)
+    outcome = private_lab.dlctl(*check, cwd=tmp_path)
     assert (outcome.code, outcome.json["builds_match"]) == (4, False)
     assert "cannot work together" in outcome.stderr
 
@@ -209,11 +209,11 @@ def test_nproc_per_node_trains_a_run_file_and_is_kept_on_resume(project, monkeyp
     assert fewer.config["training"]["nproc_per_node"] == 1
 
 
-def test_a_dry_run_shows_the_workers_of_each_host(own_lab, project):
+def test_a_dry_run_shows_the_workers_of_each_host(private_lab, project):
     plan = ["train", "run.yaml", "--hosts=a,b", "--dry-run", "--no-memory-check", ANY_DEVICE]
-    outcome = own_lab.dlctl(*plan, "--nproc-per-node=2", cwd=project)
+    outcome = private_lab.dlctl(*plan, "--nproc-per-node=2", cwd=project)
     assert "worker:3 on b" in outcome.stdout, outcome
-    outcome = own_lab.dlctl(*plan, "--nproc-per-node=gpu", cwd=project)
+    outcome = private_lab.dlctl(*plan, "--nproc-per-node=gpu", cwd=project)
     assert "worker:1 on b, and one more for each further GPU" in outcome.stdout, outcome
     with pytest.raises(dlctl.SpecError, match=r"--nproc-per-node.* training.device is cpu"):
         dlctl.train(project / "run.yaml", nproc_per_node="gpu", overrides=["training.device=cpu"])

@@ -1,4 +1,4 @@
-"""Hosts with networks of their own, where the right interface has to be found."""
+"""Training on hosts in separate network namespaces, where dlctl must find the right interface."""
 
 import pytest
 from safetensors.torch import load_file
@@ -20,7 +20,7 @@ def network():
 
 def test_the_interface_that_reaches_the_peers_is_found(network, tmp_path, project):
     for number, node in enumerate(["head", "h1", "h2"], 1):
-        # eth0 looks best, a private subnet that all share, but each host's is a dead end.
+        # eth0 looks best, as all hosts are in its private subnet, but it connects to no one.
         network.plug(node, "eth0", f"10.1.0.{number}/24", f"own{node}")
         network.plug(node, "dock0", "172.17.0.1/16", f"dock{node}")
         network.plug(node, "eth1", f"10.2.0.{number}/24", "data")
@@ -43,10 +43,10 @@ def test_hosts_that_cannot_reach_each_other_are_named(network, tmp_path, project
             lab.add_host(
                 f"h{number}", address=f"10.{number}.0.2", prefix=network.inside(f"h{number}")
             )
-        apart = lab.dlctl(*TRAIN, "--hosts", "h1,h2", cwd=project)
+        partitioned = lab.dlctl(*TRAIN, "--hosts", "h1,h2", cwd=project)
         foreign = "cluster.hosts.h1.address=10.2.0.2"
         mistaken = lab.dlctl(*TRAIN, "--hosts", "h1", "--set", foreign, cwd=project)
-    assert apart.code == mistaken.code == 4
-    assert "10.1.0.2 from h2: network is unreachable" in apart.stderr
-    assert "10.2.0.2 from h1: network is unreachable" in apart.stderr
+    assert partitioned.code == mistaken.code == 4
+    assert "10.1.0.2 from h2: network is unreachable" in partitioned.stderr
+    assert "10.2.0.2 from h1: network is unreachable" in partitioned.stderr
     assert "set its address to one of its own (10.1.0.2)" in mistaken.stderr

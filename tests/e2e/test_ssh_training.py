@@ -1,4 +1,4 @@
-"""The dlctl command, over real SSH to two hosts with homes of their own."""
+"""`dlctl train` over real SSH, on two hosts that have separate home folders."""
 
 import json
 import signal
@@ -28,7 +28,7 @@ def assert_nothing_left(lab):
     assert lab.agent_folders() == []
 
 
-def test_two_hosts_equal_one_process(lab, project):
+def test_two_hosts_train_the_same_weights_as_one_process(lab, project):
     port = free_port()
     (project / "cluster.yaml").write_text(
         f"jobs: {{worker: ['h1:{port}', h2]}}\nhosts: {{h2: {{variables: {{MY_HOST: two}}}}}}"
@@ -104,7 +104,7 @@ def test_an_exception_has_one_root_cause(lab, project):
     assert_nothing_left(lab)
 
 
-def test_a_file_that_was_left_out_is_said_to_be(lab, project):
+def test_a_file_that_was_not_shipped_is_named_in_the_error(lab, project):
     (project / "private").mkdir()
     (project / "private/count.txt").write_text("9")
     (project / ".gitignore").write_text("private/\nsets.py\n")
@@ -125,7 +125,7 @@ def test_no_process_outlives_the_launcher(lab, project, number, code):
     launcher = lab.start(*ON_BOTH, "--set", hook, "--set=checkpoint.every=2", cwd=project)
     log = project / "out/logs/worker-1.log"
     wait_until(lambda: log.exists() and "lingering" in log.read_text())
-    assert len(lab.processes()) >= 10  # launcher, daemon; on each host relay, agent, parent, task
+    assert len(lab.processes()) >= 10  # the launcher, a daemon, and 4 processes on each host
     launcher.send_signal(number)
     wait_until(lambda: not lab.processes(), 10, "the hosts' processes to end")
     outcome = command.finish(launcher)

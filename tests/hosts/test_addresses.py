@@ -1,3 +1,5 @@
+"""The order in which a host's addresses are tried."""
+
 from dlctl.hosts.addresses import rank_addresses
 
 

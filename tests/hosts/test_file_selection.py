@@ -1,3 +1,5 @@
+"""Which files of a project are shipped, and the hint for one that was not."""
+
 import os
 import subprocess
 
@@ -27,7 +29,7 @@ def test_ignore_rules_agree_with_git(tmp_path):
     assert sorted(select_files(project).files) == listed.decode().split()
 
 
-def test_a_repository_that_ignores_the_whole_project_is_not_heeded(tmp_path):
+def test_git_rules_that_ignore_the_entire_project_do_not_apply(tmp_path):
     write(tmp_path, {".git/HEAD": "", ".gitignore": "*\n", "project/a.py": ""})
     assert select_files(tmp_path / "project").files == ["a.py"]
 

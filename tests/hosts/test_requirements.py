@@ -1,3 +1,5 @@
+"""Which of a requirements file's packages a host lacks, and which files it names."""
+
 import pytest
 
 from dlctl.hosts.environment.requirements import HostRequirements
@@ -7,7 +9,7 @@ FACTS = {"packages": {"numpy": "2.4.6", "a-b": "1.0"}, "markers": {"python_versi
 
 
 @pytest.mark.parametrize(
-    ("text", "lacking", "shipped"),
+    ("text", "missing", "shipped"),
     [
         ("numpy>=2 # new\nA_b\nold; python_version < '3'", [], set()),
         ("numpy\n-c sub/c.txt", ["numpy<1"], {"sub/c.txt"}),
@@ -16,7 +18,7 @@ FACTS = {"packages": {"numpy": "2.4.6", "a-b": "1.0"}, "markers": {"python_versi
         ("-e file:.", ["././."], {"."}),
     ],
 )
-def test_what_a_requirements_file_asks_for(tmp_path, text, lacking, shipped):
+def test_what_a_requirements_file_asks_for(tmp_path, text, missing, shipped):
     (tmp_path / "sub").mkdir()
     files = {
         "r.txt": text,
@@ -27,5 +29,5 @@ def test_what_a_requirements_file_asks_for(tmp_path, text, lacking, shipped):
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     packages = RequirementsFile(EnvironmentSettings(requirements="r.txt"), tmp_path)
-    assert HostRequirements(lines=packages.lines).missing_user_packages(FACTS) == lacking
+    assert HostRequirements(lines=packages.lines).missing_user_packages(FACTS) == missing
     assert packages.local == shipped

@@ -1,4 +1,4 @@
-"""Which torch a host keeps or gets, and which hosts are refused. Real agents probe stand-ins."""
+"""Which torch a host keeps or gets, and which hosts are refused. Real agents probe fake hosts."""
 
 import copy
 
@@ -34,8 +34,8 @@ def hosts_of(tmp_path_factory):
 
     def hosts_of(names, requirements=()):
         for name in set(names.split()) - known.keys():
-            stand_in = GpuHost(tmp_path_factory.mktemp(name), **KINDS[name])
-            with probed(stand_in.settings(), name=name) as known[name]:
+            fake_host = GpuHost(tmp_path_factory.mktemp(name), **KINDS[name])
+            with probed(fake_host.settings(), name=name) as known[name]:
                 known[name].facts["markers"]["platform_machine"] = "x86_64"
         hosts = [copy.copy(known[name]) for name in names.split()]
         for host in hosts:
@@ -81,7 +81,7 @@ def test_the_version_to_install(hosts_of, names, requirements, version):
 
 
 @pytest.mark.parametrize(
-    ("names", "requirements", "words"),
+    ("names", "requirements", "message"),
     [
         ("old", [], r"old: .* has torch 2.4.1\+cu121, and dlctl needs 2.6 .*torch==2.13.0"),
         ("old", ["torch>=2"], "has torch 2.4.1"),
@@ -97,8 +97,8 @@ def test_the_version_to_install(hosts_of, names, requirements, version):
         ("cu118 new", [], "NCCL 2.21.5 on cu118; 2.7.1 with NCCL 2.26.2 on new.*torch==2.13.0"),
     ],
 )
-def test_refusals(hosts_of, names, requirements, words):
-    with pytest.raises(HostError, match=f"(?s){words}"):
+def test_unsuitable_hosts_are_refused(hosts_of, names, requirements, message):
+    with pytest.raises(HostError, match=f"(?s){message}"):
         choose(hosts_of(names, requirements))
 
 
@@ -108,11 +108,11 @@ def test_builds_need_not_match_for_serving(hosts_of, names):
     assert version == ("2.7.1" if "new" in names else None)
 
 
-def test_gpus_do_not_bind_a_run_on_cpus(hosts_of):
+def test_gpus_do_not_limit_the_torch_of_a_run_on_cpus(hosts_of):
     assert choose_torch(hosts_of("r470"), []) == "2.13.0"
     assert choose_torch(hosts_of("cu118 new"), []) == "2.7.1"
 
 
-def test_a_suitable_build_is_preferred_while_the_device_is_open(hosts_of):
+def test_a_suitable_build_is_preferred_when_the_devices_are_not_known(hosts_of):
     assert choose_torch(hosts_of("r535"), None) == "2.10.0"
     assert choose_torch(hosts_of("r470"), None) == "2.13.0"

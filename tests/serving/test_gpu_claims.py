@@ -1,4 +1,4 @@
-"""Which GPUs `dlctl serve` takes, and its claims on them. The GPUs are stand-ins."""
+"""Which GPUs `dlctl serve` uses, and its claims on them. The GPUs are fake."""
 
 import subprocess
 import sys
@@ -17,7 +17,7 @@ from tests.support.gpu_hosts import A100, MISMATCH, P100, write_command
 from tests.support.project.served import rows
 from tests.support.serving import QUICK, run_folder, serve
 
-HOLDING = """
+HOLD_GPU_SCRIPT = """
 import sys
 from dlctl.agent.gpu_locks import Claims
 print(Claims().take(sys.argv[1]), flush=True)
@@ -34,7 +34,7 @@ def folder(warm, tmp_path_factory):
 def held_by_another_run(uuid):
     """Start a process that holds this GPU until the `with` block around it ends."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    process = subprocess.Popen([sys.executable, "-c", HOLDING, uuid], **pipes)
+    process = subprocess.Popen([sys.executable, "-c", HOLD_GPU_SCRIPT, uuid], **pipes)
     assert process.stdout.readline() == b"True\n"
     return process
 
@@ -44,7 +44,7 @@ def is_claimed(uuid):
 
 
 @pytest.mark.parametrize("mode", ["batched", "inplace"])
-def test_it_holds_the_unclaimed_gpu_until_it_ends(folder, tmp_path, mode):
+def test_the_server_holds_the_unclaimed_gpu_until_it_ends(folder, tmp_path, mode):
     flags = [*QUICK, f"--inference-mode={mode}"]
     with (
         fake_cuda.machine_with([A100] * 2, tmp_path) as (env, uuids),
@@ -67,14 +67,14 @@ def test_a_host_that_comes_back_serves_only_once_it_has_its_gpu_again(folder, tm
         serve(folder, *QUICK, env=env) as server,
     ):
         agent = psutil.Process(int(server.infer(rows())["pid"])).parent().parent()
-        front = psutil.Process(server.process.pid)
-        front.suspend()  # or it would be back before the other run
+        server_process = psutil.Process(server.process.pid)
+        server_process.suspend()  # otherwise the server would claim the GPU again before the other run
         try:
             agent.kill()
             wait_until(lambda: not is_claimed(uuid))
             other = held_by_another_run(uuid)
         finally:
-            front.resume()
+            server_process.resume()
         with other:
             wait_until(lambda: "cannot start yet: localhost: another dlctl run" in server.said)
             assert server.ask("/v2/health/ready").status == 503
@@ -82,14 +82,14 @@ def test_a_host_that_comes_back_serves_only_once_it_has_its_gpu_again(folder, tm
 
 
 @pytest.mark.parametrize("mode", ["batched", "inplace"])
-@pytest.mark.parametrize("words", [MISMATCH, "has no kernels for its Tesla P100"])
-def test_gpus_that_cannot_be_used_are_an_error(folder, tmp_path, mode, words):
+@pytest.mark.parametrize("message", [MISMATCH, "has no kernels for its Tesla P100"])
+def test_gpus_that_cannot_be_used_are_an_error(folder, tmp_path, mode, message):
     with fake_cuda.machine_with([P100], tmp_path) as (env, _):
-        if words == MISMATCH:
+        if message == MISMATCH:
             write_command(tmp_path, "nvidia-smi", f"echo {MISMATCH}; exit 18")
         flags = [*QUICK, f"--inference-mode={mode}"]
         outcome = command.dlctl("serve", folder, *flags, cwd=folder, env=env)
-    assert outcome.code == 4 and words in outcome.stderr and "--device cpu" in outcome.stderr, (
+    assert outcome.code == 4 and message in outcome.stderr and "--device cpu" in outcome.stderr, (
         outcome
     )
 

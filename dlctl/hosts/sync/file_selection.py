@@ -58,12 +58,14 @@ def select_files(
     selection = FileSelection()
     parents_of_named = {parent.as_posix() for name in named for parent in Path(name).parents}
 
-    def walk(folder: Path, rules: list[_IgnoreFile], ignored_by: str | None, forced: bool) -> None:
+    def walk(
+        folder: Path, rules: list[_IgnoreFile], ignored_by: str | None, is_folder_named: bool
+    ) -> None:
         rules = [*rules, *_rules_in(folder)]
         for path in _entries(folder):
             name = path.relative_to(project).as_posix()
             rule = ignored_by or _ignoring_rule(path, rules)
-            is_named = forced or name in named
+            is_named = is_folder_named or name in named
             if rule and not is_named and name not in parents_of_named:
                 selection.excluded[name] = f"{rule} ignores it"
                 selection.ignored.add(name)
@@ -85,12 +87,10 @@ def select_files(
 
 
 def _too_many_files(project: Path, names: Iterable[str]) -> SpecError:
-    largest_folders = Counter(name.partition("/")[0] for name in names if "/" in name).most_common(
-        3
-    )
+    files_by_folder = Counter(name.partition("/")[0] for name in names if "/" in name)
     return SpecError(
         f"{project} has more than {MAX_FILES:,} files to ship",
-        *(f"{count:>10,} in {name}/" for name, count in largest_folders),
+        *(f"{count:>10,} in {name}/" for name, count in files_by_folder.most_common(3)),
         _IGNORE_HINT,
     )
 
