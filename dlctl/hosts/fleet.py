@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
@@ -53,12 +53,11 @@ class Fleet:
         launch_id: str | None = None,
         *,
         supervisor_epoch: int = 0,
-        detached: Any = False,
+        detached: bool = False,
         launcher_timeout: float = 600,
         keep_checkpoints: int | None = None,
         reconnect_timeout: float | None = None,
-        discard_output: Any = False,
-        **old: Any,
+        discard_output: bool = False,
     ) -> None:
         self.launch_id = launch_id or new_launch_id()
         self.hosts = {
@@ -86,7 +85,6 @@ class Fleet:
             self._lease["reconnect"] = reconnect_timeout
         if discard_output:
             self._lease["discards_output"] = True
-        self._lease.update(old)  # type: ignore[typeddict-item]
         add_secrets(requirements.secret_values())
 
     def allocate(self) -> None:

@@ -14,8 +14,7 @@ from typing import Any
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, combine_errors
-from dlctl.hosts.addresses import find_addresses
-from dlctl.hosts.addresses import reserve_ports as reserve_ports
+from dlctl.hosts.addresses import find_addresses, reserve_ports
 from dlctl.hosts.checks import rocm_warnings
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host

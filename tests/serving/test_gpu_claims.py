@@ -68,7 +68,7 @@ def test_a_host_that_comes_back_serves_only_once_it_has_its_gpu_again(folder, tm
     ):
         agent = psutil.Process(int(server.infer(rows())["pid"])).parent().parent()
         server_process = psutil.Process(server.process.pid)
-        server_process.suspend()  # otherwise the server would claim the GPU again before the other run
+        server_process.suspend()  # so that the other run claims the GPU first
         try:
             agent.kill()
             wait_until(lambda: not is_claimed(uuid))
