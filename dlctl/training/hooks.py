@@ -162,9 +162,17 @@ class HookRunner:
                     if not hasattr(file, "writable") or file.writable():
                         file.close()
         del everything
-        self._hooks[:] = [None] * len(self._hooks)  # This lets other writers be finalized.
-        self._methods = {point: [] for point in POINTS}
+        self.release()  # This lets other writers be finalized.
         gc.collect()
+
+    def release(self) -> None:
+        """Drop the hooks, so that each is finalized before the files that it holds.
+
+        This runner is in a reference cycle, and the cycle collector finalizes objects in any
+        order. It could close a file before the gzip writer above it has written its trailer.
+        """
+        self._hooks[:] = [None] * len(self._hooks)
+        self._methods = {point: [] for point in POINTS}
 
 
 def _methods_at(point: str, hooks: list[Any]) -> Iterator[Callable[[HookContext], None]]:

@@ -80,6 +80,7 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     if runtime.rank == 0:
         reporter.set_activity("saving")
         save_weights(model, runtime.folder / TRAINED / MODEL)
+    worker.hooks.release()
 
 
 def _prepare_model(runtime: TaskRuntime, model: nn.Module, loader: BatchLoader) -> None:

@@ -47,10 +47,10 @@ class Predictions:
             [tensor for _, _, tensor in sorted(columns[leaf], key=lambda row: row[:2])]
             for leaf in sorted(columns)
         )
-        outputs = map_tensors(self._structure[0], lambda _: _concatenate(next(ordered), 0))
-        return outputs, map_tensors(
-            self._structure[1], lambda _: _concatenate(next(ordered), IGNORE_INDEX)
-        )
+        outputs_like, targets_like = self._structure
+        outputs = map_tensors(outputs_like, lambda _: _concatenate(next(ordered), 0))
+        targets = map_tensors(targets_like, lambda _: _concatenate(next(ordered), IGNORE_INDEX))
+        return outputs, targets
 
 
 def _only_tensors(value: Any, what: str) -> Any:
