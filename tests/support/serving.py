@@ -51,7 +51,11 @@ class Served:
             self.wait_until_serving()
 
     def wait_until_serving(self):
-        wait_until(lambda: "curl" in self.said or self.process.poll() is not None)
+        try:
+            wait_until(lambda: "curl" in self.said or self.process.poll() is not None)
+        except AssertionError:
+            self.process.terminate()
+            raise
         assert self.process.poll() is None, self.said
         self.address = re.search(r"at http://(\S+)", self.said)[1]
 

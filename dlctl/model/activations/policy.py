@@ -154,17 +154,18 @@ class _Rule:
 class _CachedForward:
     """This replaces one module's `forward`, so that the module keeps its class and its name.
 
-    It is a class because a closure would not survive pickle and deepcopy.
+    It is a class because a closure would not survive pickle and deepcopy. Users' pickles hold its
+    attributes and `_Rule`'s by name, so do not rename them.
     """
 
     def __init__(self, module: nn.Module, instance_forward: Callable[..., Any] | None) -> None:
         self._module = module
-        self._instance_forward = instance_forward
+        self._replaced = instance_forward
         self.rule: _Rule | None = None
         self.segments: dict[range, _Rule] = {}
 
     def clone(self) -> _CachedForward:
-        clone = _CachedForward(self._module, self._instance_forward)
+        clone = _CachedForward(self._module, self._replaced)
         clone.rule, clone.segments = self.rule, dict(self.segments)
         return clone
 
@@ -173,8 +174,8 @@ class _CachedForward:
         """This is the original `forward`. `inspect.signature` looks for it under this name."""
         forward = type(self._module).forward
         if isinstance(forward, FunctionType):  # Older torch.compile cannot trace `__get__`.
-            return self._instance_forward or MethodType(forward, self._module)
-        return self._instance_forward or forward.__get__(self._module)
+            return self._replaced or MethodType(forward, self._module)
+        return self._replaced or forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._forward_by_segments if self.segments else self.__wrapped__

@@ -43,6 +43,8 @@ class Recomputer:
     backward pass. Later steps copy only those, and the small buffers.
     """
 
+    is_first_step = True
+
     def __init__(self, name: str, layers: Sequence[nn.Module]) -> None:
         if any(isinstance(m, torch.jit.ScriptModule) for layer in layers for m in layer.modules()):
             problem = f"{name or 'the model'} holds TorchScript, which cannot be recomputed"
@@ -51,7 +53,6 @@ class Recomputer:
         self.layers = list(layers)
         self.changed: set[int | tuple[int, str]] = set()
         """The inputs (by position) and buffers (by module and name) that change before backward."""
-        self.is_first_step = True
 
     def __call__(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tensors = [*tensors_in((args, kwargs))]

@@ -1,0 +1,5 @@
+"""Models that were pickled after `set_cache_mode` in 0.1.0 look for this class here."""
+
+from dlctl.spec.run.activations import CacheMode
+
+__all__ = ["CacheMode"]
