@@ -19,8 +19,8 @@ from tests.support.serving import QUICK, run_folder, serve
 
 HOLD_GPU_SCRIPT = """
 import sys
-from dlctl.agent.gpu_locks import Claims
-print(Claims().take(sys.argv[1]), flush=True)
+from dlctl.agent.gpu_locks import GpuLocks
+print(GpuLocks().acquire(sys.argv[1]), flush=True)
 sys.stdin.read()
 """
 
