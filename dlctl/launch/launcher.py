@@ -82,14 +82,13 @@ class Launcher:
     def __init__(
         self,
         file: AnyFile,
-        past: PreviousRun | None = None,
+        previous: PreviousRun | None = None,
         *,
         run_dir: Path | None,
         memory_check: bool,
         require_fit: bool,
         require: Iterable[str] = (),
     ) -> None:
-        previous = past
         self._require = list(require)
         for text in self._require:
             MetricGate.parse(text)
