@@ -69,10 +69,10 @@ def _take_over(
     logger.info("dlctl %s is taking over generation %d", dlctl.__version__, state.generation)
     for name in (name for name in environment.forward if name not in os.environ):
         text = f"{name} is not set here, so a host that has to be set up again will lack it"
-        writer.record("warning", text=text)
+        writer.write({"type": "warning", "text": text})
     variables, offsets = environment.resolve_variables(), writer.offsets()
     if not state.detached:
-        writer.record("detached")
+        writer.write({"type": "detached"})
     with contextlib.ExitStack() as cleanup:
         requirements = requirements_for(config, variables, folder.code, files_in(folder.code))
         fleet = become_supervisor(config, requirements, connector, writer, interrupts)
