@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from tests.support import PROJECT
 from tests.support.lab import Lab
-from tests.support.warm import WarmCluster
+from tests.support.local_cluster import LocalCluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,7 +30,7 @@ def pytest_collection_finish(session):
 
 
 def pytest_itemcollected(item):
-    if {"lab", "warm"} & set(item.fixturenames):
+    if {"lab", "local_cluster"} & set(item.fixturenames):
         item.add_marker("processes")
 
 
@@ -40,7 +40,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def isolated_environment(tmp_path_factory):
     """Keep tests away from the user's ~/.cache, SSH agent and CI variables."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     for name in ("DLCTL_DATA_DIR", "SSH_AUTH_SOCK", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
@@ -64,6 +64,6 @@ def lab(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def warm(tmp_path_factory, own_cache):
-    with WarmCluster(tmp_path_factory.mktemp("warm")) as cluster:
+def local_cluster(tmp_path_factory, isolated_environment):
+    with LocalCluster(tmp_path_factory.mktemp("local_cluster")) as cluster:
         yield cluster

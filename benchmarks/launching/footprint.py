@@ -15,22 +15,22 @@ import psutil
 from benchmarks.figures import Targets, spread
 from tests.support import PROJECT, command, wait_until
 from tests.support.lab import Lab
-from tests.support.running import Running
+from tests.support.live_run import LiveRun
 
 TASKS = 10_000
 
 
 def megabytes_on_a_host(lab, project):
     """Return the resident memory of dlctl's processes on a host, while a run trains."""
-    run = Running(lab, project, {})
+    run = LiveRun(lab, project, {})
     launcher = run.start(*run.train, "--hosts=h1")
     run.wait_for_steps()
     time.sleep(5)
-    warm = psutil.Process(run.pid_of("worker:0")).parent()
-    agent = warm.parent()
-    found = {"agent": agent, "relay": agent.parent(), "warm parent": warm}
+    fork_server = psutil.Process(run.pid_of("worker:0")).parent()
+    agent = fork_server.parent()
+    found = {"agent": agent, "relay": agent.parent(), "fork server": fork_server}
     sizes = {name: process.memory_info().rss / 1e6 for name, process in found.items()}
-    sizes["warm parent, not shared with its task"] = warm.memory_full_info().uss / 1e6
+    sizes["fork server, not shared with its task"] = fork_server.memory_full_info().uss / 1e6
     run.end_mark.touch()
     assert command.finish(launcher).code == 0
     return sizes

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from tests.support import command, wait_until
-from tests.support.serving import Served
+from tests.support.serving import ServeProcess
 from tests.support.sshd import free_port
 
 _ROW = random.Random(0).choices([n / 255 for n in range(256)], k=784)
@@ -69,7 +69,9 @@ def trained(folder, kind):
 
 
 def with_dlctl(project, kind, *flags, start=command.start):
-    server = Served(start("serve", kind, "--port=0", "--threads=1", *flags, cwd=project), "mlp")
+    server = ServeProcess(
+        start("serve", kind, "--port=0", "--threads=1", *flags, cwd=project), "mlp"
+    )
     server.url = f"http://{server.address}{server.model}/infer"
     return server
 

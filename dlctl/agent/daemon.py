@@ -45,6 +45,8 @@ logger = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 0.25
 RECONNECT_SECONDS = 5
 """How long an attached run waits for a new channel after its channel has closed."""
+_HELLO_SECONDS = 60
+"""How long a new agent waits for its launcher, which may be busy starting many others."""
 _UNSUPERVISED_SECONDS = 3
 """The silence after which the agent itself saves stalled tasks and prunes checkpoints."""
 _LAST_CALLS_SECONDS = 3
@@ -72,7 +74,7 @@ class Agent:
             "supervisor": "",
             "term": -1,
             "detached": False,
-            "patience": RECONNECT_SECONDS,
+            "patience": _HELLO_SECONDS,
         }
         self._last_seen = time.monotonic()
         """When the supervisor last sent something, or minus infinity after SIGTERM."""
@@ -144,7 +146,7 @@ class Agent:
                 channel.read()
             else:
                 self._serve_supervisor(channel, opening)
-        if channel is self._channel and not self._is_disconnected:
+        if self._channel in (channel, None) and not self._is_disconnected:
             logger.info("the channel to the supervisor has closed")
             self._is_disconnected, self._last_seen = True, time.monotonic()
         channel.close()

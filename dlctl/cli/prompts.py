@@ -29,7 +29,7 @@ class TerminalPrompter:
         self._terminal_modes = termios.tcgetattr(sys.stdin)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         with self._lock, log_printer.paused():
             live = self.live if self.live and self.live.is_started else None
             if live:
@@ -48,7 +48,7 @@ class TerminalPrompter:
         # Reading sys.stdin would hold its lock, which the interpreter needs when it exits.
         return os.read(sys.stdin.fileno(), 1024).strip().lower() in (b"y", b"yes")
 
-    def secret(self, question: str) -> str:
+    def ask_secret(self, question: str) -> str:
         try:
             return getpass.getpass(plain(question).plain)
         except EOFError:

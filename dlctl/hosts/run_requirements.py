@@ -14,10 +14,9 @@ from dlctl.hosts.sync.file_selection import FileSelection, select_files
 from dlctl.hosts.sync.manifest import FileManifest
 from dlctl.protocol.files import is_within
 from dlctl.spec.load.references import named_paths
-from dlctl.spec.placement.roles import AnyConfig
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.environment import RequirementsFile
-from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.run.script import AnyConfig, ScriptConfig
 
 _IMPORTS_DLCTL = re.compile(rb"(?m)^\s*(from dlctl\b|import [\w., ]*\bdlctl\b)")
 _READS_JOB_NAME = re.compile(_IMPORTS_DLCTL.pattern + b"|TF_CONFIG")

@@ -16,8 +16,7 @@ from dlctl.records.result import RunResult
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.run_file import load_run_file
 from dlctl.spec.load.script import load_script, run_file_flag_overrides, script_flag_overrides
-from dlctl.spec.load.spec_file import PathLike
-from dlctl.spec.placement.api import AnyFile
+from dlctl.spec.load.spec_file import AnyFile, PathLike
 
 
 def train(

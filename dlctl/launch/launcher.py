@@ -45,12 +45,13 @@ from dlctl.records.folder import RunFolder, check_unused
 from dlctl.records.result import RunResult
 from dlctl.signals import Interrupts
 from dlctl.spec.load.run_file import RunFile
-from dlctl.spec.placement.api import AnyFile, place_offline
-from dlctl.spec.placement.roles import AnyConfig, run_hosts
+from dlctl.spec.load.spec_file import AnyFile
+from dlctl.spec.placement.api import place_offline
+from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import MetricGate
-from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.run.script import AnyConfig, ScriptConfig
 
 logger = logging.getLogger(__name__)
 
@@ -61,14 +62,14 @@ class Plan:
 
     placement: Placement
     selection: FileSelection
-    verdict: MemoryCheckResult
+    memory_check: MemoryCheckResult
 
     def result(self) -> RunResult:
-        report = self.verdict.report
+        report = self.memory_check.report
         return RunResult(
             "planned",
-            warnings=[*self.placement.warnings, *self.verdict.warnings],
-            config=self.verdict.config.to_data(),
+            warnings=[*self.placement.warnings, *self.memory_check.warnings],
+            config=self.memory_check.config.to_data(),
             memory=report.to_json() if report else None,
         )
 

@@ -14,9 +14,9 @@ from dlctl.protocol.events import EndStatus
 from dlctl.records.event_writer import EventListener, EventWriter
 from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
-from dlctl.spec.placement.roles import AnyConfig
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import check_metric_gates
+from dlctl.spec.run.script import AnyConfig
 from dlctl.views.tensorboard import TensorBoardWriter
 
 logger = logging.getLogger(__name__)

@@ -28,9 +28,10 @@ from dlctl.records.event_writer import EventWriter
 from dlctl.signals import POLL_SECONDS, Interrupts
 from dlctl.spec.placement.api import place_tasks
 from dlctl.spec.placement.resources import CPU_HINT, TRAIN_ON_CPU_HINT
-from dlctl.spec.placement.roles import AnyConfig, hosts_on_gpus, nproc_per_node, run_tasks
+from dlctl.spec.placement.roles import hosts_on_gpus, nproc_per_node, run_tasks
 from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import AnyConfig
 
 _ARGUMENT_CHECK_WAIT_SECONDS = 10
 

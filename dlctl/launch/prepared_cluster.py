@@ -8,8 +8,8 @@ from typing import Any
 
 from dlctl.records.state import RunState
 from dlctl.spec.placement.api import place_tasks
-from dlctl.spec.placement.roles import AnyConfig
 from dlctl.spec.placement.tasks import Placement, Resources
+from dlctl.spec.run.script import AnyConfig
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,13 @@ from dlctl.records.event_writer import AlreadySupervisedError
 from dlctl.records.folder import RunFolder
 from dlctl.spec.load.run_file import load_run_file
 from dlctl.spec.load.script import check_script, run_file_flag_overrides
-from dlctl.spec.load.spec_file import CliOverrides, PathLike, build_spec_file
+from dlctl.spec.load.spec_file import AnyFile, CliOverrides, PathLike, build_spec_file
 from dlctl.spec.parse.document import read_document
-from dlctl.spec.placement.api import AnyFile
 from dlctl.spec.placement.resources import Resources
-from dlctl.spec.placement.roles import AnyConfig, nproc_per_node, run_hosts, worker_jobs
+from dlctl.spec.placement.roles import nproc_per_node, run_hosts, worker_jobs
 from dlctl.spec.placement.task_counts import expand_tasks
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.run.script import AnyConfig, ScriptConfig
 
 # Changing one of these would alter the meaning of a checkpoint's parts or its place in the epoch.
 _FIXED_SETTINGS = (

@@ -18,8 +18,8 @@ from dlctl.memory.torch_release import (
     same_release,
 )
 from dlctl.spec.load.run_file import RunFile
-from dlctl.spec.placement.roles import AnyConfig
 from dlctl.spec.placement.tasks import Placement
+from dlctl.spec.run.script import AnyConfig
 
 RemoteCall = Callable[[str, Mapping[str, object]], object]
 """Calls the named function of dlctl on the first host, inside the project, with JSON in and out."""

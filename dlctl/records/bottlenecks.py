@@ -8,8 +8,7 @@ from statistics import median
 
 from dlctl.protocol.events import ModelDump
 from dlctl.records.task_state import TaskState
-from dlctl.spec.placement.roles import AnyConfig
-from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.run.script import AnyConfig, ScriptConfig
 from dlctl.spec.run.strategy import StrategySettings
 
 _SPAN_KINDS = ("data", "compute", "communication", "waiting")

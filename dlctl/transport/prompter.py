@@ -9,11 +9,11 @@ from typing import Protocol
 class Prompter(Protocol):
     """Asks the user questions on a terminal."""
 
-    def held(self) -> AbstractContextManager[object]:
+    def exclusive(self) -> AbstractContextManager[object]:
         """Reserve the terminal, so that nothing else draws or prompts. The lock is reentrant."""
 
     def confirm(self, question: str) -> bool:
         """Ask a yes-or-no question."""
 
-    def secret(self, question: str) -> str:
+    def ask_secret(self, question: str) -> str:
         """Ask for a passphrase, without echoing it."""

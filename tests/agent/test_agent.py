@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 
+from dlctl.agent.daemon import RECONNECT_SECONDS
 from dlctl.agent.gpu_locks import GpuLocks
 from dlctl.agent.spool import WINDOW_BYTES
 from dlctl.backends.connector import Connector
@@ -297,3 +298,14 @@ def test_a_gpu_is_claimed_by_one_run_at_a_time(tmp_path, monkeypatch):
     assert second.is_held_elsewhere("GPU-a")
     first.release("GPU-a")
     assert second.acquire("GPU-a")
+
+
+def test_a_new_agent_waits_for_a_launcher_that_is_slow_to_say_hello():
+    name = f"{secrets.token_hex(4)}-host"
+    stream = open_channel(Connector(), "localhost", HostSettings(), name, create=True)
+    time.sleep(RECONNECT_SECONDS + 1)
+    lease = {"term": 0, "supervisor": "test", "detached": False, "patience": 600}
+    client = AgentClient("localhost", stream, lambda: stream, lease, {}, lambda message: None)
+    assert client.call(rpc.ReadClock()) > 0
+    client.shut_down()
+    client.close(time.monotonic() + 10)

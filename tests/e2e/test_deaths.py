@@ -38,7 +38,7 @@ QUICK = ["--no-memory-check", "--json"]
 
 
 @pytest.fixture(scope="module")
-def first_epoch(tmp_path_factory, own_cache):
+def first_epoch(tmp_path_factory, isolated_environment):
     folder = tmp_path_factory.mktemp("first") / "out"
     settings = ["training.epochs=1", "hooks=[watchers.py:Receipts]", "checkpoint.keep=1"]
     flags = [f"--set={each}" for each in [*settings, "recovery={}"]]

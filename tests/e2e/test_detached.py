@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 
 from tests.support import ROOT, command, wait_until
 from tests.support.lab import Lab
+from tests.support.live_run import COUNTING, LiveRun
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
-from tests.support.running import COUNTING, Running
 
 
 def test_a_detached_run_goes_on_without_its_supervisor(lab, project):
-    run = Running(lab, project, COUNTING | {"checkpoint": {"every": 10, "keep": 1}})
+    run = LiveRun(lab, project, COUNTING | {"checkpoint": {"every": 10, "keep": 1}})
     started = run.dlctl(*run.train, "--hosts=h1,h2", "--detach")
     assert (started.code, started.json["status"]) == (0, "running"), started
     run.wait_for_steps()
@@ -57,7 +57,7 @@ def test_a_detached_run_goes_on_without_its_supervisor(lab, project):
 
 
 def test_ctrl_c_then_resume_elsewhere_with_new_code(lab, project):
-    run = Running(lab, project, COUNTING, "runs/first")
+    run = LiveRun(lab, project, COUNTING, "runs/first")
     launcher = run.start(*run.train, "--hosts=h1,h2")
     run.wait_for_steps()
     launcher.send_signal(signal.SIGINT)
@@ -89,7 +89,7 @@ def test_ctrl_c_then_resume_elsewhere_with_new_code(lab, project):
 def test_a_second_ctrl_c_stops_at_once_and_clean_removes_what_is_left(tmp_path, project):
     with Lab(tmp_path / "lab", hosts=["h1"]) as lab:
         settings = {"strategy": {"kind": "parameter-averaging", "averaging_frequency": 10**6}}
-        run = Running(lab, project, settings | {"data.train.args.count": 10**5})
+        run = LiveRun(lab, project, settings | {"data.train.args.count": 10**5})
         launcher = run.start(*run.train, "--hosts=h1")
         wait_until(lambda: any(event["step"] for event in run.events("status")))
         launcher.send_signal(signal.SIGINT)

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import command, wait_until
 from tests.support.chaos import FAULTS, run_with_faults
+from tests.support.live_run import COUNTING, LiveRun
 from tests.support.namespaces import NetworkLab
-from tests.support.running import COUNTING, Running
 
 ELASTIC = {"recovery": {"min_workers": 1, "host_timeout": "2s", "max_restarts": 9}}
 
@@ -20,7 +20,7 @@ def lab(tmp_path):
 
 
 def test_a_run_shrinks_grows_and_tells_a_lost_link_from_a_lost_host(lab, project):
-    run = Running(lab, project, COUNTING | ELASTIC)
+    run = LiveRun(lab, project, COUNTING | ELASTIC)
     launcher = run.start(*run.train, "--hosts=h1,h2")
     run.wait_for_steps()
 
@@ -54,7 +54,7 @@ def test_the_parameter_server_outlasts_the_disk_of_its_host(lab, project):
     cluster = {"jobs": {"worker": ["h1*2"], "ps": ["h2"]}}
     settings = {"cluster": cluster, "strategy.kind": "parameter-server"}
     settings |= {"checkpoint": {"every": 20, "fetch": "final"}, "recovery.host_timeout": "2s"}
-    run = Running(lab, project, COUNTING | settings)
+    run = LiveRun(lab, project, COUNTING | settings)
     launcher = run.start(*run.train)
     wait_until(lambda: len({e["checkpoint"] for e in run.events("saved") if e["host"] == "h1"}) > 1)
     lab.crash("h2")

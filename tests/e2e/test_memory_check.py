@@ -64,10 +64,14 @@ def test_a_run_trains_within_its_budget_by_the_auto_plan(folder):
     assert measured <= report["required_bytes"] + report["headroom_bytes"] <= budget
 
 
-def test_cache_modes_change_no_weight_under_ddp(warm):
+def test_cache_modes_change_no_weight_under_ddp(local_cluster):
     model = {"model": "nets.py:noisy"}
-    cached = warm.train(2, {**model, "cache": {"default": "none", "layers": {"0-2": "none"}}})
-    torch.testing.assert_close(cached.weights, warm.train(2, model).weights, rtol=0, atol=0)
+    cached = local_cluster.train(
+        2, {**model, "cache": {"default": "none", "layers": {"0-2": "none"}}}
+    )
+    torch.testing.assert_close(
+        cached.weights, local_cluster.train(2, model).weights, rtol=0, atol=0
+    )
 
 
 def test_data_that_only_the_host_has_is_traced_there_and_refused_before_any_task(folder, lab):

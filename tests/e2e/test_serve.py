@@ -21,18 +21,26 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from tests.support import command, wait_until
+from tests.support.live_run import LiveRun, is_gone
 from tests.support.namespaces import NetworkLab
 from tests.support.project import nets, served
 from tests.support.project.served import RAISE, SLOW, Moody, rows
-from tests.support.running import Running, is_gone
-from tests.support.serving import QUICK, Served, model_in, reply_on, request_of, run_folder, serve
+from tests.support.serving import (
+    QUICK,
+    ServeProcess,
+    model_in,
+    reply_on,
+    request_of,
+    run_folder,
+    serve,
+)
 
 MOODY = {"model": "served.py:Moody", "predict": "served.py:with_facts"}
 
 
 @pytest.fixture(scope="module")
-def folder(warm, tmp_path_factory):
-    return run_folder(warm, tmp_path_factory.mktemp("served"), MOODY)
+def folder(local_cluster, tmp_path_factory):
+    return run_folder(local_cluster, tmp_path_factory.mktemp("served"), MOODY)
 
 
 @pytest.fixture(scope="module")
@@ -305,7 +313,7 @@ def test_readiness_follows_the_replicas_and_sigterm_drains(folder):
 
 def test_replicas_run_on_hosts_and_end_when_the_server_is_killed(lab, folder):
     model, request = model_in(folder, Moody), rows(count=2)
-    with Served(
+    with ServeProcess(
         lab.start("serve", folder, *QUICK, "--hosts=h1,h2,localhost", cwd=folder)
     ) as server:
         replies = [server.infer(request) for _ in range(3)]
@@ -335,7 +343,7 @@ def test_a_lost_host_is_routed_around_and_taken_back(folder, tmp_path):
     with (
         NetworkLab(tmp_path / "lab") as lab,
         (tmp_path / "pids").open("w") as pids,
-        Served(lab.start("serve", folder, *QUICK, "--hosts=h1,h2", cwd=folder)) as server,
+        ServeProcess(lab.start("serve", folder, *QUICK, "--hosts=h1,h2", cwd=folder)) as server,
     ):
         polling = [sys.executable, "-c", POLLING_CLIENT, f"http://{server.address}{server.model}"]
         client = subprocess.Popen([*lab.inside("head"), *polling, tmp_path / "end"], stdout=pids)
@@ -353,12 +361,14 @@ def test_a_lost_host_is_routed_around_and_taken_back(folder, tmp_path):
         assert client.wait() == 0
 
 
-def test_a_hugging_face_model_with_a_varying_axis_in_place(warm, tmp_path):
+def test_a_hugging_face_model_with_a_varying_axis_in_place(local_cluster, tmp_path):
     example = {name: {"shape": [{"max": 99}], "dtype": "int64"} for name in ("input_ids", "labels")}
     settings = {"model": "served.py:tiny_bert", "data.train": "sets.py:mappings", "name": "my bert"}
-    folder = run_folder(warm, tmp_path, settings | {"example": example, "training.epochs": 1})
+    folder = run_folder(
+        local_cluster, tmp_path, settings | {"example": example, "training.epochs": 1}
+    )
     flags = [*QUICK, "--inference-mode=inplace"]
-    with Served(command.start("serve", folder, *flags, cwd=tmp_path), "my bert") as server:
+    with ServeProcess(command.start("serve", folder, *flags, cwd=tmp_path), "my bert") as server:
         assert server.ask(server.model).json["outputs"][0]["shape"] == [-1, -1, 7]
         assert curl_line_of(server)["model_name"] == "my bert"
         for length, status in (513, 400), (512, 200), (4, 200):
@@ -371,10 +381,10 @@ def test_a_hugging_face_model_with_a_varying_axis_in_place(warm, tmp_path):
 
 
 def test_watch_follows_a_run_from_its_checkpoints_to_its_model(lab, project):
-    run = Running(lab, project, {"checkpoint.every": "0.5s"})
+    run = LiveRun(lab, project, {"checkpoint.every": "0.5s"})
     launcher = run.start(*run.train)
     wait_until(lambda: run.events("run"))
-    with Served(run.start("serve", "out", *QUICK, "--watch")) as server:
+    with ServeProcess(run.start("serve", "out", *QUICK, "--watch")) as server:
         assert "weights  checkpoint step-" in server.said
         wait_until(lambda: server.infer(rows()).json["model_version"] != "1")
         run.end_mark.touch()

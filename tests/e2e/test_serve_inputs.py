@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import PROJECT, command, wait_until
 from tests.support.project.served import Tokens
-from tests.support.serving import QUICK, Served, model_in, request_of, run_folder, serve
+from tests.support.serving import QUICK, ServeProcess, model_in, request_of, run_folder, serve
 from tests.support.wheels import write_wheel
 
 TEXT_PREDICT = """
@@ -33,10 +33,12 @@ def predict(model, texts):
 """
 
 
-def test_any_length_that_the_model_takes_is_served(warm, tmp_path):
+def test_any_length_that_the_model_takes_is_served(local_cluster, tmp_path):
     settings = {"model": "served.py:Tokens", "data.train": "served.py:eight_tokens"}
     settings["example"] = [{"shape": [8], "dtype": "int64"}, {"shape": [], "dtype": "int64"}]
-    folder = run_folder(warm, tmp_path, settings | {"predict": "served.py:with_batch_size"})
+    folder = run_folder(
+        local_cluster, tmp_path, settings | {"predict": "served.py:with_batch_size"}
+    )
     with serve(folder, *QUICK) as server:
 
         def ask(tokens):
@@ -149,7 +151,7 @@ def test_update_code_installs_the_projects_current_requirements(project, tmp_pat
     offline["UV_OFFLINE"] = "1"
     try:
         process = command.start("serve", folder, *QUICK, *flags, cwd=tmp_path, env=offline)
-        with Served(process, wait=False) as server:
+        with ServeProcess(process, wait=False) as server:
             # The install comes on top of the usual time that a server has to start.
             wait_until(lambda: "installing" in server.said or process.poll() is not None)
             wait_until(lambda: "curl" in server.said or process.poll() is not None, 150)

@@ -19,9 +19,9 @@ MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
-def folder(warm, tmp_path_factory):
+def folder(local_cluster, tmp_path_factory):
     settings = {"model": "served.py:Moody", "predict": "served.py:chatty"}
-    return run_folder(warm, tmp_path_factory.mktemp("served"), settings)
+    return run_folder(local_cluster, tmp_path_factory.mktemp("served"), settings)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support import ROOT, wait_until
-from tests.support.running import COUNTING, Running
+from tests.support.live_run import COUNTING, LiveRun
 
 RELEASE = "a2a36eff250f5bd3b50d654c143b547fe9f1712e"  # version 0.1.0
 
@@ -67,7 +67,7 @@ def stop_with_todays_code(run, supervisor):
 
 @either_supervisor
 def test_a_run_of_the_released_version_is_stopped_and_resumed(lab, project, release, supervisor):
-    run = Running(lab, project, COUNTING)
+    run = LiveRun(lab, project, COUNTING)
     detach_with_release(run, release, *run.train)
     run.wait_for_steps()
     steps = stop_with_todays_code(run, supervisor)["steps"]
@@ -87,7 +87,7 @@ def test_a_script_of_the_released_version_is_stopped_and_resumed(
 ):
     (project := tmp_path / "project").mkdir()
     (project / "a.py").write_text(SCRIPT)
-    run = Running(lab, project, {})
+    run = LiveRun(lab, project, {})
     detach_with_release(run, release, "train", "a.py", "--run-dir=out", "--outputs=saved")
     logs = [run.folder / f"logs/worker-{rank}.log" for rank in (0, 1)]
     wait_until(lambda: all("ready" in log.read_text() for log in logs))

@@ -36,7 +36,7 @@ FILES = ["events.jsonl", "run.yaml", "run.backup.yaml", "logs/worker-0.log", "re
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, own_cache):
+def finished(tmp_path_factory, isolated_environment):
     """Return a run that was resumed once, so its checkpoint is not of the first generation."""
     folder, quick = tmp_path_factory.mktemp("finished") / "run", {"memory_check": False}
     dlctl.train(PROJECT / "run.yaml", overrides={"training.epochs": 1}, run_dir=folder, **quick)

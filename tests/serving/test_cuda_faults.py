@@ -16,10 +16,10 @@ FLAGS = [*QUICK, "--device=cuda", "--workers=1"]
 
 
 @pytest.fixture(scope="module")
-def folder(warm, tmp_path_factory):
+def folder(local_cluster, tmp_path_factory):
     settings = {"model": "served.py:Lookups", "predict": "served.py:with_facts"}
     return run_folder(
-        warm, tmp_path_factory.mktemp("served"), settings | {"training.device": "cpu"}
+        local_cluster, tmp_path_factory.mktemp("served"), settings | {"training.device": "cpu"}
     )
 
 

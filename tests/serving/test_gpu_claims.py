@@ -26,9 +26,9 @@ sys.stdin.read()
 
 
 @pytest.fixture(scope="module")
-def folder(warm, tmp_path_factory):
+def folder(local_cluster, tmp_path_factory):
     settings = {"model": "served.py:Moody", "predict": "served.py:with_facts"}
-    return run_folder(warm, tmp_path_factory.mktemp("served"), settings)
+    return run_folder(local_cluster, tmp_path_factory.mktemp("served"), settings)
 
 
 def held_by_another_run(uuid):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import command, wait_until
-from tests.support.running import Running
+from tests.support.live_run import LiveRun
 
 SETTINGS = {
     "data": {"train": {"factory": "sets.py:points", "args": {"count": 400}}},
@@ -79,9 +79,9 @@ class EventFollower:
 def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None):
     """Train with `count` faults and then with none, and compare. `ballast` adds unused weights."""
     model = {"model": {"factory": "nets.py:WithBallast", "args": {"count": ballast}}}
-    rng, run = random.Random(seed), Running(lab, project, {})
+    rng, run = random.Random(seed), LiveRun(lab, project, {})
     until = {"factory": "watchers.py:Until", "args": {"file": str(run.end_mark)}}
-    run = Running(lab, project, SETTINGS | model | {"hooks": [until, "watchers.py:Receipts"]})
+    run = LiveRun(lab, project, SETTINGS | model | {"hooks": [until, "watchers.py:Receipts"]})
     assert run.dlctl(*run.train, "--hosts=h1,h2", "--detach").code == 0
     watcher, generation = watch(run), 0
     follower, done = EventFollower(run.folder / "events.jsonl"), Counter()
@@ -134,7 +134,7 @@ def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None
 
     settings = {"hooks": ["watchers.py:Receipts"], "training.steps": result["steps"]}
     settings |= {"checkpoint.every": 10**6}
-    calm = Running(lab, project, SETTINGS | model | settings, "calm")
+    calm = LiveRun(lab, project, SETTINGS | model | settings, "calm")
     assert command.finish(calm.start(*calm.train, "--hosts=h1,h2"), 3600).code == 0
     for name in ("model.safetensors", "best.safetensors"):
         weights = (load_file(each.folder / name) for each in (run, calm))

@@ -16,9 +16,9 @@ from tests.support import PROJECT, command, wait_until
 QUICK = ["--port=0", "--no-memory-check"]
 
 
-def run_folder(warm, place, settings):
+def run_folder(local_cluster, place, settings):
     """Write a run folder as if it had been trained elsewhere and copied here."""
-    trained = warm.train(1, settings)
+    trained = local_cluster.train(1, settings)
     assert trained.error is None
     folder = shutil.copytree(trained.folder.path, place / "copied run")
     shutil.copytree(PROJECT, folder / "code", ignore=shutil.ignore_patterns("__pycache__"))
@@ -26,7 +26,7 @@ def run_folder(warm, place, settings):
 
 
 def serve(folder, *flags, env=None):
-    return Served(command.start("serve", folder, *flags, cwd=folder.parent, env=env))
+    return ServeProcess(command.start("serve", folder, *flags, cwd=folder.parent, env=env))
 
 
 def model_in(folder, build):
@@ -35,7 +35,7 @@ def model_in(folder, build):
     return model
 
 
-class Served:
+class ServeProcess:
     """This is a running `dlctl serve` process."""
 
     def __init__(self, process, name="test", wait=True):

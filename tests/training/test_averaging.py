@@ -60,8 +60,8 @@ def average_plainly(build, frequency, *, state="keep", outer=None):
     return shared
 
 
-def test_one_worker_is_plain_pytorch_bit_for_bit(warm):
-    run = warm.train(1, averaging(3) | ADAM)
+def test_one_worker_is_plain_pytorch_bit_for_bit(local_cluster):
+    run = local_cluster.train(1, averaging(3) | ADAM)
     plain = train_plainly(nets.mlp, sets.points(), 4, optimizer=lambda each: Adam(each, lr=0.01))
     assert_same_weights(run.weights, plain, 0)
 
@@ -70,15 +70,17 @@ def test_one_worker_is_plain_pytorch_bit_for_bit(warm):
     ("workers", "model", "data"),
     [(3, "mlp", "points"), (3, "Tagger", "sentences"), (2, "Branching", "points")],
 )
-def test_frequency_one_with_sgd_is_one_process_with_the_summed_batch(warm, workers, model, data):
+def test_frequency_one_with_sgd_is_one_process_with_the_summed_batch(
+    local_cluster, workers, model, data
+):
     names = {"model": f"nets.py:{model}", "data.train": f"sets.py:{data}"}
-    run = warm.train(workers, averaging(1) | names)
+    run = local_cluster.train(workers, averaging(1) | names)
     plain = train_plainly(getattr(nets, model), getattr(sets, data)(), 4 * workers)
     assert_same_weights(run.weights, plain)
 
 
-def test_more_workers_than_examples(warm):
-    run = warm.train(3, averaging(2) | {"data.train.args.count": 2})
+def test_more_workers_than_examples(local_cluster):
+    run = local_cluster.train(3, averaging(2) | {"data.train.args.count": 2})
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(2), 2))
 
 
@@ -91,14 +93,16 @@ def test_more_workers_than_examples(warm):
         ({"outer": {"lr": 0.7, "momentum": 0.9}}, {"outer": (0.7, 0.9)}),
     ],
 )
-def test_rounds_with_buffers_and_a_short_last_one(warm, settings, plainly):
+def test_rounds_with_buffers_and_a_short_last_one(local_cluster, settings, plainly):
     changes = {"model": "nets.py:normalised", "data.train.args.count": 36}
-    run = warm.train(2, averaging(3, **settings) | ADAM | changes)
+    run = local_cluster.train(2, averaging(3, **settings) | ADAM | changes)
     assert_same_weights(run.weights, average_plainly(nets.normalised, 3, **plainly))
 
 
-def test_bf16_rounds_the_changes_and_not_the_weights(warm):
-    run = warm.train(2, averaging(3, compression="bf16") | ADAM | {"data.train.args.count": 36})
+def test_bf16_rounds_the_changes_and_not_the_weights(local_cluster):
+    run = local_cluster.train(
+        2, averaging(3, compression="bf16") | ADAM | {"data.train.args.count": 36}
+    )
     exact = average_plainly(nets.mlp, 3)
     assert_same_weights(run.weights, exact, 5e-4)  # a weight's own rounding would be 2e-3
     assert not torch.allclose(run.weights["0.weight"], exact[0].weight, rtol=0, atol=1e-6)
@@ -119,22 +123,22 @@ def test_a_tree_begins_within_hosts():
     assert reduction_levels("aabcd", 3)[1:] == [[[0, 2], [3, 4]], [[0, 3]]]
 
 
-def test_streams_of_unequal_length_and_the_round_hook(warm):
-    run = warm.train(3, averaging(3) | DIARY | {"data.train": "sets.py:OwnStream"})
+def test_streams_of_unequal_length_and_the_round_hook(local_cluster):
+    run = local_cluster.train(3, averaging(3) | DIARY | {"data.train": "sets.py:OwnStream"})
     assert run.seen() == [[0, 1, 2] * 2, list(range(3, 17)) * 2, []]
     assert [call[2] for call in run.notes(2)["calls"] if call[0] == "round"] == [3, 4, 7, 8]
     assert run.notes(0)["weights"] == run.notes(1)["weights"] == run.notes(2)["weights"]
 
 
-def test_a_thawed_layer_is_averaged_from_then_on(warm):
+def test_a_thawed_layer_is_averaged_from_then_on(local_cluster):
     changes = {"model": "nets.py:half_frozen", "hooks": ["watchers.py:Thaw"]}
-    ours, theirs = warm.train(2, averaging(1) | changes), warm.train(2, changes)
+    ours, theirs = local_cluster.train(2, averaging(1) | changes), local_cluster.train(2, changes)
     torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=1e-5)
 
 
-def test_a_hook_stops_the_run_when_the_round_ends(warm):
+def test_a_hook_stops_the_run_when_the_round_ends(local_cluster):
     hook = {"factory": "watchers.py:At", "args": {"do": "stop", "step": 2}}
-    assert warm.train(2, averaging(3) | {"hooks": [hook]}).state.step == 3
+    assert local_cluster.train(2, averaging(3) | {"hooks": [hook]}).state.step == 3
 
 
 @pytest.mark.parametrize(
@@ -145,7 +149,7 @@ def test_a_hook_stops_the_run_when_the_round_ends(warm):
         {"model": "nets.py:by_rank"},
     ],
 )
-def test_a_worker_with_nan_or_another_model_is_named_and_not_averaged_in(warm, changes):
-    run = warm.train(2, averaging(1) | changes)
+def test_a_worker_with_nan_or_another_model_is_named_and_not_averaged_in(local_cluster, changes):
+    run = local_cluster.train(2, averaging(1) | changes)
     assert "worker:1 on localhost" in run.error.message
     assert (run.state.step, run.folder.model.exists()) == (0, False)

@@ -28,23 +28,25 @@ SYNC = {"kind": "parameter-server", "mode": "sync"}
         (2, {"strategy": SYNC}),
     ],
 )
-def test_a_batch_of_none_is_skipped_and_counted(warm, workers, more):
+def test_a_batch_of_none_is_skipped_and_counted(local_cluster, workers, more):
     data = dict.fromkeys(["data.train", "data.eval"], "conventions.py:with_unreadable_rows")
     jobs = {"ps": 1} if more.get("strategy") is SYNC else {}
-    run = warm.train(workers, data | more | {"data.collate": "conventions.py:readable"}, **jobs)
+    run = local_cluster.train(
+        workers, data | more | {"data.collate": "conventions.py:readable"}, **jobs
+    )
     kept = [row for row in conventions.with_unreadable_rows() if row]
     assert_same_weights(run.weights, train_plainly(nets.mlp, kept, 4 * workers))
     assert (run.metrics["skipped_batches"], run.metrics["eval_skipped_batches"]) == (2, 1)
 
 
-def test_a_step_that_returns_nothing_fails_in_its_first_epoch(warm):
-    error = warm.train(1, {"step": "conventions.py:step_that_forgets"}).error
+def test_a_step_that_returns_nothing_fails_in_its_first_epoch(local_cluster):
+    error = local_cluster.train(1, {"step": "conventions.py:step_that_forgets"}).error
     assert "epoch 1 skipped every batch" in error.message
 
 
 @pytest.mark.parametrize("loaders", [0, 1])
-def test_set_epoch(warm, loaders):
-    run = warm.train(2, {"data.train": "conventions.py:ByEpoch", "data.loaders": loaders})
+def test_set_epoch(local_cluster, loaders):
+    run = local_cluster.train(2, {"data.train": "conventions.py:ByEpoch", "data.loaders": loaders})
     assert_same_weights(run.weights, train_plainly(nets.mlp, conventions.rows(32), 8, epochs=1))
 
 
@@ -57,15 +59,17 @@ def test_set_epoch(warm, loaders):
         ("conventions.py:rows", 1, False),
     ],
 )
-def test_storage_says_when_it_freezes_an_augmentation(warm, train, loaders, warns):
-    run = warm.train(1, {"data.train": train, "data.storage": "memory", "data.loaders": loaders})
+def test_storage_says_when_it_freezes_an_augmentation(local_cluster, train, loaders, warns):
+    run = local_cluster.train(
+        1, {"data.train": train, "data.storage": "memory", "data.loaders": loaders}
+    )
     assert run.error is None
     assert ["data.storage repeats" in each for each in run.state.warnings] == [True] * warns
 
 
-def test_spare_columns_a_label_and_a_tuple_result(warm):
+def test_spare_columns_a_label_and_a_tuple_result(local_cluster):
     data = dict.fromkeys(["data.train", "data.eval"], "conventions.py:with_spare_columns")
-    run = warm.train(2, data | {"model": "conventions.py:ReturnsATuple"})
+    run = local_cluster.train(2, data | {"model": "conventions.py:ReturnsATuple"})
     plain = train_plainly(
         conventions.ReturnsATuple, conventions.rows(), 8, loss=lambda m, batch: m(*batch)[0]
     )
@@ -76,14 +80,18 @@ def test_spare_columns_a_label_and_a_tuple_result(warm):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_reentrant_checkpointing_on_several_workers(warm, accumulate):
-    run = warm.train(2, {"model": "conventions.py:Reentrant", "training.accumulate": accumulate})
+def test_reentrant_checkpointing_on_several_workers(local_cluster, accumulate):
+    run = local_cluster.train(
+        2, {"model": "conventions.py:Reentrant", "training.accumulate": accumulate}
+    )
     plain = train_plainly(conventions.Reentrant, sets.points(), 8 * accumulate)
     assert_same_weights(run.weights, plain)
 
 
 @pytest.mark.parametrize("call", [None, 3, 6], ids=["no fault", "dies training", "dies evaluating"])
-def test_a_schedule_free_optimizer_scores_and_saves_its_averaged_weights(warm, tmp_path, call):
+def test_a_schedule_free_optimizer_scores_and_saves_its_averaged_weights(
+    local_cluster, tmp_path, call
+):
     schedulefree = pytest.importorskip("schedulefree")
     torch.manual_seed(0)
     model = nets.mlp()
@@ -98,7 +106,7 @@ def test_a_schedule_free_optimizer_scores_and_saves_its_averaged_weights(warm, t
         losses.append(classify(model, sets.points().tensors).item())
     changes = SCHEDULE_FREE | RECOVERS | {"data.eval": "sets.py:points", "checkpoint.every": 2}
     changes |= {"checkpoint.best": {"metric": "eval_loss", "mode": "min"}}
-    run = warm.train(2, changes | (in_step("SIGKILL", 1, call, tmp_path) if call else {}))
+    run = local_cluster.train(2, changes | (in_step("SIGKILL", 1, call, tmp_path) if call else {}))
     assert_same_weights(run.weights, model)
     assert_same_weights(load_file(run.folder.best), model)
     assert run.metrics["eval_loss"] == pytest.approx(losses[1], abs=1e-5)
@@ -121,8 +129,8 @@ def test_a_schedule_free_optimizer_scores_and_saves_its_averaged_weights(warm, t
         ({"scheduler.kind": "cosine", "data.train": "sets.py:Stream"}, "set training.steps"),
     ],
 )
-def test_unsupported_settings_are_refused_by_name(warm, changes, words):
-    error = warm.train(2, changes).error
+def test_unsupported_settings_are_refused_by_name(local_cluster, changes, words):
+    error = local_cluster.train(2, changes).error
     assert isinstance(error, SettingError) and words in str(error)
 
 
@@ -144,7 +152,7 @@ def test_unsupported_settings_are_refused_by_name(warm, changes, words):
     ],
 )
 def test_schedules_are_hugging_faces_even_on_a_stream_with_a_length(
-    warm, scheduler, theirs, warmup
+    local_cluster, scheduler, theirs, warmup
 ):
     from transformers import get_scheduler
 
@@ -154,25 +162,25 @@ def test_schedules_are_hugging_faces_even_on_a_stream_with_a_length(
         expected.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         schedule.step()
-    run = warm.train(
+    run = local_cluster.train(
         1, DIARY | {"scheduler": scheduler, "data.train": "conventions.py:SizedStream"}
     )
     assert run.notes(0)["rates"] == pytest.approx(expected)
 
 
-def test_a_builtin_schedule_continues_after_a_fault(warm, tmp_path):
+def test_a_builtin_schedule_continues_after_a_fault(local_cluster, tmp_path):
     changes = RECOVERS | {"scheduler": {"kind": "cosine", "warmup": 2}}
-    run = warm.train(2, changes | in_step("SIGKILL", 1, 5, tmp_path))
-    torch.testing.assert_close(run.weights, warm.train(2, changes).weights, rtol=0, atol=0)
+    run = local_cluster.train(2, changes | in_step("SIGKILL", 1, 5, tmp_path))
+    torch.testing.assert_close(run.weights, local_cluster.train(2, changes).weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("interval", "rates"),
     [("step", [0.1, *(1 / n for n in range(101, 108))]), ("epoch", [0.1] * 4 + [1 / 11] * 4)],
 )
-def test_a_scheduler_that_is_told_the_count(warm, interval, rates):
+def test_a_scheduler_that_is_told_the_count(local_cluster, interval, rates):
     scheduler = {"factory": "conventions.py:CountsUpdates", "interval": interval}
-    run = warm.train(1, ROWS | DIARY | {"scheduler": scheduler})
+    run = local_cluster.train(1, ROWS | DIARY | {"scheduler": scheduler})
     assert run.notes(0)["rates"] == pytest.approx(rates)
 
 
@@ -182,42 +190,44 @@ def scripted(*scores):
     return ROWS | changes | {"hooks": [hook, "watchers.py:Diary"], "training.steps": len(scores)}
 
 
-def test_a_scheduler_that_follows_a_metric(warm):
+def test_a_scheduler_that_follows_a_metric(local_cluster):
     scheduler = {"factory": "conventions.py:FollowsAMetric", "interval": "eval", "metric": "score"}
-    run = warm.train(2, scripted(3, 2, 5) | {"scheduler": scheduler})
+    run = local_cluster.train(2, scripted(3, 2, 5) | {"scheduler": scheduler})
     assert run.notes(0)["rates"] == run.notes(1)["rates"] == pytest.approx([0.1, 0.3, 0.2])
 
 
-def test_a_builtin_schedule_covers_a_group_that_a_hook_adds(warm):
+def test_a_builtin_schedule_covers_a_group_that_a_hook_adds(local_cluster):
     changes = {"model": "nets.py:half_frozen", "scheduler": "linear"}
-    run = warm.train(1, changes | {"hooks": ["watchers.py:Thaw", "conventions.py:LogsGroups"]})
+    run = local_cluster.train(
+        1, changes | {"hooks": ["watchers.py:Thaw", "conventions.py:LogsGroups"]}
+    )
     assert (run.metrics["groups"], run.metrics["rate"]) == (2, 0)
 
 
-def test_what_set_epoch_draws_is_the_same_after_a_fault(warm, tmp_path):
+def test_what_set_epoch_draws_is_the_same_after_a_fault(local_cluster, tmp_path):
     changes = RECOVERS | {"data.train": "conventions.py:Resampled"}
-    run = warm.train(2, changes | in_step("SIGKILL", 1, 4, tmp_path))
-    torch.testing.assert_close(run.weights, warm.train(2, changes).weights, rtol=0, atol=0)
+    run = local_cluster.train(2, changes | in_step("SIGKILL", 1, 4, tmp_path))
+    torch.testing.assert_close(run.weights, local_cluster.train(2, changes).weights, rtol=0, atol=0)
 
 
-def test_a_hooks_restored_tensors_have_their_own_storage(warm):
+def test_a_hooks_restored_tensors_have_their_own_storage(local_cluster):
     changes = {"hooks": ["conventions.py:KeepsAGenerator"]}
-    assert warm.train(1, changes, resume=warm.train(1, changes)).error is None
+    assert local_cluster.train(1, changes, resume=local_cluster.train(1, changes)).error is None
 
 
-def test_counters_in_an_optimizers_groups_outlive_a_new_rate(warm):
+def test_counters_in_an_optimizers_groups_outlive_a_new_rate(local_cluster):
     pytest.importorskip("schedulefree")
     changes = SCHEDULE_FREE | {"hooks": ["conventions.py:LogsGroups"]}
     longer = changes | {"training.epochs": 3, "optimizer.args.lr": 0.01}
-    run = warm.train(1, longer, resume=warm.train(1, changes))
+    run = local_cluster.train(1, longer, resume=local_cluster.train(1, changes))
     assert (run.metrics["count"], run.metrics["rate"]) == (30, 0.01)
 
 
 @pytest.mark.parametrize("dies", [False, True])
-def test_early_stopping_counts_evaluations_and_keeps_the_best(warm, tmp_path, dies):
+def test_early_stopping_counts_evaluations_and_keeps_the_best(local_cluster, tmp_path, dies):
     changes = scripted(1, 0, 2, 2, 1, 0, 9, 9) | RECOVERS
     changes |= {"early_stopping": {"metric": "score", "mode": "max", "patience": 3}}
-    run = warm.train(2, changes | (in_step("SIGKILL", 1, 13, tmp_path) if dies else {}))
+    run = local_cluster.train(2, changes | (in_step("SIGKILL", 1, 13, tmp_path) if dies else {}))
     assert (run.error, run.state.step, run.state.restarts) == (None, 6, dies)
     best = run.state.result().best
     assert (best["metric"], best["value"], best["step"]) == ("score", 2, 3)

@@ -36,12 +36,12 @@ def test_the_fork_servers_imports_do_not_initialize_cuda(where):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_nccl_with_a_device_for_each_worker_through_a_fault(warm, precision, tmp_path):
+def test_nccl_with_a_device_for_each_worker_through_a_fault(local_cluster, precision, tmp_path):
     workers = min(2, torch.cuda.device_count())
     fault = {"do": "SIGKILL", "rank": workers - 1, "call": 4, "mark": str(tmp_path / "mark")}
     settings = {"training.device": "cuda", "training.precision": precision}
     settings |= {"step": {"factory": "nets.py:faulty_step", "args": fault}}
-    run = warm.train(workers, settings | {"recovery.max_restarts": 1})
+    run = local_cluster.train(workers, settings | {"recovery.max_restarts": 1})
     assert len({task.device for task in run.state.tasks.values()} - {"cpu"}) == workers
     assert run.state.restarts == 1
     plain = train_plainly(nets.mlp, sets.points(), 4 * workers)
@@ -62,20 +62,20 @@ def test_a_worker_reserves_what_was_predicted(project):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_step_waits_for_a_real_gpu_once(warm, precision):
+def test_a_step_waits_for_a_real_gpu_once(local_cluster, precision):
     settings = {"training.device": "cuda", "training.precision": precision}
     settings |= {"model": "nets.py:normalised", "optimizer": {"factory": "torch.optim:AdamW"}}
     settings |= {"hooks": ["watchers.py:CountsWaits"], "training.clip_norm": 1}
-    run = warm.train(min(2, torch.cuda.device_count()), settings)
+    run = local_cluster.train(min(2, torch.cuda.device_count()), settings)
     assert run.notes(0) == {"waits": 1, "fused": True, "batch": "cuda", "device": "cuda"}
 
 
 @pytest.mark.gpu
-def test_a_hooks_state_is_on_the_gpu_after_a_fault(warm, tmp_path):
+def test_a_hooks_state_is_on_the_gpu_after_a_fault(local_cluster, tmp_path):
     fault = {"do": "SIGKILL", "rank": 0, "call": 6, "mark": str(tmp_path / "mark")}
     settings = {"training.device": "cuda", "hooks": ["watchers.py:MovingAverage"]}
     settings |= {"step": {"factory": "nets.py:faulty_step", "args": fault}, "data.loaders": 1}
-    run = warm.train(1, settings | {"checkpoint.every": 2, "recovery.max_restarts": 1})
+    run = local_cluster.train(1, settings | {"checkpoint.every": 2, "recovery.max_restarts": 1})
     assert run.error is None
     assert run.starts()[1] > 0
 

@@ -12,29 +12,31 @@ SYNC = {"strategy": {"kind": "parameter-server", "mode": "sync"}}
 ADAM = {"optimizer": {"factory": "torch.optim:AdamW"}}
 
 
-def test_averaging_takes_buffers_that_begin_infinite_or_empty(warm):
+def test_averaging_takes_buffers_that_begin_infinite_or_empty(local_cluster):
     changes = {"model": "nets.py:WithObserverBuffers", "training.steps": 1}
-    weights = warm.train(2, changes | {"strategy.kind": "parameter-averaging"}).weights
+    weights = local_cluster.train(2, changes | {"strategy.kind": "parameter-averaging"}).weights
     halves = sets.points().tensors[0][:8].view(2, 4, 5)
     torch.testing.assert_close(weights["lowest"], halves.amin((1, 2)).mean())
     torch.testing.assert_close(weights["last"], halves[:, 0].mean(0))
 
 
-def test_a_ps_keeps_what_its_optimizer_counts_in_its_groups(warm):
+def test_a_ps_keeps_what_its_optimizer_counts_in_its_groups(local_cluster):
     changes = SYNC | {"optimizer.factory": "nets.py:WarmingUp"}
-    run = warm.train(2, changes, resume=warm.train(2, changes | {"training.epochs": 1}, ps=2), ps=2)
+    run = local_cluster.train(
+        2, changes, resume=local_cluster.train(2, changes | {"training.epochs": 1}, ps=2), ps=2
+    )
     plain = train_plainly(nets.mlp, sets.points(), 8, optimizer=lambda p: nets.WarmingUp(p, 0.1))
     assert_same_weights(run.weights, plain)
 
 
-def test_a_ps_trains_a_layer_that_a_hook_thaws(warm):
+def test_a_ps_trains_a_layer_that_a_hook_thaws(local_cluster):
     changes = {"model": "nets.py:half_frozen", "hooks": ["watchers.py:Thaw"]}
-    ours, theirs = warm.train(2, SYNC | changes, ps=2), warm.train(2, changes)
+    ours, theirs = local_cluster.train(2, SYNC | changes, ps=2), local_cluster.train(2, changes)
     torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=1e-5)
 
 
-def test_a_functional_loss_that_is_a_sum(warm):
-    run = warm.train(2, {"loss": "nets.py:summed_squares", "optimizer.args.lr": 0.01})
+def test_a_functional_loss_that_is_a_sum(local_cluster):
+    run = local_cluster.train(2, {"loss": "nets.py:summed_squares", "optimizer.args.lr": 0.01})
     plain = train_plainly(
         nets.mlp,
         sets.points(),
@@ -45,22 +47,28 @@ def test_a_functional_loss_that_is_a_sum(warm):
     assert_same_weights(run.weights, plain)
 
 
-def test_shifted_labels_still_count_when_a_term_is_added_to_the_loss(warm):
+def test_shifted_labels_still_count_when_a_term_is_added_to_the_loss(local_cluster):
     data = {"data.train": "sets.py:mappings", "data.eval": "sets.py:mappings"}
     plain, added = (
-        warm.train(2, data | {"model": f"nets.py:{m}"}) for m in ("NextToken", "WithPenalty")
+        local_cluster.train(2, data | {"model": f"nets.py:{m}"})
+        for m in ("NextToken", "WithPenalty")
     )
     assert added.metrics == pytest.approx(plain.metrics)
 
 
-def test_generators_are_made_anew_for_each_pass(warm):
-    run = warm.train(2, {"data.train": "sets.py:generated", "data.eval": "sets.py:generated"})
+def test_generators_are_made_anew_for_each_pass(local_cluster):
+    run = local_cluster.train(
+        2, {"data.train": "sets.py:generated", "data.eval": "sets.py:generated"}
+    )
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 8))
     assert len(run.events("metrics")) == 2
 
 
-def test_fp16_with_a_worker_that_is_idle_from_the_start(warm):
-    assert warm.train(2, {"training.precision": "fp16", "data.train.args.count": 3}).error is None
+def test_fp16_with_a_worker_that_is_idle_from_the_start(local_cluster):
+    assert (
+        local_cluster.train(2, {"training.precision": "fp16", "data.train.args.count": 3}).error
+        is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,17 +86,19 @@ def test_fp16_with_a_worker_that_is_idle_from_the_start(warm):
         ),
     ],
 )
-def test_what_would_mislead_gets_a_warning(warm, changes, words):
-    [warning] = warm.train(2, changes).state.warnings
+def test_what_would_mislead_gets_a_warning(local_cluster, changes, words):
+    [warning] = local_cluster.train(2, changes).state.warnings
     assert words in warning
 
 
-def test_a_misspelt_hook_method(warm):
-    assert "did you mean on_epoch?" in str(warm.train(1, {"hooks": ["watchers.py:Misspelt"]}).error)
+def test_a_misspelt_hook_method(local_cluster):
+    assert "did you mean on_epoch?" in str(
+        local_cluster.train(1, {"hooks": ["watchers.py:Misspelt"]}).error
+    )
 
 
-def test_what_user_code_leaves_to_the_interpreters_exit_is_written(warm):
-    outputs = warm.train(1, {"hooks": ["watchers.py:LeavesFilesOpen"]}).folder.outputs
+def test_what_user_code_leaves_to_the_interpreters_exit_is_written(local_cluster):
+    outputs = local_cluster.train(1, {"hooks": ["watchers.py:LeavesFilesOpen"]}).folder.outputs
     written = {path.name: path.read_bytes() for path in outputs.iterdir()}
     for name in ("global.gz", "own.gz"):
         written[name] = gzip.decompress(written[name])
@@ -96,32 +106,32 @@ def test_what_user_code_leaves_to_the_interpreters_exit_is_written(warm):
     assert written == dict.fromkeys(names, b"kept")
 
 
-def test_what_is_in_an_open_file_outlives_a_failure(warm):
+def test_what_is_in_an_open_file_outlives_a_failure(local_cluster):
     failing = {"factory": "watchers.py:At", "args": {"do": "fail", "rank": 0, "step": 3}}
-    run = warm.train(1, {"hooks": ["watchers.py:KeepsFileOpen", failing]})
+    run = local_cluster.train(1, {"hooks": ["watchers.py:KeepsFileOpen", failing]})
     assert "the kettle is empty" in str(run.error)
     assert (run.folder.outputs / "steps").read_text() == "1 2 3 "
 
 
 @pytest.mark.parametrize("gaps", [False, True])
-def test_a_weight_that_a_hook_gives_new_strides_trains_as_before(warm, gaps):
+def test_a_weight_that_a_hook_gives_new_strides_trains_as_before(local_cluster, gaps):
     hook = {"factory": "watchers.py:ChangesStrides", "args": {"gaps": gaps}}
-    run = warm.train(2, ADAM | {"hooks": [hook]})
+    run = local_cluster.train(2, ADAM | {"hooks": [hook]})
     plain = train_plainly(nets.mlp, sets.points(), 8, optimizer=torch.optim.AdamW)
     assert_same_weights(run.weights, plain)
 
 
-def test_a_ps_task_fuses_adam_for_lazy_layers(warm):
+def test_a_ps_task_fuses_adam_for_lazy_layers(local_cluster):
     changes = ADAM | {"model": "nets.py:lazy"}
-    run = warm.train(2, SYNC | changes, ps=1)
-    unfused = warm.train(2, changes | {"optimizer.args.fused": False})
+    run = local_cluster.train(2, SYNC | changes, ps=1)
+    unfused = local_cluster.train(2, changes | {"optimizer.args.fused": False})
     torch.testing.assert_close(run.weights, unfused.weights, rtol=0, atol=1e-5)
 
 
-def test_a_resumed_run_decides_on_fusing_by_its_current_workers(warm):
+def test_a_resumed_run_decides_on_fusing_by_its_current_workers(local_cluster):
     changes = ADAM | {"hooks": ["watchers.py:IsFused"]}
     run, fused = None, []
     for epochs, workers in enumerate([1, 2, 1], 1):
-        run = warm.train(workers, changes | {"training.epochs": epochs}, resume=run)
+        run = local_cluster.train(workers, changes | {"training.epochs": epochs}, resume=run)
         fused.append(run.metrics["fused"])
     assert fused == [0, 1, 0]

@@ -13,10 +13,10 @@ def at(do, **args):
     return {"hooks": [{"factory": "watchers.py:At", "args": {"do": do, **args}}]}
 
 
-def test_a_shuffled_epoch_uses_every_example_once_in_an_order_set_by_the_seed(warm):
+def test_a_shuffled_epoch_uses_every_example_once_in_an_order_set_by_the_seed(local_cluster):
     def seen(seed):
         changes = {"data.shuffle": True, "training.epochs": 1, "training.seed": seed}
-        run = warm.train(3, NUMBERED | changes)
+        run = local_cluster.train(3, NUMBERED | changes)
         return [index for rank in range(3) for index in run.notes(rank)["seen"]]
 
     first = seen(1)
@@ -24,16 +24,16 @@ def test_a_shuffled_epoch_uses_every_example_once_in_an_order_set_by_the_seed(wa
     assert seen(1) == first != seen(2)
 
 
-def test_workers_with_shares_of_unequal_length(warm):
-    run = warm.train(2, DIARY | {"data.train": "sets.py:own_share"})
+def test_workers_with_shares_of_unequal_length(local_cluster):
+    run = local_cluster.train(2, DIARY | {"data.train": "sets.py:own_share"})
     assert run.notes(0)["seen"] == [0, 1, 2] * 2
     assert run.notes(1)["seen"] == list(range(3, 17)) * 2
     assert (run.state.step, run.state.examples) == (8, 34)
 
 
-def test_steps_ends_the_run_in_mid_epoch_and_hooks_come_in_order(warm):
+def test_steps_ends_the_run_in_mid_epoch_and_hooks_come_in_order(local_cluster):
     changes = {"training.steps": 12, "training.eval_every": 4, "data.eval": "sets.py:points"}
-    run = warm.train(2, DIARY | changes)
+    run = local_cluster.train(2, DIARY | changes)
     assert run.state.step == run.state.total_steps == 12
     assert run.notes(1)["calls"] == [
         ["eval", 0, 4],
@@ -46,8 +46,8 @@ def test_steps_ends_the_run_in_mid_epoch_and_hooks_come_in_order(warm):
     ]
 
 
-def test_what_hooks_see_log_and_write(warm):
-    run = warm.train(2, DIARY | {"data.eval": "sets.py:points", "training.threads": 3})
+def test_what_hooks_see_log_and_write(local_cluster):
+    run = local_cluster.train(2, DIARY | {"data.eval": "sets.py:points", "training.threads": 3})
     notes = run.notes(1)
     assert (notes["model"], notes["world_size"], notes["threads"]) == ("Sequential", 2, 3)
     assert notes["metrics"] == run.metrics | {"answer": 43}
@@ -59,24 +59,27 @@ def test_what_hooks_see_log_and_write(warm):
     assert run.folder.log("worker:1").read_text() == "farewell from rank 1\n"
 
 
-def test_one_workers_hook_stops_them_all(warm):
-    stopped, short = warm.train(2, at("stop", step=3)), warm.train(2, {"training.steps": 3})
+def test_one_workers_hook_stops_them_all(local_cluster):
+    stopped, short = (
+        local_cluster.train(2, at("stop", step=3)),
+        local_cluster.train(2, {"training.steps": 3}),
+    )
     assert stopped.state.step == 3
     torch.testing.assert_close(stopped.weights, short.weights, rtol=0, atol=0)
 
 
-def test_a_plateau_scheduler_is_given_the_loss(warm):
+def test_a_plateau_scheduler_is_given_the_loss(local_cluster):
     scheduler = {
         "factory": "torch.optim.lr_scheduler:ReduceLROnPlateau",
         "args": {"mode": "max", "patience": 0, "factor": 0.5},
         "interval": "epoch",
     }
-    run = warm.train(1, DIARY | {"scheduler": scheduler, "training.epochs": 3})
+    run = local_cluster.train(1, DIARY | {"scheduler": scheduler, "training.epochs": 3})
     assert run.notes(0)["rates"][::10] == [0.1, 0.1, 0.05]
 
 
-def test_one_task_of_a_host_builds_the_data_first(warm):
-    assert warm.train(3, {"data.train": "sets.py:downloaded"}).error is None
+def test_one_task_of_a_host_builds_the_data_first(local_cluster):
+    assert local_cluster.train(3, {"data.train": "sets.py:downloaded"}).error is None
 
 
 @pytest.mark.parametrize(
@@ -101,8 +104,8 @@ def test_one_task_of_a_host_builds_the_data_first(warm):
         ),
     ],
 )
-def test_a_failure_has_one_root_cause(warm, changes, task, words):
-    run = warm.train(3, changes)
+def test_a_failure_has_one_root_cause(local_cluster, changes, task, words):
+    run = local_cluster.train(3, changes)
     assert words in str(run.error)
     assert (run.error.exit_code, run.error.others) == (1, [])
     assert task in (None, run.error.task)
@@ -127,8 +130,8 @@ def test_a_failure_has_one_root_cause(warm, changes, task, words):
         ),
     ],
 )
-def test_a_setting_that_only_a_task_can_check_is_named(warm, changes, key, words):
-    error = warm.train(1, changes).error
+def test_a_setting_that_only_a_task_can_check_is_named(local_cluster, changes, key, words):
+    error = local_cluster.train(1, changes).error
     assert isinstance(error, SettingError)
     assert error.key == key
     assert words in str(error)

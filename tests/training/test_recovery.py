@@ -41,9 +41,11 @@ def in_step(do, rank, call, tmp_path):
     return {"step": {"factory": "nets.py:faulty_step", "args": args}}
 
 
-def stopped(warm, workers, changes, *hooks, step, **jobs):
-    run = warm.train(
-        workers, changes | at("wait", warm.next_stop_request, *hooks, rank=0, step=step), **jobs
+def stopped(local_cluster, workers, changes, *hooks, step, **jobs):
+    run = local_cluster.train(
+        workers,
+        changes | at("wait", local_cluster.next_stop_request, *hooks, rank=0, step=step),
+        **jobs,
     )
     assert isinstance(run.error, StoppedError), run.error
     return run
@@ -60,8 +62,8 @@ def counts(run):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(warm):
-    return warm.train(2, HARD | {"hooks": [AVERAGE]})
+def undisturbed(local_cluster):
+    return local_cluster.train(2, HARD | {"hooks": [AVERAGE]})
 
 
 @pytest.mark.parametrize(
@@ -73,62 +75,62 @@ def undisturbed(warm):
         ("SIGSTOP", 1, "is frozen"),
     ],
 )
-def test_either_worker_killed_or_frozen(warm, undisturbed, tmp_path, do, rank, words):
-    run = warm.train(2, HARD | {"hooks": [AVERAGE]} | in_step(do, rank, 4, tmp_path))
+def test_either_worker_killed_or_frozen(local_cluster, undisturbed, tmp_path, do, rank, words):
+    run = local_cluster.train(2, HARD | {"hooks": [AVERAGE]} | in_step(do, rank, 4, tmp_path))
     assert_identical(run, undisturbed)
     [fault] = run.state.faults
     assert fault.startswith(f"worker:{rank} on localhost {words}")
     assert (run.starts(), run.state.restarts) == ([0, 3], 1)
 
 
-def test_a_worker_killed_while_it_evaluates(warm, undisturbed, tmp_path):
-    run = warm.train(2, HARD | {"hooks": [AVERAGE]} | in_step("SIGKILL", 1, 8, tmp_path))
+def test_a_worker_killed_while_it_evaluates(local_cluster, undisturbed, tmp_path):
+    run = local_cluster.train(2, HARD | {"hooks": [AVERAGE]} | in_step("SIGKILL", 1, 8, tmp_path))
     assert_identical(run, undisturbed)
     assert run.starts() == [0, 6]
 
 
-def test_stopped_and_resumed(warm, undisturbed):
-    first = stopped(warm, 2, HARD, AVERAGE, step=7)
+def test_stopped_and_resumed(local_cluster, undisturbed):
+    first = stopped(local_cluster, 2, HARD, AVERAGE, step=7)
     assert 7 <= first.state.step < undisturbed.state.step
-    run = warm.train(2, HARD | {"hooks": [AVERAGE]}, resume=first)
+    run = local_cluster.train(2, HARD | {"hooks": [AVERAGE]}, resume=first)
     assert_identical(run, undisturbed)
     assert (run.starts(), run.state.restarts) == ([0, first.state.step], 0)
 
 
-def test_three_workers_agree_to_rounding_and_fp16_keeps_its_scale(warm, tmp_path):
+def test_three_workers_agree_to_rounding_and_fp16_keeps_its_scale(local_cluster, tmp_path):
     changes = RECOVERS | {"training.precision": "fp16"}
     run, undisturbed = (
-        warm.train(3, changes | in_step("SIGKILL", 0, 6, tmp_path)),
-        warm.train(3, changes),
+        local_cluster.train(3, changes | in_step("SIGKILL", 0, 6, tmp_path)),
+        local_cluster.train(3, changes),
     )
     torch.testing.assert_close(run.weights, undisturbed.weights, rtol=0, atol=1e-4)
     assert run.starts() == [0, 5]
 
 
-def test_a_thawed_layer_stays_thawed(warm, tmp_path):
+def test_a_thawed_layer_stays_thawed(local_cluster, tmp_path):
     changes, thaw = RECOVERS | {"model": "nets.py:half_frozen"}, "watchers.py:Thaw"
-    run = warm.train(2, changes | at("die", tmp_path / "mark", thaw, step=7))
-    assert_identical(run, warm.train(2, changes | {"hooks": [thaw]}))
+    run = local_cluster.train(2, changes | at("die", tmp_path / "mark", thaw, step=7))
+    assert_identical(run, local_cluster.train(2, changes | {"hooks": [thaw]}))
 
 
-def test_averaging_stopped_and_resumed(warm):
+def test_averaging_stopped_and_resumed(local_cluster):
     changes = HARD | AVERAGING | {"checkpoint.every": 3}
-    first = stopped(warm, 2, changes, AVERAGE, step=7)
+    first = stopped(local_cluster, 2, changes, AVERAGE, step=7)
     assert first.state.step == 10, "it finishes its round"
-    run = warm.train(2, changes | {"hooks": [AVERAGE]}, resume=first)
-    assert_identical(run, warm.train(2, HARD | AVERAGING | {"hooks": [AVERAGE]}))
+    run = local_cluster.train(2, changes | {"hooks": [AVERAGE]}, resume=first)
+    assert_identical(run, local_cluster.train(2, HARD | AVERAGING | {"hooks": [AVERAGE]}))
 
 
-def test_under_averaging_a_lost_worker_costs_one_round(warm, tmp_path):
+def test_under_averaging_a_lost_worker_costs_one_round(local_cluster, tmp_path):
     changes = RECOVERS | AVERAGING
-    run = warm.train(2, changes | at("die", tmp_path / "mark", step=7))
+    run = local_cluster.train(2, changes | at("die", tmp_path / "mark", step=7))
     assert run.starts() == [0, 5]
-    assert_identical(run, warm.train(2, changes))  # SGD has no state for it to lose
+    assert_identical(run, local_cluster.train(2, changes))  # SGD has no state for it to lose
 
 
-def test_a_lost_worker_takes_a_survivors_optimizer_state(warm, tmp_path):
+def test_a_lost_worker_takes_a_survivors_optimizer_state(local_cluster, tmp_path):
     changes = HARD | AVERAGING | {"training.steps": 12, "checkpoint.keep": 1}
-    run = warm.train(2, changes | at("die", tmp_path / "mark", step=9))
+    run = local_cluster.train(2, changes | at("die", tmp_path / "mark", step=9))
     [folder] = run.folder.checkpoints.iterdir()
 
     def adams_steps(part):
@@ -139,68 +141,77 @@ def test_a_lost_worker_takes_a_survivors_optimizer_state(warm, tmp_path):
 
 @pytest.mark.parametrize("mode", ["async", "sync"])
 @pytest.mark.parametrize("do", ["die", "kill_ps"])
-def test_the_parameter_server_loses_and_repeats_no_example(warm, tmp_path, mode, do):
+def test_the_parameter_server_loses_and_repeats_no_example(local_cluster, tmp_path, mode, do):
     changes = COUNTING | {"strategy": {"kind": "parameter-server", "mode": mode}}
     changes |= {"checkpoint.every": 4}
-    run = warm.train(
+    run = local_cluster.train(
         2 if mode == "sync" else 1, changes | at(do, tmp_path / "mark", rank=0, step=6), ps=2
     )
     assert counts(run) == {2}
     assert run.starts() == [0, 6 if do == "die" else 4]
 
 
-def test_a_parameter_server_resumes_on_other_shards_with_its_optimizer(warm):
+def test_a_parameter_server_resumes_on_other_shards_with_its_optimizer(local_cluster):
     changes = HARD | {"strategy": {"kind": "parameter-server", "mode": "sync"}}
-    first = stopped(warm, 2, changes, step=7, ps=2)
-    assert_identical(warm.train(2, changes, resume=first, ps=1), warm.train(2, changes, ps=1))
+    first = stopped(local_cluster, 2, changes, step=7, ps=2)
+    assert_identical(
+        local_cluster.train(2, changes, resume=first, ps=1), local_cluster.train(2, changes, ps=1)
+    )
 
 
 @pytest.mark.parametrize(
     "changes", [{"data.repartition": "on-resize"}, {"strategy.kind": "parameter-server"}]
 )
-def test_another_number_of_workers_skips_and_repeats_nothing(warm, changes):
+def test_another_number_of_workers_skips_and_repeats_nothing(local_cluster, changes):
     slow = {"factory": "watchers.py:Until", "args": {"file": "never"}}
     first = stopped(
-        warm, 1 if "strategy.kind" in changes else 3, COUNTING | changes, slow, step=2, ps=1
+        local_cluster,
+        1 if "strategy.kind" in changes else 3,
+        COUNTING | changes,
+        slow,
+        step=2,
+        ps=1,
     )
-    run = warm.train(2, COUNTING | changes, resume=first, ps=1)
+    run = local_cluster.train(2, COUNTING | changes, resume=first, ps=1)
     assert 0 < run.starts()[1] < run.state.step == run.state.total_steps
     assert (counts(run), run.state.examples) == ({2}, 74)
 
 
-def test_more_epochs_and_another_rate(warm):
-    run = warm.train(2, {"training.epochs": 3}, resume=warm.train(2))
+def test_more_epochs_and_another_rate(local_cluster):
+    run = local_cluster.train(2, {"training.epochs": 3}, resume=local_cluster.train(2))
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 8, epochs=3))
     changes = {"training.epochs": 4, "optimizer.args.lr": 0.5, "hooks": ["watchers.py:Diary"]}
-    assert warm.train(2, changes, resume=run).notes(0)["rates"] == [0.5] * 5
+    assert local_cluster.train(2, changes, resume=run).notes(0)["rates"] == [0.5] * 5
 
 
-def test_a_schedule_is_stretched_over_more_epochs(warm):
+def test_a_schedule_is_stretched_over_more_epochs(local_cluster):
     changes = {"scheduler": HARD["scheduler"], "hooks": ["watchers.py:Diary"]}
-    run = warm.train(2, changes | {"training.epochs": 4}, resume=warm.train(2, changes))
+    run = local_cluster.train(
+        2, changes | {"training.epochs": 4}, resume=local_cluster.train(2, changes)
+    )
     assert run.notes(0)["rates"] == pytest.approx([0.1 * (1 - n / 20) for n in range(10, 20)])
 
 
-def test_an_exception_that_comes_once_is_a_fault(warm, undisturbed, tmp_path):
+def test_an_exception_that_comes_once_is_a_fault(local_cluster, undisturbed, tmp_path):
     changes = HARD | {"checkpoint.every": 4} | at("fail", tmp_path / "mark", AVERAGE, step=7)
-    run = warm.train(2, changes)
+    run = local_cluster.train(2, changes)
     assert_identical(run, undisturbed)
     assert run.starts() == [0, 4], "the hook that raised must run again"
 
 
-def test_an_exception_that_comes_again_is_a_bug(warm):
-    run = warm.train(2, RECOVERS | at("fail"))
+def test_an_exception_that_comes_again_is_a_bug(local_cluster):
+    run = local_cluster.train(2, RECOVERS | at("fail"))
     assert ("a bug and not a fault" in str(run.error), run.state.restarts) == (True, 1)
 
 
-def test_restarts_run_out(warm):
-    run = warm.train(1, {"recovery.max_restarts": 2} | at("die", rank=0))
+def test_restarts_run_out(local_cluster):
+    run = local_cluster.train(1, {"recovery.max_restarts": 2} | at("die", rank=0))
     assert ("2 restarts did not help" in str(run.error), run.state.restarts) == (True, 2)
 
 
-def test_a_stuck_worker_is_named_with_its_stack(warm, tmp_path):
+def test_a_stuck_worker_is_named_with_its_stack(local_cluster, tmp_path):
     changes = {"recovery": {"hang_timeout": "1s"}} | at("sleep", tmp_path / "mark", step=3)
-    run = warm.train(2, changes)
+    run = local_cluster.train(2, changes)
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 8))
     [error] = (event["error"] for event in run.events("fault"))
     assert error["message"].startswith("worker:1 on localhost has been stuck at step")
@@ -208,10 +219,12 @@ def test_a_stuck_worker_is_named_with_its_stack(warm, tmp_path):
     assert error["traceback"].endswith("in sleep\n")
 
 
-def test_a_slow_first_step_and_a_long_evaluation_are_no_fault(warm):
+def test_a_slow_first_step_and_a_long_evaluation_are_no_fault(local_cluster):
     step = {"factory": "nets.py:slow_at_first", "args": {"seconds": 1.6}}
     changes = {"step": step, "data.eval": "sets.py:points"}
-    run = warm.train(2, changes | {"recovery": {"hang_timeout": "0.5s", "host_timeout": "1s"}})
+    run = local_cluster.train(
+        2, changes | {"recovery": {"hang_timeout": "0.5s", "host_timeout": "1s"}}
+    )
     assert (run.error, run.state.faults) == (None, [])
 
 
@@ -222,49 +235,49 @@ def test_a_slow_first_step_and_a_long_evaluation_are_no_fault(warm):
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "fails its checksum"),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(warm, damage, words):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(local_cluster, damage, words):
     changes = {"checkpoint": {"every": 4, "keep": 2}} | at("wait", rank=0, step=9)
-    first = warm.train(2, changes)
+    first = local_cluster.train(2, changes)
     before, last = sorted(first.folder.checkpoints.iterdir())
     (last / "shard-0.safetensors").write_bytes(damage((last / "shard-0.safetensors").read_bytes()))
-    run = warm.train(2, {"training.epochs": 3}, resume=first)
+    run = local_cluster.train(2, {"training.epochs": 3}, resume=first)
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 8, epochs=3))
     assert run.starts()[1] == int(before.name.split("-")[1]) < 10
     [warning] = run.state.warnings
     assert last.name in warning and words in warning
 
 
-def test_a_run_with_no_complete_checkpoint_or_a_newer_format_is_refused(warm):
-    first = warm.train(1, {"checkpoint": {"keep": 1, "fetch": "final"}})
+def test_a_run_with_no_complete_checkpoint_or_a_newer_format_is_refused(local_cluster):
+    first = local_cluster.train(1, {"checkpoint": {"keep": 1, "fetch": "final"}})
     [manifest] = first.folder.checkpoints.glob("*/course.json")
     assert not first.events("fetched")[:-1]
     for words in ("course.json cannot be read", "upgrade"):
         manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))  # one bit
         if words == "upgrade":
             write_manifest(manifest, {"format": 2})
-        error = warm.train(1, resume=first).error
+        error = local_cluster.train(1, resume=first).error
         assert (error.exit_code, words in str(error), manifest.exists()) == (2, True, True)
 
 
-def test_a_changed_model_names_the_tensors(warm):
-    error = warm.train(1, {"model.args.hidden": 9}, resume=warm.train(1)).error
+def test_a_changed_model_names_the_tensors(local_cluster):
+    error = local_cluster.train(1, {"model.args.hidden": 9}, resume=local_cluster.train(1)).error
     assert error.exit_code == 2
     assert "0.weight is [8, 5], and the model's is [9, 5]" in error.hints
 
 
-def test_a_full_disk_keeps_the_last_good_checkpoint(warm):
-    run = warm.train(1, {"checkpoint.every": 2} | at("fill_disk", rank=0, step=6))
+def test_a_full_disk_keeps_the_last_good_checkpoint(local_cluster):
+    run = local_cluster.train(1, {"checkpoint.every": 2} | at("fill_disk", rank=0, step=6))
     assert "localhost cannot write checkpoints" in run.state.warnings[0]
     assert "cannot write the model" in run.error.message
-    resumed = warm.train(1, resume=run)
+    resumed = local_cluster.train(1, resume=run)
     assert resumed.starts()[1] == 4
     assert_same_weights(resumed.weights, train_plainly(nets.mlp, sets.points(), 4), 0)
 
 
 @pytest.mark.parametrize("jobs", [{}, {"evaluator": 1}])
-def test_the_best_weights_are_kept(warm, jobs):
+def test_the_best_weights_are_kept(local_cluster, jobs):
     changes = {"checkpoint.best": {"metric": "eval_loss", "mode": "max"}, "training.epochs": 3}
-    run = warm.train(2, changes | {"data.eval": "sets.py:points"}, **jobs)
+    run = local_cluster.train(2, changes | {"data.eval": "sets.py:points"}, **jobs)
     scores = [e["values"]["eval_loss"] for e in run.events("metrics") if "eval_loss" in e["values"]]
     model = nets.mlp()
     model.load_state_dict(load_file(run.folder.best))
@@ -279,7 +292,7 @@ def test_the_best_weights_are_kept(warm, jobs):
         ({"hooks": ["watchers.py:Unsaveable"]}, "cannot be saved"),
     ],
 )
-def test_what_cannot_be_saved_is_a_wrong_setting(warm, changes, words):
-    run = warm.train(1, RECOVERS | changes)
+def test_what_cannot_be_saved_is_a_wrong_setting(local_cluster, changes, words):
+    run = local_cluster.train(1, RECOVERS | changes)
     assert isinstance(run.error, SettingError)
     assert (words in str(run.error), run.state.restarts) == (True, 0)

@@ -30,8 +30,8 @@ from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
 from dlctl.records.state import RunState
 from dlctl.spec.cluster.address import LOCALHOST
-from dlctl.spec.placement.roles import AnyConfig, nproc_per_node, run_hosts
-from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.placement.roles import nproc_per_node, run_hosts
+from dlctl.spec.run.script import AnyConfig, ScriptConfig
 from dlctl.spec.units import format_duration, format_size, pluralize
 
 _MAX_TASKS = 40
@@ -41,7 +41,7 @@ _NO_MEMORY_CHECK = "not checked; scripts get no memory check"
 
 def print_plan(console: Console, plan: Plan) -> None:
     """Print what a dry run would start and ship."""
-    result, config = plan.result(), plan.verdict.config
+    result, config = plan.result(), plan.memory_check.config
     settings = run_hosts(config)
     picks_device = isinstance(config, ScriptConfig) or config.training.device == "auto"
     lines = [f"{config.name}: {_describe_work(config, len(plan.placement.workers))}"]

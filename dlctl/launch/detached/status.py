@@ -20,8 +20,9 @@ from dlctl.protocol.session import Peek, SpoolFrame, SpoolOffsets
 from dlctl.records.event_log import read_state
 from dlctl.records.folder import RunFolder
 from dlctl.records.state import RunState
-from dlctl.spec.placement.api import parse_stored_config
-from dlctl.spec.placement.roles import AnyConfig, run_hosts
+from dlctl.spec.load.stored import parse_stored_config
+from dlctl.spec.placement.roles import run_hosts
+from dlctl.spec.run.script import AnyConfig
 
 NEVER_STARTED = "its launcher was killed before any task started"
 _PEEK_SECONDS = 60

@@ -28,8 +28,9 @@ from dlctl.records.debug_log import log_to_file
 from dlctl.records.event_writer import AlreadySupervisedError, EventWriter
 from dlctl.records.folder import RunFolder
 from dlctl.signals import Interrupts
-from dlctl.spec.placement.api import parse_stored_config
-from dlctl.spec.placement.roles import AnyConfig, run_hosts
+from dlctl.spec.load.stored import parse_stored_config
+from dlctl.spec.placement.roles import run_hosts
+from dlctl.spec.run.script import AnyConfig
 
 logger = logging.getLogger(__name__)
 

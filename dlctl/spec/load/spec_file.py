@@ -23,6 +23,7 @@ from dlctl.spec.parse.validation import MAX_ERRORS, check_keys, validate
 from dlctl.spec.run.common import Config, LaunchConfig
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.environment import RequirementsFile
+from dlctl.spec.run.script import AnyConfig
 
 PathLike = str | os.PathLike[str]
 Kind = TypeVar("Kind", bound=LaunchConfig, covariant=True)
@@ -82,6 +83,9 @@ class SpecFile(Generic[Kind]):
                     f"{where}: {name} is to be forwarded, but is not set here",
                     f"export {name} first, or give it a value with --env {name}=VALUE",
                 )
+
+
+AnyFile = SpecFile[AnyConfig]
 
 
 def build_spec_file(

@@ -5,36 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ruamel.yaml import YAMLError
-
 from dlctl.agent.probe import hardware
-from dlctl.errors import SpecError
 from dlctl.spec.cluster.address import LOCALHOST
-from dlctl.spec.load.spec_file import SpecFile
-from dlctl.spec.parse.yaml_io import load_yaml
-from dlctl.spec.placement.roles import (
-    AnyConfig,
-    hosts_on_gpus,
-    min_workers,
-    nproc_per_node,
-    run_hosts,
-)
+from dlctl.spec.placement.roles import hosts_on_gpus, min_workers, nproc_per_node, run_hosts
 from dlctl.spec.placement.script import place_script
 from dlctl.spec.placement.task_counts import expand_tasks
 from dlctl.spec.placement.tasks import Placement, Resources, place_run_file
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.script import ScriptConfig
-
-AnyFile = SpecFile[AnyConfig]
-
-
-def parse_stored_config(text: str) -> AnyConfig:
-    try:
-        data = load_yaml(text)
-        return (ScriptConfig if "script" in data else RunConfig).model_validate(data)
-    except (ValueError, TypeError, YAMLError):
-        hint = "`dlctl train --resume RUN --dry-run` names the line"
-        raise SpecError("the run folder's run.yaml is damaged", hint) from None
+from dlctl.spec.run.script import AnyConfig
 
 
 def place_tasks(config: AnyConfig, probed: Mapping[str, Resources]) -> Placement:

@@ -10,11 +10,10 @@ from dlctl.errors import SettingError, did_you_mean
 from dlctl.spec.cluster.address import Address, TaskName
 from dlctl.spec.cluster.config import ClusterConfig, HostSettings
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.run.script import AnyConfig, ScriptConfig
 from dlctl.spec.run.strategy import StrategySettings
 from dlctl.spec.units import pluralize
 
-AnyConfig = RunConfig | ScriptConfig
 Role = Literal["worker", "ps", "evaluator"]
 Key = TypeVar("Key")
 

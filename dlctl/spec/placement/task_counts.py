@@ -9,8 +9,9 @@ from typing import TypeVar, cast
 from dlctl.errors import HostError, combine_errors
 from dlctl.spec.cluster.nproc import with_processes
 from dlctl.spec.placement.resources import Resources, gpus_for
-from dlctl.spec.placement.roles import AnyConfig, nproc_per_node, run_hosts, worker_jobs
+from dlctl.spec.placement.roles import nproc_per_node, run_hosts, worker_jobs
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import AnyConfig
 
 Config = TypeVar("Config", bound=AnyConfig)
 

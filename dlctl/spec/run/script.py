@@ -10,6 +10,7 @@ from pydantic import AfterValidator, model_validator
 from dlctl.spec.base import InvalidValue, Settings
 from dlctl.spec.cluster.nproc import ProcessCount
 from dlctl.spec.run.common import LaunchConfig
+from dlctl.spec.run.config import RunConfig
 
 
 def _in_the_project(path: str) -> str:
@@ -70,3 +71,7 @@ class ScriptConfig(LaunchConfig):
             problem = "has no effect, as a script's steps cannot be seen"
             raise InvalidValue(problem, hint, at=["recovery", "hang_timeout"])
         return self
+
+
+AnyConfig = RunConfig | ScriptConfig
+"""These are the settings of either kind of run."""

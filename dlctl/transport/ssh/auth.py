@@ -93,12 +93,12 @@ class Keyring:
 
         The user is not asked again about a key that they did not unlock.
         """
-        with prompter.held():
+        with prompter.exclusive():
             for path in paths:
                 for _ in range(0 if path in self._declined else _PASSPHRASE_TRIES):
                     if path in self._loaded:
                         return True
-                    if not (passphrase := prompter.secret(f"Passphrase for {path}: ")):
+                    if not (passphrase := prompter.ask_secret(f"Passphrase for {path}: ")):
                         break
                     with contextlib.suppress(ValueError, paramiko.SSHException):
                         self._loaded[path] = _read_key(path, passphrase)

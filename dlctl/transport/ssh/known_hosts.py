@@ -103,7 +103,7 @@ class KnownHosts:
         if destination.new_key_policy == "refuse":
             return False
         subject = (destination.known_hosts_name, key)
-        with prompter.held():
+        with prompter.exclusive():
             if subject not in self._decisions:
                 question = (
                     f"{destination.name} ({destination.known_hosts_name}) is not in known_hosts. "

@@ -64,7 +64,7 @@ def _log_in(ssh: SshCommand, command: str, prompter: Prompter | None) -> Process
         if not prompter or _PERMANENT.search(stderr) or not _NEEDS_PROMPT.search(stderr):
             raise
     _log.debug("%s: trying again with prompts allowed", ssh.destination.name)
-    with prompter.held():
+    with prompter.exclusive():
         process = ProcessStream(ssh.arguments(command, interactive=True), keeps_terminal=True)
         return _wait_for_login(process, _INTERACTIVE_LOGIN_SECONDS)
 

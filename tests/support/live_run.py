@@ -20,7 +20,7 @@ COUNTING = {
 }
 
 
-class Running:
+class LiveRun:
     """This is a run on a lab's hosts. It ends when the file `end_mark` is created."""
 
     def __init__(self, lab, project, settings, name="out"):

@@ -28,7 +28,7 @@ from tests.support.command import events_of
 
 
 @dataclass
-class Trained:
+class FinishedRun:
     """This is a finished run: its error if it failed, its state and its folder."""
 
     error: DlctlError | None
@@ -63,7 +63,7 @@ class Trained:
         return json.loads((self.folder.outputs / f"diary-{rank}.json").read_text())
 
 
-class WarmCluster:
+class LocalCluster:
     """This is one local agent whose fork server is shared by all the runs of a test session."""
 
     def __init__(self, folder):
@@ -119,4 +119,4 @@ class WarmCluster:
             folder.stop_request.unlink(missing_ok=True)
             for name in PERSISTENT_DIRS:
                 shutil.rmtree(Path(self._host.facts["folder"], name), ignore_errors=True)
-        return Trained(error, writer.state, folder)
+        return FinishedRun(error, writer.state, folder)
