@@ -144,7 +144,7 @@ _KINDS = {
 }
 
 
-def error_from_record(record: ErrorRecord | dict[str, Any]) -> DlctlError:
+def error_from_record(record: ErrorRecord) -> DlctlError:
     error: DlctlError
     if "key" in record:
         error = SettingError(record["key"], record["problem"], *record["hints"])

@@ -25,7 +25,7 @@ from ..protocol.paths import (
     agents_folder,
     blob_store_folder,
 )
-from .storage import build_cache, stable_path
+from .storage import build_cache, stable_workdir
 from .storage.script_workdir import inherit_workdir, preserve_workdir
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def inherit_files(destination: Path, names: Sequence[str], seconds: float) -> bo
 
 def free_stable_paths(names: Collection[str] | None = None) -> None:
     """Free the working directory paths with these names, or all, that dead agents still hold."""
-    for name, owner in stable_path.owners().items():
+    for name, owner in stable_workdir.owners().items():
         if (names is None or name in names) and not is_running(owner):
             preserve_workdir(owner)
 
@@ -95,7 +95,7 @@ def free_stable_paths(names: Collection[str] | None = None) -> None:
 def remove_agent_folders(names: Collection[str]) -> None:
     for folder in agents_folder().iterdir():
         if folder.name in names and not is_running(folder):
-            stable_path.release(folder)
+            stable_workdir.release(folder)
             _remove(folder)
 
 

@@ -11,7 +11,7 @@ from dlctl.memory.accounting import task_budgets
 from dlctl.memory.client import EstimatorClient
 from dlctl.memory.messages import EstimateRequest, StepMode
 from dlctl.memory.report import MemoryReport
-from dlctl.memory.torch_release import pin_warnings
+from dlctl.memory.torch_version_check import pin_warnings
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.run_file import load_run_file
 from dlctl.spec.load.spec_file import PathLike

@@ -11,7 +11,7 @@ from dlctl.memory.accounting import task_budgets
 from dlctl.memory.client import EstimatorClient
 from dlctl.memory.messages import Estimate, EstimateRequest, StepMode
 from dlctl.memory.report import NO_BUDGET_HINT, MemoryReport
-from dlctl.memory.torch_release import (
+from dlctl.memory.torch_version_check import (
     depends_on_release,
     other_release_warning,
     pin_warnings,

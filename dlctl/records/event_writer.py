@@ -60,9 +60,6 @@ class EventWriter:
         self._file.truncate(reader.offset)  # Drop a last line that a crash cut short.
         self.state = reader.state
 
-    def record(self, type: str, **fields: object) -> None:
-        self.write(cast(Event, {"type": type, **fields}))
-
     def write(self, event: Event) -> None:
         """Write an event, apply it to `state`, and call the listeners.
 

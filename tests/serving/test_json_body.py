@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dlctl.serving.http import json_body
 from dlctl.serving.http.datatypes import DATATYPES, tensor_from_json
 from dlctl.serving.http.errors import HTTPError
-from dlctl.serving.http.incremental import run_to_completion
+from dlctl.serving.http.incremental_decoding import run_to_completion
 
 FP32 = DATATYPES["float32"]
 

@@ -25,7 +25,7 @@ from ...protocol.file_tree import (
 )
 from ...protocol.files import is_within, link_or_copy, remove_tree, safe_join, write_atomically
 from ...protocol.paths import CODE, INCOMING, SAVED_WORKDIR, WORKDIR_STATE
-from . import stable_path
+from . import stable_workdir
 from .blob_store import BlobStore
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class ScriptWorkdir:
         with self._lock:
             if not (self._folder / WORKDIR_STATE).exists():
                 if not (self._folder / CODE).is_symlink():
-                    stable_path.claim(self._folder, name)
+                    stable_workdir.claim(self._folder, name)
                 if self._shipped is None:
                     self._shipped = _stamps_of_files(file_tree.scan(self._root))
                 given = _restore_saved(self._folder / SAVED_WORKDIR, self._root, is_copy)
@@ -193,7 +193,7 @@ class ScriptWorkdir:
 
 def preserve_workdir(folder: Path) -> None:
     """Move an agent's working directory into SAVED_WORKDIR, which outlives the agent."""
-    stable_path.release(folder)
+    stable_workdir.release(folder)
     saved = folder / SAVED_WORKDIR
     if (folder / WORKDIR_STATE).exists():
         if (folder / CODE).exists():

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from dlctl.errors import KeyPath, SettingError
-from dlctl.memory.analysis.wrong_argument import try_factory
+from dlctl.memory.analysis.factory_errors import try_factory
 from dlctl.memory.cuda.autocast import allowing_cuda_autocast
 from dlctl.memory.trace.fake_process_group import fake_process_group
 from dlctl.memory.trace.sample_batches import DatasetCache

@@ -8,7 +8,7 @@ import time
 from dlctl.errors import InferenceError, UnavailableError
 from dlctl.serving.errors import CudaContextError, ReplicaLostError
 from dlctl.serving.http.errors import HTTPError, check_version
-from dlctl.serving.http.incremental import Steps, run_cooperatively, run_to_completion
+from dlctl.serving.http.incremental_decoding import Steps, run_cooperatively, run_to_completion
 from dlctl.serving.http.json_body import SMALL_JSON_BYTES
 from dlctl.serving.http.kserve_v2 import JSON_LENGTH_HEADER, InferRequest, KServeCodec
 from dlctl.serving.http.messages import JSON_HEADERS, Request, Response

@@ -17,7 +17,7 @@ import orjson
 from dlctl.protocol.frames import JsonObject
 from dlctl.serving.http.datatypes import Datatype, nesting_error, pack_values, wrong_count_error
 from dlctl.serving.http.errors import HTTPError
-from dlctl.serving.http.incremental import Steps
+from dlctl.serving.http.incremental_decoding import Steps
 from dlctl.serving.tensors import Bytes
 from dlctl.spec.units import format_size
 

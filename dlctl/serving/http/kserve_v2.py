@@ -19,7 +19,7 @@ from dlctl.serving.http.datatypes import (
     tensor_to_json,
 )
 from dlctl.serving.http.errors import HTTPError, short_repr
-from dlctl.serving.http.incremental import Steps
+from dlctl.serving.http.incremental_decoding import Steps
 from dlctl.serving.http.inputs import ModelInput
 from dlctl.serving.http.json_body import (
     SMALL_JSON_BYTES,

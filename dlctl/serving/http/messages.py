@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from dlctl.serving.http.errors import HTTPError, short_repr
-from dlctl.serving.http.incremental import Steps
+from dlctl.serving.http.incremental_decoding import Steps
 from dlctl.serving.http.size_limits import UNCOUNTED_BYTES, SizeLimits
 from dlctl.spec.units import format_size
 

@@ -16,7 +16,7 @@ from dlctl.errors import DlctlError, SpecError, UnavailableError
 from dlctl.serving.errors import IndexRangeError
 from dlctl.serving.http.auth import Endpoint
 from dlctl.serving.http.errors import HTTPError, check_version, short_repr
-from dlctl.serving.http.incremental import run_cooperatively
+from dlctl.serving.http.incremental_decoding import run_cooperatively
 from dlctl.serving.http.infer_route import InferRoute
 from dlctl.serving.http.json_body import SMALL_JSON_BYTES, parse_object
 from dlctl.serving.http.kserve_v2 import KServeCodec, dump_json

@@ -13,7 +13,7 @@ from dlctl.model.tracebacks import to_dlctl_error
 from dlctl.protocol.serving import ModelSignature, OutputReply, OutputStructure, Reply
 from dlctl.serving.errors import CudaContextError, IndexRangeError, error_reply
 from dlctl.serving.tensors import RawTensors
-from dlctl.serving.worker.index_check import check_embedding_indices
+from dlctl.serving.worker.embedding_index_check import check_embedding_indices
 from dlctl.serving.worker.model_loader import load_weights
 from dlctl.serving.worker.model_spec import ModelSpec
 from dlctl.serving.worker.signature import NamedValues, infer_signature

@@ -14,7 +14,7 @@ import torch
 from dlctl.errors import SpecError
 from dlctl.model.inference import inference_inputs, is_mask
 from dlctl.protocol.serving import InputSignature, ModelSignature, TensorSignature
-from dlctl.serving.worker.index_check import IndexingOnCpuFirst
+from dlctl.serving.worker.embedding_index_check import IndexingOnCpuFirst
 from dlctl.spec.run.example import TEXT, Example, TensorSpec, VaryingAxis, sample_text
 
 NamedValues = dict[str, Any]
