@@ -29,9 +29,10 @@ _VERBOSE_FORMAT = "%(asctime)s.%(msecs)03d %(name)s: %(message)s"
 _SECRET_PATTERNS = [
     re.compile(pattern)
     for pattern in (
-        r"(://)[^\s/]+(?=@)",  # https://user:password@host
+        r"(://)[^\s'\"]+(?=@)",  # https://user:password@host
+        r"(://[^\s/'\"]+/)[^\s'\"]+",  # some package indexes put a token in the URL's path
         r"(?i)(\bBearer\s+|\bAuthorization: Basic\s+)[^\s'\"]+",
-        r"(?i)((?:token|secret|password|passphrase|credential|signature|\bsig|[_-]key|apikey)"
+        r"(?i)((?:token|secret|password|passphrase|credential|signature|\bsig|[_?&-]key|apikey)"
         r"(?:=['\"]?|['\"]: ?['\"]))[^\s&'\"]+",  # HF_TOKEN=x, ?sig=x, 'password': 'x'
         r"(\b(?:hf_|gh[pousr]_|github_pat_|glpat-|pypi-))[\w-]{20,}",
     )

@@ -15,7 +15,7 @@ def test_both_show_what_the_launcher_and_the_agent_did_with_secrets_masked(lab, 
     failed = lab.dlctl(*train, f"--set=environment.requirements={requirements}", **options)
     verbose = "\n".join(line for line in failed.stderr.splitlines() if " dlctl." in line)
     assert failed.code == 4, failed
-    assert "file://***@localhost/simple" in verbose and "absent-***" in verbose
+    assert "file://***@localhost/***" in verbose and "absent-***" in verbose
     assert SECRET not in verbose and PASSWORD not in verbose
 
     outcome = lab.dlctl(*train, "--run-dir=out", **options)

@@ -13,9 +13,12 @@ logger = logging.getLogger("dlctl.hosts.example")
 @pytest.mark.parametrize(
     ("text", "masked"),
     [
-        ("-i https://me:p@ss@pypi.example/simple", "-i https://***@pypi.example/simple"),
-        ("git+https://abc123@git.example/a.git@v1", "git+https://***@git.example/a.git@v1"),
-        ("https://s.example/a?sig=abc&v=1", "https://s.example/a?sig=***&v=1"),
+        ("-i https://me:p@ss@pypi.example/simple", "-i https://***@pypi.example/***"),
+        ("-i https://me:ab/cd@pypi.example/simple x", "-i https://***@pypi.example/*** x"),
+        ("['-i https://dl.example/AbCdEf123/simple', 'x']", "['-i https://dl.example/***', 'x']"),
+        ("p @ https://h.example/p.whl?key=abc", "p @ https://h.example/***"),
+        ("git+https://abc123@git.example/a.git@v1", "git+https://***@v1"),
+        ("/a?sig=abc&key=abc&v=1", "/a?sig=***&key=***&v=1"),
         ("Authorization: Bearer abc.def", "Authorization: Bearer ***"),
         ("HF_TOKEN=abc WANDB_API_KEY='abc'", "HF_TOKEN=*** WANDB_API_KEY='***'"),
         ("{'token': 'abc', 'port': 22}", "{'token': '***', 'port': 22}"),
