@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from benchmarks.gpu.models import Bert, Llama, Translator, Vit
-from benchmarks.memory.published import Gpt2
 from tests.memory import zoo
+from tests.memory.published_runs import Gpt2
 
 _DISTINCT_EXAMPLES = 8
 
