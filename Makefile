@@ -4,24 +4,32 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 OLDEST := $(abspath $(VENV))/oldest-torch
-FAST_TESTS := tests/spec tests/records tests/model tests/launch/test_supervisor.py \
-	tests/serving/test_batcher.py tests/data/test_sampler.py tests/training/test_equivalence.py
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+# Most other tests start processes, or trace large models.
+FAST_TESTS := tests/launch tests/spec tests/agent tests/hosts tests/protocol tests/records \
+	tests/views tests/model/test_factories.py tests/model/test_trees.py \
+	tests/serving/test_batcher.py tests/serving/test_http_limits.py \
+	tests/training/test_sequencer.py tests/test_imports.py
 OLDEST_TORCH_TESTS := tests/distributed tests/memory/test_report.py \
 	tests/serving/test_parallel_inference.py tests/training/test_equivalence.py \
 	tests/training/test_averaging.py tests/training/test_parameter_server.py \
 	tests/training/test_recovery.py
 
-.PHONY: demo test test-fast test-oldest-torch lint bench
+.PHONY: demo test test-slow test-fast test-oldest-torch lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/dlctl train examples/digits/run.yaml
 
 test: $(INSTALLED)
 	$(BIN)/python -m compileall -q dlctl
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m compileall -q dlctl
+	$(PYTEST) -m slow
 
 test-fast: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FAST_TESTS)
+	$(BIN)/pytest --numprocesses 2 --no-processes -m "not processes" $(FAST_TESTS)
 
 test-oldest-torch: $(INSTALLED) $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest --numprocesses 3 --dist loadfile $(OLDEST_TORCH_TESTS)

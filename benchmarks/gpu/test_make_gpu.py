@@ -16,6 +16,8 @@ from benchmarks.gpu.parts import Part, run_parts
 from tests.support import ROOT
 from tests.support.wheels import write_wheel
 
+pytestmark = pytest.mark.slow
+
 
 def test_only_what_the_machine_lacks_is_installed_and_never_torch(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)  # a machine's own may constrain torch

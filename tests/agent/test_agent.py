@@ -24,6 +24,8 @@ from dlctl.protocol.paths import agents_folder, cache_folder
 from dlctl.spec.cluster.config import HostSettings
 from tests.support import wait_until
 
+pytestmark = pytest.mark.processes
+
 JOBS = """
 import os, subprocess, sys, threading, time
 

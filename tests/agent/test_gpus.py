@@ -19,6 +19,7 @@ def query(folder, **variables):
     return nvidia_smi.query({"PATH": f"{folder}", **variables})
 
 
+@pytest.mark.processes
 def test_gpus_are_numbered_as_cuda_would(tmp_path):
     uuids = write_nvidia_smi(tmp_path, [A100, V100._replace(name="V100, PCIe"), P100])
     report = query(tmp_path)
@@ -29,12 +30,14 @@ def test_gpus_are_numbered_as_cuda_would(tmp_path):
     assert nvidia_smi.narrow_visible({"CUDA_VISIBLE_DEVICES": "4, 6,7"}, [1, 0]) == "6,4"
 
 
+@pytest.mark.processes
 def test_a_driver_that_does_not_report_compute_capability(tmp_path):
     write_nvidia_smi(tmp_path, [V100], "470.57.02")
     report = query(tmp_path)
     assert (report.gpus["cuda:0"].name, report.driver) == ("Tesla V100", "470.57.02")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("script", "has_devices", "expected"),
     [
@@ -58,6 +61,7 @@ def test_a_failing_nvidia_smi_is_named(tmp_path, monkeypatch, script, has_device
     assert query(tmp_path, CUDA_VISIBLE_DEVICES="") == GpuReport({})
 
 
+@pytest.mark.processes
 def test_a_forward_compatibility_package_stands_in_for_an_old_driver(tmp_path):
     write_nvidia_smi(tmp_path, [A100], "535.104.05")
     (tmp_path / "libcuda.so.580.65.06").touch()
@@ -93,6 +97,7 @@ def test_which_builds_run_where(build, driver, capability, expected):
     assert expected in reason if expected else reason is None
 
 
+@pytest.mark.processes
 def test_busy_and_unusable_gpus_are_told_apart(tmp_path):
     write_nvidia_smi(tmp_path, [P100, A100._replace(used_mib=40_000), A100])
     found = hardware.resources_with(query(tmp_path), CUDA_13)

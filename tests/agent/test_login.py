@@ -6,6 +6,8 @@ import pytest
 
 from dlctl.agent.probe import login
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):

@@ -16,6 +16,8 @@ from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 from tests.support.wheels import write_libraries, write_wheel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def index(tmp_path):

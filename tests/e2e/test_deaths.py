@@ -13,6 +13,8 @@ from tests.support import PROJECT, command, wait_until
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
+pytestmark = pytest.mark.slow
+
 # Python loads this into the launcher, the agents and the tasks. The first to reach the point dies.
 KILLER = """
 import os, re, sys

@@ -1,7 +1,11 @@
 """The debug log and -v, on real runs over SSH."""
 
+import pytest
+
 from tests.support import wait_until
 from tests.support.command import events_of
+
+pytestmark = pytest.mark.slow
 
 SECRET, PASSWORD = "hunter2hunter2", "sesame-sesame"
 

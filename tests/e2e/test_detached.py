@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -13,6 +14,8 @@ from tests.support.lab import Lab
 from tests.support.live_run import COUNTING, LiveRun
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_detached_run_goes_on_without_its_supervisor(lab, project):

@@ -15,6 +15,8 @@ import dlctl
 from tests.support import ROOT, command
 from tests.support.terminal import Terminal
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_digits_example_from_python(tmp_path):
     example = ROOT / "examples/digits"

@@ -23,6 +23,8 @@ from tests.support.gpu_hosts import (
 from tests.support.lab import Lab
 from tests.support.wheels import write_wheel
 
+pytestmark = pytest.mark.slow
+
 CUDA_13 = torch_files("2.13.0+cu130", "13.0")
 FULL = A100._replace(used_mib=80_000)
 ANY_DEVICE = "--set=training.device=auto"

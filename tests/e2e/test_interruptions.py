@@ -1,8 +1,11 @@
 """Tests what is kept, and what is reported, when a run is interrupted at its start or end."""
 
 import psutil
+import pytest
 
 from tests.support import command, wait_until
+
+pytestmark = pytest.mark.slow
 
 TRAIN = ["train", "run.yaml", "--json", "--no-memory-check", "--run-dir=out"]
 

@@ -11,6 +11,8 @@ from tests.support.command import events_of, finish
 from tests.support.lab import Lab
 from tests.support.sshd import JUMP, make_key
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

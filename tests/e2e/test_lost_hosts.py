@@ -10,6 +10,8 @@ from tests.support.chaos import FAULTS, run_with_faults
 from tests.support.live_run import COUNTING, LiveRun
 from tests.support.namespaces import NetworkLab
 
+pytestmark = pytest.mark.slow
+
 ELASTIC = {"recovery": {"min_workers": 1, "host_timeout": "2s", "max_restarts": 9}}
 
 

@@ -7,6 +7,8 @@ from dlctl.memory.api import memory_report
 from dlctl.spec.parse.yaml_io import load_yaml
 from tests.support.command import dlctl, events_of
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 import os
 import torch

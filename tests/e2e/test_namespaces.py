@@ -9,6 +9,8 @@ from tests.support.namespaces import Network
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ["train", "run.yaml", "--run-dir", "out", "--no-memory-check"]
 
 

@@ -16,6 +16,8 @@ from tests.support.project.served import Tokens
 from tests.support.serving import QUICK, ServeProcess, model_in, request_of, run_folder, serve
 from tests.support.wheels import write_wheel
 
+pytestmark = pytest.mark.slow
+
 TEXT_PREDICT = """
 import torch
 

@@ -14,6 +14,8 @@ from tests.support.lab import Lab
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
+pytestmark = pytest.mark.slow
+
 
 def train(*settings, run_dir="out"):
     return ["train", "run.yaml", "--json", "--run-dir", run_dir, *(f"--set={s}" for s in settings)]

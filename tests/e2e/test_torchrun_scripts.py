@@ -15,6 +15,8 @@ from tests.support import ROOT, command, wait_until
 from tests.support.command import events_of
 from tests.support.namespaces import NetworkLab
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ["train", "ddp.py", "--hosts=h1,h2", "--run-dir=out", "--outputs=saved", "--json"]
 
 

@@ -8,6 +8,8 @@ import pytest
 from tests.support import ROOT, wait_until
 from tests.support.live_run import COUNTING, LiveRun
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "a2a36eff250f5bd3b50d654c143b547fe9f1712e"  # version 0.1.0
 
 # The first start runs until it is stopped, and the second exits at once.

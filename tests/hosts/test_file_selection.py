@@ -16,6 +16,7 @@ def write(root, files):
         (root / name).write_text(text)
 
 
+@pytest.mark.processes
 def test_ignore_rules_agree_with_git(tmp_path):
     project = tmp_path / "work/project"
     write(tmp_path, {".gitignore": "*.log\n/top.txt\nwork/project/far.txt\n"})

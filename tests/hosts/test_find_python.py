@@ -8,7 +8,10 @@ import pytest
 
 from dlctl.hosts.bootstrap import start_script
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="hosts run Linux")
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.skipif(sys.platform != "linux", reason="hosts run Linux"),
+]
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from dlctl.hosts.environment.torch_selection import choose_torch
 from tests.support.gpu_hosts import NGC, GpuHost, probed, torch_files, write_package
 from tests.support.wheels import write_wheel
 
+pytestmark = pytest.mark.processes
+
 VERSIONS = """
 import importlib, importlib.util, json
 names = ["torch", "torchvision", "torchaudio", "timm", "xformers"]

@@ -15,6 +15,8 @@ from dlctl.signals import Interrupts
 from dlctl.spec.cluster.config import HostSettings
 from tests.support.gpu_hosts import A100, GpuHost
 
+pytestmark = pytest.mark.processes
+
 NO_IMPORTS = HostRequirements(libraries={}, preload_modules=[])
 
 

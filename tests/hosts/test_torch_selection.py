@@ -56,6 +56,7 @@ def choose(hosts):
     return choose_torch(hosts, [host.name for host in hosts])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("names", "requirements", "version"),
     [
@@ -80,6 +81,7 @@ def test_the_version_to_install(hosts_of, names, requirements, version):
     assert choose(hosts_of(names, requirements)) == version
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("names", "requirements", "message"),
     [

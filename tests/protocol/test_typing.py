@@ -5,7 +5,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
+
+pytestmark = pytest.mark.processes
 
 # Each wrong line follows its correct form, which mypy must accept.
 PROGRAM = """

@@ -16,6 +16,8 @@ from tests.support.command import events_of
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
+pytestmark = pytest.mark.processes
+
 
 def zeroed_in_the_middle(data):
     third = len(data) // 3

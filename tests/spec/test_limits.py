@@ -26,6 +26,7 @@ def as_json(**settings):
     return json.dumps({"model": "nets.py:mlp"} | settings)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("name", "make", "train_says", "show_says"),
     [
@@ -56,6 +57,7 @@ def test_commands_refuse_within_a_limit_of_cpu_and_memory(
         assert (outcome.code, words in outcome.stderr) == (2, True), outcome
 
 
+@pytest.mark.processes
 def test_commands_take_10000_tasks_within_that_limit(project):
     (project / "many.yaml").write_text(RUN + "cluster: {jobs: {worker: [gpu*10000]}}")
     plan = ["train", "many.yaml", "--dry-run", "--no-memory-check", "--set=training.device=cuda"]
