@@ -9,6 +9,8 @@ CONTEXT = 64
 
 
 class Block(nn.Module):
+    """This is one transformer block: causal self-attention, and then an MLP."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -28,6 +30,8 @@ class Block(nn.Module):
 
 
 class CharTransformer(nn.Module):
+    """This is a decoder-only transformer that predicts the next byte."""
+
     def __init__(self, width: int = 96, layers: int = 2, heads: int = 4) -> None:
         super().__init__()
         self.characters = nn.Embedding(VOCABULARY, width)

@@ -7,6 +7,8 @@ import dlctl
 
 
 class WriteSample(dlctl.Hook):
+    """This hook generates some text from a prompt, to show what the model has learnt."""
+
     def __init__(self, prompt: str = "The function ", length: int = 200) -> None:
         self.prompt = prompt
         self.length = length
