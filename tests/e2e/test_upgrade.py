@@ -4,6 +4,7 @@ import subprocess
 
 import psutil
 import pytest
+import torch
 
 from tests.support import ROOT, wait_until
 from tests.support.live_run import COUNTING, LiveRun
@@ -67,6 +68,7 @@ def stop_with_todays_code(run, supervisor):
     return stopped.json
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="version 0.1.0 needs torch 2.13")
 @either_supervisor
 def test_a_run_of_the_released_version_is_stopped_and_resumed(lab, project, release, supervisor):
     run = LiveRun(lab, project, COUNTING)
