@@ -29,7 +29,7 @@ test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
 
 test-fast: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --no-processes -m "not processes" $(FAST_TESTS)
+	$(BIN)/pytest --numprocesses 2 --no-processes -m "not processes and not slow" $(FAST_TESTS)
 
 test-oldest-torch: $(INSTALLED) $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest --numprocesses 3 --dist loadfile $(OLDEST_TORCH_TESTS)

@@ -11,6 +11,8 @@ from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.environment.torch_selection import check_torch_is_recent, choose_torch
 from tests.support.gpu_hosts import A100, B200, NGC, P100, V100, GpuHost, probed
 
+pytestmark = pytest.mark.processes
+
 KINDS = {
     "cpu": {},
     "new": {"cards": [A100]},
@@ -56,7 +58,6 @@ def choose(hosts):
     return choose_torch(hosts, [host.name for host in hosts])
 
 
-@pytest.mark.processes
 @pytest.mark.parametrize(
     ("names", "requirements", "version"),
     [
@@ -81,7 +82,6 @@ def test_the_version_to_install(hosts_of, names, requirements, version):
     assert choose(hosts_of(names, requirements)) == version
 
 
-@pytest.mark.processes
 @pytest.mark.parametrize(
     ("names", "requirements", "message"),
     [

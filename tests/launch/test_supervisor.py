@@ -81,6 +81,7 @@ def test_each_fault_is_reported_once_in_time_and_survived(hosts, faults, elastic
     check_faults(hosts, faults, elastic, rng)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("elastic", [False, True])
 def test_with_a_thousand_hosts(elastic):
     rng = random.Random(elastic)

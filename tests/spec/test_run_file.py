@@ -246,6 +246,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(values)
 def test_a_stored_run_file_reads_back_the_same(value):
     changes = {
