@@ -11,6 +11,7 @@ NAMES = [
     *("faults.recovery", "faults.checkpoint_cost", "faults.chaos"),
     *("memory.accuracy", "memory.split", "memory.process", "memory.planner"),
     *("memory.published", "memory.scale"),
+    *("sharding.training", "sharding.memory", "sharding.published"),
     *("serving.throughput", "serving.endurance", "serving.large_requests"),
 ]
 

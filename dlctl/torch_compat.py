@@ -12,6 +12,7 @@ import inspect
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -33,6 +34,8 @@ COLLECTIVE_ALIASES = {
     "_reduce_scatter_base": "reduce_scatter_single",
     "alltoall_base": "all_to_all_single",
 }
+
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def store_on(listener: socket.socket) -> dist.TCPStore:
@@ -107,6 +110,49 @@ def ddp_without_broadcasts(module: nn.Module, **options: Any) -> DistributedData
     buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
     options |= {name: False for name in (buffers, "init_sync") if name in known}
     return DistributedDataParallel(module, **options)
+
+
+def before_reduce_scatter(
+    module: Any, callback: Callable[[list[tuple[Tensor, Tensor]]], None]
+) -> None:
+    """Call `callback` whenever FSDP2 is about to reduce the gradients of this module.
+
+    It gets each sharded parameter with its gathered counterpart, which has the gradient.
+    """
+    group = module._get_fsdp_state()._fsdp_param_group
+    if group is None:  # The module has no parameters of its own.
+        return
+    reduce_scatter = group.post_backward
+
+    def post_backward(*unused: Any) -> None:
+        if group._orig_dtype is None:  # All were frozen at first, and a hook may have changed that.
+            group._init_mp_dtypes()
+        gathered = (each for each in group.fsdp_params if hasattr(each, "_unsharded_param"))
+        callback([(each.sharded_param, each.unsharded_param) for each in gathered])
+        reduce_scatter()
+
+    group.post_backward = post_backward
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """Return a DTensor's local part. `to_local` would add to the autograd graph."""
+    return dtensor._local_tensor.detach()
+
+
+def dtensor_like(dtensor: Any, local: Tensor, shape: torch.Size) -> Tensor:
+    """Make a contiguous DTensor of this shape, with another one's mesh and placements."""
+    stride = torch.empty(shape, device="meta").stride()
+    meta = dtensor._spec.tensor_meta._replace(shape=shape, stride=stride, dtype=local.dtype)
+    # `from_local` would move an offloaded part to the mesh's device.
+    spec = type(dtensor._spec)(dtensor.device_mesh, dtensor.placements, meta)
+    return type(dtensor)(local, spec, requires_grad=False)
+
+
+def mixing_dtensors() -> AbstractContextManager[None]:
+    """Return a context in which one operator may take both DTensors and ordinary tensors."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
 
 
 def after_backward(callback: Callable[[], object]) -> None:

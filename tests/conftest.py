@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -6,6 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from dlctl.spec.run.sharding import OLDEST_TORCH_FOR_SHARDING
+from dlctl.torch_compat import RELEASE
 from tests.support import PROJECT
 from tests.support.lab import Lab
 from tests.support.local_cluster import LocalCluster
@@ -30,13 +33,15 @@ def pytest_collection_finish(session):
 
 
 def pytest_itemcollected(item):
-    if {"lab", "local_cluster"} & set(item.fixturenames):
+    if {"lab", "local_cluster", "two_hosts"} & set(item.fixturenames):
         item.add_marker("processes")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("sharding") and RELEASE < OLDEST_TORCH_FOR_SHARDING:
+        pytest.skip("this torch is too old for sharding")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -66,4 +71,15 @@ def lab(tmp_path_factory):
 @pytest.fixture(scope="session")
 def local_cluster(tmp_path_factory, isolated_environment):
     with LocalCluster(tmp_path_factory.mktemp("local_cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def two_hosts(tmp_path_factory, isolated_environment):
+    """Return a cluster like `local_cluster`, but of the SSH hosts h1 and h2."""
+    folder = tmp_path_factory.mktemp("two_hosts")
+    with Lab(folder / "lab") as lab, contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOME", str(lab.home))
+            cluster = stack.enter_context(LocalCluster(folder, lab.servers))
         yield cluster

@@ -1,6 +1,7 @@
 """Compares the memory report's peaks with the allocator's own, for ten models.
 
 Each model runs in a new process, so that it starts with an empty allocator and fails alone.
+Three run again as the first of eight shards, in real FSDP2 steps whose peers are imaginary.
 """
 
 import json
@@ -16,10 +17,13 @@ from benchmarks.figures import Targets
 from benchmarks.gpu.cases import cases, run_file
 from benchmarks.gpu.parts import exit_with
 from dlctl.memory.accounting import CUDA_HEADROOM
+from dlctl.spec.run.sharding import OLDEST_TORCH_FOR_SHARDING
+from dlctl.torch_compat import RELEASE
 from tests.memory.reports import report_of
 
 MIB = 1 << 20
 LIMITS = {"allocated": 0.03, "reserved": CUDA_HEADROOM}
+SHARDED = ["bert-base", "gpt-2", "llama-370m"]
 _BYTES_FOR_A_MODEL = 18 << 30
 _MEASURE = "import sys; from benchmarks.gpu.memory import measure; measure(*sys.argv[1:])"
 
@@ -32,7 +36,9 @@ def predicted_reserved_bytes(report) -> int:
 
 def measure(name: str, device: str) -> None:
     """Print one model's peaks as JSON. They are those of a second real step."""
-    report = report_of(run_file(name, device, steps=2), device=device, verify=True)
+    name, _, shards = name.partition(" / ")
+    settings = run_file(name, device, steps=2) | {"sharding": {"over": "all" if shards else "none"}}
+    report = report_of(settings, device=device, workers=int(shards or 1), verify=True)
     if report.measured_peak_bytes is None:
         sys.exit("; ".join(report.warnings))
     peaks = {"allocated": (report.peak_bytes, report.measured_peak_bytes)}
@@ -72,6 +78,8 @@ def _cells(peak: dict | None) -> str:
 
 def main(device: str, output: str) -> int:
     chosen = {name: case for name, case in cases(device).items() if name != "small mlp"}
+    if RELEASE >= OLDEST_TORCH_FOR_SHARDING:
+        chosen |= {f"{name} / 8": chosen[name] for name in SHARDED}
     print(f"{'':25}{'peak allocated, MiB':>29}{'peak reserved, MiB':>29}")
     print(f"{'model':14}{'batch':>5}{'':6}" + f"{'predicted':>11}{'measured':>10}{'error':>8}" * 2)
     rows = {}

@@ -42,10 +42,11 @@ def curve_of(events):
     return curve
 
 
-def with_stock_script(lab, project, hosts, *arguments):
+def with_stock_script(lab, project, hosts, *arguments, workers_per_host=1):
     """Returns its curve. With one host it runs alone, and otherwise under torchrun."""
     master = [f"--master-addr={lab.addresses[hosts[0]]}", f"--master-port={free_port()}"]
-    torchrun = ["-m", "torch.distributed.run", f"--nnodes={len(hosts)}", *master]
+    size = [f"--nnodes={len(hosts)}", f"--nproc-per-node={workers_per_host}"]
+    torchrun = ["-m", "torch.distributed.run", *size, *master]
     nodes = [
         subprocess.Popen(
             [

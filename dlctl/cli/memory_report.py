@@ -29,6 +29,10 @@ def memory_report(
         str | None,
         typer.Option(metavar="SIZE", help="Assume that each device has this much, like 24GiB."),
     ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Assume this many workers on one host, as for sharding."),
+    ] = None,
     cluster: ClusterOption = None,
     overrides: SetOption = None,
     verify: Annotated[
@@ -60,6 +64,7 @@ def memory_report(
             cluster=cluster,
             overrides=overrides or (),
             verify=verify,
+            workers=workers,
         )
     if not as_json:
         print_report(console, report)

@@ -1,4 +1,4 @@
-"""This module has small collectives over the default process group. None of them uses pickle."""
+"""This module has small collectives, mostly over the default group. None of them uses pickle."""
 
 from __future__ import annotations
 
@@ -49,12 +49,14 @@ def any_rank(*flags: bool) -> list[bool]:
 
 
 @torch.no_grad()
-def broadcast_tensors(rank: int, tensors: Iterable[torch.Tensor]) -> None:
+def broadcast_tensors(
+    rank: int, tensors: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None
+) -> None:
     """Overwrite tensors with that rank's values. They go as bytes, as gloo lacks some dtypes."""
-    for bucket in _buckets(tensors) if dist.get_world_size() > 1 else ():
+    for bucket in _buckets(tensors) if dist.get_world_size(group) > 1 else ():
         parts = [as_bytes(each) for each in bucket]
         flat = torch.cat(parts)
-        dist.broadcast(flat, rank)
+        dist.broadcast(flat, rank, group)
         if dist.get_rank() != rank:
             torch.split_with_sizes_copy(flat, [len(part) for part in parts], out=parts)
             for tensor, part in zip(bucket, parts, strict=True):

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -56,6 +56,13 @@ def make_group(
         if not dist.is_initialized():
             torch_compat.set_default_group(group)
     return group
+
+
+@non_preempting_threads()
+def split_default_group(parts: Sequence[Sequence[int]], timeout: timedelta) -> dist.ProcessGroup:
+    """Make a group of each part's ranks, and return this rank's. This is a collective."""
+    groups = [dist.new_group(list(ranks), timeout) for ranks in parts]
+    return next(g for g, ranks in zip(groups, parts, strict=True) if dist.get_rank() in ranks)
 
 
 def destroy_group(group: dist.ProcessGroup) -> None:

@@ -126,6 +126,7 @@ class Launcher:
             check_arguments()
             if memory_check:
                 result = memory_check.run(self._placement)
+        result.resolve_sharding(self._placement)
         result.warnings[:0] = self._file.cluster_document.warnings
         return Plan(self._placement, self._selection, result)
 

@@ -32,6 +32,7 @@ from dlctl.spec.placement.roles import hosts_on_gpus, nproc_per_node, run_tasks
 from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import AnyConfig
+from dlctl.spec.run.sharding import check_torch_can_shard
 
 _ARGUMENT_CHECK_WAIT_SECONDS = 10
 
@@ -153,7 +154,12 @@ class _TrainingProvisioner(Provisioner):
             result = self._interrupts.result_of(
                 run_in_thread(self._memory_check.run, self._placement, on_host, host.facts["torch"])
             )
+        result.resolve_sharding(self._placement)
         self.config = result.config
+        workers = self._placement.worker_hosts
+        if isinstance(self.config, RunConfig) and self.config.sharding.replicas(workers):
+            for name in dict.fromkeys(workers):
+                check_torch_can_shard(self.fleet.hosts[name].facts["torch"] or "", name)
         for warning in [*self.warnings, *result.warnings]:
             self._events.write({"type": "warning", "text": warning})
         if result.report:

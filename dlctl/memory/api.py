@@ -12,11 +12,15 @@ from dlctl.memory.client import EstimatorClient
 from dlctl.memory.messages import EstimateRequest, StepMode
 from dlctl.memory.report import MemoryReport
 from dlctl.memory.torch_version_check import pin_warnings
+from dlctl.spec.cluster.address import TaskName
 from dlctl.spec.cluster.config import ClusterConfig
-from dlctl.spec.load.run_file import load_run_file
+from dlctl.spec.load.run_file import RunFile, load_run_file
 from dlctl.spec.load.spec_file import PathLike
 from dlctl.spec.placement.api import place_offline
+from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.units import parse_size_flag
+
+_MAX_WORKERS = 4096
 
 
 def memory_report(
@@ -29,12 +33,14 @@ def memory_report(
     cluster: PathLike | ClusterConfig | None = None,
     overrides: Iterable[str] | Mapping[str, Any] = (),
     verify: bool = False,
+    workers: int | None = None,
 ) -> MemoryReport:
     """Return the memory that a run would need.
 
     A run that does not fit raises no error: check the report's `fits`. `budget` is the memory of
     each task's device, as bytes or like "24GiB". `overrides` are the same as for `--set`. With
-    `verify`, real steps run too, and their peak is `measured_peak_bytes`.
+    `verify`, real steps run too, and their peak is `measured_peak_bytes`. `workers` replaces the
+    cluster's workers with that many on one host, each like the first.
     """
     _check_choice("mode", mode, ("training", "inference"))
     if device is not None:
@@ -52,6 +58,8 @@ def memory_report(
     run.check_forwarded_variables()
     try:
         placement = place_offline(run.config)
+        if workers is not None:
+            run, placement = _with_workers(run, placement, workers)
         if mode == "inference":
             placement = dataclasses.replace(placement, tasks=placement.workers)
         request = EstimateRequest(
@@ -73,6 +81,26 @@ def memory_report(
     report.warnings[:0] = [*run.cluster_document.warnings, *placement.warnings]
     report.warnings += pin_warnings(report, run)
     return report
+
+
+def _with_workers(run: RunFile, placement: Placement, count: int) -> tuple[RunFile, Placement]:
+    """Repeat the first worker. Its host need not really have that many GPUs."""
+    if not 1 <= count <= _MAX_WORKERS:
+        raise SpecError(f"--workers {count}: not a count", f"give 1 to {_MAX_WORKERS:,}")
+    first, on_gpus = placement.workers[0], placement.device_type != "cpu"
+    workers = [
+        dataclasses.replace(
+            first,
+            name=TaskName(first.name.job, rank),
+            rank=rank,
+            device=f"cuda:{rank}" if on_gpus else "cpu",
+        )
+        for rank in range(count)
+    ]
+    others = [task for task in placement.tasks if task.role != "worker"]
+    training = run.config.training.model_copy(update={"nproc_per_node": count})
+    run = dataclasses.replace(run, config=run.config.model_copy(update={"training": training}))
+    return run, dataclasses.replace(placement, tasks=[*workers, *others])
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, str]) -> None:

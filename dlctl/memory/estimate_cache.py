@@ -86,6 +86,8 @@ class EstimateCache:
         estimate.measured_peak_bytes = None
         if cached.budgets == request.budgets and cached.find_max_batch >= request.find_max_batch:
             return estimate
+        if estimate.sharding:  # It depends on where the workers are, and on their exact budgets.
+            return None
         if request.find_max_batch or not _holds_for_budgets(
             estimate, cached.budgets, request.budgets
         ):

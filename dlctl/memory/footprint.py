@@ -53,3 +53,5 @@ class WorkerFootprint:
     """The largest temporary on the device while weights are written, one tensor at a time."""
     largest_tensor_bytes: int = 0
     evaluation: EvaluationFootprint | None = None
+    shards: int | None = None
+    """Under sharding, the workers that share the model. The sizes above are then of one shard."""

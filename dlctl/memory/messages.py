@@ -17,6 +17,7 @@ from dlctl.memory.input_tracking import TraceInputs
 from dlctl.protocol.events import ErrorRecord
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.example import Example
+from dlctl.spec.run.sharding import Scope
 
 MEMORY_TYPES = (
     "parameters",
@@ -63,6 +64,10 @@ class EstimateRequest(_Message):
     verify: bool = False
     """Whether to run real steps too, and measure their peak."""
 
+    @property
+    def worker_hosts(self) -> list[str]:
+        return [each.host for each in self.budgets if each.task_role.role == "worker"]
+
 
 class LayerMemory(_Message):
     """The memory of one module of the model.
@@ -99,6 +104,22 @@ class CachePlan(_Message):
     step_flops: int
 
 
+class ShardingPlan(_Message):
+    """How the model is sharded, for a run whose `sharding.over` is not `none`."""
+
+    over: Scope
+    is_auto: bool
+    """Whether `over` was chosen as the least sharding that fits."""
+    shards: int
+    """The number of workers that share each copy of the model."""
+    layers: list[str]
+    """The layers that are gathered one at a time."""
+    offload: bool
+    min_workers: int
+    """The fewest workers with which the run would still fit, if hosts are lost."""
+    summary: str
+
+
 class Estimate(_Message):
     """Everything that the tracing process found out about a run's memory."""
 
@@ -119,6 +140,7 @@ class Estimate(_Message):
     lacks_eval_data: bool = False
     """Whether data.train was used because data.eval could not be built on the tracing machine."""
     plan: CachePlan | None = None
+    sharding: ShardingPlan | None = None
     max_batch_size: int | None = None
     remedies: list[str] = []
     measured_peak_bytes: int | None = None

@@ -37,7 +37,7 @@ def phases_of(footprint: WorkerFootprint, task_role: TaskRole) -> dict[str, Phas
         phases["evaluation"] = _evaluation_on_worker(footprint, footprint.evaluation, task_role)
     return phases | {
         "saving": _saving(footprint, task_role, state),
-        "loading": _loading(footprint, state),
+        "loading": _loading(footprint, state, task_role.workers_on_host if footprint.shards else 1),
     }
 
 
@@ -105,9 +105,15 @@ def _saving(footprint: WorkerFootprint, task_role: TaskRole, state_bytes: int) -
     )
 
 
-def _loading(footprint: WorkerFootprint, state_bytes: int) -> Phase:
-    """The model is built in RAM and then moved. A checkpoint is mapped, and copied into place."""
+def _loading(footprint: WorkerFootprint, state_bytes: int, builders: int = 1) -> Phase:
+    """The model is built in RAM and then moved. A checkpoint is mapped, and copied into place.
+
+    Under sharding, a host's `builders` take turns, so each is charged its share of one build.
+    """
     building = max(footprint.building_bytes, footprint.parameter_bytes)
+    if footprint.shards:
+        finished = footprint.parameter_bytes if footprint.device == "cpu" else 0
+        building = (building + (builders - 1) * finished) // builders
     restored = footprint.parameter_bytes + state_bytes
     tensors = max(restored, building) if footprint.device == "cpu" else restored
     return Phase({"tensors": tensors}, in_ram_for_gpu={"model_being_built": building})

@@ -19,6 +19,7 @@ from dlctl.memory.torch_version_check import (
 )
 from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.placement.tasks import Placement
+from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import AnyConfig
 
 RemoteCall = Callable[[str, Mapping[str, object]], object]
@@ -36,7 +37,17 @@ class MemoryCheckResult:
     """None if the model could be traced neither here nor on a host."""
     warnings: list[str]
     config: AnyConfig
-    """The run's settings, with `cache.default: auto` and `example` resolved."""
+    """The run's settings, with `example` and the `auto` of `cache` and `sharding` resolved."""
+
+    def resolve_sharding(self, placement: Placement) -> None:
+        """Resolve `sharding.over: auto` if there is no report, to the choice that needs least."""
+        config = self.config
+        if isinstance(config, RunConfig) and config.sharding.over == "auto":
+            in_rounds = config.strategy.traits.syncs_in_rounds
+            scope = config.sharding.scopes(placement.worker_hosts, in_rounds)[-1]
+            self.config = config.with_sharding(scope)
+            reason = "there is no memory report to choose from"
+            self.warnings.append(f"sharding.over is auto, but {reason}, so it is taken as {scope}")
 
 
 class MemoryCheck:
@@ -88,6 +99,8 @@ class MemoryCheck:
             raise DoesNotFitError(f"--require-fit: no memory budget for {hosts}", NO_BUDGET_HINT)
         cache = estimate.plan.cache if estimate.plan else self._config.cache
         config = self._config.model_copy(update={"example": estimate.example, "cache": cache})
+        if estimate.sharding:
+            config = config.with_sharding(estimate.sharding.over)
         return MemoryCheckResult(report, [*report.warnings, *self._release_warnings], config)
 
     def close(self) -> None:

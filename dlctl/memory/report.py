@@ -121,6 +121,7 @@ class MemoryReport:
         self.timeline = estimate.timeline
         self.assumptions = [*estimate.assumptions]
         self.plan = estimate.plan
+        self.sharding = estimate.sharding
         self.measured_peak_bytes = estimate.measured_peak_bytes
 
         self.tasks = [
@@ -171,6 +172,7 @@ class MemoryReport:
         )
         return {name: getattr(self, name) for name in plain} | {
             "plan": self.plan and self.plan.model_dump(),
+            "sharding": self.sharding and self.sharding.model_dump(),
             "tasks": [task.to_json() for task in self.tasks],
             "layers": [layer.model_dump() for layer in self.layers],
         }

@@ -6,6 +6,7 @@ evaluator's snapshots and NCCL take. It imports no torch.
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -34,6 +35,8 @@ class Footprint(Protocol):
     def state_bytes(self) -> int: ...
     @property
     def tensor_bytes(self) -> tuple[int, ...]: ...
+    @property
+    def shards(self) -> int | None: ...
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class TaskRole:
     has_evaluator: bool = False
     is_first: bool = True
     """Whether the task is rank 0 of its role."""
+    workers_on_host: int = 1
 
     @classmethod
     def for_each_task(
@@ -61,6 +65,7 @@ class TaskRole:
         has_evaluator = any(task.role == "evaluator" for task in placement.tasks)
         workers = len(placement.workers)
         machines = {placement.hosts[task.host].machine for task in placement.workers}
+        workers_on = Counter(placement.worker_hosts)
         return {
             task: cls(
                 role=task.role,
@@ -71,6 +76,7 @@ class TaskRole:
                 shares_machine=len(machines) < workers,
                 has_evaluator=has_evaluator,
                 is_first=task.rank == 0,
+                workers_on_host=workers_on[task.host],
             )
             for task in placement.tasks
         }
@@ -94,7 +100,11 @@ def between_steps(footprint: Footprint, task: TaskRole) -> dict[str, int]:
 def nccl_bytes(footprint: Footprint, task: TaskRole) -> int:
     """Return the size of NCCL's buffers, for the strategies whose workers run collectives."""
     uses_nccl = footprint.training and task.role == "worker" and task.strategy.traits.uses_nccl
-    return nccl_buffer_bytes(task.workers, task.shares_machine) if uses_nccl else 0
+    if not uses_nccl:
+        return 0
+    shards = footprint.shards or task.workers
+    between_replicas = nccl_buffer_bytes(task.workers // shards, shares_machine=False)
+    return nccl_buffer_bytes(shards, task.shares_machine) + between_replicas
 
 
 def in_ram(footprint: Footprint, task: TaskRole) -> dict[str, int]:
@@ -122,6 +132,7 @@ def _worker_sizes(footprint: Footprint, task: TaskRole) -> WorkerSizes:
         gradient_bytes=footprint.gradient_bytes,
         optimizer_state_bytes=footprint.state_bytes,
         message_bytes=_message_bytes(footprint, task) if builds_messages_on_device else 0,
+        is_sharded=footprint.shards is not None,
     )
 
 

@@ -81,6 +81,10 @@ class TrainingEngine:
         # Each loss is scaled by its weight over this, so that full batches need no correction.
         self._full_weight = config.training.batch_size * config.training.accumulate
 
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that the optimizer knows, even in the middle of a step."""
+        return dict(self.model.named_parameters())
+
     def forward_backward(self, batches: Sequence[Batch]) -> StepStats:
         """Leave the gradient of these batches, taken as one, in the parameters."""
         losses: list[BatchLoss] = []
@@ -154,10 +158,13 @@ class TrainingEngine:
             is_empty = torch.ones((), dtype=torch.bool, device=self.device)
         else:
             return
-        for parameter in self.model.parameters():
+        self._filter_gradients(functools.partial(_zero_where, is_empty))
+
+    def _filter_gradients(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Pass each gradient of the present batch through `change`, before it is accumulated."""
+        for parameter in self.named_parameters().values():
             if parameter.requires_grad:
-                hook = parameter.register_hook(functools.partial(_zero_where, is_empty))
-                self._after_batch.callback(hook.remove)
+                self._after_batch.callback(parameter.register_hook(change).remove)
 
     def normalize_gradients(self, total: StepStats, averaged_over: int = 1) -> None:
         """Rescale the gradients, now that the step's total weight is known."""
@@ -187,14 +194,17 @@ class TrainingEngine:
                 match_strides(each, self.optimizer.state.get(each, {}))
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if hasattr(self.optimizer, "zero_grad"):  # Some optimizers keep their own gradients.
-            self.optimizer.zero_grad()
-        self.model.zero_grad()
+        self._release_gradients()
 
     def learning_rate(self) -> float | None:
         """Return the learning rate of the first parameter group, if the optimizer has one."""
         rate = self.optimizer.param_groups[0].get("lr")
         return None if rate is None else float(rate)
+
+    def _release_gradients(self) -> None:
+        if hasattr(self.optimizer, "zero_grad"):  # Some optimizers keep their own gradients.
+            self.optimizer.zero_grad()
+        self.model.zero_grad()
 
     def _gradients(self) -> list[Tensor]:
         return [each.grad for each in self.model.parameters() if each.grad is not None]

@@ -85,9 +85,9 @@ def can_fuse(
     device_types = {device_type or each.device.type for each in parameters}
     if device_types == {"cuda"}:
         return all(each.is_floating_point() for each in parameters)
+    on_cpus = device_types == {"cpu"} and has_several_workers(config)
     return (
-        device_types == {"cpu"}
-        and has_several_workers(config)
+        (on_cpus or config.sharding.offload)
         and all(each.dtype == torch.float32 for each in parameters)
         and all(nn.parameter.is_lazy(each) or each.is_contiguous() for each in parameters)
     )

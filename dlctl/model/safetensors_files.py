@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,20 +34,32 @@ def read_header(path: Path) -> tuple[int, dict[str, Any]]:
     return 8 + length, {name: header[name] for name in names}
 
 
-def write_tensors(file: IO[bytes], tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    """Write tensors one at a time, so that all are never copied at once. They may be tied."""
-    # The widest dtypes go first, which keeps every tensor aligned.
-    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+def file_order(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Return the names with the widest dtypes first, which keeps every tensor aligned."""
+    return sorted(tensors, key=lambda name: -tensors[name].itemsize)
+
+
+def write_tensors(
+    file: IO[bytes],
+    tensors: Mapping[str, Tensor],
+    metadata: dict[str, str],
+    pieces: Iterable[Tensor] | None = None,
+) -> None:
+    """Write tensors one at a time, so that all are never copied at once. They may be tied.
+
+    With `pieces`, the tensors give only their shapes, and the pieces their values in `file_order`.
+    """
+    names = file_order(tensors)
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name in names:
         tensor, start = tensors[name], end
-        end += tensor.nbytes
+        end += tensor.numel() * tensor.itemsize
         kind = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape)}
         header[name] = kind | {"data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for name in names:
-        if tensors[name].numel():
-            file.write(as_bytes(to_host(tensors[name])).numpy().data)
+    for piece in (tensors[name] for name in names) if pieces is None else pieces:
+        if piece.numel():
+            file.write(as_bytes(to_host(piece)).numpy().data)

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dlctl.model.rows import SavedRows, is_sharded, is_split_by_rows, local_part, local_rows
+
 SERIALIZABLE_TYPES = "tensors, arrays, numbers, text and bytes, in lists, tuples, sets and mappings"
 
 
@@ -33,6 +35,8 @@ def to_json_tree(value: Any, tensors: list[Tensor]) -> Any:
     def encode_all(items: Any) -> list[Any]:
         return [to_json_tree(item, tensors) for item in items]
 
+    if is_sharded(value):
+        return _encode_rows(value, tensors)
     if isinstance(value, Tensor):
         return _encode_tensor(value.detach(), tensors)
     if isinstance(value, np.ndarray | np.generic):
@@ -88,6 +92,16 @@ def _encode_tensor(tensor: Tensor, tensors: list[Tensor]) -> Any:
     return {"tensor": len(tensors) - 1}
 
 
+def _encode_rows(tensor: Any, tensors: list[Tensor]) -> Any:
+    """Encode this worker's part of a DTensor. It is read back as `SavedRows`."""
+    local = _encode_tensor(local_part(tensor), tensors)
+    if all(each.is_replicate() for each in tensor.placements):
+        return local
+    if not is_split_by_rows(tensor):
+        raise NotSerializableError(tensor)
+    return {"rows": [list(tensor.shape), local_rows(tensor).start, local]}
+
+
 @functools.cache
 def _named_tuple(*fields: str) -> Any:
     return collections.namedtuple("Named", fields)
@@ -102,6 +116,7 @@ _DECODERS: dict[str, Any] = {
     "dict": dict,
     "float": float,
     "named": lambda parts: _named_tuple(*parts[0])(*parts[1]),
+    "rows": lambda parts: SavedRows(torch.Size(parts[0]), [(parts[1], parts[2])]),
     "scalar": lambda tensor: tensor.numpy()[()],
     "set": set,
     "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),

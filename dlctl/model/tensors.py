@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dlctl import torch_compat
+from dlctl.model.rows import SavedRows, copy_saved
 
 
 class ModelTensors:
@@ -36,7 +37,7 @@ class ModelTensors:
         return {n: now for n, now in self.buffers().items() if not torch.equal(now, before[n])}
 
     @torch.no_grad()
-    def load(self, values: Mapping[str, Tensor]) -> None:
+    def load(self, values: Mapping[str, Tensor | SavedRows]) -> None:
         """Copy these values into the model's tensors of the same names."""
         current = self.all()
         for name, value in values.items():
@@ -44,7 +45,7 @@ class ModelTensors:
                 current[name].materialize(value.shape)  # type: ignore[attr-defined]
             if current[name].shape != value.shape:  # A quantization observer's buffer grows.
                 current[name].resize_(value.shape)
-            current[name].copy_(value)
+            copy_saved(current[name], value)
 
 
 class FlatCopy:
@@ -88,7 +89,9 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided([span], [1]).cpu().as_strided(size, stride)
 
 
-def state_mismatches(expected: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+def state_mismatches(
+    expected: Mapping[str, Tensor], given: Mapping[str, Tensor | SavedRows]
+) -> list[str]:
     """Describe each missing, unexpected or misshapen tensor. A lazy layer accepts any shape."""
     found = [f"{name} is missing" for name in expected if name not in given]
     for name, tensor in given.items():

@@ -68,6 +68,11 @@ class CheckpointId(NamedTuple):
         return cls(int(found[2]), int(found[1]), int(found[3])) if found else None
 
 
+def worker_shard(index: int, count: int) -> str:
+    """Name the part with one worker's rows of a model that is sharded over `count` workers."""
+    return f"shard-{index}-of-{count}"
+
+
 def data_file(folder: Path, checkpoint: str, part: str) -> Path:
     return safe_join(folder, f"{checkpoint}/{part}.safetensors")
 

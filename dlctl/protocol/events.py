@@ -439,7 +439,12 @@ class GrowingEvent(_Recorded):
     hosts: list[str]
 
 
-class WaitingEvent(_Recorded):
+class _WaitingReason(_Recorded, total=False):
+    reason: str
+    """Why the run cannot go on with fewer workers, though `recovery.min_workers` allows it."""
+
+
+class WaitingEvent(_WaitingReason):
     """The next generation cannot start without these hosts, and waits up to `seconds` for them."""
 
     type: Literal["waiting"]

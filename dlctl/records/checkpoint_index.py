@@ -131,6 +131,21 @@ class CheckpointIndex:
             if name and not self.is_abandoned(name) and (not checkpoint or name > checkpoint.name)
         }
 
+    def missing_parts(self, checkpoint: Checkpoint | None) -> tuple[CheckpointId, list[str]] | None:
+        """Return the newest checkpoint of a later step than this one, with the parts it lacks."""
+        step = checkpoint.name.step if checkpoint else 0
+        needs = {
+            name: copy.manifest["needs"]
+            for copy in self.copies
+            if "needs" in copy.manifest and (name := CheckpointId.parse(copy.checkpoint))
+            if name.step > step and not self.is_abandoned(name)
+        }
+        if not needs:
+            return None
+        newest = max(needs)
+        found = {copy.part for copy in self.copies if copy.checkpoint == str(newest)}
+        return newest, [part for part in needs[newest] if part not in found]
+
     def best_weights(self, metric: str) -> list[PartCopy]:
         """Return all copies of the best weights that this metric chose."""
         return [c for c in self.copies if c.part == BEST and c.manifest.get("metric") == metric]

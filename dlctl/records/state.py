@@ -73,6 +73,8 @@ class RunState:
     """For each host, the ID of its agent's spool and the offset after its last recorded event."""
     memory: dict[str, events.ModelDump] = field(default_factory=dict)
     """Each task's entry in the memory report."""
+    min_workers_to_fit: int = 1
+    """The fewest workers over which the memory report says that a sharded model fits."""
     exported_digest: str | None = None
     generation: int = -1
     resume_checkpoint: CheckpointId | None = None
@@ -136,6 +138,8 @@ class RunState:
                 self.hosts[event["host"]] = event
             case "memory":
                 self.memory = {each["task"]: each for each in event["report"]["tasks"]}
+                if sharding := event["report"].get("sharding"):
+                    self.min_workers_to_fit = sharding["min_workers"]
             case "data":
                 self.exported_digest = event["digest"]
             case "generation":
@@ -193,6 +197,7 @@ class RunState:
         self.status, self.failure = "running", None
         self.detached = self.has_trained = False
         self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
+        self.min_workers_to_fit = 1
 
     def _start_generation(self, event: events.GenerationEvent) -> None:
         self.status, self.phase, self.generation = "running", "starting", event["generation"]

@@ -41,7 +41,9 @@ class Trainer:
         self._engine, self._progress = worker.engine, worker.progress
         self._hooks, self._hook_context = worker.hooks, worker.hook_context
         self._saver, self._timeline = worker.saver, worker.timeline
-        self._best = BestWeights(worker.runtime, worker.checkpoints.storage, worker.engine.model)
+        self._best = BestWeights(
+            worker.runtime, worker.checkpoints.storage, worker.engine.model, worker.sharded
+        )
 
     def train(self) -> None:
         """Train until the run's last step or epoch, or until a hook stops it."""

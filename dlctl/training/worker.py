@@ -15,19 +15,22 @@ from dlctl.model.step_function import StepFunction
 from dlctl.protocol.paths import OUTPUTS, TRAINED
 from dlctl.records.folder import MODEL
 from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
-from dlctl.training.checkpointer import Checkpointer, WorkerStateDict
+from dlctl.training.checkpointer import Checkpointer
 from dlctl.training.checkpoints.manager import CheckpointManager
 from dlctl.training.checkpoints.weights import save_weights, unsavable_keys
 from dlctl.training.dataloaders import build_loaders
 from dlctl.training.evaluation.evaluate import Evaluation, eval_mode
 from dlctl.training.evaluation.evaluators import Evaluator, InlineEvaluator, RemoteEvaluator
 from dlctl.training.runtime.task import TaskRuntime
+from dlctl.training.sharding.build import build_sharded_model, replicas_of
+from dlctl.training.sharding.engine import ShardedEngine
 from dlctl.training.strategies.all_reduce import AllReduceStrategy
 from dlctl.training.strategies.averaging.local_sgd import AveragingStrategy
 from dlctl.training.strategies.base import Strategy
 from dlctl.training.strategies.parameter_server.worker import ParameterServerStrategy
 from dlctl.training.trainer import Trainer
 from dlctl.training.worker_state import WorkerState
+from dlctl.training.worker_state_dict import WorkerStateDict
 
 _STRATEGIES: dict[str, type[Strategy]] = {
     ALL_REDUCE: AllReduceStrategy,
@@ -46,12 +49,10 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     else:
         [loader], eval_loader = build_loaders(runtime, "train"), None
 
-    # The strategy wraps the model before the engine builds the optimizer over its parameters.
     reporter.set_activity("building model")
     strategy = _STRATEGIES[config.strategy.kind](runtime)
-    model = strategy.wrap_model(build_model(config))
-    _prepare_model(runtime, model, loader)
-    engine = TrainingEngine(config, model, runtime.device)
+    engine = _build_engine(runtime, strategy, loader)
+    model = engine.model
     if names := engine.step_function.untrained_parameters():
         reporter.warn(
             f"the loss's own {names[0]} is not trained; put it in the model, and use `step`"
@@ -68,7 +69,7 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     output_dir.mkdir(parents=True, exist_ok=True)
     worker = WorkerState(runtime, checkpoints, engine, loader, output_dir)
     state = WorkerStateDict(worker)
-    state.rank_state()  # A hook whose state cannot be saved should fail now, and not hours later.
+    state.snapshot()  # A hook whose state cannot be saved should fail now, and not hours later.
     strategy_state = state.restore(checkpoints.resume_point) if checkpoints.resume_point else {}
     strategy.setup(worker)
     strategy.load_state_dict(strategy_state)
@@ -77,10 +78,21 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     Trainer(worker, strategy, evaluator, Checkpointer(worker, strategy, state)).train()
 
     any_rank(True)  # This is a barrier: the model is saved only if every worker has finished.
-    if runtime.rank == 0:
+    if runtime.rank == 0 or worker.sharded:
         reporter.set_activity("saving")
-        save_weights(model, runtime.folder / TRAINED / MODEL)
+        save_weights(model, runtime.folder / TRAINED / MODEL, worker.sharded)
     worker.hooks.release()
+
+
+def _build_engine(runtime: TaskRuntime, strategy: Strategy, loader: BatchLoader) -> TrainingEngine:
+    """Build the model, shard or wrap it, and then build the optimizer over its parameters."""
+    if replicas := replicas_of(runtime):
+        sharded = build_sharded_model(runtime, replicas)
+        _prepare_model(runtime, sharded.model, loader)
+        return ShardedEngine(runtime.config, sharded)
+    model = strategy.wrap_model(build_model(runtime.config))
+    _prepare_model(runtime, model, loader)
+    return TrainingEngine(runtime.config, model, runtime.device)
 
 
 def _prepare_model(runtime: TaskRuntime, model: nn.Module, loader: BatchLoader) -> None:

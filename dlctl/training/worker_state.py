@@ -21,6 +21,7 @@ from dlctl.training.lr_scheduler import LRSchedule
 from dlctl.training.metrics import WeightedMeans
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.task import TaskRuntime
+from dlctl.training.sharding.engine import ShardedEngine
 
 
 class WorkerState:
@@ -41,6 +42,8 @@ class WorkerState:
         self.runtime, self.timeline = runtime, runtime.timeline
         self.checkpoints, self.saver = checkpoints, checkpoints.saver
         self.engine, self.loader = engine, loader
+        self.sharded = engine.sharded if isinstance(engine, ShardedEngine) else None
+        """The sharded form of the model, or None if this worker holds all of it."""
         self.checkpoint_interval = CheckpointInterval(config.checkpoint.every)
 
         self.progress = Progress()
@@ -134,7 +137,7 @@ class WorkerState:
         """Return whether to save. A save that is due by time waits for the last one to finish."""
         interval = self.checkpoint_interval
         by_time = step < interval.due_step
-        return interval.is_due(step) and not (by_time and self.checkpoints.storage.is_busy)
+        return interval.is_due(step) and not (by_time and self.checkpoints.is_busy)
 
     def wants_sync_point(self, step: int) -> bool:
         """Return whether this worker needs all workers to stop, for a checkpoint or a pause."""

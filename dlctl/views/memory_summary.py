@@ -85,6 +85,8 @@ def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
         largest = f"{report.max_batch_size:,}" if report.max_batch_size else "none fits"
         close = report.fits and report.max_batch_size < report.batch_size
         yield "Largest batch", largest + (", with the headroom left free" if close else "")
+    if report.sharding:
+        yield "Sharding", report.sharding.summary
     if report.plan:
         yield "Cache plan", report.plan.summary
 

@@ -236,6 +236,8 @@ def test_hosts_train_with_the_older_torch_that_they_have(tmp_path):
         outcome = lab.dlctl("train", "run.yaml", *flags, "--run-dir=out", "--json", cwd=project)
         assert outcome.code == 0, outcome
         assert list(lab.folder.glob("*/home/.cache/dlctl/shared/python-*")) == []
+        sharded = lab.dlctl("train", "run.yaml", *flags, "--set=sharding.over=all", cwd=project)
+    assert f"FSDP2 of torch 2.8 or newer, and h1 has torch {version}" in sharded.stderr, sharded
     assert outcome.json["metrics"]["eval_accuracy"] > 0.95
     assert [host["torch"] for host in events_of(project / "out", "host")] == [version] * 2
     for rank in range(4):

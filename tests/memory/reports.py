@@ -11,19 +11,36 @@ from dlctl.spec.run.config import RunConfig
 from tests.memory.zoo import CASES
 
 NUMBERS = [{"shape": [64]}, {"shape": [], "dtype": "int64"}]
+LLAMA_8B = {
+    "factory": "tests.memory.zoo:from_transformers",
+    "args": {
+        "model": "LlamaForCausalLM",
+        "config": "LlamaConfig",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "use_cache": False,
+    },
+}
 
 
-def report_of(settings, *, mode="training", device="cpu", budget=None, workers=1, **options):
+def report_of(
+    settings, *, mode="training", device="cpu", budget=None, workers=1, per_host=1, **options
+):
     on_gpu = device == "cuda"
     sizes = (budget, None) if on_gpu else (None, budget)
     budgets = [
         TaskBudget(
             f"worker:{n}",
-            f"host{n}",
+            f"host{n // per_host}",
             "cuda:0" if on_gpu else "cpu",
             *sizes,
             1,
-            TaskRole(workers=workers),
+            TaskRole(workers=workers, workers_on_host=per_host),
         )
         for n in range(workers)
     ]
@@ -76,3 +93,10 @@ def unusual_settings(name, batch_size=512):
         "optimizer": {"factory": "torch.optim:SGD"},
         "training": {"batch_size": batch_size},
     }
+
+
+def sharded_report(case, workers, training=None, over="all", **options):
+    """Report on a model of the zoo, sharded over these workers with a fused AdamW."""
+    optimizer = {"factory": "torch.optim:AdamW", "args": {"fused": True}}
+    settings = settings_of(case, training, optimizer=optimizer, sharding={"over": over})
+    return report_of(settings, workers=workers, **options)

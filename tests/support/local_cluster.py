@@ -1,5 +1,6 @@
 """This module runs many short trainings on one agent, with real tasks and one import of torch."""
 
+import itertools
 import json
 import shutil
 from dataclasses import dataclass
@@ -64,17 +65,20 @@ class FinishedRun:
 
 
 class LocalCluster:
-    """This is one local agent whose fork server is shared by all the runs of a test session."""
+    """This is an agent on each host, whose fork server is shared by many runs.
 
-    def __init__(self, folder):
+    The default host is this machine. Any others must be SSH hosts on loopback.
+    """
+
+    def __init__(self, folder, hosts=("localhost",)):
         self._folder, self._runs = folder, 0
         self._fleet = Fleet(
-            {"localhost": HostSettings()},
+            dict.fromkeys(hosts, HostSettings()),
             HostRequirements(TRAINING_VARIABLES),
             Connector(),
             Interrupts(),
         )
-        self._host = self._fleet.hosts["localhost"]
+        self.hosts = self._fleet.hosts
         self._inputs = RunInputs(PROJECT, folder / "no outputs", None, None)
         self._generation = -1
 
@@ -90,8 +94,12 @@ class LocalCluster:
         return str(RunFolder(self._folder / str(self._runs)).stop_request)
 
     def train(self, workers, overrides=None, *, resume=None, **other_jobs):
-        """Train support/project/run.yaml with these overrides, or resume an earlier run."""
-        jobs = {job: [f"localhost*{n}"] for job, n in {"worker": workers, **other_jobs}.items()}
+        """Train support/project/run.yaml with these overrides, or resume an earlier run.
+
+        Each job gets this many tasks on each host.
+        """
+        counts = {"worker": workers, **other_jobs}
+        jobs = {job: [f"{host}*{n}" for host in self.hosts] for job, n in counts.items()}
         overrides = {"cluster": {"jobs": jobs}} | (overrides or {})
         config = load_run_file(PROJECT / "run.yaml", overrides=overrides).config
         path, self._runs = self._folder / str(self._runs), self._runs + 1
@@ -101,11 +109,11 @@ class LocalCluster:
         settings = recorded_settings(config)
         run = {"name": config.name, "launch": "test", "project": "", "settings": settings}
         writer.write({"type": "run", **run})
-        writer.write({"type": "clock", "host": "localhost", "offset": self._host.clock_offset()})
+        for name, host in self.hosts.items():
+            writer.write({"type": "clock", "host": name, "offset": host.clock_offset()})
         writer.state.generation = self._generation  # the agent refuses an earlier one
-        cluster = PreparedCluster(
-            config, {"localhost": self._host.resources}, {"localhost": "127.0.0.1"}, {}
-        )
+        resources = {name: host.resources for name, host in self.hosts.items()}
+        cluster = PreparedCluster(config, resources, dict.fromkeys(self.hosts, "127.0.0.1"), {})
         driver = Driver(cluster, self._inputs, self._fleet, writer, Interrupts())
         driver.start()
         try:
@@ -117,6 +125,6 @@ class LocalCluster:
             self._generation = writer.state.generation
             writer.close()
             folder.stop_request.unlink(missing_ok=True)
-            for name in PERSISTENT_DIRS:
-                shutil.rmtree(Path(self._host.facts["folder"], name), ignore_errors=True)
+            for host, name in itertools.product(self.hosts.values(), PERSISTENT_DIRS):
+                shutil.rmtree(Path(host.facts["folder"], name), ignore_errors=True)
         return FinishedRun(error, writer.state, folder)

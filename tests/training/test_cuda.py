@@ -11,7 +11,7 @@ from dlctl.hosts.environment.requirements import TRAINING_MODULES
 from dlctl.model import seeding
 from dlctl.serving.replicas.remote import PRELOAD_MODULES
 from tests.support.command import events_of
-from tests.support.project import nets, sets
+from tests.support.project import nets, sets, sharded
 from tests.support.reference import assert_same_weights, train_plainly
 
 FORKING = """
@@ -89,3 +89,30 @@ def test_seeding_that_spares_cudnns_dropout_state_still_seeds(monkeypatch):
     seeding.keep_cudnn_dropout_state(model, torch.device("cuda:0"))
     seeding.seed_everything(7)
     assert torch.equal(torch.rand(4, device="cuda:0"), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.sharding
+@pytest.mark.parametrize(
+    ("precision", "offload"), [("fp32", False), ("fp32", True), ("bf16", False), ("fp16", True)]
+)
+def test_sharding_over_nccl_through_a_fault(local_cluster, precision, offload, tmp_path):
+    workers = min(2, torch.cuda.device_count())
+    fault = {"do": "SIGKILL", "rank": workers - 1, "call": 4, "mark": str(tmp_path / "mark")}
+    run = local_cluster.train(
+        workers,
+        {
+            "model": "sharded.py:WithTemperature",
+            "step": {"factory": "nets.py:faulty_step", "args": fault},
+            # One worker alone is sharded only if it offloads.
+            "sharding": {"over": "all", "offload": offload or workers == 1},
+            "training": {"device": "cuda", "precision": precision, "batch_size": 4, "epochs": 2},
+            "training.clip_norm": 1,
+            "data.eval": "sets.py:points",
+            "checkpoint.every": 2,
+            "recovery.max_restarts": 1,
+        },
+    )
+    assert run.starts() == [0, 2]
+    plain = train_plainly(sharded.WithTemperature, sets.points(), 4 * workers, clip=1)
+    assert_same_weights(run.weights, plain, 1e-4 if precision == "fp32" else 0.1)

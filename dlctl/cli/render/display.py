@@ -65,7 +65,8 @@ class RunDisplay:
                     f"starting {state.script} again on {pluralize(len(state.tasks), 'task')}"
                 )
             case "waiting":
-                yield plain(f"{state.phase}, for up to {format_duration(event['seconds'])}")
+                reason = f": {event['reason']}" if "reason" in event else ""
+                yield plain(f"{state.phase}, for up to {format_duration(event['seconds'])}{reason}")
             case "growing":
                 yield plain(f"{', '.join(event['hosts'])} can take part again")
             case "outage":

@@ -54,6 +54,7 @@ def progress_line(state: RunState) -> str:
 
 def memory_line(report: ModelDump) -> str:
     needed = f"a worker needs about {format_size(report['required_bytes'])}"
-    if not report["fits"] or not report["budget_bytes"]:
-        return f"memory: {needed}"
-    return f"memory: fits; {needed} of {format_size(report['budget_bytes'])}"
+    if report["fits"] and report["budget_bytes"]:
+        needed = f"fits; {needed} of {format_size(report['budget_bytes'])}"
+    sharding = report.get("sharding")
+    return f"memory: {needed}" + (f"\nsharding: {sharding['summary']}" if sharding else "")

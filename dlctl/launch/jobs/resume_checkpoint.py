@@ -12,13 +12,20 @@ from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.hosts.sync.transfer import read_chunks, upload
 from dlctl.protocol import rpc
-from dlctl.protocol.checkpoint_layout import TRAIN_STATE, CheckpointId, data_file, find_damage
+from dlctl.protocol.checkpoint_layout import (
+    TRAIN_STATE,
+    CheckpointId,
+    data_file,
+    find_damage,
+    worker_shard,
+)
 from dlctl.protocol.paths import CHECKPOINTS
 from dlctl.protocol.task_specs import ResumeSpec
 from dlctl.records.checkpoint_index import RUN_FOLDER, Checkpoint, CheckpointIndex, PartCopy
 from dlctl.records.event_writer import EventWriter
 from dlctl.records.folder import RunFolder
-from dlctl.spec.placement.tasks import Placement
+from dlctl.spec.placement.tasks import PlacedTask, Placement
+from dlctl.spec.run.sharding import Replicas
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +34,7 @@ def prepare_resume_checkpoint(
     index: CheckpointIndex,
     not_after: CheckpointId | None,
     placement: Placement,
+    replicas: Replicas | None,
     fleet: Fleet,
     writer: EventWriter,
 ) -> ResumeSpec | None:
@@ -40,7 +48,12 @@ def prepare_resume_checkpoint(
     for text in damage:
         writer.write({"type": "warning", "text": text})
     latest = state.last_saved
-    if latest and not not_after and (not chosen or chosen.name.step < latest["step"]):
+    absent = index.missing_parts(chosen) if replicas else None
+    if absent and chosen and not not_after and not damage:
+        name, parts = absent
+        text = f"checkpoint {name} lacks {_some_of(parts)}; going on from step {chosen.name.step:,}"
+        writer.write({"type": "warning", "text": text})
+    elif latest and not not_after and (not chosen or chosen.name.step < latest["step"]):
         missing = f"the checkpoint of step {latest['step']:,} that {latest['host']} saved"
         if not chosen and is_resume and latest["host"] not in fleet.hosts:
             hint = f"resume with {latest['host']} among the hosts once, so that it is fetched"
@@ -55,7 +68,10 @@ def prepare_resume_checkpoint(
     logger.info("resuming from checkpoint %s", chosen.name)
     shards = [part for part in chosen.required_parts if part != TRAIN_STATE]
     rank_states = _assign_rank_states(chosen, placement)
-    destinations = _hosts_for_each_part(chosen, shards, rank_states, placement)
+    own_shards = _own_shards(shards, placement, replicas)
+    destinations = _hosts_for_each_part(chosen, shards, own_shards, rank_states, placement)
+    for text in () if is_resume else _describe_lost_shards(chosen, own_shards):
+        writer.write({"type": "warning", "text": text})
     distributing = run_in_thread(_distribute, chosen, destinations, placement, fleet, folder)
     return {
         "name": str(chosen.name),
@@ -136,14 +152,46 @@ def _assign_rank_states(checkpoint: Checkpoint, placement: Placement) -> dict[st
     return assigned
 
 
+def _own_shards(
+    shards: list[str], placement: Placement, replicas: Replicas | None
+) -> dict[PlacedTask, str]:
+    """Return the one shard that each worker needs, if the model is sharded as it was when saved."""
+    own = {
+        placement.workers[rank]: worker_shard(index, len(ranks))
+        for ranks in replicas or ()
+        for index, rank in enumerate(ranks)
+    }
+    return own if set(own.values()) == set(shards) else {}
+
+
+def _describe_lost_shards(
+    checkpoint: Checkpoint, own_shards: Mapping[PlacedTask, str]
+) -> Iterator[str]:
+    lost = defaultdict(list)
+    for task, shard in own_shards.items():
+        if all(copy.location != task.host for copy in checkpoint.parts[shard]):
+            lost[task.host].append(shard)
+    for host, shards in lost.items():
+        yield f"{host} lacks {_some_of(shards)} of checkpoint {checkpoint.name}, so it gets a copy"
+
+
+def _some_of(parts: list[str]) -> str:
+    return ", ".join(parts[:4]) + (f" and {len(parts) - 4} more" if parts[4:] else "")
+
+
 def _hosts_for_each_part(
-    checkpoint: Checkpoint, shards: list[str], rank_states: Mapping[str, str], placement: Placement
+    checkpoint: Checkpoint,
+    shards: list[str],
+    own_shards: Mapping[PlacedTask, str],
+    rank_states: Mapping[str, str],
+    placement: Placement,
 ) -> dict[str, list[str]]:
     """Return the hosts that need each part of the checkpoint."""
     shard_loaders = [task for task in placement.tasks if task.role == "ps"] or placement.workers
     hosts: dict[str, dict[str, None]] = defaultdict(dict)  # each value is an ordered set
     for task in (task for task in placement.tasks if task.role != "evaluator"):
-        parts = [TRAIN_STATE, *(shards if task in shard_loaders else ())]
+        needed = [own_shards[task]] if task in own_shards else shards
+        parts = [TRAIN_STATE, *(needed if task in shard_loaders else ())]
         if rank_state := rank_states.get(str(task.name)):
             parts.append(rank_state)
         for part in parts:

@@ -58,7 +58,10 @@ class RunFileJob(Job):
         resume = None
         if generation:
             index = self._checkpoints.list_checkpoints(hosts)
-            resume = prepare_resume_checkpoint(index, not_after, placement, fleet, self._writer)
+            replicas = self._config.sharding.replicas(placement.worker_hosts)
+            resume = prepare_resume_checkpoint(
+                index, not_after, placement, replicas, fleet, self._writer
+            )
         members = self._members(placement, addresses)
         self._record_generation(generation, members, resume["name"] if resume else None)
 

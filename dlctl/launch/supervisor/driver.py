@@ -280,4 +280,5 @@ def _make_supervisor(cluster: PreparedCluster, state: RunState) -> Supervisor:
         config.strategy if isinstance(config, RunConfig) else StrategySettings(),
         last_generation=state.generation,
         detached=state.detached,
+        min_workers_to_fit=state.min_workers_to_fit,
     )

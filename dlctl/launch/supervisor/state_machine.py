@@ -31,7 +31,7 @@ from dlctl.launch.supervisor.failure_detector import FailureDetector, Fault
 from dlctl.launch.supervisor.membership import Membership, TaskSlot
 from dlctl.launch.supervisor.restart_policy import RestartBudget
 from dlctl.protocol.checkpoint_layout import CheckpointId
-from dlctl.protocol.events import Event, Heartbeat, RestartReason, is_task_event
+from dlctl.protocol.events import Event, Heartbeat, RestartReason, WaitingEvent, is_task_event
 from dlctl.protocol.task_context import (
     DETACHED_TIMEOUT_SECONDS,
     HALT_ACK_SECONDS,
@@ -84,10 +84,16 @@ class Supervisor:
         *,
         last_generation: int = -1,
         detached: bool = False,
+        min_workers_to_fit: int = 1,
     ) -> None:
         self.phase, self.generation = Phase.WAITING, last_generation
         self._settings, self._strategy, self._detached = settings, strategy, detached
-        self._membership = Membership(slots, min_workers, settings.host_timeout)
+        needed = max(min_workers, min_workers_to_fit)
+        self._membership = Membership(slots, needed, settings.host_timeout)
+        self._why_no_fewer = None
+        if min_workers_to_fit > min_workers:
+            fewest = f"fewer than {min_workers_to_fit} workers"
+            self._why_no_fewer = f"the sharded model would not fit in the memory of {fewest}"
         self._restarts = RestartBudget(settings.max_restarts)
         self._timeout_multiplier = 1.0
         self._phase_began = self._next_start = self._next_probe = 0.0
@@ -263,7 +269,10 @@ class Supervisor:
         timeout = self._settings.return_timeout
         if missing and not self._has_recorded_waiting:
             self._has_recorded_waiting = True
-            yield RecordEvent({"type": "waiting", "hosts": missing, "seconds": timeout})
+            event: WaitingEvent = {"type": "waiting", "hosts": missing, "seconds": timeout}
+            if self._why_no_fewer:
+                event["reason"] = self._why_no_fewer
+            yield RecordEvent(event)
         if membership.partitions:
             yield from self._probe_if_due(membership.alive_hosts(now), now)
         if now - self._waiting_since >= timeout:
@@ -437,7 +446,7 @@ class Supervisor:
         waited = format_duration(self._settings.return_timeout)
         error.hints += [
             f"waited {waited} for {', '.join(missing[:5]) or 'it'} (recovery.return_timeout)",
-            "with recovery.min_workers, a run goes on without a lost host",
+            self._why_no_fewer or "with recovery.min_workers, a run goes on without a lost host",
         ]
         return error
 

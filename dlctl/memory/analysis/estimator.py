@@ -12,6 +12,7 @@ from dlctl.errors import DlctlError, SpecError, TrainingError
 from dlctl.memory.analysis.breakdown import Breakdown
 from dlctl.memory.analysis.layers import HOST_IS_DEVICE, layer_rows
 from dlctl.memory.analysis.remedies import find_remedies
+from dlctl.memory.analysis.sharding_choice import describe_sharding, least_sharding
 from dlctl.memory.analysis.sizer import RunSizer
 from dlctl.memory.cuda import emulation
 from dlctl.memory.messages import Estimate, EstimateRequest, LayerMemory
@@ -52,10 +53,18 @@ class Estimator:
 
     def estimate(self) -> Estimate:
         workers = max((budget.task_role.workers for budget in self._request.budgets), default=1)
-        with fake_process_group(workers) if self._training else contextlib.nullcontext():
-            self._sizer = RunSizer(self._request, self._config, self._data)
+        group = fake_process_group(workers, self._request.device)
+        with group if self._training else contextlib.nullcontext():
+            self._sizer = self._make_sizer()
             self._source = self._sizer.source
             return self._estimate()
+
+    def _make_sizer(self) -> RunSizer:
+        request = self._request
+        make = functools.partial(RunSizer, request, data=self._data)
+        if self._training and self._config.sharding.over == "auto":
+            return least_sharding(self._config, request.worker_hosts, make)
+        return make(self._config)
 
     def _estimate(self) -> Estimate:
         request, sizer, source = self._request, self._sizer, self._source
@@ -86,6 +95,8 @@ class Estimator:
             warnings=[*filter(None, [source.fallback_note]), *self._cache_warnings(layers)],
             plan=sizer.planner(self._size).describe(chosen) if is_planned else None,
         )
+        if self._training and (over_setting := self._config.sharding.over) != "none":
+            estimate.sharding = describe_sharding(sizer, is_auto=over_setting == "auto")
         if sizer.evaluation:
             estimate.warnings += sizer.evaluation.warnings
             estimate.lacks_eval_data = sizer.evaluation.lacks_data
@@ -148,12 +159,13 @@ class Estimator:
         request = self._request
         try:
             if request.device == "cpu":
-                require_free_ram(estimate.footprint.peak_bytes)
-            config = self._config.model_copy(update={"cache": cache})
+                footprint = estimate.footprint
+                require_free_ram(max(footprint.peak_bytes, footprint.building_bytes))
+            config = self._sizer.config.model_copy(update={"cache": cache})
             device = torch.device(request.device)
-            samples = self._source.samples
+            samples, shards = self._source.samples, self._sizer.shards
             estimate.measured_peak_bytes = run_user_code(
-                "a step fails", lambda: measured_peak(config, request.mode, device, samples)
+                "a step fails", lambda: measured_peak(config, request.mode, device, samples, shards)
             )
         except DlctlError as error:
             estimate.warnings.append(f"--verify ran no real steps: {error.message}")

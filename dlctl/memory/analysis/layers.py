@@ -31,7 +31,7 @@ def layer_rows(
     return [
         LayerMemory(
             name=name or ROOT_LAYER,
-            type=type(module).__name__,
+            type=_class_name(module),
             parameters=parameters[name],
             cache_mode=modes[name][0].value,
             cache_note=modes[name][1],
@@ -41,6 +41,11 @@ def layer_rows(
         )
         for name, module in model.named_modules()
     ]
+
+
+def _class_name(module: nn.Module) -> str:
+    name = type(module).__name__
+    return name.removeprefix("FSDP") if hasattr(module, "reshard") else name  # FSDP2 renames it.
 
 
 def _effective_modes(

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import ValidationError
 
 from dlctl.errors import DlctlError
 from dlctl.memory import accounting
 from dlctl.memory.accounting import MemoryRequirement
 from dlctl.memory.analysis.sizer import RunSizer
 from dlctl.memory.footprint import WorkerFootprint
-from dlctl.memory.trace.step_trace import UPDATE, Trace
+from dlctl.memory.trace.step_trace import STATE_ROLES, Trace
 from dlctl.model.factories import parameter_names, resolve
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.units import format_size
 
 _MOST_ACCUMULATIONS_TRIED = 3
-_STATE = ("parameters", "parameter_gradients", "updater_state")
+_MORE_WORKERS_HINT = (
+    "or shard it over more workers: `dlctl memory-report --workers N` says whether N are enough"
+)
 
 
 class Change(NamedTuple):
@@ -32,14 +34,13 @@ class Change(NamedTuple):
 
 def find_remedies(base: RunSizer, largest_batch: int) -> list[str]:
     """Return lines that name settings which fit, or else that say why there are none."""
-    state = sum(map(base.given.trace.bytes_of, _STATE))
-    floor = _without_activations(base, state)
-    if accounting.worst_excess(floor, base.request.budgets, headroom=False) > 0:
-        return _too_large_advice(base, floor)
+    floor = base.without_activations(sum(map(base.given.trace.bytes_of, STATE_ROLES)))
+    state_fits = accounting.worst_excess(floor, base.request.budgets, headroom=False) <= 0
     search = _Search(base)
-    ways = list(search.single_changes(largest_batch)) or search.combination()
+    ways = [*search.more_sharding(), *(search.single_changes(largest_batch) if state_fits else ())]
+    ways = ways or (search.combination() if state_fits else []) or search.sharded_combination()
     if not ways:
-        return search.failure()
+        return search.failure() if state_fits else _too_large_advice(base, floor)
     return [f"{'or' if n else 'it fits'} with {_format_changes(way)}" for n, way in enumerate(ways)]
 
 
@@ -49,7 +50,31 @@ class _Search:
     def __init__(self, base: RunSizer) -> None:
         self._base = base
         self._changes = list(_other_changes(base))
+        self._sharded: dict[str, RunSizer | None] = {}
         self._closest = base.excess(base.chosen.trace), base.footprint(base.chosen.trace)
+
+    def more_sharding(self) -> Iterator[list[Change]]:
+        """Yield the least sharding that fits with no other change, if there is one."""
+        for change in _sharding_changes(self._base):
+            sizer = self._sharded[change.note] = self._changed([change])
+            if sizer and sizer.update_fits() and self._fits(sizer, sizer.chosen.trace):
+                yield [_with_requirement(change, sizer)]
+                return
+
+    def sharded_combination(self) -> list[list[Change]]:
+        """Try the most sharding with a smaller batch and a plan, and then with offloading too."""
+        base, most = self._base, list(_sharding_changes(self._base))[-1:]
+        sizer = self._sharded[most[0].note] if most else None
+        if sizer and (more := self._batch_and_plan(sizer)) is not None:
+            return [[*most, *more]]
+        if not base.training or base.request.device == "cpu" or base.config.sharding.offload:
+            return []
+        over = {"sharding.over": "host"} if not most and not base.shards else {}
+        note = "weights and optimizer state wait in host RAM, which is slower"
+        changes = [*most, Change(over | {"sharding.offload": True}, note)]
+        if (sizer := self._changed(changes)) and (more := self._batch_and_plan(sizer)) is not None:
+            return [[*changes, *more]]
+        return []
 
     def single_changes(self, largest_batch: int) -> Iterator[list[Change]]:
         base = self._base
@@ -101,7 +126,7 @@ class _Search:
 
     def _batch_and_plan(self, sizer: RunSizer) -> list[Change] | None:
         """Return what else these settings need in order to fit, or None if nothing is enough."""
-        if not _update_fits(sizer):
+        if not sizer.update_fits():
             self._fits(sizer, sizer.given.trace)
             return None
         chosen = sizer.chosen
@@ -123,7 +148,7 @@ class _Search:
         return [_batch(size), plan] if plan else None
 
     def _plan(self, sizer: RunSizer, size: int) -> Change | None:
-        if not sizer.training or not _update_fits(sizer):
+        if not sizer.training or not sizer.update_fits():
             return None
         try:
             planned = sizer.planned(size)
@@ -145,7 +170,7 @@ class _Search:
             section[last] = value
         try:
             return self._base.with_config(RunConfig.model_validate(data))
-        except DlctlError:
+        except (DlctlError, ValidationError):
             return None  # the model does not run with these settings
 
     def _fits(self, sizer: RunSizer, trace: Trace) -> bool:
@@ -156,6 +181,22 @@ class _Search:
         if excess < self._closest[0]:
             self._closest = excess, footprint
         return excess <= 0
+
+
+def _sharding_changes(base: RunSizer) -> Iterator[Change]:
+    """Yield each way to spread the model over more of the run's workers, the fewest first."""
+    config, hosts = base.config, base.request.worker_hosts
+    for scope in config.sharding.scopes(hosts, config.strategy.traits.syncs_in_rounds):
+        replicas = config.with_sharding(scope).sharding.replicas(hosts)
+        if base.training and replicas and len(replicas[0]) > (base.shards or 1):
+            yield Change({"sharding.over": scope}, f"sharded over {len(replicas[0])} workers")
+
+
+def _with_requirement(change: Change, sizer: RunSizer) -> Change:
+    footprint, budgets = sizer.footprint(sizer.chosen.trace), sizer.request.budgets
+    size = format_size(accounting.task_requirements(footprint, budgets[0])[0].required_bytes)
+    devices = "workers" if sizer.request.device == "cpu" else "GPUs"
+    return change._replace(note=f"{size} on each of {len(budgets)} {devices}")
 
 
 def _other_changes(base: RunSizer) -> Iterator[Change]:
@@ -187,27 +228,6 @@ def _optimizer_changes(base: RunSizer) -> Iterator[Change]:
         yield Change(one_at_a_time, "an optimizer that updates one tensor at a time")
 
 
-def _update_fits(sizer: RunSizer) -> bool:
-    """Return whether the optimizer's update fits. No batch size or cache mode affects it."""
-    trace = sizer.given.trace
-    held = trace.curve(block for block in trace.device_blocks if block.role != "batch")
-    update = [int(held[n]) for n, each in enumerate(trace.operators) if each.phase == UPDATE]
-    footprint = _without_activations(sizer, max(update, default=0))
-    return accounting.worst_excess(footprint, sizer.request.budgets, headroom=False) <= 0
-
-
-def _without_activations(sizer: RunSizer, tensor_bytes: int) -> WorkerFootprint:
-    return dataclasses.replace(
-        sizer.footprint(sizer.given.trace),
-        peak_bytes=tensor_bytes,
-        allocator_bytes=0,
-        untouched_bytes=0,
-        waiting_batch_bytes=0,
-        offloaded_bytes=0,
-        evaluation=None,
-    )
-
-
 def _too_large_advice(base: RunSizer, floor: WorkerFootprint) -> list[str]:
     requirement = _tightest_requirement(base, floor)
     least = format_size(requirement.required_bytes)
@@ -218,7 +238,9 @@ def _too_large_advice(base: RunSizer, floor: WorkerFootprint) -> list[str]:
         ]
     what = "weights, gradients and optimizer state" if base.training else "weights"
     hint = "keep the weights in bfloat16, or use a smaller model or more memory"
-    if requirement.excess(headroom=False) >= floor.peak_bytes:
+    is_tiny = requirement.excess(headroom=False) >= floor.peak_bytes
+    can_shard = base.training and not is_tiny and not base.config.strategy.traits.uses_ps_tasks
+    if is_tiny:
         hint = "give the task more memory, as even a tiny model would not fit"
     elif base.training:
         hint = (
@@ -229,6 +251,7 @@ def _too_large_advice(base: RunSizer, floor: WorkerFootprint) -> list[str]:
         f"no batch size fits: the task needs {least} before any activations, "
         f"and the {what} take {format_size(floor.peak_bytes)}",
         hint,
+        *([_MORE_WORKERS_HINT] if can_shard else []),
     ]
 
 

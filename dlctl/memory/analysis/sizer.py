@@ -7,7 +7,9 @@ import functools
 import math
 from weakref import WeakKeyDictionary
 
-from dlctl.errors import DlctlError
+import torch
+
+from dlctl.errors import DlctlError, HostError
 from dlctl.memory import accounting
 from dlctl.memory.analysis.batch_size_search import largest_batch
 from dlctl.memory.analysis.eval_footprint import EvaluationSizer
@@ -17,9 +19,10 @@ from dlctl.memory.messages import EstimateRequest
 from dlctl.memory.planner.search import Planner, TracedPlan
 from dlctl.memory.trace.sample_batches import DatasetCache
 from dlctl.memory.trace.source import TraceSource
-from dlctl.memory.trace.step_trace import Trace
+from dlctl.memory.trace.step_trace import HOST_ROLES, UPDATE, Trace
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.sharding import check_torch_can_shard
 from dlctl.spec.run.strategy import StrategySettings
 
 
@@ -41,7 +44,11 @@ class RunSizer:
         self.training = request.mode == "training"
         self.is_auto = config.cache.default == "auto"
         given = CacheSettings(layers=config.cache.layers) if self.is_auto else config.cache
-        self.source = TraceSource(config, request.mode, request.device, given, data)
+        replicas = config.sharding.replicas(request.worker_hosts) if self.training else None
+        self.shards = len(replicas[0]) if replicas else None
+        if self.shards:
+            _check_local_torch()
+        self.source = TraceSource(config, request.mode, request.device, given, data, self.shards)
         self.interpreter_bytes = interpreter_bytes or self.source.interpreter_bytes
         self.model = self.source.tracer.model
         self.given = TracedPlan(given, self.source.first)
@@ -71,6 +78,34 @@ class RunSizer:
         return accounting.worst_excess(
             self.footprint(trace), self.request.budgets, headroom=headroom
         )
+
+    def fits(self, *, headroom: bool = False) -> bool:
+        """Return whether the run fits. No cache plan is searched for if none could be enough."""
+        return self.update_fits() and self.excess(self.chosen.trace, headroom=headroom) <= 0
+
+    def without_activations(self, tensor_bytes: int) -> WorkerFootprint:
+        """Return the footprint of a step whose tensors are only this many bytes of state."""
+        trace = self.given.trace
+        offloaded = trace.curve(
+            block for block in trace.blocks if block.role in HOST_ROLES and block.allocated_at < 0
+        )
+        return dataclasses.replace(
+            self.footprint(trace),
+            peak_bytes=tensor_bytes,
+            allocator_bytes=0,
+            untouched_bytes=0,
+            waiting_batch_bytes=0,
+            offloaded_bytes=int(offloaded.max()),
+            evaluation=None,
+        )
+
+    def update_fits(self) -> bool:
+        """Return whether the optimizer's update fits. No batch size or cache mode affects it."""
+        trace = self.given.trace
+        held = trace.curve(block for block in trace.device_blocks if block.role != "batch")
+        update = [int(held[n]) for n, each in enumerate(trace.operators) if each.phase == UPDATE]
+        footprint = self.without_activations(max(update, default=0))
+        return accounting.worst_excess(footprint, self.request.budgets, headroom=False) <= 0
 
     def try_trace(self, size: int, cache: CacheSettings) -> Trace | None:
         try:
@@ -135,3 +170,11 @@ class RunSizer:
         alone = self.config.model_copy(update={"strategy": StrategySettings()})
         source = TraceSource(alone, "training", "cpu", CacheSettings(), self.source.data)
         return source.first.bytes_of("updater_state")
+
+
+def _check_local_torch() -> None:
+    """Raise an error that does not end the run, as a host may have a torch that can trace it."""
+    try:
+        check_torch_can_shard(torch.__version__, "the tracing machine")
+    except HostError as error:
+        raise DlctlError(error.message, "upgrade it") from None

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from dlctl.memory.cuda.allocator import Request, reserved_bytes
 from dlctl.memory.footprint import WorkerFootprint
-from dlctl.memory.trace.step_trace import UPDATE, Trace
+from dlctl.memory.trace.step_trace import UPDATE, Block, Trace
 from dlctl.memory.trace.tracer import Tracer
+from dlctl.model.rows import local_part
 
 
 def step_footprint(
@@ -26,7 +27,13 @@ def step_footprint(
     is the size of the optimizer's state if ps tasks hold it.
     """
     shaped, on_gpu = tracer.shaped_parameters(), tracer.device == "cuda"
+    sharded = tracer.workload.sharded
+    local = {parameter: local_part(parameter) for parameter in shaped}
     unavoidable, reclaimable = allocator_bytes(trace, tracer.device)
+    if sharded and on_gpu:
+        reclaimable = max(reclaimable, _reserved_by_streams(trace) - trace.peak_bytes - unavoidable)
+    if sharded and tracer.offloads_state:  # One layer's shard at a time passes through the device.
+        unavoidable += sharded.largest_layer_bytes
     return WorkerFootprint(
         device=tracer.device,
         training=batches is not None,
@@ -35,16 +42,17 @@ def step_footprint(
         reclaimable_bytes=reclaimable,
         untouched_bytes=0 if on_gpu else _untouched_bytes(trace),
         parameter_bytes=trace.bytes_of("parameters"),
-        gradient_bytes=sum(parameter.nbytes for parameter in shaped if parameter.requires_grad),
+        gradient_bytes=sum(local[each].nbytes for each in shaped if each.requires_grad),
         state_bytes=ps_state_bytes or trace.bytes_of("updater_state"),
         tensor_bytes=() if ps_state_bytes is None else tuple(each.nbytes for each in shaped),
         # A step's batches wait in RAM, and the next is collated while the last is still in use.
         waiting_batch_bytes=trace.bytes_of("batch") * ((batches or 1) + on_gpu),
-        offloaded_bytes=_pinned_bytes(trace),
+        offloaded_bytes=_pinned_bytes(trace) + trace.bytes_of("offloaded_state"),
         interpreter_bytes=interpreter_bytes,
         building_bytes=tracer.building_bytes,
-        saving_bytes=max(map(_saving_bytes, shaped), default=0),
-        largest_tensor_bytes=max((each.nbytes for each in shaped), default=0),
+        saving_bytes=max((_saving_bytes(local[p], p.requires_grad) for p in shaped), default=0),
+        largest_tensor_bytes=max((each.nbytes for each in local.values()), default=0),
+        shards=len(sharded.groups.ranks) if sharded else None,
     )
 
 
@@ -52,15 +60,25 @@ def allocator_bytes(trace: Trace, device: str) -> tuple[int, int]:
     """Return what CUDA's allocator must hold beyond the peak, and what more it may cache."""
     if device != "cuda":
         return 0, 0
-    least, unlimited = reserved_bytes(_allocator_requests(trace), trace.peak_bytes)
+    least, unlimited = reserved_bytes(
+        _allocator_requests(trace, trace.device_blocks), trace.peak_bytes
+    )
     return max(0, least - trace.peak_bytes), unlimited - least
 
 
-def _saving_bytes(parameter: Tensor) -> int:
+def _reserved_by_streams(trace: Trace) -> int:
+    """FSDP2 makes the gradients' shards on its own stream, whose cached blocks no other can use."""
+    gradients = [block for block in trace.device_blocks if block.role == "parameter_gradients"]
+    others = [block for block in trace.device_blocks if block.role != "parameter_gradients"]
+    _, on_main_stream = reserved_bytes(_allocator_requests(trace, others), trace.peak_bytes)
+    return on_main_stream + int(trace.curve(gradients).max())
+
+
+def _saving_bytes(parameter: Tensor, is_trainable: bool) -> int:
     """Saving copies a non-contiguous parameter, and makes a NaN mask for a trainable one."""
     if not parameter.is_contiguous():
         return parameter.nbytes
-    return parameter.numel() if parameter.requires_grad else 0
+    return parameter.numel() if is_trainable else 0
 
 
 def _pinned_bytes(trace: Trace) -> int:
@@ -99,13 +117,13 @@ def _untouched_bytes(trace: Trace) -> int:
     return max(0, int(trace.live_bytes.max() - (trace.live_bytes - trace.curve(idle)).max()))
 
 
-def _allocator_requests(trace: Trace) -> list[Request]:
+def _allocator_requests(trace: Trace, blocks: list[Block]) -> list[Request]:
     """List two steps' requests. The optimizer's state arrives in the first step's update."""
     requests: list[Request] = []
     allocations: dict[int, list[Request]] = defaultdict(list)
     frees: dict[int, list[Request]] = defaultdict(list)
     state: list[Request] = []
-    for block in trace.device_blocks:
+    for block in blocks:
         if block.allocated_at >= 0:
             allocations[block.allocated_at].append((block, block.size))
             frees[max(block.freed_at - 1, block.allocated_at)].append((block, None))

@@ -24,6 +24,7 @@ _KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 _FAKE: Any = torch._C._parse_dispatch_key("Fake")
 _FAKE_KEYS = torch._C.DispatchKeySet(_FAKE)
+_SUBCLASS_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Python)
 _LOWER_KEYS = torch._C._dispatch_keyset_full_after(_KEY)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Tensor subclasses need `detach` and `alias` to return tensors that Python has not yet wrapped. The
@@ -75,6 +76,28 @@ def _register_fallback() -> list[torch.library.Library]:
     return [all_namespaces, aten]
 
 
+@functools.cache
+def let_subclasses_go_first() -> torch.library.Library | None:
+    """Make sure that the handler sees what a tensor subclass does, and not the subclass itself.
+
+    In older releases the Fake key is above the subclasses' key, and a fallback there fails on them.
+    The returned library holds a kernel for each operator, which steps aside for a subclass.
+    """
+    if (_FAKE_KEYS | _SUBCLASS_KEYS).highestPriorityTypeId() != _FAKE:
+        return None
+
+    def kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if keys.has(torch._C.DispatchKey.Python):
+            return _operator(name).redispatch(keys - _FAKE_KEYS, *args, **kwargs)
+        return _on_named_operator(name, *args, **kwargs)
+
+    aten: Any = torch.library.Library("aten", "IMPL")
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and name.removeprefix("aten::") not in _NOT_INTERCEPTED:
+            aten.m.impl(name, _FAKE, functools.partial(kernel, name), True)
+    return aten
+
+
 @contextlib.contextmanager
 def _overriding_every_operator() -> Iterator[None]:
     """Register a kernel for each operator until the block ends, as torch owns the key's fallback.
@@ -121,6 +144,8 @@ def _operator(name: str) -> Any:
 def _on_operator(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_composite(op):  # autograd decomposes these, except in inference mode
         return op._op_dk(_COMPOSITE, *args, **kwargs)
+    if op.namespace == "fsdp":  # these only call other operators, and hide what their results alias
+        return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
     with paused(), torch._C.DisableTorchFunction():
         return op(*args, **kwargs) if _touches_no_data(op) else _handlers[-1](op, args, kwargs)
 

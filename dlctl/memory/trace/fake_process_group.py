@@ -17,8 +17,9 @@ _BACKEND = "dlctl_trace"
 
 
 @contextlib.contextmanager
-def fake_process_group(workers: int) -> Iterator[None]:
+def fake_process_group(workers: int, device: str = "cpu") -> Iterator[None]:
     """Make this process rank 0 of `workers` imaginary workers, until the block ends."""
+    FakeProcessGroup.copies_like_gloo = device == "cpu"
     if dist.is_initialized():
         yield
         return
@@ -45,6 +46,11 @@ class FakeProcessGroup(dist.ProcessGroup):
 
     It uses ordinary operators, so the trace sees what is written and can track the taint.
     """
+
+    collectives = 0
+    """How many collectives all groups have answered."""
+    copies_like_gloo = True
+    """Whether to make gloo's temporary copies in FSDP2's two collectives. NCCL makes none."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
@@ -75,8 +81,11 @@ class FakeProcessGroup(dist.ProcessGroup):
         return _done(outputs)
 
     def all_gather_single(self, output: Any, local: Any, *options: Any) -> Any:
-        for part in output.detach().view(self.size(), local.numel()).unbind():
+        gathered = torch.empty_like(output) if self.copies_like_gloo else output.detach()
+        for part in gathered.view(self.size(), local.numel()).unbind():
             _copy(part, local)
+        if self.copies_like_gloo:
+            _copy(output, gathered)
         return _done([output])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any) -> Any:
@@ -85,6 +94,7 @@ class FakeProcessGroup(dist.ProcessGroup):
         return self.allreduce(outputs, *options)
 
     def reduce_scatter_single(self, output: Any, combined: Any, *options: Any) -> Any:
+        combined = combined.clone() if self.copies_like_gloo else combined
         return self.reduce_scatter([output], [combined.chunk(self.size())], *options)
 
     def alltoall(self, outputs: Any, inputs: Any, *options: Any) -> Any:
@@ -118,6 +128,7 @@ def _copy(output: Tensor, source: Tensor) -> None:
 
 
 def _done(result: Any) -> Any:
+    FakeProcessGroup.collectives += 1
     future: Any = torch.futures.Future()
     future.set_result(result)
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]

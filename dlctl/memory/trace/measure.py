@@ -28,13 +28,17 @@ _QUICK_BYTES, _QUICK_SECONDS = 256 << 20, 1.0
 
 
 def measured_peak(
-    config: RunConfig, mode: StepMode, device: torch.device, samples: SampleBatches
+    config: RunConfig,
+    mode: StepMode,
+    device: torch.device,
+    samples: SampleBatches,
+    shards: int | None = None,
 ) -> int:
     """Run two real steps, and return the allocator's peak in the second."""
     size = config.training.batch_size
     gc.collect()
     with record_allocations() as allocations:
-        workload = Workload(config, mode, device)
+        workload = Workload(config, mode, device, shards=shards)
         batch = to_device(workload.model_inputs(samples.batch(size)), device)
         apply_cache_settings(workload.model, config.cache, device)
         workload.prepare(batch)
@@ -61,8 +65,10 @@ class RealTracer(Tracer):
     It runs ever larger batches while they are quick and fit, and extrapolates from the last two.
     """
 
-    def __init__(self, config: RunConfig, mode: StepMode, device: str) -> None:
-        super().__init__(config, mode, device, real=True)
+    def __init__(
+        self, config: RunConfig, mode: StepMode, device: str, shards: int | None = None
+    ) -> None:
+        super().__init__(config, mode, device, shards, real=True)
         self.batches_run: dict[int, str] = {}
         """For each requested batch size, a phrase that names the batches that really ran."""
         self._runs: dict[tuple[int, str], tuple[Trace, float]] = {}

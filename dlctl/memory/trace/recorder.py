@@ -18,6 +18,7 @@ from dlctl.memory.ops.cpu_allocations import record_allocations
 from dlctl.memory.ops.dispatch import intercepting
 from dlctl.memory.ops.shape_inference import unshrunk_bytes
 from dlctl.memory.ops.signature import OpSignature, flat_tensors, is_dense, signature_of, to_metas
+from dlctl.memory.trace.fsdp_support import observing_resizes
 from dlctl.memory.trace.step_trace import (
     BACKWARD,
     FORWARD,
@@ -29,6 +30,7 @@ from dlctl.memory.trace.step_trace import (
     Trace,
 )
 from dlctl.model.batches import tensors_in
+from dlctl.model.rows import is_sharded, local_part
 
 Executor = Callable[[OpSignature | None, Any, Any, Any, list[Tensor]], Any]
 
@@ -83,6 +85,7 @@ class TraceRecorder:
         with (
             module_hooks.register_module_forward_pre_hook(self._enter),
             module_hooks.register_module_forward_hook(self._leave, always_call=True),
+            observing_resizes(self._on_resize),
             intercepting(self._on_operator),
         ):
             yield
@@ -93,6 +96,8 @@ class TraceRecorder:
         A storage that no operator made, such as a numpy array's, is allocated when it is first
         seen.
         """
+        if is_sharded(tensor):
+            return self.blocks_of(local_part(tensor), layer)
         if tensor.is_sparse:
             return self.blocks_of(tensor._indices(), layer) + self.blocks_of(
                 tensor._values(), layer
@@ -130,6 +135,15 @@ class TraceRecorder:
     def _on_free(self, key: int) -> None:
         block, _ = self._live.pop(key)
         block.freed_at = self.now
+
+    def _on_resize(self, storage: Any, size: int) -> None:
+        """End the storage's block and start another. FSDP2 does this to its gathered weights."""
+        if storage._cdata in self._live:
+            old, reference = self._live[storage._cdata]
+            old.freed_at, old.role = self.now, old.role or "working_fixed"
+            new = Block(size, self.now, old.layer, role=old.role, serial=next(self._serials))
+            self._live[storage._cdata] = new, reference
+            self._blocks.append(new)
 
     def _on_operator(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = flat_tensors((*args, *kwargs.values()))

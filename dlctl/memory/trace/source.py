@@ -46,9 +46,10 @@ class TraceSource:
         device: str,
         cache: CacheSettings,
         data: DatasetCache | None = None,
+        shards: int | None = None,
     ) -> None:
         """Build the model and the batch, and make the first trace with the settings `cache`."""
-        self._config, self._mode, self._device = config, mode, device
+        self._config, self._mode, self._device, self._shards = config, mode, device, shards
         self.data = data or DatasetCache()
         self._fallback_reason: str | None = None
         with allowing_cuda_autocast() if device == "cuda" else contextlib.nullcontext():
@@ -109,7 +110,7 @@ class TraceSource:
         # Import outside the trace, as tensors that a module makes on import must stay real.
         run_user_code("the model cannot be built", lambda: resolve(config.model, ("model",)))
         try:
-            return Tracer(config, self._mode, self._device), None
+            return Tracer(config, self._mode, self._device, self._shards), None
         except SettingError:
             raise
         except (ImportError, OSError, SystemExit) as error:
@@ -141,7 +142,8 @@ class TraceSource:
                 self.samples.assumptions.append("data.train could not be built here")
         gc.collect()
         tracer = run_user_code(
-            "the model cannot be built", lambda: RealTracer(config, self._mode, self._device)
+            "the model cannot be built",
+            lambda: RealTracer(config, self._mode, self._device, self._shards),
         )
         self.first = run_user_code("a step fails", lambda: self._first_trace(tracer, cache))
         return tracer

@@ -15,6 +15,9 @@ from dlctl.memory.ops.signature import OpSignature
 from dlctl.memory.ops.workspace import workspace_bound, workspace_bytes
 
 FORWARD, RECOMPUTE, BACKWARD, UPDATE = "forward", "recompute", "backward", "update"
+STATE_ROLES = ("parameters", "parameter_gradients", "updater_state")
+HOST_ROLES = ("offloaded", "offloaded_state")
+"""The roles of blocks in host RAM. The first is pinned memory, and the second is not."""
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +31,7 @@ class Block:
     freed_at: int = 0
     last_read: int = -1
     role: str | None = None
-    """The memory type if it is known in advance, or "batch", "output", "cached" or "offloaded"."""
+    """The memory type if it is known in advance, or "batch", "output", "cached" or a host role."""
     serial: int = 0
     """The order of allocation, which tells apart the blocks that are older than the step."""
     is_external: bool = False
@@ -95,7 +98,7 @@ class Trace:
 
     @cached_property
     def device_blocks(self) -> list[Block]:
-        return [block for block in self.blocks if block.role != "offloaded"]
+        return [block for block in self.blocks if block.role not in HOST_ROLES]
 
     @cached_property
     def live_bytes(self) -> NDArray[np.int64]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -13,18 +14,21 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from dlctl import torch_compat
 from dlctl.memory.cuda.emulation import cuda_workspace_bytes, emulating_cuda
 from dlctl.memory.messages import StepMode
 from dlctl.memory.ops.dispatch import paused
 from dlctl.memory.ops.signature import TensorMeta, is_dense
+from dlctl.memory.trace.fsdp_support import tracing_dtensors
 from dlctl.memory.trace.recorder import TraceRecorder
 from dlctl.memory.trace.sample_batches import SampleBatches, SkippedBatchError
 from dlctl.memory.trace.shape_executor import ShapeExecutor
-from dlctl.memory.trace.step_trace import UPDATE, Block, SavedTensor, Trace
+from dlctl.memory.trace.step_trace import HOST_ROLES, UPDATE, Block, SavedTensor, Trace
 from dlctl.memory.trace.unbacked_tensor import Taint, add_taint, taint_of, unbacked_tensor
 from dlctl.memory.trace.workload import Workload
 from dlctl.model.activations.offload import Offloader, using_offloader
 from dlctl.model.activations.policy import cached_units, temporary_cache_settings
+from dlctl.model.rows import local_part
 from dlctl.spec.run.activations import CacheMode, CacheSettings
 from dlctl.spec.run.config import RunConfig
 
@@ -40,16 +44,24 @@ class Tracer:
     """
 
     def __init__(
-        self, config: RunConfig, mode: StepMode, device: str, *, real: bool = False
+        self,
+        config: RunConfig,
+        mode: StepMode,
+        device: str,
+        shards: int | None = None,
+        *,
+        real: bool = False,
     ) -> None:
         self.device = device
         self.real = real
+        self._is_sharded = bool(shards)
         self._executor = ShapeExecutor()
         self._recorder = TraceRecorder(None if real else self._executor)
         self._has_stepped = False
+        self.offloads_state = bool(shards and config.sharding.offload and device == "cuda")
         kernel_device = "cuda" if device == "cuda" else None
         with self.tracing(), _mapping_weight_files(self._recorder):
-            self.workload = Workload(config, mode, torch.device("cpu"), kernel_device)
+            self.workload = Workload(config, mode, torch.device("cpu"), kernel_device, shards)
         built = self._recorder.end(0)
         resident = (block for block in built.blocks if block.role or not block.is_external)
         self.building_bytes = int(built.curve(resident).max(initial=0))
@@ -123,7 +135,10 @@ class Tracer:
             self._begin()
             if self.workload.step(batch, size, self._before_update):
                 self._label_state()
-                return self._recorder.end(size)
+                trace = self._recorder.end(size)
+                if self.offloads_state:
+                    _move_update_to_host(trace)
+                return trace
         raise SkippedBatchError("the step returned None for every batch that was tried")
 
     def _begin(self) -> None:
@@ -134,19 +149,21 @@ class Tracer:
     def _before_update(self) -> None:
         self._recorder.phase = UPDATE
         self._executor.set_compute_budget(0)
+        role = "offloaded" if self.offloads_state else "parameter_gradients"
         for layer, parameter in self._tensors_by_layer("parameters"):
-            self._recorder.label(parameter.grad, "parameter_gradients", layer)
+            self._recorder.label(parameter.grad, role, layer)
 
     def _label_state(self) -> None:
         engine = self.workload.engine
         state = getattr(engine.optimizer, "state", {}) if engine else {}
         for layer, buffer in self._tensors_by_layer("buffers"):
             self._recorder.label(buffer, "working_fixed", layer)
+        roles = HOST_ROLES if self.offloads_state else ("parameters", "updater_state")
         for layer, parameter in self._tensors_by_layer("parameters"):
-            self._recorder.label(parameter, "parameters", layer)
-            self._recorder.label(state.get(parameter), "updater_state", layer)
+            self._recorder.label(parameter, roles[0], layer)
+            self._recorder.label(state.get(parameter), roles[1], layer)
             if not self.real:
-                add_taint(parameter, Taint.UNBACKED)
+                add_taint(local_part(parameter), Taint.UNBACKED)
 
     def _tensors_by_layer(self, kind: str) -> Iterator[tuple[str, Any]]:
         for name, tensor in getattr(self.model, f"named_{kind}")():
@@ -169,6 +186,8 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(patch("torch.get_rng_state", counted_random_state))
+            if self._is_sharded:
+                stack.enter_context(tracing_dtensors())
             if not self.real:
                 stack.enter_context(self._executor.guarding_reads())
             if self.device == "cuda":
@@ -191,7 +210,8 @@ class Tracer:
 
         def pack(tensor: Tensor) -> Any:
             blocks = self._recorder.blocks_of(tensor) if is_dense(tensor) else []
-            if not blocks or blocks[0].allocated_at < 0:
+            is_weight = isinstance(torch_compat.view_base(tensor), torch.nn.Parameter)
+            if not blocks or blocks[0].allocated_at < 0 or is_weight:
                 return tensor.detach()
             with paused():
                 substitute = substitute_for(tensor, blocks[0])
@@ -241,6 +261,14 @@ class _TracedOffloader(Offloader):
         fetched = offloaded.clone()
         self._recorder.label(fetched, "cached")
         return fetched
+
+
+def _move_update_to_host(trace: Trace) -> None:
+    """The optimizer runs where offloaded weights are, so its temporaries are in RAM too."""
+    start = next((n for n, each in enumerate(trace.operators) if each.phase == UPDATE), math.inf)
+    for block in trace.blocks:
+        if block.role is None and block.allocated_at >= start:
+            block.role = "offloaded_state"
 
 
 def _first_step_extra(first: Trace, steady: Trace) -> int:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from dlctl.errors import SettingError
 from dlctl.memory.cuda.autocast import HALF_DTYPES
 from dlctl.memory.messages import StepMode
+from dlctl.memory.ops.dispatch import paused
+from dlctl.memory.trace.fake_process_group import FakeProcessGroup
 from dlctl.memory.trace.sample_batches import SkippedBatchError
 from dlctl.memory.trace.step_trace import OutputBytes
 from dlctl.model.batches import tensors_in, to_device
@@ -18,12 +22,16 @@ from dlctl.model.inference import Predictor, inference_inputs
 from dlctl.model.step_function import StepFunction, forward, metric_outputs
 from dlctl.spec.run.config import RunConfig
 from dlctl.training.evaluation.evaluate import eval_mode
+from dlctl.training.sharding.engine import OPTIMIZER_HINT, ShardedEngine
+from dlctl.training.sharding.groups import ShardGroups
+from dlctl.training.sharding.sharded_model import ShardedModel
 
 
 class Workload:
     """The run's model with its training, evaluation or inference step.
 
     `kernel_device` is the device type that the optimizer's kernel is chosen for, if not `device`.
+    With `shards`, the model is sharded over that many workers of the fake process group.
     """
 
     def __init__(
@@ -32,10 +40,13 @@ class Workload:
         mode: StepMode,
         device: torch.device,
         kernel_device: str | None = None,
+        shards: int | None = None,
     ) -> None:
         self.config = config
         self.training = mode == "training"
-        self.model = build_model(config).to(device).train(self.training)
+        self.sharded = _build_sharded(config, device, shards) if shards else None
+        model = self.sharded.model if self.sharded else build_model(config).to(device)
+        self.model = model.train(self.training)
         self.engine: TrainingEngine | None = None
         self._device, self._kernel_device = device, kernel_device
         self._predictor = None if self.training else Predictor(config, device)
@@ -43,6 +54,9 @@ class Workload:
     def prepare(self, batch: Any, read: Callable[[Any], float] = float) -> None:
         """Give lazy layers their shapes, and make the optimizer."""
         if self.engine or not self.training:
+            return
+        if self.sharded:
+            self.engine = ShardedEngine(self.config, self.sharded, read, self._kernel_device)
             return
         if any(map(nn.parameter.is_lazy, self.model.state_dict(keep_vars=True).values())):
             with torch.no_grad():
@@ -78,8 +92,20 @@ class Workload:
             self.model.zero_grad()
         elif self.engine.has_gradients():
             self.engine.clip_gradients()
-            self.engine.optimizer_step()
+            with self._explaining_optimizer_errors():
+                self.engine.optimizer_step()
         return True
+
+    @contextlib.contextmanager
+    def _explaining_optimizer_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+            if not self.sharded:
+                raise
+            name, cause = type(self.optimizer).__name__, str(error).partition("\n")[0]
+            problem = f"{name} cannot update sharded weights: {cause}"
+            raise SettingError(("optimizer",), problem, OPTIMIZER_HINT) from None
 
     def evaluate(self, batch: Any) -> OutputBytes:
         """Evaluate one batch as training does, and return the size of what is kept for metrics."""
@@ -99,3 +125,18 @@ class Workload:
         # Half precision is widened to float32 first, and then concatenated.
         joined = (each.nbytes * (4 if each.dtype in HALF_DTYPES else 1) for each in kept)
         return OutputBytes(sum(each.nbytes for each in kept), sum(joined))
+
+
+def _build_sharded(config: RunConfig, device: torch.device, shards: int) -> ShardedModel:
+    """Build the first worker's shard, which is the largest. Replicas do not change its memory."""
+    with paused():
+        groups = ShardGroups([list(range(shards))], device, replicas_sync=False)
+    before = FakeProcessGroup.collectives
+    model = build_model(config)
+    if FakeProcessGroup.collectives > before:
+        raise SettingError(
+            ("model",),
+            "its factory waits for other workers, but sharded workers build it one after another",
+            "remove the barrier or other collective from the factory",
+        )
+    return ShardedModel(model, config, groups, device)

@@ -1,4 +1,4 @@
-"""This module finds the layers that a `cache` setting applies to."""
+"""This module finds the layers that a `cache` or `sharding` setting applies to."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from dlctl import torch_compat
-from dlctl.errors import SettingError
+from dlctl.errors import KeyPath, SettingError
 from dlctl.spec.run.activations import CacheMode, CacheSettings
 
 
@@ -72,8 +72,8 @@ def choose_modes(model: nn.Module, settings: CacheSettings) -> list[tuple[CacheU
     return [(unit, CacheMode(settings.default)) for unit in rest] + chosen
 
 
-def matching_units(model: nn.Module, pattern: str) -> list[CacheUnit]:
-    """Return the units that a `cache.layers` pattern matches, or raise if there are none.
+def matching_units(model: nn.Module, pattern: str, key: KeyPath = ()) -> list[CacheUnit]:
+    """Return the units that a pattern matches, or raise an error about `key` if there are none.
 
     `*` matches one part of a dotted name, and `2-5` matches that range of adjacent layers.
     A range of a Sequential's children at the end of a pattern is treated as one segment.
@@ -94,9 +94,9 @@ def matching_units(model: nn.Module, pattern: str) -> list[CacheUnit]:
                 for unit in _callable_units(*each)
             ]
     if not units:
-        raise SettingError(
-            ("cache", "layers", pattern), "matches no layer", _no_match_hint(model, pattern)
-        )
+        problem = f"{pattern} matches no layer" if key else "matches no layer"
+        hint = _no_match_hint(model, pattern)
+        raise SettingError(key or ("cache", "layers", pattern), problem, hint)
     return units
 
 
@@ -148,7 +148,7 @@ def _specificity(pattern: str) -> tuple[int, ...]:
 def _no_match_hint(model: nn.Module, pattern: str) -> str:
     names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     if not names:
-        return "the model has no layers; cache.default applies to it as a whole"
+        return "the model has no layers, so it can only be treated as a whole"
     starred = {".".join("*" if p.isdigit() else p for p in name.split(".")): 0 for name in names}
     known = list(starred) if "*" in pattern else names
     deeper = [name for name in known if fnmatchcase(name, f"*.{pattern}")]

@@ -63,6 +63,11 @@ class Placement:
     def workers(self) -> list[PlacedTask]:
         return [task for task in self.tasks if task.role == "worker"]
 
+    @property
+    def worker_hosts(self) -> list[str]:
+        """This is the host of each worker, in rank order."""
+        return [task.host for task in self.workers]
+
     def by_host(self) -> dict[str, list[PlacedTask]]:
         """Group the tasks by host. Hosts are ordered by their lowest rank."""
         groups: dict[str, list[PlacedTask]] = {}
@@ -123,7 +128,26 @@ def place_run_file(config: RunConfig, probed: Mapping[str, Resources]) -> Placem
         local_ranks[node] += 1
     if config.training.device != "cpu":
         warnings += gpu_warnings(gpus_by_host(placed), settings, {h: probed[h] for h in hosts})
-    return Placement(placed, hosts, warnings)
+    placement = Placement(placed, hosts, warnings)
+    _check_sharding(config, placement)
+    return placement
+
+
+def _check_sharding(config: RunConfig, placement: Placement) -> None:
+    sharding, hosts = config.sharding, placement.worker_hosts
+    can_only_use_host = not sharding.scopes(hosts, config.strategy.traits.syncs_in_rounds)
+    counts = Counter(hosts)
+    if (sharding.over == "host" or can_only_use_host) and len(set(counts.values())) > 1:
+        (most, many), *_, (least, few) = counts.most_common()
+        others = "" if config.strategy.traits.syncs_in_rounds else ", or set sharding.over: all"
+        raise SettingError(
+            ("sharding", "over"),
+            f"needs equal workers on each host, but {most} has {many} and {least} has {few}",
+            f"run {pluralize(few, 'worker')} on each host{others}",
+        )
+    if sharding.offload and placement.device_type == "cpu":
+        text = "sharding.offload has no effect on a CPU, where host RAM is the device's"
+        placement.warnings.append(text)
 
 
 def visible_order(first: Sequence[str], resources: Resources) -> tuple[str, ...]:

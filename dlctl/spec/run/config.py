@@ -17,6 +17,7 @@ from dlctl.spec.run.example import Example
 from dlctl.spec.run.factory import Factory, Function, OptimizerFactory
 from dlctl.spec.run.recovery import BestSettings, CheckpointSettings
 from dlctl.spec.run.scheduler import EarlyStopping, Scheduler
+from dlctl.spec.run.sharding import Scope, ShardingSettings
 from dlctl.spec.run.strategy import StrategySettings
 
 DEFAULT_LOSS = "torch.nn:CrossEntropyLoss"
@@ -66,6 +67,7 @@ class RunConfig(LaunchConfig):
     training: TrainingSettings = Field(default_factory=TrainingSettings)
     cache: CacheSettings = Field(default_factory=CacheSettings)
     strategy: StrategySettings = Field(default_factory=StrategySettings)
+    sharding: ShardingSettings = Field(default_factory=ShardingSettings)
     hooks: list[Factory] = []
     stats: bool = False
     tensorboard: bool = False
@@ -105,10 +107,35 @@ class RunConfig(LaunchConfig):
             raise InvalidValue("eval_loss is taken", "choose another name", at=["metrics", "loss"])
         return self
 
+    @model_validator(mode="after")
+    def _check_sharding(self) -> RunConfig:
+        over, traits, key = self.sharding.over, self.strategy.traits, ["sharding", "over"]
+        if over == "none":
+            return self
+        if traits.uses_ps_tasks:
+            hint = "set strategy.kind: all-reduce, or sharding.over: none"
+            raise InvalidValue(f"cannot be combined with {traits.kind}", hint, at=key)
+        if traits.syncs_in_rounds and over == "all":
+            problem = f"is all, which leaves {traits.kind} only one model to average"
+            raise InvalidValue(problem, "set sharding.over: host", at=key)
+        if self.data.partition == "weighted":
+            problem = "is weighted, but sharded workers must all run the same number of batches"
+            raise InvalidValue(problem, "remove it", at=["data", "partition"])
+        other_jobs = self.cluster.jobs.keys() - set(self.cluster.training_jobs())
+        if self.data.eval and "evaluator" in other_jobs:
+            problem = "cannot be combined with an evaluator task, which needs the whole model"
+            hint = "remove the evaluator job, and the workers evaluate together"
+            raise InvalidValue(problem, hint, at=key)
+        return self
+
     @property
     def best(self) -> BestSettings | None:
         """Return the metric that picks the best weights: `checkpoint.best` or early stopping's."""
         return self.checkpoint.best or self.early_stopping
+
+    def with_sharding(self, scope: Scope) -> RunConfig:
+        sharding = self.sharding.model_copy(update={"over": scope})
+        return self.model_copy(update={"sharding": sharding})
 
     def factories(self) -> Iterator[tuple[KeyPath, Factory]]:
         """Yield every reference to user code, with its key path."""

@@ -27,6 +27,8 @@ class WorkerSizes(NamedTuple):
     optimizer_state_bytes: int
     message_bytes: int
     """The largest message to a ps task, if messages are built on this device. Otherwise 0."""
+    is_sharded: bool = False
+    """Whether the sizes are those of a shard. FSDP2's own buffers are then in `step_bytes`."""
 
 
 class StrategyTraits(ABC):
@@ -91,10 +93,13 @@ class AllReduceTraits(StrategyTraits):
 
     def step_memory(self, sizes: WorkerSizes) -> dict[str, int]:
         buckets = sizes.gradient_bytes + self._compressed_gradient_bytes(sizes)
-        return {"gradient_buckets": buckets if sizes.workers > 1 else 0}
+        return {"gradient_buckets": buckets if self._uses_ddp(sizes) else 0}
 
     def idle_memory(self, sizes: WorkerSizes) -> dict[str, int]:
-        return {"gradient_buckets": sizes.gradient_bytes if sizes.workers > 1 else 0}
+        return {"gradient_buckets": sizes.gradient_bytes if self._uses_ddp(sizes) else 0}
+
+    def _uses_ddp(self, sizes: WorkerSizes) -> bool:
+        return sizes.workers > 1 and not sizes.is_sharded
 
     def communication_advice(self, on_one_host: bool) -> str:
         if on_one_host:  # Averaging helps only where a link between hosts is slow.

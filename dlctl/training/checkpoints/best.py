@@ -7,30 +7,39 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from dlctl.distributed.collectives import any_rank
 from dlctl.errors import KeyPath, SettingError, did_you_mean
-from dlctl.model.safetensors_files import write_tensors
 from dlctl.protocol.checkpoint_layout import BEST, CheckpointId
+from dlctl.spec.run.recovery import BestSettings
 from dlctl.training.checkpoints.storage import CheckpointStorage
-from dlctl.training.checkpoints.weights import model_weights
+from dlctl.training.checkpoints.weights import weights_writer
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.task import TaskRuntime
+from dlctl.training.sharding.sharded_model import ShardedModel
 
 
 class BestWeights:
     """Saves the model whenever the chosen metric improves.
 
     Only one task does so: the evaluator if it computes that metric, and otherwise the first worker.
+    Under sharding, saving is a collective, as the other workers send their rows.
     """
 
-    def __init__(self, runtime: TaskRuntime, storage: CheckpointStorage, model: nn.Module) -> None:
-        self._runtime, self._storage, self._model = runtime, storage, model
+    def __init__(
+        self,
+        runtime: TaskRuntime,
+        storage: CheckpointStorage,
+        model: nn.Module,
+        sharded: ShardedModel | None = None,
+    ) -> None:
+        self._runtime, self._storage, self._model, self._sharded = runtime, storage, model, sharded
         self._best_value = runtime.context.spec["best"]
-        settings = runtime.config.best
+        self._settings = settings = runtime.config.best
         by_evaluator = (
             settings and settings.metric.startswith("eval_") and runtime.with_role("evaluator")
         )
-        saves = runtime.rank == 0 and runtime.role == ("evaluator" if by_evaluator else "worker")
-        self._settings = settings if saves else None
+        role = "evaluator" if by_evaluator else "worker"
+        self._saves = runtime.rank == 0 and runtime.role == role
 
     def save_if_best(
         self, metrics: Mapping[str, float], progress: Progress, complete: bool
@@ -38,20 +47,30 @@ class BestWeights:
         """Save if the metric has improved. `complete` means that every metric exists by now."""
         if not (settings := self._settings):
             return
+        is_best = self._saves and self._has_improved(settings, metrics, complete)
+        if not (any_rank(is_best)[0] if self._sharded else is_best):
+            return
+        with weights_writer(self._model, self._sharded) as write:
+            if is_best:
+                self._best_value = value = metrics[settings.metric]
+                finite = {name: each for name, each in metrics.items() if math.isfinite(each)}
+                name = CheckpointId(self._runtime.generation, progress.step, progress.sync_points)
+                self._storage.write(
+                    f"{BEST}-{name}",
+                    {BEST: write},
+                    {"needs": [BEST], "metric": settings.metric, "value": value, "metrics": finite},
+                )
+                self._storage.wait()  # A restart would not score these weights again.
+
+    def _has_improved(
+        self, settings: BestSettings, metrics: Mapping[str, float], complete: bool
+    ) -> bool:
         runtime, value = self._runtime, metrics.get(settings.metric)
         if value is None and complete and runtime.config.checkpoint.best:
             report_missing_metric(runtime, ("checkpoint", "best"), settings.metric, metrics)
         if value is None or not math.isfinite(value):
-            return
-        if settings.is_better(value, self._best_value):
-            self._best_value, weights = value, model_weights(self._model)
-            finite = {name: each for name, each in metrics.items() if math.isfinite(each)}
-            self._storage.write(
-                f"{BEST}-{CheckpointId(runtime.generation, progress.step, progress.sync_points)}",
-                {BEST: lambda file: write_tensors(file, weights, {"format": "pt"})},
-                {"needs": [BEST], "metric": settings.metric, "value": value, "metrics": finite},
-            )
-            self._storage.wait()  # A restart would not score these weights again.
+            return False
+        return settings.is_better(value, self._best_value)
 
 
 def report_missing_metric(

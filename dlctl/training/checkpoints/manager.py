@@ -32,6 +32,18 @@ class CheckpointManager:
         if spec := self._runtime.context.spec["origin"]:
             copy_parts_for_resume(self._runtime, self.storage, spec["transfers"])
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether the last checkpoint is still being finalized, or copied to another host."""
+        return self.storage.is_busy or self.replicator.is_busy
+
+    def wait_for_last_save(self) -> None:
+        """Wait before the next save. Otherwise a slow link might never copy all of any one."""
+        self.storage.wait()
+        if self.replicator.is_busy:
+            with self._runtime.heartbeat.waiting():
+                self.replicator.wait()
+
     def wait_for_writes_and_copies(self) -> None:
         self.storage.wait()
         with self._runtime.heartbeat.waiting():

@@ -62,12 +62,18 @@ class _OptionalShardFields(TypedDict, total=False):
     extra_states_on_device: list[bool] | None
     strategy: dict[str, Any]
     """The strategy's state, in a worker's shard."""
+    hooks: dict[str, Any]
+    """Under sharding, the state of hooks that keep sharded tensors, such as a moving average."""
+    hooks_on_device: list[bool] | None
     adapted: list[dict[str, Any]]
     """In a ps task's shard, the values that the optimizer itself has changed in each group."""
 
 
 class ModelShard(_OptionalShardFields):
-    """The part with weights and optimizer state: all of a worker's, or a ps task's share."""
+    """The part with weights and optimizer state: all of a worker's, or a ps task's share.
+
+    Under sharding, it has one worker's rows of each sharded tensor, and everything else whole.
+    """
 
     model: Mapping[str, Tensor]
     extra_states: dict[str, Any]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from dlctl.model.rows import merge_rows
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE, manifest_file
 from dlctl.protocol.task_specs import ResumeSpec
 from dlctl.training.checkpoints.parts import ModelShard, RankState, TrainState
@@ -29,6 +30,16 @@ class ResumePoint:
 
     def shards(self) -> Iterator[ModelShard]:
         return map(self._read, self._spec["shards"])
+
+    def worker_shard(self, own: str) -> ModelShard:
+        """Return a worker's state as one shard. `own` is the name of the part that it would save.
+
+        That part is enough if the checkpoint has it. Otherwise the rows of all shards are merged.
+        """
+        first, *others = [self._read(own)] if own in self._spec["shards"] else self.shards()
+        for other in others:
+            merge_rows(first, other)
+        return first
 
     def rank_state(self) -> tuple[RankState | None, bool]:
         """Return the rank state for this worker, and whether this same worker saved it.

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dlctl.errors import SpecError
-from dlctl.model.batches import map_tensors, tensors_in
-from dlctl.model.packing import pack, unpack
+from dlctl.model.batches import tensors_in
+from dlctl.model.rows import SavedRows, copy_saved
 from dlctl.model.tensors import ModelTensors, state_mismatches
+from dlctl.model.trees import iter_leaves, map_leaves
 from dlctl.training.checkpoints.parts import ModelShard, OptimizerState
+
+Parameters = Mapping[str, nn.Parameter]
 
 _MAX_MISMATCHES_SHOWN = 8
 
@@ -29,16 +33,32 @@ def device_flags(state: Any, device: torch.device) -> list[bool] | None:
     return None if device.type == "cpu" else [not each.is_cpu for each in tensors_in(state)]
 
 
-def to_devices(state: Any, flags: Sequence[bool] | None, device: torch.device) -> Any:
+def to_devices(
+    state: Any,
+    flags: Sequence[bool] | None,
+    device: torch.device,
+    empty_shard: Callable[[torch.Size, torch.dtype], Tensor] | None = None,
+) -> Any:
     """Copy a user's state out of the mapped file, and put each tensor where `device_flags` says.
 
     Without flags, only floating-point tensors go to the device. The others may be the state of a
-    random generator, which must stay on the CPU.
+    random generator, which must stay on the CPU. A tensor that was saved sharded is put into an
+    `empty_shard` if the run is still sharded, and is otherwise made whole.
     """
-    state = unpack(pack(state))
-    on_device = iter(flags or [each.is_floating_point() for each in tensors_in(state)])
-    # Each tensor gets its own storage, as torch.save and Generator.set_state need.
-    return map_tensors(state, lambda each: each.to(device if next(on_device) else "cpu", copy=True))
+    tensors = (each for each in iter_leaves(state) if isinstance(each, Tensor | SavedRows))
+    on_device = iter(flags or [each.dtype.is_floating_point for each in tensors])
+
+    def copied(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor | SavedRows):
+            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        place = device if next(on_device) else torch.device("cpu")
+        if isinstance(leaf, Tensor):
+            return leaf.to(place, copy=True)  # torch.save needs each to have its own storage.
+        if empty_shard:
+            return copy_saved(empty_shard(leaf.shape, leaf.dtype), leaf)
+        return copy_saved(torch.empty(leaf.shape, dtype=leaf.dtype, device=place), leaf)
+
+    return map_leaves(state, copied)
 
 
 def extra_states(model: nn.Module) -> dict[str, Any]:
@@ -73,8 +93,8 @@ def restore_model(model: nn.Module, shards: Iterable[ModelShard], checkpoint_nam
             layer.set_extra_state(extras[name])
 
 
-def optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> OptimizerState:
-    packed, names = optimizer.state_dict(), _names_by_index(optimizer, model)
+def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> OptimizerState:
+    packed, names = optimizer.state_dict(), _names_by_index(optimizer, parameters)
     return {
         "kind": type(optimizer).__name__,
         "state": {names[n]: state for n, state in packed["state"].items() if n in names},
@@ -90,7 +110,7 @@ def restore_optimizer(
 ) -> bool:
     """Load the state of all parameters, or `only` some. Return False if the class has changed."""
     packed, parameters = optimizer.state_dict(), dict(model.named_parameters())
-    indexes = {name: index for index, name in _names_by_index(optimizer, model).items()}
+    indexes = {name: index for index, name in _names_by_index(optimizer, parameters).items()}
     for each in saved:
         if each["kind"] != type(optimizer).__name__:
             return False
@@ -102,9 +122,11 @@ def restore_optimizer(
     return True
 
 
-def named_param_groups(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[dict[str, Any]]:
+def named_param_groups(
+    optimizer: torch.optim.Optimizer, parameters: Parameters
+) -> list[dict[str, Any]]:
     """Return the optimizer's groups with names in place of parameters, and without functions."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = {parameter: name for name, parameter in parameters.items()}
     return [
         {key: value for key, value in group.items() if not callable(value)}
         | {"params": [names[each] for each in group["params"] if each in names]}
@@ -140,21 +162,23 @@ def restore_group_counters(optimizer: torch.optim.Optimizer, saved: list[dict[st
         group.update({key: old[key] for key in counters & old.keys()})
 
 
-def _names_by_index(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[int, str]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return {index: names[each] for index, each in enumerate(parameters) if each in names}
+def _names_by_index(optimizer: torch.optim.Optimizer, parameters: Parameters) -> dict[int, str]:
+    names = {parameter: name for name, parameter in parameters.items()}
+    in_order = (each for group in optimizer.param_groups for each in group["params"])
+    return {index: names[each] for index, each in enumerate(in_order) if each in names}
 
 
 def _copy_state(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
     """Copy state out of the mapped file, with the parameter's strides as fused optimizers need."""
 
     def copied(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor | SavedRows):
             return value
-        if value.is_sparse or value.shape != parameter.shape or not value.ndim:
+        if isinstance(value, Tensor) and (
+            value.is_sparse or value.shape != parameter.shape or not value.ndim
+        ):
             return value.clone()
-        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        return copy_saved(torch.empty_like(parameter, dtype=value.dtype), value)
 
     return {key: copied(value) for key, value in state.items()}
 

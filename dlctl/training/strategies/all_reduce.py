@@ -1,4 +1,4 @@
-"""The all-reduce strategy, which is built on torch's DistributedDataParallel (DDP)."""
+"""The all-reduce strategy, which is built on torch's DDP, or on FSDP2 under sharding."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from dlctl.distributed.collectives import all_reduce_sparse, any_rank, broadcast
 from dlctl.model.engine import Batch, TrainingEngine
 from dlctl.model.step_stats import BatchLoss, StepStats, sum_losses, values_to_read
 from dlctl.model.tensors import FlatCopy, ModelTensors
+from dlctl.training.sharding.engine import ShardedEngine
 from dlctl.training.strategies.base import StepOutcome, Strategy, sync_initial_weights
 from dlctl.training.worker_state import WorkerState
 
@@ -28,7 +29,9 @@ _FIXED_SUMS = 5
 class AllReduceStrategy(Strategy):
     """Each step's gradient is that of all workers' batches taken as one batch.
 
-    Every worker has the full state after every step, so losing a worker loses no finished step.
+    Every replica has the full state after every step, so no finished step is lost while one whole
+    replica survives. Without sharding, each worker is a replica.
+
     DDP keeps the model's parameters, so it is built at the first step and not in `wrap_model`.
     """
 
@@ -47,7 +50,12 @@ class AllReduceStrategy(Strategy):
     def forward_backward(self, batches: StepBatches | None) -> StepOutcome | None:
         worker = self.worker
         microbatches = batches.with_padding if batches else worker.loader.padding_step()
-        if self.runtime.world_size == 1:
+        if isinstance(self._engine, ShardedEngine):
+            wants_sync_point = worker.wants_sync_point(worker.progress.step)
+            local, total, self._sync_point_requested = self._engine.step_together(
+                microbatches, wants_sync_point
+            )
+        elif self.runtime.world_size == 1:
             local = total = self._engine.forward_backward(microbatches)
             self._sync_point_requested = worker.wants_sync_point(worker.progress.step)
         else:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dlctl.data.loader import StepBatches
 from dlctl.distributed.collectives import all_gather_json, broadcast_tensors
 from dlctl.errors import TrainingError
+from dlctl.model.rows import is_sharded, local_part
 from dlctl.model.step_stats import StepStats
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.checkpoints.parts import TrainState
@@ -56,8 +57,8 @@ class Strategy(ABC):
     def wrap_model(self, model: nn.Module) -> nn.Module:
         """Put the new model on this worker's device, and return the model to train.
 
-        The optimizer is built afterwards, so a strategy may replace parameters here, as sharding
-        does. By default, each worker gets a full replica.
+        The optimizer is built afterwards, so a strategy may replace parameters here. This is not
+        called under sharding, which places the model itself.
         """
         return model.to(self.runtime.device)
 
@@ -141,5 +142,11 @@ def sync_initial_weights(worker: WorkerState, tensors: ModelTensors) -> None:
                 f"the model of {peer} differs from that of {peers[0]}: {mismatches[0]}",
                 "build the same model on every host, with the same versions of its libraries",
             )
-    if not worker.checkpoints.resume_point:
+    if worker.checkpoints.resume_point:
+        return
+    if worker.sharded:
+        whole = [each for each in local.values() if not is_sharded(each)]
+        shards = [local_part(each) for each in local.values() if is_sharded(each)]
+        worker.sharded.groups.broadcast_from_first_worker(whole, shards)
+    else:
         broadcast_tensors(0, local.values())

@@ -15,6 +15,7 @@ from dlctl.data.loader import StepBatches
 from dlctl.distributed.collectives import any_rank
 from dlctl.model.step_stats import StepStats
 from dlctl.model.tensors import ModelTensors
+from dlctl.training.sharding.engine import ShardedEngine
 from dlctl.training.strategies.averaging.optimizer_state import average_optimizer_state
 from dlctl.training.strategies.averaging.outer_optimizer import GlobalParams
 from dlctl.training.strategies.averaging.reduce import HierarchicalReducer
@@ -38,6 +39,7 @@ class AveragingStrategy(Strategy):
     """Each worker takes a round of steps with its own optimizer, and then all average their models.
 
     State is committed only at the end of a round, so losing a worker loses the current round.
+    Under sharding, a host's workers take each step together, and the hosts' models are averaged.
     """
 
     def setup(self, worker: WorkerState) -> None:
@@ -46,7 +48,11 @@ class AveragingStrategy(Strategy):
         tensors = ModelTensors(worker.engine.model)
         sync_initial_weights(worker, tensors)
         hosts = [peer.host for peer in runtime.peers]
-        self._reducer = HierarchicalReducer(hosts, settings.aggregation_depth, runtime.device)
+        groups = worker.sharded.groups if worker.sharded else None
+        self._replicas = groups.replicas if groups else [[rank] for rank in range(len(hosts))]
+        self._reducer = HierarchicalReducer(
+            hosts, settings.aggregation_depth, runtime.device, groups.holders if groups else None
+        )
         self._global = GlobalParams(tensors, settings, self._reducer)
         self._state_after_reset = {
             parameter: copy.deepcopy(state)
@@ -62,19 +68,27 @@ class AveragingStrategy(Strategy):
         return self._round.steps > 0 or super().should_step()
 
     def forward_backward(self, batches: StepBatches | None) -> StepOutcome | None:
-        if batches is None:  # Other workers may have more data, which the round's end will show.
-            self._round.has_more_data = False
-            return None
-        stats = self.worker.engine.forward_backward(batches.with_padding)
-        return StepOutcome(stats, stats)
+        engine = self.worker.engine
+        if isinstance(engine, ShardedEngine):
+            microbatches = batches.with_padding if batches else self.worker.loader.padding_step()
+            local, total, any_has_data = engine.step_together(microbatches, batches is not None)
+            if any_has_data:
+                return StepOutcome(local, total)
+        elif batches is not None:
+            stats = engine.forward_backward(batches.with_padding)
+            return StepOutcome(stats, stats)
+        self._round.has_more_data = False  # Others may have more, which the round's end will show.
+        return None
 
     def before_update(self) -> None:
         self._global.track_trainable()
 
     def count_step(self, batches: StepBatches | None, outcome: StepOutcome) -> int:
-        assert batches is not None
         self._round.steps += 1
-        self._round.position = batches.end
+        if batches:
+            self._round.position = batches.end
+        else:  # This worker's data has ended, but that of another worker of its replica has not.
+            self._round.position += self.worker.loader.layout.step_size
         self._round.stats.add(outcome.local)
         return self.worker.progress.step + self._round.steps
 
@@ -95,8 +109,7 @@ class AveragingStrategy(Strategy):
         return {"momentum": self._global.momentum}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, velocity in state.get("momentum", {}).items():
-            self._global.momentum[name] = velocity.to(self.runtime.device, copy=True)
+        self._global.load_momentum(state.get("momentum", {}))
 
     def _end_round(self, local: _Round) -> None:
         """Average the workers' models, and commit the round. This is a collective."""
@@ -117,10 +130,10 @@ class AveragingStrategy(Strategy):
         timeline.enter("communication")
         shares = [weight / (total.stats.weight or 1) for weight in weights]
         deltas = None
-        # A single worker skips the arithmetic, so that its result is exactly plain PyTorch's.
-        if runtime.world_size > 1 or self.settings.outer:
+        # A single replica skips the arithmetic, so that its result is exactly plain PyTorch's.
+        if len(self._replicas) > 1 or self.settings.outer:
             deltas = self._global.average_deltas(changed, shares, runtime.rank)
-        if self.settings.optimizer_state == "average" and runtime.world_size > 1:
+        if self.settings.optimizer_state == "average" and len(self._replicas) > 1:
             average_optimizer_state(worker.engine.optimizer, shares, runtime.rank, self._reducer)
         if runtime.device.type == "cuda":  # No work that may still be stuck gets committed.
             torch.cuda.current_stream().synchronize()
@@ -154,7 +167,7 @@ class AveragingStrategy(Strategy):
         worker.advance_to(progress.step)
 
     def _gather_rounds(self, local: _Round) -> tuple[_Round, list[float], list[bool]]:
-        """Return the combined round, each worker's weight, and which tensors any worker changed."""
+        """Return the combined round, each rank's replica's weight, and which tensors changed."""
         stats, workers = local.stats, self.runtime.world_size
         row = [stats.examples, stats.weight, stats.weighted_loss, local.steps, local.position]
         row += [local.updated, local.has_more_data, local.wants_sync_point, *self._global.changed()]
@@ -165,4 +178,7 @@ class AveragingStrategy(Strategy):
         updated, has_more_data, wants_sync_point, *changed = map(bool, flags)
         total_stats = StepStats(*table[:, :3].sum(0).tolist())
         total = _Round(steps, position, total_stats, updated, has_more_data, wants_sync_point)
-        return total, table[:, 1].tolist(), changed
+        weights = table[:, 1]
+        for ranks in self._replicas:
+            weights[ranks] = weights[ranks].sum()
+        return total, weights.tolist(), changed

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dlctl.distributed.collectives import all_gather_json
+from dlctl.model.rows import is_sharded, local_part
 from dlctl.training.strategies.averaging.reduce import HierarchicalReducer, can_be_averaged
 
 _Key = tuple[int, str]
@@ -37,22 +38,24 @@ def average_optimizer_state(
     descriptions = all_gather_json([[*key, _describe(key, value)] for key, value in local.items()])
     total_shares: dict[_Key, float] = {}
     values: dict[_Key, Any] = {}
-    for worker in sorted(range(len(shares)), key=lambda worker: -shares[worker]):
+    for worker in sorted(reducer.ranks, key=lambda worker: -shares[worker]):
         for index, name, description in descriptions[worker]:
             key = index, name
             total_shares[key] = total_shares.get(key, 0) + shares[worker]
             if key not in values:
-                values[key] = _from_description(description, local.get(key), reducer.device)
+                values[key] = _from_description(
+                    description, local.get(key), parameters[index], reducer.device
+                )
 
     def write_local_term(key: _Key, term: Tensor) -> None:
         if key in local:
-            term.copy_(local[key]).mul_(shares[rank] / total_shares[key])
+            term.copy_(local_part(local[key])).mul_(shares[rank] / total_shares[key])
         else:
             term.zero_()
 
-    averaged = {k: value for k, value in values.items() if total_shares[k] and _has_mean(k, value)}
+    averaged = {k: local_part(v) for k, v in values.items() if total_shares[k] and _has_mean(k, v)}
     for key, mean in reducer.sum_many(averaged, write_local_term):
-        values[key].copy_(mean)
+        averaged[key].copy_(mean)
     for (index, name), value in values.items():
         if total_shares[index, name]:
             optimizer.state[parameters[index]][name] = value
@@ -70,7 +73,7 @@ def _describe(key: _Key, value: Any) -> Any:
     return common | ({"shape": value.shape} if _has_mean(key, value) else {"data": value.tolist()})
 
 
-def _from_description(description: Any, local: Any, device: torch.device) -> Any:
+def _from_description(description: Any, local: Any, parameter: Tensor, device: torch.device) -> Any:
     """Return the described value, or a tensor that can receive the mean."""
     if not isinstance(description, dict):
         return description
@@ -80,4 +83,8 @@ def _from_description(description: Any, local: Any, device: torch.device) -> Any
     }
     if "data" in description:
         return torch.tensor(description["data"], **options)
-    return torch.zeros(description["shape"], **options) if local is None else local
+    if local is not None:
+        return local
+    if is_sharded(parameter) and description["shape"] == list(parameter.shape):
+        return torch.zeros_like(parameter, dtype=options["dtype"])
+    return torch.zeros(description["shape"], **options)

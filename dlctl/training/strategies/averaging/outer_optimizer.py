@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from dlctl.distributed.collectives import broadcast_tensors
 from dlctl.errors import TrainingError
+from dlctl.model.rows import SavedRows, copy_saved, local_part
 from dlctl.model.step_stats import NOT_FINITE_HINT
 from dlctl.model.tensors import ModelTensors
 from dlctl.spec.run.strategy import StrategySettings
@@ -20,7 +21,7 @@ class GlobalParams:
 
     Workers average their deltas from this copy (DiLoCo's pseudo-gradients, negated) and not their
     weights, so bf16 compression rounds only small numbers. Frozen parameters are not copied, and
-    tensors that no worker changed are not sent.
+    tensors that no worker changed are not sent. Under sharding, each worker averages its own rows.
     """
 
     def __init__(
@@ -45,8 +46,9 @@ class GlobalParams:
 
     def check_model_is_finite(self) -> None:
         """Fail if this round has put a NaN or an infinity into the model, before it spreads."""
-        local = self._tensors.all()
-        for name, before in self.values.items():
+        local = self._local_tensors()
+        for name, value in self.values.items():
+            before = local_part(value)
             # A sum is the quickest check. But a mask may have held infinities from the start.
             is_suspect = can_be_averaged(before) and not local[name].sum().isfinite()
             if (
@@ -62,23 +64,24 @@ class GlobalParams:
     ) -> dict[str, Tensor]:
         """Return the weighted mean of the workers' deltas. This is a collective.
 
-        `changed` marks the tensors that any worker changed, and `shares` sum to one. Integer
-        tensors, such as counters, have no mean: they are taken from the worker that trained most.
+        `changed` marks the tensors that any worker changed, and `shares` has each rank's weight in
+        the mean. Integer tensors, such as counters, are taken from the worker that trained most.
         """
         local = {
             name: tensor
-            for (name, tensor), flag in zip(self._tensors.all().items(), changed, strict=True)
+            for (name, tensor), flag in zip(self._local_tensors().items(), changed, strict=True)
             if flag
         }
 
         def write_local_term(name: str, term: Tensor) -> None:
             if name in self.values and shares[rank]:
-                term.copy_(local[name]).sub_(self._baseline(name, local[name])).mul_(shares[rank])
+                baseline = self._baseline(name, local[name]).to(term.device)
+                term.copy_(local[name]).sub_(baseline).mul_(shares[rank])
             else:
                 term.zero_()
 
         floats = {name: tensor for name, tensor in local.items() if can_be_averaged(tensor)}
-        compressed = self._settings.compression == "bf16" and len(shares) > 1
+        compressed = self._settings.compression == "bf16" and len(self._reducer.ranks) > 1
         deltas = dict(self._reducer.sum_many(floats, write_local_term, compressed))
         counters = {name: tensor for name, tensor in local.items() if name not in floats}
         broadcast_tensors(shares.index(max(shares)), counters.values())
@@ -87,16 +90,18 @@ class GlobalParams:
     @torch.no_grad()
     def outer_step(self, deltas: dict[str, Tensor]) -> None:
         """Set the model to the shared weights plus the deltas, with any Nesterov momentum."""
-        local, outer = self._tensors.all(), self._settings.outer
+        tensors, outer = self._tensors.all(), self._settings.outer
         for name, delta in deltas.items():
+            local = local_part(tensors[name])
+            delta = delta.to(local.device)  # Offloaded weights are in RAM.
             if name not in self.values:  # The parameter is trainable on other workers only.
-                self.values[name] = local[name].detach().clone()
+                self.values[name] = tensors[name].detach().clone()
             if outer and name in self._tensors.parameters:
                 if name not in self.momentum:
-                    self.momentum[name] = torch.zeros_like(delta)
-                velocity = self.momentum[name].mul_(outer.momentum).add_(delta)
+                    self.momentum[name] = torch.zeros_like(tensors[name], dtype=delta.dtype)
+                velocity = local_part(self.momentum[name]).mul_(outer.momentum).add_(delta)
                 delta.add_(velocity, alpha=outer.momentum).mul_(outer.lr)
-            local[name].copy_(delta.add_(self._baseline(name, local[name])))
+            local.copy_(delta.add_(self._baseline(name, local)))
 
     @torch.no_grad()
     def copy_from_model(self) -> None:
@@ -108,12 +113,20 @@ class GlobalParams:
             else:
                 self.values[name] = local[name].detach().clone()
 
+    def load_momentum(self, saved: Mapping[str, Tensor | SavedRows]) -> None:
+        for name, velocity in saved.items():
+            empty = torch.empty_like(self._tensors.parameters[name], dtype=velocity.dtype)
+            self.momentum[name] = copy_saved(empty, velocity)
+
+    def _local_tensors(self) -> dict[str, Tensor]:
+        return {name: local_part(each) for name, each in self._tensors.all().items()}
+
     def _baseline(self, name: str, current: Tensor) -> Tensor:
         """Return the value that a tensor's delta is measured from.
 
         The buffers of a quantization observer start out empty or infinite. Those count as zero.
         """
-        before = self.values[name]
+        before = local_part(self.values[name])
         if name in self._tensors.parameters:
             return before
         if before.shape != current.shape:

@@ -44,14 +44,32 @@ def reduction_levels(hosts: Sequence[str], depth: int) -> list[list[list[int]]]:
 
 
 class HierarchicalReducer:
-    """An all-reduce that sums within each host first. Creating one is a collective."""
+    """An all-reduce that sums within each host first. Creating one is a collective.
 
-    def __init__(self, hosts: Sequence[str], depth: int, device: torch.device) -> None:
+    `hosts` has the host of each rank. Under sharding, `holders` lists the ranks that hold each
+    shard, and a sum is over those alone.
+    """
+
+    def __init__(
+        self,
+        hosts: Sequence[str],
+        depth: int,
+        device: torch.device,
+        holders: Sequence[Sequence[int]] | None = None,
+    ) -> None:
         self.device = device
-        *lower, [top] = reduction_levels(hosts, depth)
-        groups = [_new_group(ranks) for level in lower for ranks in level if len(ranks) > 1]
-        self._lower_groups = [group for group in groups if group]
-        self._top_group = _new_group(top) if lower else dist.group.WORLD
+        for members in holders or [range(len(hosts))]:
+            *lower, [top] = [
+                [[members[position] for position in group] for group in level]
+                for level in reduction_levels([hosts[rank] for rank in members], depth)
+            ]
+            groups = [_new_group(ranks) for level in lower for ranks in level if len(ranks) > 1]
+            top_group = dist.group.WORLD if len(top) == len(hosts) else _new_group(top)
+            if dist.get_rank() in members:
+                self.ranks = list(members)
+                """The workers that each sum is over."""
+                self._lower_groups = [group for group in groups if group]
+                self._top_group = top_group
 
     def sum_many(
         self,

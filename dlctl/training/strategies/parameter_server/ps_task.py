@@ -118,7 +118,9 @@ class _CheckpointingServer(ParameterServer):
         shard: ModelShard = {
             "model": tensors,
             "extra_states": {},
-            "optimizer": state_dict.optimizer_state(optimizer, self._model),
+            "optimizer": state_dict.optimizer_state(
+                optimizer, dict(self._model.named_parameters())
+            ),
             "adapted": adapted,
         }
         parts = {shard_name(runtime.rank): part_writer(shard)}

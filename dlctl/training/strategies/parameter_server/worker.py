@@ -138,7 +138,9 @@ class ParameterServerStrategy(Strategy):
         for index, group in enumerate(optimizer.param_groups):
             values = hyperparameters_of(group)
             if index >= len(initial):  # A hook has added this group.
-                names = named_param_groups(optimizer, model)[index]["params"]
+                names = named_param_groups(optimizer, dict(model.named_parameters()))[index][
+                    "params"
+                ]
                 groups.append(values | {"params": names})
                 continue
             self._keys_set_by_worker |= {k for k in values if values[k] != initial[index].get(k)}

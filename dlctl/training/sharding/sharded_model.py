@@ -1,0 +1,179 @@
+"""Applies torch's FSDP2 to the user's model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dlctl import torch_compat
+from dlctl.errors import SettingError
+from dlctl.model.batches import map_tensors, tensors_in
+from dlctl.model.rows import is_sharded, shard_rows
+from dlctl.model.step_function import AUTOCAST_DTYPES
+from dlctl.spec.run.config import RunConfig
+from dlctl.training.sharding.groups import ShardGroups
+from dlctl.training.sharding.layers import (
+    LAYERS_KEY,
+    check_can_be_sharded,
+    check_one_dtype,
+    layers_to_shard,
+    whole_parameters,
+)
+
+
+class ShardedModel:
+    """The user's model after FSDP2 has sharded it in place. Creating one is not a collective.
+
+    The model arrives whole in RAM, and goes to the device one layer at a time. It keeps its class
+    and the names of its weights, which become DTensors.
+    """
+
+    def __init__(
+        self, model: nn.Module, config: RunConfig, groups: ShardGroups, device: torch.device
+    ) -> None:
+        check_can_be_sharded(model)
+        self.model, self.groups, self.device = model, groups, device
+        self.layers = layers_to_shard(model, config)
+        self.whole = whole_parameters(model, config)
+        self.layers_run: list[str] = []
+        """The names of the layers that the last `run` called, in order."""
+        self.largest_layer_bytes = 0
+        """The size of this worker's shard of the weights that are gathered at once, at most."""
+        self._offloads = config.sharding.offload
+        self._root: Any = _Root(model)
+        self._is_running = False
+
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()  # FSDP2 takes no other layout.
+        for parameter in self.whole:
+            parameter.data = parameter.data.to(device)
+        with _without_parameters(model, set(self.whole)):
+            for layer, name in self.layers.items():
+                layer.register_forward_hook(self._after_layer)
+                self._shard(layer, name, config, reshard_after_forward=True)
+            # The backward pass needs the outermost weights first, so they stay gathered.
+            self._shard(self._root, "the model", config, reshard_after_forward=False)
+        model.register_forward_pre_hook(self._before_direct_call, prepend=True)
+        model.register_forward_hook(self._after_direct_call, always_call=True)
+        self.parameters = dict(model.named_parameters())
+        """The sharded parameters. While a layer runs, the model holds gathered ones in their place.
+        """
+
+    @property
+    def fsdp_modules(self) -> list[Any]:
+        return [*self.layers, self._root]
+
+    def run(self, function: Callable[[], Tensor | None]) -> None:
+        """Call a function that uses the model and returns any loss. This is a collective."""
+        self._is_running, self.layers_run = True, []
+        try:
+            self._root(function)
+        except BaseException as error:
+            for module in self.fsdp_modules:
+                module.reshard()
+            if isinstance(error, RuntimeError) and "and DTensor" in str(error):
+                raise SettingError(
+                    LAYERS_KEY,
+                    "the step uses a layer's weight while that layer is not running",
+                    "name only layers whose weights are used by calling them, like the blocks",
+                ) from error
+            raise
+        finally:
+            self._is_running = False
+        if not torch.is_grad_enabled():
+            self._root.reshard()
+
+    def set_replicas_sync(self, syncs: bool) -> None:
+        """Say whether the next backward pass all-reduces between replicas, or only accumulates."""
+        self._root.set_requires_all_reduce(syncs)
+
+    def empty_shard(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Return an unfilled DTensor that is laid out as a weight of this shape would be."""
+        like: Any = next(filter(is_sharded, self.parameters.values()))
+        rows = shard_rows(shape[0], self.groups.shard, len(self.groups.ranks))
+        local = torch.empty(len(rows), *shape[1:], dtype=dtype, device=like.device)
+        return torch_compat.dtensor_like(like, local, shape)
+
+    def _shard(self, module: nn.Module, name: str, config: RunConfig, **options: Any) -> None:
+        from torch.distributed import fsdp  # Runs without sharding need not wait for this import.
+
+        own = module.model if isinstance(module, _Root) else module
+        parameters = {key: each for key, each in own.named_parameters() if not is_sharded(each)}
+        check_one_dtype(name, parameters)
+        size = sum(each.nbytes for each in parameters.values()) // len(self.groups.ranks)
+        self.largest_layer_bytes = max(self.largest_layer_bytes, size)
+        del parameters  # Each whole weight is freed as soon as it has been sharded.
+        # Autocast alone would keep a half-precision copy of every weight until the backward pass.
+        gathered_dtype = AUTOCAST_DTYPES.get(config.training.precision)
+        reduce_dtype = torch.float32 if gathered_dtype else None
+        if config.strategy.compression == "bf16" and not config.strategy.traits.syncs_in_rounds:
+            reduce_dtype = torch.bfloat16
+        if self._offloads:
+            options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        precision = fsdp.MixedPrecisionPolicy(
+            gathered_dtype, reduce_dtype, cast_forward_inputs=False
+        )
+        sharded: Any = fsdp.fully_shard(
+            module, mesh=self.groups.mesh, mp_policy=precision, **options
+        )
+        # In some releases gloo, when asked for a mean, returns the sum and raises no error.
+        sharded.set_force_sum_reduction_for_comms(self.device.type == "cpu")
+
+    @torch.compiler.disable
+    def _after_layer(self, layer: nn.Module, args: Any, outputs: Any) -> Any:
+        if self._is_running:
+            self.layers_run.append(self.layers[layer])
+        # Changing a view in place would drop the hook that gathers the layer for the backward pass.
+        if not any(map(_is_differentiable_view, tensors_in(outputs))):
+            return None
+        return map_tensors(outputs, lambda t: t.clone() if _is_differentiable_view(t) else t)
+
+    # These two let a hook call the model itself, outside a step.
+
+    @torch.compiler.disable
+    def _before_direct_call(self, model: nn.Module, args: Any) -> None:
+        if not self._is_running:
+            self._root.unshard()
+
+    @torch.compiler.disable
+    def _after_direct_call(self, model: nn.Module, args: Any, outputs: Any) -> None:
+        if not self._is_running:
+            self._root.reshard()
+
+
+class _Root(nn.Module):
+    """The outermost FSDP2 module, whose forward pass is the whole step function.
+
+    A custom step may call any method of the model, or use its outermost weights directly.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Tensor | None]) -> Tensor | None:
+        return function()
+
+
+@contextlib.contextmanager
+def _without_parameters(model: nn.Module, hidden: Collection[nn.Parameter]) -> Iterator[None]:
+    """Hide parameters from FSDP2. Its own `ignored_params` is missing from older releases."""
+    places = [
+        (layer, name, parameter)
+        for layer in model.modules()
+        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
+        if parameter in hidden
+    ]
+    for layer, name, _ in places:
+        layer.register_parameter(name, None)
+    yield
+    for layer, name, parameter in places:
+        layer.register_parameter(name, parameter)
+
+
+def _is_differentiable_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch_compat.view_base(tensor) is not tensor
