@@ -55,7 +55,7 @@ class Bench:
 
     def peak_bytes(self):
         """Return the most RAM that any worker of the last run held."""
-        return max(event["peak_bytes"] for event in command.events_of(self.out, "finished"))
+        return max(event["peak_bytes"] for event in command.events_of(self.out, "status"))
 
     def _milliseconds(self):
         noted = json.loads(self.times.read_text())[WARM_UP_STEPS:]

@@ -43,7 +43,7 @@ from dlctl.spec.placement.roles import worker_jobs
 from dlctl.spec.placement.tasks import PlacedTask, Placement
 from dlctl.spec.run.config import RunConfig
 
-_TRAINING_ONLY_SETTINGS = ("cluster", "strategy", "cache", "recovery")
+_TRAINING_ONLY_SETTINGS = ("cluster", "strategy", "sharding", "cache", "recovery")
 _SERVING_SETTINGS = ("name", "example", "predict", "environment", "model", "cluster")
 
 

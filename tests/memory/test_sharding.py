@@ -97,6 +97,14 @@ def test_the_fewest_workers_that_fit_agree_with_traces_of_that_many():
     assert not wide_report("all", workers=fewest - 1, **options).fits
 
 
+def test_one_worker_is_not_enough_if_autocasts_copies_would_not_fit():
+    def fewest(gib):
+        report = wide_report("all", training={"precision": "bf16"}, budget=int(gib * GIB))
+        return report.sharding.min_workers
+
+    assert [fewest(6.5), fewest(9)] == [2, 1]
+
+
 def test_the_report_suggests_the_least_sharding_that_fits():
     needed = wide_report("host").required_bytes
     [remedy] = wide_report(budget=needed + MIB).remedies

@@ -79,4 +79,9 @@ def _min_workers(sizer: RunSizer) -> int:
         )
         if accounting.worst_excess(grown, sizer.request.budgets, headroom=False) > 0:
             return workers + 1
-    return 1
+    config = sizer.config
+    if config.training.precision == "fp32" or config.sharding.offload:
+        return 1
+    # A single worker is not sharded, so autocast keeps a copy of every weight there.
+    alone = config.with_sharding("none").model_copy(update={"cache": sizer.chosen.cache})
+    return 1 if sizer.with_config(alone).fits() else 2
