@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -112,13 +112,17 @@ def ddp_without_broadcasts(module: nn.Module, **options: Any) -> DistributedData
     return DistributedDataParallel(module, **options)
 
 
-def before_reduce_scatter(
-    module: Any, callback: Callable[[list[tuple[Tensor, Tensor]]], None]
-) -> None:
-    """Call `callback` whenever FSDP2 is about to reduce the gradients of this module.
+class GatheredParameter(NamedTuple):
+    """The two forms of a parameter under FSDP2. A backward pass gives `gathered` the gradient."""
 
-    It gets each sharded parameter with its gathered counterpart, which has the gradient.
-    """
+    sharded: Tensor
+    gathered: Tensor
+    is_replaced: bool
+    """Whether `gathered` has been given other data, which later all-gathers would not reach."""
+
+
+def before_reduce_scatter(module: Any, callback: Callable[[list[GatheredParameter]], None]) -> None:
+    """Call `callback` whenever FSDP2 is about to reduce the gradients of this module."""
     group = module._get_fsdp_state()._fsdp_param_group
     if group is None:  # The module has no parameters of its own.
         return
@@ -128,10 +132,18 @@ def before_reduce_scatter(
         if group._orig_dtype is None:  # All were frozen at first, and a hook may have changed that.
             group._init_mp_dtypes()
         gathered = (each for each in group.fsdp_params if hasattr(each, "_unsharded_param"))
-        callback([(each.sharded_param, each.unsharded_param) for each in gathered])
+        callback([_describe_gathered(each) for each in gathered])
         reduce_scatter()
 
     group.post_backward = post_backward
+
+
+def _describe_gathered(fsdp_parameter: Any) -> GatheredParameter:
+    gathered, buffers = fsdp_parameter.unsharded_param, fsdp_parameter.all_gather_outputs
+    # A tensor subclass, as for float8, has its own way to be gathered.
+    is_plain = type(gathered) is nn.Parameter
+    is_replaced = is_plain and gathered.untyped_storage() is not buffers[0].untyped_storage()
+    return GatheredParameter(fsdp_parameter.sharded_param, gathered, is_replaced)
 
 
 def local_tensor(dtensor: Any) -> Tensor:

@@ -97,12 +97,11 @@ def test_the_fewest_workers_that_fit_agree_with_traces_of_that_many():
     assert not wide_report("all", workers=fewest - 1, **options).fits
 
 
-def test_one_worker_is_not_enough_if_autocasts_copies_would_not_fit():
-    def fewest(gib):
-        report = wide_report("all", training={"precision": "bf16"}, budget=int(gib * GIB))
-        return report.sharding.min_workers
-
-    assert [fewest(6.5), fewest(9)] == [2, 1]
+@pytest.mark.parametrize(("spare", "fewest"), [(MIB, 1), (-MIB, 2)])
+def test_a_run_may_shrink_to_one_worker_if_it_fits_there_unsharded(spare, fewest):
+    training = {"precision": "bf16"}
+    budget = wide_report(training=training, workers=1, per_host=1).required_bytes + spare
+    assert wide_report("all", training=training, budget=budget).sharding.min_workers == fewest
 
 
 def test_the_report_suggests_the_least_sharding_that_fits():
@@ -125,6 +124,39 @@ def test_the_report_combines_sharding_with_other_changes_or_offloads():
     )
 
 
+class Unruly(nn.Linear):
+    def __init__(self, flaw):
+        super().__init__(64, 64)
+        self.flaw = flaw
+
+    def forward(self, inputs):
+        if self.flaw == "assigns":
+            self.weight.data = self.weight.data.renorm(2, 0, 1)
+        elif self.flaw == "overwrites":
+            self.flaw = None  # It does so only for its first batch.
+            self.bias.data.fill_(1)
+        elif self.flaw == "fp32 region":
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(inputs.float())
+        return super().forward(inputs)
+
+
+def penalized(model, batch):
+    return model(batch[0]).sum() + sum(each.square().sum() for each in model.parameters())
+
+
+class Assigning(torch.optim.SGD):
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.data = each.data - each.grad
+
+
+class Lars(torch.optim.SGD):
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.data.sub_(each.grad, alpha=each.data.norm().item())
+
+
 def small(flaw=None):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(3)))
     if flaw == "lazy":
@@ -135,6 +167,8 @@ def small(flaw=None):
         model[1].extra = nn.Parameter(torch.zeros(4, dtype=torch.bfloat16))
     elif flaw == "sparse":
         model[1][0].table = nn.Embedding(4, 4, sparse=True)
+    elif flaw in ("assigns", "overwrites", "fp32 region"):
+        model[1][0] = Unruly(flaw)
     elif flaw == "barrier":
         torch.distributed.barrier()
     return model
@@ -163,6 +197,12 @@ class Factored(torch.optim.SGD):
         ("lazy", {}, "sharding", "1.0 is lazy"),
         ("dtypes", {}, "sharding", "1 trains weights of several dtypes"),
         ("sparse", {}, "sharding", "1.0.table has sparse gradients"),
+        ("assigns", {}, "sharding", "the forward pass changes 1.0.weight"),
+        ("overwrites", {}, "sharding", "the forward pass changes a weight"),
+        ("fp32 region", {"training": {"precision": "bf16"}}, "training", "in half precision"),
+        (None, {"step": f"{__name__}:penalized"}, "sharding", "while that layer is not running"),
+        (None, {"optimizer": f"{__name__}:Assigning"}, "optimizer", "assigning to .data"),
+        (None, {"optimizer": f"{__name__}:Lars"}, "optimizer", "only this worker's rows"),
         ("barrier", {}, "model", "its factory waits for other workers"),
         (None, {"optimizer": f"{__name__}:FlatSgd"}, "optimizer", "FlatSgd cannot update sharded"),
         (None, {"optimizer": f"{__name__}:Factored"}, "optimizer", "its rows is not shaped like"),
@@ -174,7 +214,7 @@ def test_what_cannot_be_sharded_is_refused_with_a_remedy(flaw, settings, key, me
         "model": {"factory": f"{__name__}:small", "args": {"flaw": flaw}},
         "example": NUMBERS,
         "sharding": {"over": "all", "layers": settings.get("layers", "auto")},
-        "optimizer": settings.get("optimizer", "torch.optim:AdamW"),
+        **{key: value for key, value in settings.items() if key != "layers"},
     }
     with pytest.raises(SettingError) as refusal:
         report_of(run, workers=2)

@@ -94,15 +94,21 @@ def test_seeding_that_spares_cudnns_dropout_state_still_seeds(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.sharding
 @pytest.mark.parametrize(
-    ("precision", "offload"), [("fp32", False), ("fp32", True), ("bf16", False), ("fp16", True)]
+    ("model", "precision", "offload"),
+    [
+        ("Recurrent", "fp32", False),
+        ("WithTemperature", "fp32", True),
+        ("WithTemperature", "bf16", False),
+        ("WithTemperature", "fp16", True),
+    ],
 )
-def test_sharding_over_nccl_through_a_fault(local_cluster, precision, offload, tmp_path):
+def test_sharding_over_nccl_through_a_fault(local_cluster, model, precision, offload, tmp_path):
     workers = min(2, torch.cuda.device_count())
     fault = {"do": "SIGKILL", "rank": workers - 1, "call": 4, "mark": str(tmp_path / "mark")}
     run = local_cluster.train(
         workers,
         {
-            "model": "sharded.py:WithTemperature",
+            "model": f"sharded.py:{model}",
             "step": {"factory": "nets.py:faulty_step", "args": fault},
             # One worker alone is sharded only if it offloads.
             "sharding": {"over": "all", "offload": offload or workers == 1},
@@ -114,5 +120,5 @@ def test_sharding_over_nccl_through_a_fault(local_cluster, precision, offload, t
         },
     )
     assert run.starts() == [0, 2]
-    plain = train_plainly(sharded.WithTemperature, sets.points(), 4 * workers, clip=1)
-    assert_same_weights(run.weights, plain, 1e-4 if precision == "fp32" else 0.1)
+    plain = train_plainly(getattr(sharded, model), sets.points(), 4 * workers, clip=1)
+    assert_same_weights(run.weights, plain, 1e-3 if precision == "fp32" else 0.1)

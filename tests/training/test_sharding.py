@@ -159,6 +159,16 @@ def test_a_hook_can_unfreeze_a_layer(local_cluster, precision, tolerance):
     assert not torch.equal(run.weights["blocks.0.up.weight"], frozen)
 
 
+def test_a_hook_can_call_the_model_under_mixed_precision(local_cluster):
+    settings = {"hooks": ["sharded.py:Inspect"], "training.precision": "bf16"}
+    run = local_cluster.train(2, SHARDED | settings)
+    torch.manual_seed(0)
+    model = sharded.Classifier()
+    model.load_state_dict(run.weights)
+    scores = torch.tensor(run.notes(1)["scores"])
+    torch.testing.assert_close(scores, model(torch.ones(1, 5)).detach(), rtol=0, atol=0.05)
+
+
 def test_a_hosts_workers_build_the_model_one_after_another(local_cluster, tmp_path):
     model = {"factory": "sharded.py:logged", "args": {"folder": str(tmp_path)}}
     assert local_cluster.train(3, SHARDED | {"model": model}).weights
@@ -203,6 +213,7 @@ def test_averaging_between_sharded_hosts_equals_averaging_between_whole_ones(two
     ("settings", "message"),
     [
         ({"model": "sharded.py:Diverging"}, "the workers ran different layers"),
+        ({"hooks": ["sharded.py:Clamp"]}, "assigning to .data has no effect"),
         ({"step": "sharded.py:skipping_step"}, "a batch was skipped"),
         ({"step": "sharded.py:step_into_a_block"}, "while that layer is not running"),
     ],

@@ -10,6 +10,7 @@ from dlctl.errors import DlctlError
 from dlctl.memory import accounting
 from dlctl.memory.analysis.sizer import RunSizer
 from dlctl.memory.messages import ShardingPlan
+from dlctl.memory.strategy_overhead import TaskRole
 from dlctl.memory.trace.step_trace import HOST_ROLES, STATE_ROLES
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.units import pluralize
@@ -63,7 +64,7 @@ def _min_workers(sizer: RunSizer) -> int:
     state = trace.curve(block for block in trace.blocks if block.role in STATE_ROLES)
     in_ram = trace.curve(block for block in trace.blocks if block.role in HOST_ROLES)
     resident = footprint.parameter_bytes + footprint.state_bytes
-    for workers in range(shards - 1, 0, -1):
+    for workers in range(shards - 1, 0 if sizer.config.sharding.offload else 1, -1):
         growth = shards / workers - 1
         added = (trace.live_bytes + growth * state).max() - trace.live_bytes.max()
         evaluation = footprint.evaluation and dataclasses.replace(
@@ -79,9 +80,15 @@ def _min_workers(sizer: RunSizer) -> int:
         )
         if accounting.worst_excess(grown, sizer.request.budgets, headroom=False) > 0:
             return workers + 1
-    config = sizer.config
-    if config.training.precision == "fp32" or config.sharding.offload:
-        return 1
-    # A single worker is not sharded, so autocast keeps a copy of every weight there.
-    alone = config.with_sharding("none").model_copy(update={"cache": sizer.chosen.cache})
-    return 1 if sizer.with_config(alone).fits() else 2
+    return 1 if sizer.config.sharding.offload or _fits_alone(sizer) else 2
+
+
+def _fits_alone(sizer: RunSizer) -> bool:
+    """Trace a single worker, whose step differs because it is not sharded at all."""
+    budgets = [
+        dataclasses.replace(each, task_role=TaskRole(strategy=sizer.config.strategy))
+        for each in sizer.request.budgets
+    ]
+    request = sizer.request.model_copy(update={"budgets": budgets})
+    config = sizer.config.with_sharding("none").model_copy(update={"cache": sizer.chosen.cache})
+    return RunSizer(request, config, sizer.source.data, sizer.interpreter_bytes).fits()

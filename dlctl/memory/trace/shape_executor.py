@@ -67,7 +67,7 @@ class ShapeExecutor:
         if torch.Tag.data_dependent_output in op.tags:
             self.note_read(taint, inputs[0].dtype if len(inputs) == 1 else torch.bool)
             return op(*args, **kwargs) if taint < Taint.UNBACKED or len(inputs) == 1 else True
-        written = _written_tensors(op, args, kwargs)
+        written = written_tensors(op, args, kwargs)
         if written and not _may_allocate(op):
             small = all(tensor.nbytes <= _LARGEST_COMPUTED_BYTES for tensor in inputs)
             if not (small and self._try_computing(op, args, kwargs, taint, written)):
@@ -228,7 +228,7 @@ def _unbacked_results(
     return tuple(map(result, returns, metas))
 
 
-def _written_tensors(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     places = _written_arguments(op)
     return flat_tensors(args[i] if i < len(args) else kwargs.get(name) for i, name in places)
 

@@ -19,7 +19,7 @@ from dlctl.memory.cuda.emulation import cuda_workspace_bytes, emulating_cuda
 from dlctl.memory.messages import StepMode
 from dlctl.memory.ops.dispatch import paused
 from dlctl.memory.ops.signature import TensorMeta, is_dense
-from dlctl.memory.trace.fsdp_support import tracing_dtensors
+from dlctl.memory.trace.fsdp_support import checking_gathered_weights, tracing_dtensors
 from dlctl.memory.trace.recorder import TraceRecorder
 from dlctl.memory.trace.sample_batches import SampleBatches, SkippedBatchError
 from dlctl.memory.trace.shape_executor import ShapeExecutor
@@ -56,7 +56,8 @@ class Tracer:
         self.real = real
         self._is_sharded = bool(shards)
         self._executor = ShapeExecutor()
-        self._recorder = TraceRecorder(None if real else self._executor)
+        executor = checking_gathered_weights(self._executor) if shards else self._executor
+        self._recorder = TraceRecorder(None if real else executor)
         self._has_stepped = False
         self.offloads_state = bool(shards and config.sharding.offload and device == "cuda")
         kernel_device = "cuda" if device == "cuda" else None

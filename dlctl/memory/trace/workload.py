@@ -22,6 +22,7 @@ from dlctl.model.inference import Predictor, inference_inputs
 from dlctl.model.step_function import StepFunction, forward, metric_outputs
 from dlctl.spec.run.config import RunConfig
 from dlctl.training.evaluation.evaluate import eval_mode
+from dlctl.training.sharding.dtensor_guards import ShardedTensorError
 from dlctl.training.sharding.engine import OPTIMIZER_HINT, ShardedEngine
 from dlctl.training.sharding.groups import ShardGroups
 from dlctl.training.sharding.sharded_model import ShardedModel
@@ -100,7 +101,7 @@ class Workload:
     def _explaining_optimizer_errors(self) -> Iterator[None]:
         try:
             yield
-        except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+        except (RuntimeError, AssertionError, ValueError, TypeError, ShardedTensorError) as error:
             if not self.sharded:
                 raise
             name, cause = type(self.optimizer).__name__, str(error).partition("\n")[0]

@@ -21,7 +21,8 @@ from dlctl.model.step_function import StepFunction, StepResult
 from dlctl.model.step_stats import BatchLoss, StepStats, sum_losses, values_to_read
 from dlctl.model.tensors import ModelTensors
 from dlctl.spec.run.config import RunConfig
-from dlctl.training.sharding.sharded_model import ShardedModel
+from dlctl.training.sharding.layers import weight_changed_error
+from dlctl.training.sharding.sharded_model import ShardedModel, weight_used_outside_error
 
 OPTIMIZER_HINT = "use one that treats each weight alone, such as AdamW or SGD"
 SAME_LAYERS_HINT = (
@@ -132,19 +133,23 @@ class ShardedEngine(TrainingEngine):
                     "a batch was skipped or gave no gradient, but the other workers need this one",
                     "in place of None, return {'loss': loss, 'weight': 0} from `step`",
                 )
-            objective.backward()
+            with self.sharded.explaining_errors():
+                objective.backward()
 
     def _filter_gradients(self, change: Callable[[Tensor], Tensor]) -> None:
         super()._filter_gradients(change)  # This reaches only the parameters that are not sharded.
         self._gradient_filter = change
         self._after_batch.callback(setattr, self, "_gradient_filter", None)
 
-    def _complete_gradients(self, parameters: list[tuple[Tensor, Tensor]]) -> None:
+    def _complete_gradients(self, parameters: list[torch_compat.GatheredParameter]) -> None:
         """Give each gathered parameter of a layer a gradient, as all workers must reduce the same.
 
         A batch may leave a part of a layer unused, such as one expert of a mixture.
         """
-        for sharded, gathered in parameters:
+        for sharded, gathered, is_replaced in parameters:
+            if is_replaced:
+                names = (name for name, each in self.named_parameters().items() if each is sharded)
+                raise weight_changed_error(next(names))
             if gathered.grad is not None:
                 self._used.add(sharded)
                 if self._gradient_filter:
@@ -211,6 +216,8 @@ class _ShardedStepFunction(StepFunction):
         def forward() -> Tensor | None:
             result = StepFunction.__call__(self, model, batch, evaluating=evaluating)
             results.append(result)
+            if result and is_sharded(result.loss):
+                raise weight_used_outside_error()
             if result and result.loss.requires_grad:
                 result.loss = result.loss.clone()  # FSDP2 warns about a view.
             return result.loss if result else None

@@ -16,6 +16,12 @@ from dlctl.spec.run.config import RunConfig
 LAYERS_KEY = ("sharding", "layers")
 
 
+def weight_changed_error(what: str) -> SettingError:
+    problem = f"the forward pass changes {what}, and a shard would lose that change"
+    hint = "compute a changed copy and use that, or change the weight in place in a hook"
+    return SettingError(("sharding", "over"), problem, hint)
+
+
 def layers_to_shard(model: nn.Module, config: RunConfig) -> dict[nn.Module, str]:
     """Return the layers with their names, each before any layer that contains it.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from dlctl.model.batches import map_tensors, tensors_in
 from dlctl.model.rows import is_sharded, shard_rows
 from dlctl.model.step_function import AUTOCAST_DTYPES
 from dlctl.spec.run.config import RunConfig
+from dlctl.training.sharding.dtensor_guards import guard_dtensors
 from dlctl.training.sharding.groups import ShardGroups
 from dlctl.training.sharding.layers import (
     LAYERS_KEY,
@@ -23,6 +25,17 @@ from dlctl.training.sharding.layers import (
     layers_to_shard,
     whole_parameters,
 )
+
+_DTYPE_MISMATCH = re.compile("same dtype|should be the same|expected scalar type")
+
+
+def weight_used_outside_error() -> SettingError:
+    return SettingError(
+        LAYERS_KEY,
+        "the step uses a layer's weight while that layer is not running",
+        "name only layers whose weights are used by calling them, like the blocks",
+        "for a penalty on all weights, use the optimizer's weight_decay",
+    )
 
 
 class ShardedModel:
@@ -36,6 +49,7 @@ class ShardedModel:
         self, model: nn.Module, config: RunConfig, groups: ShardGroups, device: torch.device
     ) -> None:
         check_can_be_sharded(model)
+        guard_dtensors()
         self.model, self.groups, self.device = model, groups, device
         self.layers = layers_to_shard(model, config)
         self.whole = whole_parameters(model, config)
@@ -44,11 +58,18 @@ class ShardedModel:
         self.largest_layer_bytes = 0
         """The size of this worker's shard of the weights that are gathered at once, at most."""
         self._offloads = config.sharding.offload
+        # Autocast alone would keep a half-precision copy of every weight until the backward pass.
+        self._gathered_dtype = AUTOCAST_DTYPES.get(config.training.precision)
+        self._direct_call = contextlib.ExitStack()
         self._root: Any = _Root(model)
         self._is_running = False
 
         for parameter in model.parameters():
             parameter.data = parameter.data.contiguous()  # FSDP2 takes no other layout.
+        for layer in model.modules():
+            if isinstance(layer, nn.RNNBase):
+                # On a GPU this would move the gathered weights where no all-gather reaches them.
+                vars(layer)["flatten_parameters"] = lambda: None
         for parameter in self.whole:
             parameter.data = parameter.data.to(device)
         with _without_parameters(model, set(self.whole)):
@@ -71,21 +92,31 @@ class ShardedModel:
         """Call a function that uses the model and returns any loss. This is a collective."""
         self._is_running, self.layers_run = True, []
         try:
-            self._root(function)
-        except BaseException as error:
-            for module in self.fsdp_modules:
-                module.reshard()
-            if isinstance(error, RuntimeError) and "and DTensor" in str(error):
-                raise SettingError(
-                    LAYERS_KEY,
-                    "the step uses a layer's weight while that layer is not running",
-                    "name only layers whose weights are used by calling them, like the blocks",
-                ) from error
-            raise
+            with self.explaining_errors():
+                self._root(function)
         finally:
             self._is_running = False
         if not torch.is_grad_enabled():
             self._root.reshard()
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Hold this around a pass. It gives a remedy for the errors that only sharding causes."""
+        try:
+            yield
+        except BaseException as error:
+            for module in self.fsdp_modules:  # The memory trace goes on to try other batches.
+                module.reshard()
+            text = str(error) if isinstance(error, RuntimeError) else ""
+            if "and DTensor" in text:
+                raise weight_used_outside_error() from error
+            if self._gathered_dtype and _DTYPE_MISMATCH.search(text):
+                raise SettingError(
+                    ("training", "precision"),
+                    f"sharded weights are gathered in half precision, and the step fails: {text}",
+                    "where the model turns autocast off, use weight.float(); or train in fp32",
+                ) from error
+            raise
 
     def set_replicas_sync(self, syncs: bool) -> None:
         """Say whether the next backward pass all-reduces between replicas, or only accumulates."""
@@ -107,8 +138,7 @@ class ShardedModel:
         size = sum(each.nbytes for each in parameters.values()) // len(self.groups.ranks)
         self.largest_layer_bytes = max(self.largest_layer_bytes, size)
         del parameters  # Each whole weight is freed as soon as it has been sharded.
-        # Autocast alone would keep a half-precision copy of every weight until the backward pass.
-        gathered_dtype = AUTOCAST_DTYPES.get(config.training.precision)
+        gathered_dtype = self._gathered_dtype
         reduce_dtype = torch.float32 if gathered_dtype else None
         if config.strategy.compression == "bf16" and not config.strategy.traits.syncs_in_rounds:
             reduce_dtype = torch.bfloat16
@@ -138,11 +168,13 @@ class ShardedModel:
     def _before_direct_call(self, model: nn.Module, args: Any) -> None:
         if not self._is_running:
             self._root.unshard()
+            self._direct_call.callback(self._root.reshard)
+            if dtype := self._gathered_dtype:
+                self._direct_call.enter_context(torch.autocast(self.device.type, dtype))
 
     @torch.compiler.disable
     def _after_direct_call(self, model: nn.Module, args: Any, outputs: Any) -> None:
-        if not self._is_running:
-            self._root.reshard()
+        self._direct_call.close()
 
 
 class _Root(nn.Module):

@@ -99,10 +99,20 @@ class InPlace(nn.Sequential):
         return super().forward(points[:, None].expand(-1, 2, -1).contiguous()).mean(1)
 
 
+class FlatteningLstm(nn.LSTM):
+    """Moves its weights whenever they are replaced, on a CPU too, as cuDNN does on a GPU."""
+
+    def flatten_parameters(self):
+        for weight in self._flat_weights:
+            if type(weight) is nn.Parameter:
+                weight.data = weight.data.clone()
+        super().flatten_parameters()
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.head = nn.LSTM(1, 5, 2, batch_first=True), nn.Linear(5, 3)
+        self.lstm, self.head = FlatteningLstm(1, 5, 2, batch_first=True), nn.Linear(5, 3)
 
     def forward(self, points):
         return self.head(self.lstm(points[..., None])[0][:, -1])
@@ -193,9 +203,16 @@ class Inspect:
     def on_end(self, context):
         with torch.no_grad():
             scores = context.model(torch.ones(1, 5, device=context.device))
-        held = sum(each.to_local().numel() for each in context.model.parameters())
+        shards = (each for each in context.model.parameters() if hasattr(each, "to_local"))
+        held = sum(each.to_local().numel() for each in shards)
         notes = {"scores": scores.tolist(), "held": held, "class": type(context.model).__name__}
         (context.output_dir / f"diary-{context.rank}.json").write_text(json.dumps(notes))
+
+
+class Clamp:
+    def post_update(self, context):
+        weight = context.model.head.weight
+        weight.data = weight.data.clamp(-0.1, 0.1)
 
 
 class Thaw:
