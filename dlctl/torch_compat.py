@@ -129,7 +129,8 @@ def before_reduce_scatter(module: Any, callback: Callable[[list[GatheredParamete
     reduce_scatter = group.post_backward
 
     def post_backward(*unused: Any) -> None:
-        if group._orig_dtype is None:  # All were frozen at first, and a hook may have changed that.
+        # Older releases have no dtype for a module that was all frozen, which a hook may change.
+        if getattr(group, "_orig_dtype", True) is None:
             group._init_mp_dtypes()
         gathered = (each for each in group.fsdp_params if hasattr(each, "_unsharded_param"))
         callback([_describe_gathered(each) for each in gathered])

@@ -298,10 +298,10 @@ def test_the_state_of_hooks_and_layers_comes_back_where_it_was(tmp_path):
         committed_tensors=lambda: {n: weights[n] for n in ("weight", "bias")}, state_dict=dict
     )
     shard = through_a_file("shard", saving.shard(strategy))
-    rank_state = through_a_file("rank", saving.rank_state())
+    rank_state = through_a_file("rank", saving.snapshot()[1])
     checkpoint = Mock(
         train_state=saving.train_state(),
-        shards=lambda: [shard],
+        worker_shard=lambda name: shard,
         rank_state=lambda: (rank_state, True),
     )
     WorkerStateDict(after).restore(checkpoint)
