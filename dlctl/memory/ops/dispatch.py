@@ -24,6 +24,7 @@ _KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 _FAKE: Any = torch._C._parse_dispatch_key("Fake")
 _FAKE_KEYS = torch._C.DispatchKeySet(_FAKE)
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SUBCLASS_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Python)
 _LOWER_KEYS = torch._C._dispatch_keyset_full_after(_KEY)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -145,7 +146,7 @@ def _on_operator(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_composite(op):  # autograd decomposes these, except in inference mode
         return op._op_dk(_COMPOSITE, *args, **kwargs)
     if op.namespace == "fsdp":  # these only call other operators, and hide what their results alias
-        return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+        return op.redispatch(_CPU_KEYS, *args, **kwargs)
     with paused(), torch._C.DisableTorchFunction():
         return op(*args, **kwargs) if _touches_no_data(op) else _handlers[-1](op, args, kwargs)
 
