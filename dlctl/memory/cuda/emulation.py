@@ -150,8 +150,9 @@ class _CudnnRecurrent(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         reserve, _, *inputs = ctx.saved_tensors
+        dense_gradient = gradients[0].contiguous()  # cuDNN does not take an expanded one.
         workspace = torch.empty_like(reserve)
         wanted = zip(inputs, ctx.needs_input_grad[1:], strict=True)
         results = [torch.empty_like(each) if needed else None for each, needed in wanted]
-        del workspace
+        del workspace, dense_gradient
         return None, *results
