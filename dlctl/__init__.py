@@ -11,6 +11,7 @@ _MODULE_OF = {
     "ClusterConfig": "dlctl.spec.cluster.config",
     "DlctlError": "dlctl.errors",
     "DoesNotFitError": "dlctl.errors",
+    "ExportResult": "dlctl.export.api",
     "Hook": "dlctl.training.hooks",
     "HookContext": "dlctl.training.hooks",
     "HostError": "dlctl.errors",
@@ -27,6 +28,7 @@ _MODULE_OF = {
     "StoppedError": "dlctl.errors",
     "TrainingError": "dlctl.errors",
     "UnavailableError": "dlctl.errors",
+    "export_model": "dlctl.export.api",
     "memory_report": "dlctl.memory.api",
     "set_cache_mode": "dlctl.model.activations.policy",
     "train": "dlctl.launch.api",
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
     from dlctl.errors import StoppedError as StoppedError
     from dlctl.errors import TrainingError as TrainingError
     from dlctl.errors import UnavailableError as UnavailableError
+    from dlctl.export.api import ExportResult as ExportResult
+    from dlctl.export.api import export_model as export_model
     from dlctl.launch.api import train as train
     from dlctl.memory.api import memory_report as memory_report
     from dlctl.memory.report import MemoryReport as MemoryReport

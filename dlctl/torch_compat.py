@@ -174,6 +174,14 @@ def after_backward(callback: Callable[[], object]) -> None:
     engine.queue_callback(callback)
 
 
+def cpu_multiplies_quickly(dtype: torch.dtype) -> bool:
+    """Return whether torch has a fast matrix product for a half dtype on this machine's CPU."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
 def has_scale(scaler: torch.amp.GradScaler) -> bool:
     """Return whether a scaler has created its scale, which it does at its first loss."""
     return scaler._scale is not None

@@ -14,6 +14,7 @@ import dlctl
 from dlctl.cli.attach import attach
 from dlctl.cli.clean import clean
 from dlctl.cli.cluster import cluster
+from dlctl.cli.export import export
 from dlctl.cli.init import init
 from dlctl.cli.logs import logs
 from dlctl.cli.memory_report import memory_report
@@ -35,6 +36,7 @@ _COMMANDS = (
     train,
     memory_report,
     serve,
+    export,
     runs,
     status,
     logs,

@@ -5,24 +5,40 @@ from __future__ import annotations
 import os
 from importlib import resources
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from dlctl.cli.render.console import make_console, plain, print_next_commands, shell_path
 from dlctl.errors import SpecError
 
-_STARTER_FILES = ("run.yaml", "model.py", "data.py", "sample.py")
+_STARTER_FILES = {
+    "transformer": ("run.yaml", "model.py", "data.py", "sample.py"),
+    "chat": ("run.yaml", "chats.jsonl"),
+    "classifier": ("run.yaml", "train.csv", "eval.csv"),
+}
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)] = Path()) -> None:
-    """Write a small example project that trains offline.
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)] = Path(),
+    template: Annotated[
+        Literal["transformer", "chat", "classifier"],
+        typer.Option(
+            metavar="transformer|chat|classifier",
+            help="Write a small transformer that trains offline, or a project that fine-tunes a "
+            "pretrained chat model or text classifier.",
+            case_sensitive=False,
+        ),
+    ] = "transformer",
+) -> None:
+    """Write a small example project.
 
     DIR is the folder to write it in, and defaults to the current one. No file is overwritten.
     """
-    starter = resources.files("dlctl.cli") / "starter"
-    files = {name: (starter / name).read_text(encoding="utf-8") for name in _STARTER_FILES}
-    files["text.txt"] = _python_manual()
+    starter, names = resources.files("dlctl.cli") / "starter" / template, _STARTER_FILES[template]
+    files = {name: (starter / name).read_text(encoding="utf-8") for name in names}
+    if template == "transformer":
+        files["text.txt"] = _python_manual()
     if existing := [name for name in files if os.path.lexists(folder / name)]:
         raise SpecError(
             f"{folder / existing[0]} exists, and init overwrites nothing",

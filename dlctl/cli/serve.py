@@ -87,12 +87,16 @@ def serve(
     ] = "60s",
     device: Annotated[str, _option("auto|cpu|cuda", "Run the replicas on this device.")] = "auto",
     threads: Annotated[int | None, _option("N", "Give each replica N torch threads.")] = None,
+    engine: Annotated[
+        str, _option("auto|transformers|vllm", "Generate a language model's text with this engine.")
+    ] = "auto",
     verbose: VerboseOption = False,
 ) -> None:
     """Serve a trained model over HTTP.
 
-    RUN is a run folder, or its name under runs/. The server speaks the Open Inference Protocol
-    (KServe v2), and prints a curl command to try. It executes the run's code.
+    RUN is a run folder, or its name under runs/. A pretrained language model gets OpenAI's API,
+    and any other model the Open Inference Protocol (KServe v2). The server prints a curl command to
+    try. It executes the run's code.
     """
     from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.serve_log import ServeLog
@@ -115,6 +119,7 @@ def serve(
         timeout=timeout,
         device=device,
         threads=threads,
+        engine=engine,
     )
     max_request_bytes = parse_size_flag("--max-request-size", max_request_size)
     endpoint = Endpoint(bind, port, token_file, no_auth)
@@ -125,7 +130,6 @@ def serve(
         settings,
         endpoint,
         log,
-        log.show_endpoint,
         use_best_weights=weights == "best",
         watch=watch,
         update_code=update_code,

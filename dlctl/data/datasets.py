@@ -20,7 +20,7 @@ from dlctl.errors import KeyPath, SettingError
 from dlctl.model.factories import build, build_function, parameter_names, resolve
 from dlctl.model.seeding import derive_seed, seed_everything
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.data import ShardFiles
+from dlctl.spec.run.data import ShardFiles, TextFiles
 from dlctl.spec.run.factory import Factory
 
 Split = Literal["train", "eval"]
@@ -112,8 +112,13 @@ def build_data_source(
     dataset: Any
     if exported:
         dataset = ExportedDataset(exported / split)
+    elif isinstance(source, TextFiles):
+        from dlctl.hf.dataset import TextDataset
+
+        dataset = TextDataset(config, split)
     elif isinstance(source, ShardFiles):
-        by_name = config.step or config.data.collate or isinstance(config.example, dict)
+        by_name: object = config.step or config.data.collate or config.pretrained
+        by_name = by_name or isinstance(config.example, dict)
         dataset = ShardDataset(source, key, named=bool(by_name))
     else:
         seed_everything(config.training.seed)  # A random split must be the same on every host.
@@ -123,6 +128,10 @@ def build_data_source(
             dataset = UnbatchedStream(dataset, is_map_style_dataset(dataset))
     function = config.data.collate
     collate = build_function(function, ("data", "collate")) if function else None
+    if config.pretrained and not collate:
+        from dlctl.hf.collate import PaddingCollator
+
+        collate = PaddingCollator(config)
     return DataSource(dataset, collate, is_per_rank)
 
 

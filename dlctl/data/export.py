@@ -20,6 +20,10 @@ from dlctl.spec.run.config import RunConfig
 def export(request: ExportRequest) -> dict[str, int]:
     """Write the shards and return the number of examples in each split. This is a remote call."""
     config = RunConfig.from_yaml(request["config"])
+    if config.pretrained:
+        from dlctl.hf.inspection import with_data_settings
+
+        config = with_data_settings(config)
     counts: dict[str, int] = {}
     split: Split
     for split in ("train", "eval") if config.data.eval else ("train",):

@@ -69,7 +69,7 @@ class Host:
         self.remote_calls: dict[str, Callable[[TaskEvent], None]] = {}
         """The receiver of each remote call's events, by task name. These skip the inbox."""
         self._connector = connector
-        self._is_local = connector.backend_for(name, settings).is_local
+        self.is_local = connector.backend_for(name, settings).is_local
         self._silence_seconds: float = SILENCE_SECONDS
 
     # The connection
@@ -130,7 +130,7 @@ class Host:
 
     def connect_to_task(self, socket_name: str) -> socket.socket:
         """Connect to a Unix socket on which one of the host's tasks listens."""
-        if self._is_local:
+        if self.is_local:
             # This fails if the path is too long and there is no /proc to shorten it with.
             with contextlib.suppress(OSError):
                 return connect_unix(self.facts["folder"], socket_name)
@@ -147,7 +147,7 @@ class Host:
                 variables=self.variables,
                 secret_names=list(self.requirements.secret_names),
                 # A local agent has already inherited the environment of the user's shell.
-                logs_in=not self._is_local,
+                logs_in=not self.is_local,
             )
         )
         logger.info(

@@ -24,6 +24,7 @@ from dlctl.hosts.environment.torch_selection import check_builds_match, choose_t
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.gpu_claims import claim_all_or_none
 from dlctl.hosts.host import Host
+from dlctl.hosts.pretrained import PretrainedFiles
 from dlctl.hosts.sync.manifest import LazyManifest
 from dlctl.protocol.paths import CODE
 from dlctl.signals import Interrupts
@@ -38,15 +39,17 @@ Result = TypeVar("Result")
 class Provisioner:
     """Gets a fleet's hosts ready to start tasks. A subclass fills in the steps that it needs.
 
-    `code` is the project to ship. `gpu_hosts` names the hosts that must be able to use their GPUs,
-    and `cpu_hint` tells the user how to do without them. `distributed` says whether the tasks use
-    torch.distributed, for which the hosts' builds of torch must match.
+    `code` is the project to ship, and `model` any pretrained model. `gpu_hosts` names the hosts
+    that must be able to use their GPUs, and `cpu_hint` tells the user how to do without them.
+    `distributed` says whether the tasks use torch.distributed, for which the hosts' builds of torch
+    must match.
     """
 
     def __init__(
         self,
         fleet: Fleet,
         code: LazyManifest | None = None,
+        model: PretrainedFiles | None = None,
         *,
         gpu_hosts: Collection[str] = (),
         cpu_hint: str = CPU_HINT,
@@ -62,6 +65,7 @@ class Provisioner:
         """The GPUs to claim on each host. `place_tasks` chooses them."""
         self.shipped_bytes: dict[str, int] = {}
         self.warnings: list[str] = []
+        self._model = model
         self._code, self._cpu_hint, self._distributed = code, cpu_hint, distributed
         self._on_progress, self._progress_lock = on_progress, threading.Lock()
 
@@ -78,6 +82,7 @@ class Provisioner:
             self.claim_gpus,
             self.report_hosts,
             self.check_memory,
+            self.ship_weights,
             self.ship_data,
             self.wait_for_forkservers,
         )
@@ -103,6 +108,8 @@ class Provisioner:
         """Copy the project to each host. This precedes installing, as it may hold packages."""
         if code := self._code:
             self.shipped_bytes = self.for_each(lambda host: code.get().ship(host.client, CODE))
+        if self._model:
+            self.for_each(self._model.ship_config)
 
     def install_packages(self) -> None:
         """Install what each host lacks, and check that the resulting torch builds match."""
@@ -136,6 +143,12 @@ class Provisioner:
     def check_memory(self) -> None:
         """Refuse a job that does not fit in its devices' memory."""
 
+    def ship_weights(self) -> None:
+        """Get a pretrained model's weights onto the hosts, now that the model is known to fit."""
+        if (model := self._model) and model.needs_weights:
+            self._report_progress("getting the model's weights")
+            self.for_each(lambda host: model.ship_weights(host, self._report_progress))
+
     def ship_data(self) -> None:
         """Copy to the hosts the data that only the launcher has."""
 
@@ -167,11 +180,12 @@ class Reprovisioner(Provisioner):
         fleet: Fleet,
         host: Host,
         code: LazyManifest | None = None,
+        model: PretrainedFiles | None = None,
         *,
         torch_version: str | None = None,
         gpus: Sequence[str] = (),
     ) -> None:
-        super().__init__(fleet, code)
+        super().__init__(fleet, code, model)
         self.host, self.hosts = host, [host]
         self.torch_version = torch_version and base_version(torch_version)
         self.gpus = {host.name: gpus}

@@ -6,7 +6,7 @@ import logging
 import queue
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,16 @@ TIMEOUT_SECONDS = 24 * 3600  # the function may have to download or export a lar
 
 
 def call_on_host(
-    host: Host, entry: str, request: Mapping[str, object], project: Path | None = None
+    host: Host,
+    entry: str,
+    request: Mapping[str, object],
+    project: Path | None = None,
+    on_output: Callable[[str], None] = lambda line: None,
 ) -> Any:
     """Call `entry` (`module:function`) with `request`, and return its result or raise its error.
 
     The function runs in the shipped project, or in `project`, which is a folder on the host.
+    `on_output` gets each line that it prints.
     """
     task = f"call-{secrets.token_hex(4)}"
     events: queue.SimpleQueue[TaskEvent] = queue.SimpleQueue()
@@ -48,6 +53,9 @@ def call_on_host(
         if event["type"] == "answer" or event["type"] == "failure":
             outcome = event
             host.client.call(rpc.KillTasks())  # its memory must be free before training starts
+        elif event["type"] == "output":
+            for line in event["text"].splitlines():
+                on_output(line)
         elif event["type"] == "exit":
             if outcome is None:
                 code = event["code"]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from dlctl.errors import SettingError
+from dlctl.hf.hub import TOKEN_VARIABLE
+from dlctl.hf.packages import packages_for
 from dlctl.hosts.environment.requirements import LIBRARIES, TRAINING_VARIABLES, HostRequirements
 from dlctl.hosts.sync.file_selection import FileSelection, select_files
 from dlctl.hosts.sync.manifest import FileManifest
@@ -33,7 +36,9 @@ def select_project_files(config: AnyConfig, project: Path) -> FileSelection:
         script = config.script
         sources = {("script", "path"): script.path} if script.path else {}
         named |= {script.path or script.title.replace(".", "/") + ".py"}
-    selection = select_files(project, named, config.environment.max_project_size)
+    model = config.pretrained if isinstance(config, RunConfig) else None
+    model_folder = model.folder(project) if model else None
+    selection = select_files(project, named, config.environment.max_project_size, model_folder)
     for key, source in sources.items():
         for path in (Path(source), *Path(source).parents):
             if reason := selection.excluded.get(path.as_posix()):
@@ -69,12 +74,32 @@ def requirements_for(
         local_digest=FileManifest(project, local).digest if local else "",
         may_install=environment.install,
     )
+    if isinstance(config, RunConfig) and config.pretrained:
+        requirements = _with_hugging_face(requirements, config)
+        variables = requirements.variables
     if isinstance(config, RunConfig):
         return replace(requirements, variables=TRAINING_VARIABLES | dict(variables))
     # A script that does not import dlctl needs only torch, in any version.
     libraries = LIBRARIES if _any_source_matches(project, files, _IMPORTS_DLCTL) else {"torch": ()}
     return replace(
         requirements, libraries=libraries, preload_modules=["dlctl.agent.tasks.script_wrapper"]
+    )
+
+
+def _with_hugging_face(requirements: HostRequirements, config: RunConfig) -> HostRequirements:
+    """Add the packages of a pretrained run, and let hosts reach the Hub as this machine does."""
+    if TOKEN_VARIABLE in config.environment.variables:
+        raise SettingError(
+            ("environment", "variables", TOKEN_VARIABLE),
+            "is a secret, and would be stored in the run folder",
+            f"export {TOKEN_VARIABLE} in your shell instead, and hosts get it from there",
+        )
+    hub = {name: os.environ[name] for name in (TOKEN_VARIABLE, "HF_ENDPOINT") if name in os.environ}
+    return replace(
+        requirements,
+        lines=[*requirements.lines, *packages_for(config)],
+        variables=hub | dict(requirements.variables),
+        secret_names=[*requirements.secret_names, *hub.keys() & {TOKEN_VARIABLE}],
     )
 
 

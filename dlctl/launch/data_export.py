@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 
-from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, SettingError
 from dlctl.hosts.environment.requirements import HostRequirements
-from dlctl.hosts.fleet import Fleet
-from dlctl.hosts.provision import Provisioner
-from dlctl.hosts.remote_call import call_on_host
+from dlctl.hosts.local_call import LocalAgent
 from dlctl.hosts.sync.manifest import FileManifest
 from dlctl.protocol.paths import EXPORTED
 from dlctl.protocol.task_specs import ExportRequest
-from dlctl.signals import Interrupts
-from dlctl.spec.cluster.address import LOCALHOST
-from dlctl.spec.cluster.config import HostSettings
 from dlctl.spec.placement.roles import worker_jobs
 from dlctl.spec.run.config import RunConfig
 
@@ -33,9 +26,8 @@ class DataExport:
 
     def __init__(self, config: RunConfig, project: Path, requirements: HostRequirements) -> None:
         self._config, self._project = config, project
-        # The export uses this machine's Python as it is, and installs nothing.
-        self._requirements = dataclasses.replace(requirements, libraries={}, lines=())
-        self._fleet: Fleet | None = None
+        self._requirements = requirements
+        self._agent: LocalAgent | None = None
         self._shards: Future[FileManifest] | None = None
         self._lock = threading.Lock()
 
@@ -48,26 +40,23 @@ class DataExport:
         workers = workers or len(cluster.tasks(*worker_jobs(cluster)))
         with self._lock:
             if self._shards is None:
-                settings = {LOCALHOST: HostSettings()}
-                self._fleet = Fleet(settings, self._requirements, Connector(), Interrupts())
-                self._shards = run_in_thread(self._write_shards, self._fleet, workers)
+                self._agent = LocalAgent(self._requirements)
+                self._shards = run_in_thread(self._write_shards, self._agent, workers)
             return self._shards
 
     def close(self) -> None:
         """Stop the export, and delete its shards. `start` can write them again."""
         with self._lock:
-            if self._fleet:
-                self._fleet.close()
-            self._fleet = self._shards = None
+            if self._agent:
+                self._agent.close()
+            self._agent = self._shards = None
 
-    def _write_shards(self, fleet: Fleet, workers: int) -> FileManifest:
-        host = fleet.hosts[LOCALHOST]
+    def _write_shards(self, agent: LocalAgent, workers: int) -> FileManifest:
         try:
-            Provisioner(fleet).provision()
-            folder = Path(host.facts["folder"], EXPORTED)
+            folder = agent.start() / EXPORTED
             config = self._config.to_yaml()
             request = ExportRequest(config=config, workers=workers, folder=str(folder))
-            call_on_host(host, "dlctl.data.export:export", request, self._project)
+            agent.call("dlctl.data.export:export", request, self._project)
         except DlctlError as error:
             if not isinstance(error, SettingError):
                 error.message = f"the data cannot be exported from this machine: {error.message}"

@@ -17,6 +17,8 @@ import dlctl
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import SettingError, SpecError
+from dlctl.hf.hub import pin_model
+from dlctl.hf.packages import check_installed, packages_for
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.fleet import Fleet, new_launch_id
 from dlctl.hosts.run_requirements import (
@@ -29,6 +31,7 @@ from dlctl.hosts.sync.manifest import copy_files, files_in
 from dlctl.hosts.sync.missing_file_hints import missing_file_hints
 from dlctl.launch.data_export import DataExport
 from dlctl.launch.detached.spawn import spawn_supervisor
+from dlctl.launch.fine_tuning import Inspection, Inspector
 from dlctl.launch.outcome import file_writers_for, record_success, recording_failure
 from dlctl.launch.preflight import prepare_cluster
 from dlctl.launch.prepared_cluster import PreparedCluster
@@ -37,11 +40,11 @@ from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor.driver import Driver
 from dlctl.memory.argument_check import check_project_factories, start_library_check
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
-from dlctl.protocol.events import Event
+from dlctl.protocol.events import DataPreview, Event
 from dlctl.records.bottlenecks import recorded_settings
 from dlctl.records.debug_log import log_to_file
 from dlctl.records.event_writer import EventListener, EventWriter
-from dlctl.records.folder import RunFolder, check_unused
+from dlctl.records.folder import MODEL_FOLDER, RunFolder, check_unused
 from dlctl.records.result import RunResult
 from dlctl.signals import Interrupts
 from dlctl.spec.load.run_file import RunFile
@@ -63,6 +66,7 @@ class Plan:
     placement: Placement
     selection: FileSelection
     memory_check: MemoryCheckResult
+    preview: DataPreview | None = None
 
     def result(self) -> RunResult:
         report = self.memory_check.report
@@ -77,7 +81,7 @@ class Plan:
 class Launcher:
     """Launches a run file or a script. Pass the previous run to resume it.
 
-    The constructor makes every check that needs no connection. Then call `plan` or `train`.
+    The constructor makes the checks that need no host. Then call `plan` or `train`.
     """
 
     def __init__(
@@ -98,7 +102,8 @@ class Launcher:
         if previous and run_dir is not None and run_dir.resolve() == previous.folder.path.resolve():
             run_dir = None
         if run_dir is not None:
-            check_unused(run_dir)
+            is_pretrained = isinstance(file.config, RunConfig) and file.config.pretrained
+            check_unused(run_dir, *([MODEL_FOLDER] if is_pretrained else []))
         self._run_dir, self._previous = run_dir, previous
         self._checks_memory, self._require_fit = memory_check, require_fit
         config, project = file.config, file.project
@@ -106,6 +111,9 @@ class Launcher:
             _check_flags(config, require_fit, self._require)
             if isinstance(config, RunConfig):
                 check_project_factories(cast(RunFile, file))
+                if config.pretrained:
+                    check_installed(packages_for(config))
+                    config = pin_model(config, project)
             if previous and not previous.updates_code:  # the run folder already has the code
                 self._selection, files = FileSelection(), files_in(project)
             else:
@@ -122,13 +130,15 @@ class Launcher:
         result = MemoryCheckResult(report=None, warnings=[], config=self._file.config)
         with self._file.locating_errors(), contextlib.ExitStack() as cleanup:
             memory_check = self._start_memory_check(cleanup)
-            check_arguments = self._start_argument_check(memory_check, cleanup)
-            check_arguments()
+            project = self._previous.project if self._previous else self._file.project
+            inspection = self._start_checks(memory_check, project, cleanup)()
             if memory_check:
                 result = memory_check.run(self._placement)
+        if inspection:
+            result.config = inspection.apply_to(result.config)
         result.resolve_sharding(self._placement)
         result.warnings[:0] = self._file.cluster_document.warnings
-        return Plan(self._placement, self._selection, result)
+        return Plan(self._placement, self._selection, result, inspection and inspection.preview)
 
     def train(
         self, connector: Connector, *listeners: EventListener, detach: bool = False
@@ -181,9 +191,9 @@ class Launcher:
             # A resumed run keeps its old code and settings until the new ones have begun to train.
             code = folder.new_code if previous and previous.updates_code else folder.code
             copying = run_in_thread(copy_files, self._file.project, self._selection.files, code)
-            inputs = RunInputs(code, folder.outputs, export, exported)
+            inputs = RunInputs(code, folder.outputs, export, exported, config)
             memory_check = self._start_memory_check(cleanup)
-            checking = run_in_thread(self._start_argument_check(memory_check, cleanup))
+            checking = run_in_thread(self._start_checks(memory_check, project, cleanup))
             fleet.safe_to_delete = set(fleet.hosts)  # until a generation makes something new
             cluster = prepare_cluster(
                 config, inputs, copying, checking, memory_check, fleet, writer, interrupts
@@ -258,6 +268,29 @@ class Launcher:
         memory_check = MemoryCheck(cast(RunFile, self._file), require_fit=self._require_fit)
         cleanup.callback(memory_check.close)
         return memory_check
+
+    def _start_checks(
+        self, memory_check: MemoryCheck | None, project: Path, cleanup: contextlib.ExitStack
+    ) -> Callable[[], Inspection | None]:
+        """Return a function that checks the factories' arguments, and a pretrained run's data.
+
+        `project` is the folder that the run was first started from, where exported data is read.
+        """
+        config, check_arguments = (
+            self._file.config,
+            self._start_argument_check(memory_check, cleanup),
+        )
+        inspector = None
+        if isinstance(config, RunConfig) and config.pretrained:
+            project = project if config.data.delivery == "export" else self._file.project
+            inspector = Inspector(config, project, self._requirements, cleanup)
+
+        def check() -> Inspection | None:
+            inspection = inspector.run() if inspector else None
+            check_arguments()
+            return inspection
+
+        return check
 
     def _start_argument_check(
         self, memory_check: MemoryCheck | None, cleanup: contextlib.ExitStack

@@ -20,6 +20,7 @@ from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.hosts.provision import Provisioner
 from dlctl.hosts.remote_call import call_on_host
+from dlctl.launch.fine_tuning import Inspection
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
@@ -41,7 +42,7 @@ def prepare_cluster(
     config: AnyConfig,
     inputs: RunInputs,
     project_copy: Future[Any],
-    argument_check: Future[None],
+    argument_check: Future[Inspection | None],
     memory_check: MemoryCheck | None,
     fleet: Fleet,
     events: EventWriter,
@@ -51,7 +52,7 @@ def prepare_cluster(
 
     Two jobs run in the background while the hosts connect, and must succeed before the project is
     shipped. `project_copy` copies the project into the run folder, and `argument_check` checks the
-    arguments of the run file's factories.
+    arguments of the run file's factories, and a pretrained run's data.
     """
     if not nproc_per_node(config):  # with it, the number of workers is not known yet
         inputs.start_export()
@@ -69,6 +70,7 @@ class _TrainingProvisioner(Provisioner):
     """Adds addresses, ports, resuming, the memory check and data to the provisioning steps."""
 
     _addresses: dict[str, str]
+    _inspection: Inspection | None
     _placement: Placement
 
     def __init__(
@@ -76,7 +78,7 @@ class _TrainingProvisioner(Provisioner):
         config: AnyConfig,
         inputs: RunInputs,
         project_copy: Future[Any],
-        argument_check: Future[None],
+        argument_check: Future[Inspection | None],
         memory_check: MemoryCheck | None,
         fleet: Fleet,
         events: EventWriter,
@@ -85,6 +87,7 @@ class _TrainingProvisioner(Provisioner):
         super().__init__(
             fleet,
             inputs.code_manifest,
+            inputs.model,
             gpu_hosts=hosts_on_gpus(config),
             cpu_hint=TRAIN_ON_CPU_HINT if isinstance(config, RunConfig) else CPU_HINT,
             distributed=True,
@@ -107,7 +110,11 @@ class _TrainingProvisioner(Provisioner):
             self._raise_argument_error()
             raise
         self._project_copy.result()
-        self._interrupts.result_of(self._argument_check)
+        if self._inputs.model:
+            self._record_phase("reading the data")
+        self._inspection = self._interrupts.result_of(self._argument_check)
+        if self._inspection and self._inspection.preview:
+            self._events.write({"type": "preview", "preview": self._inspection.preview})
 
     def ship_code(self) -> None:
         self._record_phase("shipping code")
@@ -155,7 +162,9 @@ class _TrainingProvisioner(Provisioner):
                 run_in_thread(self._memory_check.run, self._placement, on_host, host.facts["torch"])
             )
         result.resolve_sharding(self._placement)
-        self.config = result.config
+        self.config = (
+            self._inspection.apply_to(result.config) if self._inspection else result.config
+        )
         workers = self._placement.worker_hosts
         if isinstance(self.config, RunConfig) and self.config.sharding.replicas(workers):
             for name in dict.fromkeys(workers):

@@ -53,7 +53,9 @@ class _TrainingReprovisioner(Reprovisioner):
         torch_version: str | None,
     ) -> None:
         gpus = placement.gpus_of(host.name)
-        super().__init__(fleet, host, inputs.code_manifest, torch_version=torch_version, gpus=gpus)
+        super().__init__(
+            fleet, host, inputs.code_manifest, inputs.model, torch_version=torch_version, gpus=gpus
+        )
         self._inputs, self._placement = inputs, placement
 
     def ship_data(self) -> None:

@@ -7,7 +7,6 @@ import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,14 @@ _FIXED_SETTINGS = (
     ("strategy", "kind"),
     ("strategy", "mode"),
     ("training", "seed"),
+    ("model", "revision"),
+    ("model", "task"),
+    ("model", "labels"),
+    ("model", "dtype"),
+    ("lora", "rank"),
+    ("lora", "alpha"),
+    ("lora", "targets"),
+    ("data", "pack"),
     ("data", "shuffle"),
     ("data", "prebatched"),
 )
@@ -131,7 +138,7 @@ def _count_workers(config: RunConfig, probed: Mapping[str, Resources]) -> int | 
 
 def _check_changes(stored: RunConfig, config: RunConfig) -> None:
     for key in _FIXED_SETTINGS:
-        before, now = (attrgetter(".".join(key))(each) for each in (stored, config))
+        before, now = (getattr(getattr(each, key[0]), key[1], None) for each in (stored, config))
         if before != now:
             problem = f"cannot change from {str(before).lower()} when a run is resumed"
             raise SettingError(key, problem, "leave it as it was, or start a new run")

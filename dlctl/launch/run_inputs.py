@@ -1,28 +1,39 @@
-"""The files that a training run ships to its hosts: code, earlier outputs and exported data."""
+"""The files that a training run ships to its hosts: code, a model, outputs and exported data."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from dlctl.hosts.host import Host
+from dlctl.hosts.pretrained import PretrainedFiles
 from dlctl.hosts.sync.manifest import LazyManifest
 from dlctl.launch.data_export import DataExport
 from dlctl.protocol import rpc
 from dlctl.protocol.events import DataEvent
 from dlctl.protocol.paths import EXPORTED, OUTPUTS
 from dlctl.spec.placement.tasks import Placement
+from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import AnyConfig
 
 
 class RunInputs:
     """A run's input files. They are kept for the whole launch, as a host may need them again.
 
     `export` is None unless the run exports its data. `exported_digest` identifies the data that an
-    earlier launch exported, which hosts may still have in their caches.
+    earlier launch exported, which hosts may still have in their caches. `config` may name a
+    pretrained model.
     """
 
     def __init__(
-        self, code: Path, outputs: Path, export: DataExport | None, exported_digest: str | None
+        self,
+        code: Path,
+        outputs: Path,
+        export: DataExport | None,
+        exported_digest: str | None,
+        config: AnyConfig | None = None,
     ) -> None:
+        settings = config.pretrained if isinstance(config, RunConfig) else None
+        self.model = PretrainedFiles(settings, code) if settings else None
         self._code, self._outputs = LazyManifest(code), LazyManifest(outputs)
         self._export, self._exported_digest = export, exported_digest
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dlctl.errors import DlctlError, SpecError, did_you_mean
+from dlctl.hf.hub import pin_model
+from dlctl.hf.packages import check_installed, packages_for
 from dlctl.memory.accounting import task_budgets
 from dlctl.memory.client import EstimatorClient
 from dlctl.memory.messages import EstimateRequest, StepMode
@@ -57,6 +59,9 @@ def memory_report(
     run = load_run_file(run_file, cluster=cluster, overrides=overrides)
     run.check_forwarded_variables()
     try:
+        if run.config.pretrained:
+            check_installed(packages_for(run.config))
+            run = dataclasses.replace(run, config=pin_model(run.config, run.project))
         placement = place_offline(run.config)
         if workers is not None:
             run, placement = _with_workers(run, placement, workers)

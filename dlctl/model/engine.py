@@ -21,6 +21,7 @@ from dlctl.model.step_function import StepFunction, StepResult
 from dlctl.model.step_stats import BatchLoss, StepStats, read_floats, sum_losses, values_to_read
 from dlctl.model.tensors import ModelTensors
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.factory import Factory
 
 
 class Batch(NamedTuple):
@@ -33,9 +34,17 @@ class Batch(NamedTuple):
     """The seed for dropout and other random layers."""
 
 
-def build_model(config: RunConfig) -> nn.Module:
-    """Call the run file's model factory, seeded so that every task builds the same weights."""
-    seed_everything(config.training.seed)
+def build_model(config: RunConfig, *, seed: bool = True, shapes_only: bool = False) -> nn.Module:
+    """Build the run file's model, seeded so that every task builds the same weights.
+
+    With `shapes_only`, a pretrained model gets random weights, and none are downloaded.
+    """
+    if seed:
+        seed_everything(config.training.seed)
+    if not isinstance(config.model, Factory):
+        from dlctl.hf.model import build_from_config, build_pretrained
+
+        return build_from_config(config) if shapes_only else build_pretrained(config)
     model = build(config.model, ("model",))
     if not isinstance(model, nn.Module):
         problem = f"{config.model.factory} returned {type(model).__name__}"

@@ -33,8 +33,9 @@ def inference_inputs(model: nn.Module, batch: Any) -> list[Any] | dict[str, Any]
 class Predictor:
     """This calls the model, or the run file's `predict`, under autocast and without gradients."""
 
-    def __init__(self, config: RunConfig, device: torch.device) -> None:
-        self._predict = config.predict and build_function(config.predict, ("predict",))
+    def __init__(self, config: RunConfig, device: torch.device, default: Any = None) -> None:
+        """`default` stands in for `predict` if the run file has none."""
+        self._predict = build_function(config.predict, ("predict",)) if config.predict else default
         self._step = StepFunction(config.model_copy(update={"step": None, "loss": None}), device)
 
     def __call__(self, model: nn.Module, inputs: list[Any] | dict[str, Any]) -> Any:

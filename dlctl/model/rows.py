@@ -28,6 +28,8 @@ class SavedRows:
     """The shape of the whole tensor."""
     pieces: list[tuple[int, Tensor]]
     """Each piece, with the number of its first row."""
+    may_lack_rows: bool = False
+    """True for a frozen weight, of which only the workers whose rows had changed saved any."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -76,7 +78,7 @@ def copy_saved(target: Tensor, saved: Tensor | SavedRows) -> Tensor:
             return target.copy_(saved)
         saved = SavedRows(saved.shape, [(0, saved)])
     wanted, local = local_rows(target), local_part(target)
-    if not has_rows_for(target, saved):
+    if not (saved.may_lack_rows or has_rows_for(target, saved)):
         problem = f"the checkpoint lacks some rows of a tensor of shape {list(saved.shape)}"
         raise TrainingError(problem, "all workers must save the same sharded tensors")
     for first, piece in saved.pieces:

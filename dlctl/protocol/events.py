@@ -67,6 +67,31 @@ class GenerationMember(_RunFileMemberFields):
     address: str
 
 
+class SplitSummary(TypedDict):
+    """The counts of one split of a pretrained run's text data."""
+
+    examples: int
+    packs: int | None
+    cut: int
+    """How many examples were longer than `data.max_length`."""
+    longest: int
+    """The tokens of the longest example, before it was cut."""
+    tokens: int
+    trained_tokens: int
+
+
+class DataPreview(TypedDict):
+    """The first example of a pretrained run's text data, and the counts of each split."""
+
+    where: str
+    pieces: list[tuple[str, bool]]
+    """The example's text in pieces, each with whether its tokens are trained."""
+    label: str | None
+    labels: list[str] | None
+    max_length: int
+    splits: dict[str, SplitSummary]
+
+
 class TrainingPosition(TypedDict):
     """How far training has come."""
 
@@ -352,6 +377,13 @@ class PhaseEvent(_Recorded):
     phase: str
 
 
+class PreviewEvent(_Recorded):
+    """The launcher has read and tokenized the run's text data."""
+
+    type: Literal["preview"]
+    preview: DataPreview
+
+
 class HostEvent(_Recorded):
     """A host has been provisioned for the first time in this launch."""
 
@@ -561,6 +593,7 @@ LauncherEvent = (
     | SupervisorEvent
     | DetachedEvent
     | PhaseEvent
+    | PreviewEvent
     | HostEvent
     | HostProvisionedEvent
     | ClockEvent

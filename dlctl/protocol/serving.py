@@ -5,6 +5,8 @@ the replica answers each batch in order with an `OutputReply` or an `ErrorReply`
 
 On a socket, each message is one JSON frame that lists its tensors. The bytes of the tensors follow
 the frame, because they may be larger than a frame can be.
+
+A language model's replica takes no batches. After its first reply, both ends send `StreamFrame`s.
 """
 
 from __future__ import annotations
@@ -50,7 +52,20 @@ OutputStructure = str | list["OutputStructure"] | dict[str, "OutputStructure"] |
 ErrorCause = Literal["index_out_of_range", "broken_cuda_context", "other"]
 
 
-class ReadyReply(TypedDict):
+class EngineInfo(TypedDict):
+    """The engine that generates text for a language model's replica."""
+
+    name: str
+    has_chat_template: bool
+    defaults: dict[str, float]
+    """The values of the fields that a request leaves out, such as `temperature`."""
+
+
+class _EngineField(TypedDict, total=False):
+    engine: EngineInfo
+
+
+class ReadyReply(_EngineField):
     """The replica has loaded and checked the weights."""
 
     type: Literal["ready"]
@@ -90,3 +105,11 @@ class ReplyFrame(TypedDict):
 
     reply: Reply
     tensors: list[TensorHeader]
+
+
+class StreamFrame(TypedDict):
+    """The frame before the bytes of an HTTP request to an engine, or of a part of its reply."""
+
+    stream: int
+    is_last: bool
+    """From the server, this stops any generation. From the replica, the engine has hung up."""

@@ -7,9 +7,9 @@ those of `ReplicaTaskSpec`: a server and its replicas always run the same versio
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypedDict, final
+from typing import Literal, TypedDict, final
 
-from .events import GenerationMember, Role
+from .events import DataPreview, GenerationMember, Role
 
 
 class ClusterDump(TypedDict):
@@ -109,6 +109,50 @@ class ExportRequest(TypedDict):
     folder: str
 
 
+class InspectionRequest(TypedDict):
+    """The request of the remote call that checks a pretrained run's model and data."""
+
+    config: str
+
+
+class InspectionResult(TypedDict):
+    """The settings that the model and the data decide, and a preview of any text data."""
+
+    labels: list[str] | None
+    max_length: int | None
+    preview: DataPreview | None
+
+
+class WeightsRequest(TypedDict):
+    """The request of the remote call that gets a pretrained model's weights on a host."""
+
+    name: str | None
+    """The model's name on the Hub, or None to look for the weights in `folder`."""
+    revision: str
+    folder: str
+
+
+ModelKind = Literal["transformers", "peft", "state_dict"]
+
+
+class ModelExportRequest(TypedDict):
+    """The request of the remote call that saves a run's model for `dlctl export`."""
+
+    config: str
+    files: dict[str, str]
+    """The path of each of the run's weights files, by its name."""
+    source: str
+    folder: str
+    merge: bool
+
+
+class ModelExportResult(TypedDict):
+    """What that call has saved."""
+
+    kind: ModelKind
+    warnings: list[str]
+
+
 @final
 class RunFileModelSource(TypedDict):
     """Tells a replica to build its model from a run file, given as YAML."""
@@ -142,6 +186,10 @@ class ReplicaTaskSpec(TypedDict):
     device: str
     threads: int
     batch_limit: int
+    engine: str
+    """For a language model, the value of `--engine`."""
+    tokens_per_request: int
+    """For a language model, the tokens of KV cache for each request of a full batch."""
 
 
 TaskSpec = TrainingTaskSpec | ScriptTaskSpec | RemoteCallSpec | ReplicaTaskSpec

@@ -20,6 +20,7 @@ from dlctl.spec.run.common import FORMAT
 RUN_FILE = "run.yaml"
 EVENTS = "events.jsonl"
 MODEL = "model.safetensors"
+MODEL_FOLDER = "model"
 NEVER_STARTED_HINT = "its launcher was killed first; run the same `dlctl train` command again"
 _REPORTS = ("report.html", "trace.json", "tensorboard")
 _RUNS = "runs"
@@ -47,6 +48,8 @@ class RunFolder:
         self._backup = path / _BACKUP
         self.events = path / EVENTS
         self.model = path / MODEL
+        self.model_folder = path / MODEL_FOLDER
+        """What a pretrained run has trained, for `from_pretrained`."""
         self.code = path / "code"
         self.new_code = path / ".code.partial"
         self._old_code = path / ".code.old"
@@ -206,12 +209,12 @@ def _check_format(folder: RunFolder) -> None:
         raise SpecError(problem, "upgrade dlctl")
 
 
-def check_unused(path: Path) -> None:
-    """Raise a SpecError if a new run in this folder would overwrite anything."""
+def check_unused(path: Path, *also: str) -> None:
+    """Raise a SpecError if a new run in this folder would overwrite anything, or one of `also`."""
     if RunFolder(path).never_started:
         return
     if os.path.lexists(path / EVENTS):
         raise SpecError(f"{path} already holds a run", "choose another --run-dir")
-    if taken := next((name for name in _CONTENTS if os.path.lexists(path / name)), None):
+    if taken := next((name for name in (*_CONTENTS, *also) if os.path.lexists(path / name)), None):
         hint = "choose a new or empty folder for --run-dir"
         raise SpecError(f"{path} has a {taken} of its own, which the run would overwrite", hint)

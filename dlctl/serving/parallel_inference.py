@@ -25,6 +25,7 @@ from dlctl.hosts.host import Host
 from dlctl.hosts.provision import Provisioner, Reprovisioner
 from dlctl.model.safetensors_files import write_tensors
 from dlctl.protocol.task_specs import CallerModelSource
+from dlctl.serving.batcher import Batcher
 from dlctl.serving.placement import local_cluster, place_replicas
 from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.serving.replicas.base import ReplicaLauncher
@@ -210,7 +211,9 @@ class ParallelInference:
         resources = Resources(**hardware.resources({}))
         cluster = local_cluster(self._settings, resources)
         slots = place_replicas(cluster, {LOCALHOST: resources}, self._settings).tasks
-        self._manager = ReplicaManager(make_launcher(), slots, self._settings, _log.warning)
+        self._manager = ReplicaManager(
+            Batcher(self._settings), make_launcher(), slots, self._settings, _log.warning
+        )
         await self._manager.start(weights)
 
     async def _predict(self, inputs: RawTensors) -> Prediction:

@@ -17,9 +17,11 @@ from typing import NamedTuple, Protocol
 
 from dlctl.backends.connector import Connector
 from dlctl.errors import DoesNotFitError, HostError, SpecError
+from dlctl.hf.packages import DATASETS, SERVING, TRANSFORMERS, check_installed
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.gpu_claims import LocalGpus, gpus_to_claim
 from dlctl.hosts.host import NVIDIA_SMI_ORDER, Host
+from dlctl.hosts.pretrained import PretrainedFiles
 from dlctl.hosts.provision import Provisioner, Reprovisioner
 from dlctl.hosts.remote_call import call_on_host
 from dlctl.hosts.run_requirements import requirements_for
@@ -28,7 +30,12 @@ from dlctl.memory.precheck import MemoryCheck
 from dlctl.memory.report import MemoryReport
 from dlctl.protocol.task_specs import RunFileModelSource
 from dlctl.records.folder import RunFolder
+from dlctl.serving.batcher import Batcher
+from dlctl.serving.generation.pool import EnginePool
+from dlctl.serving.http.kserve_v2 import KServeCodec
 from dlctl.serving.placement import CPU_HINT, hosts_on_gpus, local_cluster, place_replicas
+from dlctl.serving.pretrained import as_traced, check_flags, is_generative, tokens_per_request
+from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.serving.replicas.base import ReplicaLauncher
 from dlctl.serving.replicas.remote import PRELOAD_MODULES, RemoteLauncher, serving_fleet
 from dlctl.serving.settings import InferenceSettings
@@ -57,6 +64,14 @@ class ServeReporter(Protocol):
     def print_output(self, task: str, text: str) -> None: ...
 
     def show_memory(self, report: MemoryReport) -> None: ...
+
+    def show_endpoint(
+        self, name: str, manager: ReplicaManager[Batcher], codec: KServeCodec, labels: list[str]
+    ) -> None: ...
+
+    def show_openai_endpoint(
+        self, name: str, manager: ReplicaManager[EnginePool], has_chat: bool
+    ) -> None: ...
 
 
 class PreparedReplicas(NamedTuple):
@@ -108,7 +123,8 @@ def load_served_run(
     file = build_spec_file(
         RunConfig, document, folder.path, code, overrides, check_served_factories
     )
-    if file.config.example is None:
+    check_flags(file.config, settings)
+    if file.config.example is None and (file.config.predict or not file.config.pretrained):
         hint = "give them like --set 'example=[{shape: [784]}, {shape: [], dtype: int64}]'"
         raise SpecError(f"{folder.path.name} does not say what shapes its model takes", hint)
     with file.locating_errors():
@@ -129,28 +145,37 @@ def prepare_replicas(
     for name in config.environment.forward:
         if name not in os.environ:
             reporter.warn(f"{name} was forwarded in training, and is not set here")
-    check = MemoryCheck(file, require_fit=False, mode="inference") if memory_check else None
-    if check:
+    if config.pretrained:
+        check_installed([TRANSFORMERS])
+    check = None
+    if memory_check:
+        check = MemoryCheck(as_traced(file), require_fit=False, mode="inference")
         cleanup.callback(check.close)
     if settings.inference_mode == "inplace":
         return _prepare_in_process(file, settings, check, reporter)
 
     variables = config.environment.resolve_variables()
     requirements = requirements_for(config, variables, file.project, files_in(file.project))
-    requirements = dataclasses.replace(requirements, preload_modules=PRELOAD_MODULES)
+    lines = [line for line in requirements.lines if line != DATASETS]
+    lines += SERVING if is_generative(config) else ()
+    requirements = dataclasses.replace(requirements, lines=lines, preload_modules=PRELOAD_MODULES)
     fleet = serving_fleet(config.cluster.host_settings(), requirements, connector, Interrupts())
     cleanup.callback(fleet.close)
     code = LazyManifest(file.project)
-    provisioner = _ServingProvisioner(fleet, code, config.cluster, settings, check, reporter)
+    model = None
+    if config.pretrained:  # Without LoRA, the run has all the weights itself.
+        model = PretrainedFiles(config.pretrained, file.project, needs_weights=bool(config.lora))
+    tokens = tokens_per_request(file) if is_generative(config) else 0
+    provisioner = _ServingProvisioner(fleet, code, model, config.cluster, settings, check, reporter)
     provisioner.provision()
 
     def reprovision(host: Host) -> None:
-        Reprovisioner(fleet, host, code, torch_version=host.facts["torch"]).provision()
+        Reprovisioner(fleet, host, code, model, torch_version=host.facts["torch"]).provision()
 
     def make_launcher() -> ReplicaLauncher:
         source = RunFileModelSource(config=config.to_yaml())
         on_output, claims = reporter.print_output, provisioner.gpus
-        return RemoteLauncher(fleet, reprovision, source, settings, on_output, claims)
+        return RemoteLauncher(fleet, reprovision, source, settings, on_output, claims, tokens)
 
     return PreparedReplicas(provisioner.placement.tasks, make_launcher)
 
@@ -164,6 +189,7 @@ class _ServingProvisioner(Provisioner):
         self,
         fleet: Fleet,
         code: LazyManifest,
+        model: PretrainedFiles | None,
         cluster: ClusterConfig,
         settings: InferenceSettings,
         memory_check: MemoryCheck | None,
@@ -171,7 +197,7 @@ class _ServingProvisioner(Provisioner):
     ) -> None:
         gpu_hosts = hosts_on_gpus(cluster, settings)
         super().__init__(
-            fleet, code, gpu_hosts=gpu_hosts, cpu_hint=CPU_HINT, on_progress=reporter.info
+            fleet, code, model, gpu_hosts=gpu_hosts, cpu_hint=CPU_HINT, on_progress=reporter.info
         )
         self._cluster, self._settings = cluster, settings
         self._memory_check, self._reporter = memory_check, reporter

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from dlctl.errors import DlctlError, HostError, SpecError, UnavailableError
 from dlctl.protocol.serving import ModelSignature
@@ -35,7 +35,27 @@ class _SmokeTest(NamedTuple):
     expects_finite_outputs: bool
 
 
-class ReplicaManager:
+class Dispatcher(Protocol):
+    """Queues requests, and gives them to replicas. `Batcher` has the meaning of each member."""
+
+    rejection: DlctlError | None
+
+    @property
+    def replicas(self) -> Sequence[Replica]: ...
+    @property
+    def queue_length(self) -> int: ...
+    def add(self, replica: Replica) -> None: ...
+    def retire(self, replica: Replica) -> None: ...
+    def fail_queued(self, problem: str, *hints: str) -> None: ...
+    def fail(self, error: DlctlError) -> None: ...
+    async def drain(self, seconds: float) -> None: ...
+    async def close(self, seconds: float) -> None: ...
+
+
+Queue = TypeVar("Queue", bound=Dispatcher)
+
+
+class ReplicaManager(Generic[Queue]):
     """Starts the replicas behind a batcher, replaces lost ones, and rolls out new weights.
 
     A slot is the host and device on which one replica runs. `report` receives a line for the user
@@ -48,12 +68,13 @@ class ReplicaManager:
 
     def __init__(
         self,
+        batcher: Queue,
         launcher: ReplicaLauncher,
         slots: Sequence[PlacedTask],
         settings: InferenceSettings,
         report: Callable[[str], None],
     ) -> None:
-        self.batcher, self.slots, self.settings = Batcher(settings), slots, settings
+        self.batcher, self.slots, self.settings = batcher, slots, settings
         self.is_unloaded = False
         self.updates_applied = self.updates_refused = self.replicas_lost = 0
         self.failed: asyncio.Future[DlctlError] = asyncio.get_running_loop().create_future()
@@ -153,7 +174,8 @@ class ReplicaManager:
         for replica in self._replicas.values():
             self.batcher.retire(replica)
         self.version, self.signature = version, replicas[0].signature
-        self.batcher.may_split = not self.signature or self.signature["has_rows"]
+        if isinstance(self.batcher, Batcher):
+            self.batcher.may_split = not self.signature or self.signature["has_rows"]
         self._replicas = {replica.slot: replica for replica in replicas}
         for replica in replicas:
             self.batcher.add(replica)

@@ -40,7 +40,7 @@ class RunWeights:
         listing = {RUN_FOLDER: checkpoint_layout.list_parts(folder.checkpoints)}
         newest = next(CheckpointIndex(listing, state.generation_starts).complete(), None)
         if state.status == "succeeded" or newest is None:
-            return _model_file(folder.model)
+            return _model_file(folder.model) or _model_folder(folder.model_folder)
         name = str(newest.name)
         shards = sorted(set(newest.required_parts) - {checkpoint_layout.TRAIN_STATE})
         paths = [checkpoint_layout.data_file(folder.checkpoints, name, part) for part in shards]
@@ -48,6 +48,10 @@ class RunWeights:
 
     def copy(self, files: WeightFiles | None) -> Weights:
         """Copy the files that `find` returned. Raises if they are missing or damaged."""
+        files = self.checked(files)
+        return Weights.copy_from(files.source, files.paths)
+
+    def checked(self, files: WeightFiles | None) -> WeightFiles:
         if files is None:
             raise self._missing_error()
         is_checkpoint = not files.file_stamp
@@ -55,17 +59,18 @@ class RunWeights:
             name, part = path.parent.name, path.stem
             if damage := checkpoint_layout.find_damage(self._folder.checkpoints, name, part):
                 raise SpecError(f"{files.source} is damaged: {damage}", "restore it from a copy")
-        return Weights.copy_from(files.source, files.paths)
+        return files
 
     def _missing_error(self) -> SpecError:
         name = self._folder.path.name
         if self._folder.is_supervised:
-            return SpecError(f"{name} has no such weights yet", "add --watch to wait for them")
+            hint = "wait for its first checkpoint; `dlctl serve --watch` does so"
+            return SpecError(f"{name} has no such weights yet", hint)
         if self._use_best:
-            hint = "train with checkpoint.best, or serve --weights last"
+            hint = "train with checkpoint.best, or use --weights last"
             return SpecError(f"{name} has no {self._folder.best.name}", hint)
         hint = "copy the whole run folder, or continue the run with `dlctl train --resume`"
-        return SpecError(f"{name} has no {self._folder.model.name} to serve", hint)
+        return SpecError(f"{name} has no {self._folder.model.name}", hint)
 
 
 def _model_file(path: Path) -> WeightFiles | None:
@@ -74,3 +79,11 @@ def _model_file(path: Path) -> WeightFiles | None:
     except OSError:
         return None
     return WeightFiles(path.name, [path], (stat.st_ino, stat.st_size, stat.st_mtime_ns))
+
+
+def _model_folder(path: Path) -> WeightFiles | None:
+    """A pretrained run that trained all its weights keeps them only in this folder."""
+    if not (config := _model_file(path / "config.json")):
+        return None
+    paths = sorted(each for each in path.iterdir() if each.is_file())
+    return WeightFiles(f"{path.name}/", paths, config.file_stamp)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import resource
 import signal
 import time
@@ -17,9 +18,12 @@ from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, StoppedError
 from dlctl.records.folder import RunFolder
+from dlctl.serving.batcher import Batcher
+from dlctl.serving.generation.pool import EnginePool
+from dlctl.serving.generation.routes import OpenAIRoutes
 from dlctl.serving.http.auth import Endpoint
-from dlctl.serving.http.kserve_v2 import KServeCodec
 from dlctl.serving.http.listener import listening
+from dlctl.serving.http.messages import RouteTable
 from dlctl.serving.http.routes import Routes
 from dlctl.serving.http.size_limits import SizeLimits
 from dlctl.serving.preflight import (
@@ -28,12 +32,14 @@ from dlctl.serving.preflight import (
     load_served_run,
     prepare_replicas,
 )
+from dlctl.serving.pretrained import is_generative
 from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.serving.run_weights import RunWeights
 from dlctl.serving.settings import InferenceSettings
 from dlctl.serving.update_code import project_run_file, with_copied_project
 from dlctl.serving.weights import Weights
 from dlctl.spec.load.spec_file import CliOverrides
+from dlctl.spec.run.config import RunConfig
 
 _WATCH_SECONDS = 1.0
 _MAX_OPEN_FILES = 1 << 16
@@ -48,8 +54,6 @@ class ModelServer:
     settings: InferenceSettings
     endpoint: Endpoint
     reporter: ServeReporter
-    on_ready: Callable[[str, ReplicaManager, KServeCodec], None]
-    """Called with the model's name once the server accepts requests."""
     use_best_weights: bool
     watch: bool
     update_code: bool
@@ -77,7 +81,7 @@ class ModelServer:
             prepared = prepare_replicas(
                 file, self.settings, self.memory_check, connector, self.reporter, cleanup
             )
-            raise uvloop.run(self._serve(file.config.name, prepared, weights))
+            raise uvloop.run(self._serve(file.config, prepared, weights))
 
     def _wait_for_first_weights(self) -> None:
         if self.folder.is_supervised and not self._run_weights.find():
@@ -85,11 +89,15 @@ class ModelServer:
             while self.folder.is_supervised and not self._run_weights.find():
                 time.sleep(_WATCH_SECONDS / 4)
 
-    async def _serve(self, name: str, prepared: PreparedReplicas, weights: Weights) -> DlctlError:
+    async def _serve(
+        self, config: RunConfig, prepared: PreparedReplicas, weights: Weights
+    ) -> DlctlError:
         """Serve, and return the reason why serving ended."""
         stopped = _first_signal()
+        queue = (EnginePool if is_generative(config) else Batcher)(self.settings)
+        self._manager: ReplicaManager[Any]
         self._manager = manager = ReplicaManager(
-            prepared.make_launcher(), prepared.slots, self.settings, self.reporter.info
+            queue, prepared.make_launcher(), prepared.slots, self.settings, self.reporter.info
         )
         self._reload_lock = asyncio.Lock()
         starting = asyncio.create_task(manager.start(weights))
@@ -97,14 +105,11 @@ class ModelServer:
         if stopped.done():
             return stopped.result()
         starting.result()
-        limits = SizeLimits(self.max_request_bytes)
-        routes = Routes(name, manager, self.endpoint, limits, self._reload, self._unload)
-        example = routes.codec.example_inputs()
-        manager.set_smoke_test(example, await manager.batcher.submit(example))
+        routes, show_endpoint = await self._make_routes(config)
         watcher = asyncio.create_task(self._watch_weights()) if self.watch else None
         try:
             async with listening(routes, self.endpoint, self.settings.timeout, self.reporter.warn):
-                self.on_ready(name, manager, routes.codec)
+                show_endpoint()
                 await _wait_for_any(stopped, manager.failed)
                 if stopped.done():
                     self.reporter.info(
@@ -115,6 +120,19 @@ class ModelServer:
         finally:
             await manager.close(0)
         return manager.failed.result() if manager.failed.done() else stopped.result()
+
+    async def _make_routes(self, config: RunConfig) -> tuple[RouteTable, Callable[[], None]]:
+        """Return the model's routes, and a function that tells the user how to call them."""
+        name, manager, limits = config.name, self._manager, SizeLimits(self.max_request_bytes)
+        if is_generative(config):
+            has_chat = manager.batcher.replicas[0].engine["has_chat_template"]
+            show = functools.partial(self.reporter.show_openai_endpoint, name, manager, has_chat)
+            return OpenAIRoutes(name, manager, self.endpoint, limits), show
+        routes = Routes(name, manager, self.endpoint, limits, self._reload, self._unload)
+        example = routes.codec.example_inputs()
+        manager.set_smoke_test(example, await manager.batcher.submit(example))
+        labels = (config.pretrained and config.pretrained.labels) or []
+        return routes, lambda: self.reporter.show_endpoint(name, manager, routes.codec, labels)
 
     async def _reload(self, *, if_changed: bool = False) -> None:
         """Serve the run's current weights. If they are refused, warn and raise the reason."""

@@ -25,6 +25,9 @@ class InferenceSettings(Settings):
     timeout: Seconds = 60.0
     device: Annotated[Literal["auto", "cpu", "cuda"], one_of("auto", "cpu", "cuda")] = "auto"
     threads: Count | None = None
+    engine: Annotated[
+        Literal["auto", "transformers", "vllm"], one_of("auto", "transformers", "vllm")
+    ] = "auto"
 
     @classmethod
     def from_arguments(cls, source: str, **arguments: Any) -> InferenceSettings:

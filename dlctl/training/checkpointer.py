@@ -41,8 +41,11 @@ class Checkpointer:
         if worker.sharded:
             self._writes_shard = worker.sharded.groups.replica < _HOSTS_WITH_SHARED_PARTS
 
-        # With Adam's two moments, a checkpoint is three times the size of the weights.
-        size = 3 * sum(local_part(each).nbytes for each in worker.engine.model.parameters())
+        # A checkpoint has the weights, and Adam's two moments of each one that is trained.
+        trainable = (each for each in worker.engine.model.parameters() if each.requires_grad)
+        size = 2 * sum(local_part(each).nbytes for each in trainable)
+        left_out, parameters = worker.frozen.names, worker.engine.named_parameters().items()
+        size += sum(local_part(each).nbytes for name, each in parameters if name not in left_out)
         worker.checkpoint_interval.restart(worker.progress.step, size / _GUESSED_BYTES_PER_SECOND)
         worker.saver.enable(self._on_commit, self._save_in_emergency)
 
@@ -89,7 +92,7 @@ class Checkpointer:
             if sharded_hooks:
                 shard["hooks"] = sharded_hooks
                 shard["hooks_on_device"] = state_dict.device_flags(sharded_hooks, device)
-            names = self._worker.engine.named_parameters()
+            names = self._worker.engine.named_parameters().keys() & shard["model"].keys()
             weights = (local_part(shard["model"][name]) for name in names)
             # An emergency save must run no CUDA kernel: loading one at its first use can wait for
             # NCCL's stuck kernel. Copies to the host do not wait.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from dlctl.hf.hub import use_shipped_model
 from dlctl.model.factories import enter_project
 from dlctl.protocol.events import Role
 from dlctl.protocol.paths import CODE
@@ -33,6 +34,7 @@ _MAIN_OF_ROLE: dict[Role, Callable[[TaskRuntime, CheckpointManager], None]] = {
 def train(context: TaskContext[TrainingTaskSpec]) -> None:
     """Run a worker, a ps task or an evaluator until training ends."""
     spec, project = context.spec, context.folder / CODE
+    use_shipped_model(context.folder)
     runtime = TaskRuntime(context)
     checkpoints = CheckpointManager(runtime)
     context.emit({"type": "started", "pid": os.getpid()})
@@ -63,6 +65,7 @@ def remote_call(context: TaskContext[RemoteCallSpec]) -> None:
     """Call one of dlctl's functions inside the project, and send back its result."""
     spec = context.spec
     project = Path(spec["project"] or context.folder / CODE)
+    use_shipped_model(context.folder)
     try:
         module, _, name = spec["entry"].partition(":")
         function = getattr(importlib.import_module(module), name)

@@ -42,7 +42,11 @@ class Trainer:
         self._hooks, self._hook_context = worker.hooks, worker.hook_context
         self._saver, self._timeline = worker.saver, worker.timeline
         self._best = BestWeights(
-            worker.runtime, worker.checkpoints.storage, worker.engine.model, worker.sharded
+            worker.runtime,
+            worker.checkpoints.storage,
+            worker.engine.model,
+            worker.base_weights,
+            worker.sharded,
         )
 
     def train(self) -> None:

@@ -7,20 +7,24 @@ from torch import nn
 
 from dlctl.data.loader import BatchLoader
 from dlctl.distributed.collectives import any_rank
+from dlctl.hf.half_on_cpu import widen_slow_layers
 from dlctl.model.activations.policy import apply_cache_settings
 from dlctl.model.batches import to_device
-from dlctl.model.engine import TrainingEngine, build_model
+from dlctl.model.engine import TrainingEngine
+from dlctl.model.frozen_weights import Checksums, FrozenWeights
 from dlctl.model.seeding import keep_cudnn_dropout_state
 from dlctl.model.step_function import StepFunction
-from dlctl.protocol.paths import OUTPUTS, TRAINED
+from dlctl.protocol.paths import OUTPUTS
 from dlctl.records.folder import MODEL
 from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
 from dlctl.training.checkpointer import Checkpointer
 from dlctl.training.checkpoints.manager import CheckpointManager
-from dlctl.training.checkpoints.weights import save_weights, unsavable_keys
+from dlctl.training.checkpoints.weights import unsavable_keys
 from dlctl.training.dataloaders import build_loaders
 from dlctl.training.evaluation.evaluate import Evaluation, eval_mode
 from dlctl.training.evaluation.evaluators import Evaluator, InlineEvaluator, RemoteEvaluator
+from dlctl.training.final_model import save_final_model
+from dlctl.training.model_building import agreed_by_all_workers, build_with_checksums
 from dlctl.training.runtime.task import TaskRuntime
 from dlctl.training.sharding.build import build_sharded_model, replicas_of
 from dlctl.training.sharding.engine import ShardedEngine
@@ -51,23 +55,31 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
 
     reporter.set_activity("building model")
     strategy = _STRATEGIES[config.strategy.kind](runtime)
-    engine = _build_engine(runtime, strategy, loader)
+    engine, checksums = _build_engine(runtime, strategy, loader)
+    frozen = FrozenWeights(engine.named_parameters(), checksums, config)
+    frozen.keep_only(agreed_by_all_workers(runtime, checksums))
     model = engine.model
     if names := engine.step_function.untrained_parameters():
         reporter.warn(
             f"the loss's own {names[0]} is not trained; put it in the model, and use `step`"
         )
 
+    if config.data.pack:
+        from dlctl.hf.packing import check_keeps_examples_apart
+
+        with eval_mode(model):
+            check_keeps_examples_apart(model, runtime.device)
+
     evaluator: Evaluator | None = None
     if eval_loader:
         evaluation = Evaluation(runtime, eval_loader, model, engine.step_function)
         evaluator = InlineEvaluator(runtime, evaluation)
     elif has_evaluator_task:
-        evaluator = RemoteEvaluator(runtime, model)
+        evaluator = RemoteEvaluator(runtime, model, frozen)
 
     output_dir = runtime.folder / OUTPUTS / runtime.name.file_stem
     output_dir.mkdir(parents=True, exist_ok=True)
-    worker = WorkerState(runtime, checkpoints, engine, loader, output_dir)
+    worker = WorkerState(runtime, checkpoints, engine, frozen, loader, output_dir)
     state = WorkerStateDict(worker)
     state.snapshot()  # A hook whose state cannot be saved should fail now, and not hours later.
     strategy_state = state.restore(checkpoints.resume_point) if checkpoints.resume_point else {}
@@ -80,19 +92,25 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     any_rank(True)  # This is a barrier: the model is saved only if every worker has finished.
     if runtime.rank == 0 or worker.sharded:
         reporter.set_activity("saving")
-        save_weights(model, runtime.folder / TRAINED / MODEL, worker.sharded)
+        save_final_model(worker)
     worker.hooks.release()
 
 
-def _build_engine(runtime: TaskRuntime, strategy: Strategy, loader: BatchLoader) -> TrainingEngine:
-    """Build the model, shard or wrap it, and then build the optimizer over its parameters."""
+def _build_engine(
+    runtime: TaskRuntime, strategy: Strategy, loader: BatchLoader
+) -> tuple[TrainingEngine, Checksums]:
+    """Build the model, shard or wrap it, and then build the optimizer over its parameters.
+
+    The checksums are those of the model's frozen weights.
+    """
     if replicas := replicas_of(runtime):
-        sharded = build_sharded_model(runtime, replicas)
+        sharded, checksums = build_sharded_model(runtime, replicas)
         _prepare_model(runtime, sharded.model, loader)
-        return ShardedEngine(runtime.config, sharded)
-    model = strategy.wrap_model(build_model(runtime.config))
+        return ShardedEngine(runtime.config, sharded), checksums
+    model, checksums = build_with_checksums(runtime)
+    model = strategy.wrap_model(model)
     _prepare_model(runtime, model, loader)
-    return TrainingEngine(runtime.config, model, runtime.device)
+    return TrainingEngine(runtime.config, model, runtime.device), checksums
 
 
 def _prepare_model(runtime: TaskRuntime, model: nn.Module, loader: BatchLoader) -> None:
@@ -105,6 +123,8 @@ def _prepare_model(runtime: TaskRuntime, model: nn.Module, loader: BatchLoader) 
             torch.set_rng_state(random_state)
             with eval_mode(model):
                 StepFunction(config, device)(model, to_device(first.data, device))
+    if config.pretrained and device.type == "cpu":
+        widen_slow_layers(model)
     keep_cudnn_dropout_state(model, device)
     for warning in apply_cache_settings(model, config.cache, device):
         runtime.reporter.warn(warning)

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from dlctl.data.loader import BatchLoader, StepBatches
 from dlctl.data.sampler import BatchLayout
+from dlctl.distributed.collectives import all_gather_json
 from dlctl.model.batches import example_spec_of, to_device
 from dlctl.model.engine import TrainingEngine
+from dlctl.model.frozen_weights import FrozenWeights
 from dlctl.spec.run.config import DEFAULT_LOSS
 from dlctl.spec.run.factory import Function
 from dlctl.training.checkpoints.interval import CheckpointInterval
@@ -35,13 +37,14 @@ class WorkerState:
         runtime: TaskRuntime,
         checkpoints: CheckpointManager,
         engine: TrainingEngine,
+        frozen: FrozenWeights,
         loader: BatchLoader,
         output_dir: Path,
     ) -> None:
         config = runtime.config
         self.runtime, self.timeline = runtime, runtime.timeline
         self.checkpoints, self.saver = checkpoints, checkpoints.saver
-        self.engine, self.loader = engine, loader
+        self.engine, self.frozen, self.loader = engine, frozen, loader
         self.sharded = engine.sharded if isinstance(engine, ShardedEngine) else None
         """The sharded form of the model, or None if this worker holds all of it."""
         self.checkpoint_interval = CheckpointInterval(config.checkpoint.every)
@@ -132,6 +135,19 @@ class WorkerState:
         """Move the schedule and the step counters to a step that other workers have reached."""
         self.lr_schedule.advance_to(step, self.hook_context.loss)
         self.hook_context.step = self.runtime.reporter.step = step
+
+    def base_weights(self) -> set[str]:
+        """Return the weights that a pretrained run's files leave out, as the base model has them.
+
+        Under sharding, this is a collective.
+        """
+        if not self.runtime.config.pretrained:
+            return set()
+        names = set(self.frozen.unchanged())
+        if self.sharded:
+            names = names.intersection(*all_gather_json(sorted(names)))
+            self.frozen.keep_only(names)
+        return names
 
     def checkpoint_is_due(self, step: int) -> bool:
         """Return whether to save. A save that is due by time waits for the last one to finish."""

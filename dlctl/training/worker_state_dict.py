@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dlctl.model.batches import tensors_in
+from dlctl.model.frozen_weights import check_rebuilt
 from dlctl.model.rows import SavedRows, has_rows_for, is_sharded
 from dlctl.model.tensors import ModelTensors
 from dlctl.protocol.checkpoint_layout import worker_shard
@@ -44,7 +45,7 @@ class WorkerStateDict:
 
     def train_state(self) -> TrainState:
         worker, engine = self._worker, self._worker.engine
-        return {
+        state: TrainState = {
             "progress": worker.progress.state_dict(),
             "stop_wanted": worker.hook_context.stop_wanted,
             "length": [worker.length_settings, worker.total_steps],
@@ -53,14 +54,20 @@ class WorkerStateDict:
             "settings": self._optimizer_settings(),
             "thawed_or_frozen": sorted(self._trainable() ^ self._initially_trainable),
         }
+        if worker.runtime.config.strategy.traits.uses_ps_tasks:
+            state["rebuilt"] = worker.frozen.left_to_ps_tasks()
+        return state
 
     def shard(self, strategy: Strategy) -> ModelShard:
         extra_states = state_dict.extra_states(self._model)
         tensors = {**ModelTensors(self._model).all(), **self._worker.engine.named_parameters()}
+        rebuilt = self._worker.frozen.left_out_of_checkpoint()
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in rebuilt}
         # Under sharding, a worker that takes another's rank state would find the wrong rows there.
         has_optimizer = self._worker.sharded or not strategy.syncs_in_rounds
         return {
             "model": {**tensors, **strategy.committed_tensors()},
+            "rebuilt": rebuilt,
             "extra_states": extra_states,
             "extra_states_on_device": state_dict.device_flags(extra_states, self._device),
             "optimizer": self.optimizer_state() if has_optimizer else None,
@@ -90,6 +97,11 @@ class WorkerStateDict:
         optimizer, groups = worker.engine.optimizer, train_state["groups"]
         uses_ps_tasks = worker.runtime.config.strategy.traits.uses_ps_tasks
         shards = [] if uses_ps_tasks else [checkpoint.worker_shard(self.own_shard)]
+        rebuilt = shards[0].get("rebuilt", {}) if shards else train_state.get("rebuilt", {})
+        check_rebuilt(worker.frozen.built, rebuilt, checkpoint.name)
+        # A pretrained model's base weights stay known, even if the checkpoint has saved them all.
+        if rebuilt or not worker.runtime.config.pretrained:
+            worker.frozen.keep_only(set(rebuilt).difference(*(each["model"] for each in shards)))
         if shards:
             state_dict.restore_model(self._model, shards, checkpoint.name)
         for name in self._tensors.parameters.keys() & train_state["thawed_or_frozen"]:

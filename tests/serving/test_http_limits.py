@@ -8,6 +8,7 @@ import re
 import pytest
 import uvloop
 
+from dlctl.serving.batcher import Batcher
 from dlctl.serving.http import connection_limits, size_limits
 from dlctl.serving.http.auth import Endpoint
 from dlctl.serving.http.listener import listening
@@ -72,7 +73,9 @@ class Server:
     async def running(self):
         settings, here = InferenceSettings(device="cpu", batch_limit=128), Resources(machine="test")
         slots = place_replicas(local_cluster(settings, here), {"localhost": here}, settings).tasks
-        manager = ReplicaManager(launcher := WideLauncher(), slots, settings, pytest.fail)
+        manager = ReplicaManager(
+            Batcher(settings), launcher := WideLauncher(), slots, settings, pytest.fail
+        )
         await manager.start(Weights("the test", {}))
         self.replica, self.limits = launcher.replica, SizeLimits(MAX_REQUEST_BYTES)
         self._endpoint = Endpoint("127.0.0.1", 0, token_file=None, no_auth=True)

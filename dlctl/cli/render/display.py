@@ -15,6 +15,7 @@ from rich.text import Text
 from dlctl.backends.connector import Connector
 from dlctl.cli.prompts import pausable_live
 from dlctl.cli.render.console import plain, warning_text, without_control_codes
+from dlctl.cli.render.data_preview import preview_lines
 from dlctl.cli.render.format import memory_line, metrics_line, progress_line
 from dlctl.cli.render.github import workflow_commands_disabled
 from dlctl.cli.render.live_view import live_view
@@ -79,6 +80,8 @@ class RunDisplay:
                 )
             case "warning":
                 yield warning_text(event["text"])
+            case "preview":
+                yield from preview_lines(event["preview"])
             case "memory":
                 yield plain(memory_line(event["report"]))
             case "metrics" if event["source"] != "hook":

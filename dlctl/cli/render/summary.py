@@ -15,6 +15,7 @@ from dlctl.cli.render.console import (
     shell_path,
     warning_text,
 )
+from dlctl.cli.render.data_preview import preview_lines
 from dlctl.cli.render.format import (
     STATUS_STYLES,
     format_metrics,
@@ -67,6 +68,8 @@ def print_plan(console: Console, plan: Plan) -> None:
     lines += [memory_line(result.memory)] if result.memory else []
     lines += [f"memory: {_NO_MEMORY_CHECK}"] if isinstance(config, ScriptConfig) else []
     console.print(plain("\n".join(lines)), soft_wrap=True)
+    if plan.preview:
+        console.print(Text("\n").join(preview_lines(plan.preview)), soft_wrap=True)
     for warning in result.warnings:
         print_warning(warning)
     console.print("Nothing was started. To train, run the same command without --dry-run.")
@@ -111,7 +114,9 @@ def print_result(console: Console, state: RunState, run_file: Path | None = None
     work = f"{pluralize(state.step, 'step')}, {pluralize(state.examples, 'example')}, {rate}"
     rows = {"metrics": format_metrics(state.metrics), "memory": _describe_memory(state)}
     rows["restarts"] = str(state.restarts or "")
-    rows["model"] = display_path(folder.model)
+    rows["model"] = display_path(
+        folder.model_folder if folder.model_folder.is_dir() else folder.model
+    )
     if state.best:
         rows["best"] = f"{display_path(folder.best)} ({_describe_best(state)})"
     rows["outputs"] = display_path(folder.outputs) if folder.outputs.exists() else ""
@@ -135,6 +140,8 @@ def _commands_after_success(state: RunState, run_file: Path | None) -> list[tupl
         ]
     else:
         commands = [(f"dlctl serve {run}", "serve the model")]
+    if folder.model_folder.is_dir() and folder.model.exists():
+        commands.append((f"dlctl export {run} merged --merge", "merge the adapter"))
     training = state.settings.get("training", {"epochs": state.total_epochs or 1})
     unit = "steps" if training.get("steps") else "epochs"
     doubled = f"training.{unit}={2 * training[unit]}"

@@ -48,11 +48,15 @@ class _IgnoreFile:
 
 
 def select_files(
-    project: Path, named: Collection[str] = (), max_bytes: float = math.inf
+    project: Path,
+    named: Collection[str] = (),
+    max_bytes: float = math.inf,
+    model: Path | None = None,
 ) -> FileSelection:
     """Apply .gitignore and .dlctlignore to a project, and leave out what is never shipped.
 
     `named` holds the paths that the run's settings name. The ignore files do not apply to them.
+    `model` is the folder of a pretrained model, which is shipped by itself.
     """
     project = project.resolve()
     selection = FileSelection()
@@ -69,6 +73,8 @@ def select_files(
             if rule and not is_named and name not in parents_of_named:
                 selection.excluded[name] = f"{rule} ignores it"
                 selection.ignored.add(name)
+            elif model and path.resolve() == model.resolve():
+                selection.excluded[name] = "it is the pretrained model, which is shipped by itself"
             elif reason := _never_shipped(path, project):
                 selection.excluded[name] = reason
             elif path.is_dir():

@@ -13,7 +13,7 @@ import os
 import secrets
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import dlctl
@@ -48,18 +48,32 @@ class FileManifest:
     def of_folder(cls, root: Path, *, read_only: bool = False) -> FileManifest:
         return cls(root, files_in(root), read_only=read_only)
 
-    def ship(self, client: AgentClient, destination: str) -> int:
-        """Put the files in a folder of the agent's. Return the bytes that had to be sent."""
+    @property
+    def size(self) -> int:
+        return sum(map(self._size_of, self._paths))
+
+    def ship(
+        self, client: AgentClient, destination: str, on_sent: Callable[[int], None] | None = None
+    ) -> int:
+        """Put the files in a folder of the agent's. Return the bytes that had to be sent.
+
+        `on_sent` gets the size of each chunk.
+        """
         call = rpc.CheckOutTree(
             tree=self.digest, destination=destination, read_only=self._read_only
         )
-        return self._send_missing_files(client, call)
+        return self._send_missing_files(client, call, on_sent)
 
     def ship_to_cache(self, client: AgentClient) -> int:
         """Put the files in the host's build cache, where every run finds them by `digest`."""
         return self._send_missing_files(client, rpc.CacheTree(tree=self.digest))
 
-    def _send_missing_files(self, client: AgentClient, call: rpc.Call[list[str]]) -> int:
+    def _send_missing_files(
+        self,
+        client: AgentClient,
+        call: rpc.Call[list[str]],
+        on_sent: Callable[[int], None] | None = None,
+    ) -> int:
         """Repeat the call, and send the files that it reports as missing, until it reports none."""
         sent_bytes = 0
         for _ in range(_MAX_ROUNDS):
@@ -74,7 +88,7 @@ class FileManifest:
                 return sent_bytes
             for digests in self._split_into_packs(missing):
                 pack = f"pack-{secrets.token_hex(4)}"
-                sent_bytes += upload(client, pack, self._contents_of(digests))
+                sent_bytes += upload(client, pack, self._contents_of(digests, on_sent))
                 contents = [(digest, self._size_of(digest)) for digest in digests]
                 client.call(rpc.UnpackFiles(pack=pack, contents=contents))
         problem = f"{client.host}: shipped files keep vanishing from ~/.cache/dlctl"
@@ -95,12 +109,17 @@ class FileManifest:
     def _size_of(self, digest: str) -> int:
         return len(self._listing) if digest == self.digest else self._paths[digest].stat().st_size
 
-    def _contents_of(self, digests: list[str]) -> Iterator[bytes]:
+    def _contents_of(
+        self, digests: list[str], on_sent: Callable[[int], None] | None
+    ) -> Iterator[bytes]:
         for digest in digests:
             if digest == self.digest:
                 yield self._listing
-            else:
-                yield from read_chunks(self._paths[digest])
+                continue
+            for chunk in read_chunks(self._paths[digest]):
+                yield chunk
+                if on_sent:
+                    on_sent(len(chunk))
 
 
 class LazyManifest:

@@ -79,7 +79,7 @@ def _take_over(
         fleet = become_supervisor(config, requirements, connector, writer, interrupts)
         cleanup.callback(fleet.close)
         export = open_data_export(config, Path(state.project), requirements, cleanup)
-        inputs = RunInputs(folder.code, folder.outputs, export, state.exported_digest)
+        inputs = RunInputs(folder.code, folder.outputs, export, state.exported_digest, config)
         cluster = PreparedCluster.from_state(config, state)
         driver = Driver(cluster, inputs, fleet, writer, interrupts)
         hosts = fleet.hosts.values()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 from pathlib import Path
 
 from dlctl.errors import DlctlError, HostError, StoppedError, TrainingError
@@ -11,21 +12,32 @@ from dlctl.hosts.host import Host
 from dlctl.hosts.sync.transfer import download, list_remote
 from dlctl.protocol.files import digest_of, safe_join
 from dlctl.protocol.paths import OUTPUTS, TRAINED
-from dlctl.records.folder import MODEL, RunFolder
+from dlctl.records.folder import MODEL, MODEL_FOLDER, RunFolder
 from dlctl.spec.placement.tasks import Placement
 
 logger = logging.getLogger(__name__)
 
 
 def fetch_model(host: Host, folder: RunFolder) -> None:
-    """Download model.safetensors from the host of the first worker."""
-    if not (remote := list_remote(host.client, TRAINED).get(MODEL)):
+    """Download model.safetensors, and a pretrained run's model/, from the first worker's host."""
+    if not (files := list_remote(host.client, TRAINED)):
         raise HostError(f"{host.name} no longer has the trained model", host=host.name)
     logger.info("fetching the trained model from %s", host.name)
+    partial = folder.path / f".{MODEL_FOLDER}.partial"
     try:
-        download(host.client, remote, folder.model)
+        if remote := files.pop(MODEL, None):
+            download(host.client, remote, folder.model)
+        names = {name.removeprefix(f"{MODEL_FOLDER}/"): remote for name, remote in files.items()}
+        for name, remote in names.items():
+            path = safe_join(partial, name)
+            if not (path.exists() and digest_of(path) == remote.digest):  # the link may have failed
+                download(host.client, remote, path)
+        if names:
+            shutil.rmtree(folder.model_folder, ignore_errors=True)
+            partial.rename(folder.model_folder)
     except OSError as error:
-        raise TrainingError(f"cannot write {folder.model}: {error.strerror}") from None
+        where = folder.model_folder if files else folder.model
+        raise TrainingError(f"cannot write {where}: {error.strerror}") from None
 
 
 def fetch_hook_outputs(placement: Placement, fleet: Fleet, folder: RunFolder) -> dict[str, str]:

@@ -42,6 +42,10 @@ class Estimator:
     def __init__(self, request: EstimateRequest, data: DatasetCache | None = None) -> None:
         self._request, self._data = request, data or DatasetCache()
         self._config = RunConfig.from_yaml(request.config)
+        if self._config.pretrained and request.mode == "training":
+            from dlctl.hf.inspection import with_data_settings
+
+            self._config = with_data_settings(self._config)
         self._size = self._config.training.batch_size
         self._training = request.mode == "training"
         if request.verify and request.device == "cuda" and not torch.cuda.is_available():

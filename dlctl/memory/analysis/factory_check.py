@@ -26,6 +26,7 @@ from dlctl.spec.placement.roles import worker_jobs
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.environment import RequirementsFile, parse_requirement
 from dlctl.spec.run.factory import Factory, Function
+from dlctl.spec.run.pretrained import PretrainedModel
 
 _ANY_LENGTH = 1000
 
@@ -92,7 +93,7 @@ class FactoryCheck:
         }
         return callers.get(key, lambda each: build(each, key))
 
-    def _build_model(self, factory: Factory) -> None:
+    def _build_model(self, factory: Factory | PretrainedModel) -> None:
         config = self._config.model_copy(update={"model": factory})
         self._tracer = Tracer(config, "training", "cpu")
 

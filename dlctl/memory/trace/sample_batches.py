@@ -118,6 +118,10 @@ class DatasetBatches:
         return self._source.collate(items)
 
     def _choose_examples(self) -> list[Any]:
+        dataset = self._source.dataset
+        if extremes := getattr(dataset, "extreme_indices", None):  # It has measured them all.
+            self.assumptions.append("the batch is the longest that the data can give")
+            return [dataset[index] for index in extremes]
         scan = _LengthScan(self._batch_size)
         read_all = all(map(scan.add, self._readable()))
         if not scan.first:

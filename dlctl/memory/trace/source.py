@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 from collections.abc import Callable
 
 from torch import nn
@@ -31,6 +32,7 @@ from dlctl.model.activations.layer_selection import choose_modes
 from dlctl.model.factories import resolve
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.factory import Factory
 
 
 class TraceSource:
@@ -108,7 +110,7 @@ class TraceSource:
     def _build_tracer(self) -> tuple[Tracer | None, BaseException | None]:
         config = self._config
         # Import outside the trace, as tensors that a module makes on import must stay real.
-        run_user_code("the model cannot be built", lambda: resolve(config.model, ("model",)))
+        run_user_code("the model cannot be built", lambda: _import_model(config))
         try:
             return Tracer(config, self._mode, self._device, self._shards), None
         except SettingError:
@@ -120,6 +122,8 @@ class TraceSource:
 
     def _build_samples(self) -> SampleBatches:
         example = self._config.example
+        if self._config.data.has_text and self._mode == "training":
+            example = None  # A stored run has one, but it cannot describe padding or packs.
         return SyntheticBatches(example) if example else self.data.samples(self._config, "train")
 
     def _fall_back(
@@ -147,6 +151,16 @@ class TraceSource:
         )
         self.first = run_user_code("a step fails", lambda: self._first_trace(tracer, cache))
         return tracer
+
+
+def _import_model(config: RunConfig) -> None:
+    if isinstance(config.model, Factory):
+        resolve(config.model, ("model",))
+        return
+    from dlctl.hf.loading import load_config, model_class
+
+    importlib.import_module("peft" if config.lora else "dlctl.hf.model")
+    model_class(config.model, load_config(config.model))
 
 
 def _retry_skipped_batches(samples: SampleBatches, trace: Callable[[], Trace]) -> Trace:

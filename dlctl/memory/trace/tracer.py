@@ -66,6 +66,8 @@ class Tracer:
         built = self._recorder.end(0)
         resident = (block for block in built.blocks if block.role or not block.is_external)
         self.building_bytes = int(built.curve(resident).max(initial=0))
+        if shards and config.pretrained:  # A worker reads only its own rows, from mapped files.
+            self.building_bytes = 0
         self.model = self.workload.model
         self._recorder.names = {module: name for name, module in self.model.named_modules()}
 

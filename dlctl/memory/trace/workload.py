@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dlctl.errors import SettingError
+from dlctl.hf.half_on_cpu import widen_slow_layers
 from dlctl.memory.cuda.autocast import HALF_DTYPES
 from dlctl.memory.messages import StepMode
 from dlctl.memory.ops.dispatch import paused
@@ -46,7 +47,12 @@ class Workload:
         self.config = config
         self.training = mode == "training"
         self.sharded = _build_sharded(config, device, shards) if shards else None
-        model = self.sharded.model if self.sharded else build_model(config).to(device)
+        model = (
+            self.sharded.model if self.sharded else build_model(config, shapes_only=True).to(device)
+        )
+        if config.pretrained and self.training and (kernel_device or device.type) == "cpu":
+            with paused():  # It asks torch about the CPU, with an operator.
+                widen_slow_layers(model)
         self.model = model.train(self.training)
         self.engine: TrainingEngine | None = None
         self._device, self._kernel_device = device, kernel_device
@@ -133,7 +139,7 @@ def _build_sharded(config: RunConfig, device: torch.device, shards: int) -> Shar
     with paused():
         groups = ShardGroups([list(range(shards))], device, replicas_sync=False)
     before = FakeProcessGroup.collectives
-    model = build_model(config)
+    model = build_model(config, shapes_only=True)
     if FakeProcessGroup.collectives > before:
         raise SettingError(
             ("model",),

@@ -7,8 +7,10 @@ as everything else does.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
+from collections.abc import AsyncGenerator
 from urllib.parse import unquote
 
 import httptools
@@ -16,12 +18,13 @@ import httptools
 from dlctl.errors import DlctlError
 from dlctl.serving.http.connection_limits import ConnectionLimiter
 from dlctl.serving.http.errors import HTTPError
-from dlctl.serving.http.messages import Request, Response
-from dlctl.serving.http.routes import Routes, error_response
+from dlctl.serving.http.messages import Request, Response, RouteTable
 
 _log = logging.getLogger(__name__)
 
 _MAX_HEADER_BYTES = 1 << 16
+_STALLED_SECONDS = 60
+"""A client that reads nothing of a stream for this long is disconnected."""
 
 
 class HTTPConnection(asyncio.Protocol):
@@ -31,7 +34,7 @@ class HTTPConnection(asyncio.Protocol):
     `on_` methods.
     """
 
-    def __init__(self, routes: Routes, limiter: ConnectionLimiter) -> None:
+    def __init__(self, routes: RouteTable, limiter: ConnectionLimiter) -> None:
         self.silent_seconds = 0
         self._routes, self._limits, self._limiter = routes, routes.limits, limiter
         self._parser = httptools.HttpRequestParser(self)
@@ -43,6 +46,7 @@ class HTTPConnection(asyncio.Protocol):
         self._current: Request | None = None
         """The request that is being answered, or whose reply the client has yet to read."""
         self._is_write_paused = False
+        self._resumed = asyncio.Event()
 
     @property
     def is_answering(self) -> bool:
@@ -62,7 +66,7 @@ class HTTPConnection(asyncio.Protocol):
     def close_with_error(self, problem: str, status: int) -> None:
         if not (self._transport.is_closing() or (self._incoming and self._incoming.error)):
             headers = {"Retry_After": "1"} if status == 503 else {}
-            response = error_response(HTTPError(problem, status, **headers))
+            response = self._routes.error_response(HTTPError(problem, status, **headers))
             self._transport.write(response.head(keep_alive=False) + response.body)
         self._transport.close()
 
@@ -85,6 +89,7 @@ class HTTPConnection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._is_write_paused = False
+        self._resumed.set()
         if not self._handler:
             self._limits.release(self._current)
         self._handle_next()
@@ -183,19 +188,42 @@ class HTTPConnection(asyncio.Protocol):
             response = await self._routes.handle(request)
         except Exception:
             _log.exception("a request could not be answered")
-            response = error_response(
+            response = self._routes.error_response(
                 HTTPError("dlctl failed on this request; see its output", 500)
             )
-        self._send(request, response)
+        if response.stream:
+            await self._stream(request, response, response.stream)
+        else:
+            self._send(request, response)
+
+    async def _stream(
+        self, request: Request, response: Response, parts: AsyncGenerator[bytes, None]
+    ) -> None:
+        """Send a body as it is made, no faster than the client reads it."""
+        keep_alive = request.keep_alive and not self._routes.is_draining
+        self._transport.write(response.head(keep_alive))
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                if self._transport.is_closing():
+                    break
+                self._transport.write(b"%x\r\n%s\r\n" % (len(part), part) if keep_alive else part)
+                if self._is_write_paused:
+                    stalled = asyncio.get_running_loop().call_later(_STALLED_SECONDS, self.abort)
+                    self._resumed.clear()
+                    await self._resumed.wait()
+                    stalled.cancel()
+        self._finish(request, b"0\r\n\r\n" if keep_alive else b"", keep_alive)
 
     def _send(self, request: Request, response: Response) -> None:
         keep_alive = request.keep_alive and not self._routes.is_draining
+        data = response.head(keep_alive) + response.body * (request.method != "HEAD")
+        self._finish(request, data, keep_alive)
+
+    def _finish(self, request: Request, last_bytes: bytes, keep_alive: bool) -> None:
         self._handler, self.silent_seconds = None, 0
         if self._transport.is_closing():
             return
-        self._transport.write(
-            response.head(keep_alive) + response.body * (request.method != "HEAD")
-        )
+        self._transport.write(last_bytes)
         if not self._is_write_paused:
             self._limits.release(request)
         if keep_alive:

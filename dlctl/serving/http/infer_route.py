@@ -6,6 +6,7 @@ import asyncio
 import time
 
 from dlctl.errors import InferenceError, UnavailableError
+from dlctl.serving.batcher import Batcher
 from dlctl.serving.errors import CudaContextError, ReplicaLostError
 from dlctl.serving.http.errors import HTTPError, check_version
 from dlctl.serving.http.incremental_decoding import Steps, run_cooperatively, run_to_completion
@@ -30,7 +31,7 @@ class InferRoute:
     def __init__(
         self,
         codec: KServeCodec,
-        manager: ReplicaManager,
+        manager: ReplicaManager[Batcher],
         limits: SizeLimits,
         metrics: Metrics,
         decode_lock: asyncio.Lock,

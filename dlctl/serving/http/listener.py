@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Callable
 from dlctl.serving.http.auth import Endpoint, listen_error
 from dlctl.serving.http.connection import HTTPConnection
 from dlctl.serving.http.connection_limits import ConnectionLimiter
-from dlctl.serving.http.routes import Routes
+from dlctl.serving.http.messages import RouteTable
 
 _BACKLOG = 2048
 
 
 @contextlib.asynccontextmanager
 async def listening(
-    routes: Routes, endpoint: Endpoint, drain_seconds: float, warn: Callable[[str], None]
+    routes: RouteTable, endpoint: Endpoint, drain_seconds: float, warn: Callable[[str], None]
 ) -> AsyncIterator[None]:
     """Accept connections during the block. Then wait up to `drain_seconds` for the replies."""
     loop, limiter = asyncio.get_running_loop(), ConnectionLimiter(warn)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dlctl.serving.http.errors import HTTPError, short_repr
 from dlctl.serving.http.incremental_decoding import Steps
@@ -14,6 +14,7 @@ from dlctl.serving.http.size_limits import UNCOUNTED_BYTES, SizeLimits
 from dlctl.spec.units import format_size
 
 JSON_HEADERS = {"Content-Type": "application/json"}
+CLIENT_LEFT = 499  # nginx's status for a client that disconnected before the response
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _STEP_INPUT_BYTES, _STEP_OUTPUT_BYTES = 1 << 16, 1 << 20
@@ -74,16 +75,31 @@ class Request:
 
 
 class Response(NamedTuple):
-    """An HTTP response whose body is complete in memory."""
+    """An HTTP response. Its body is complete in memory, unless it has a `stream`."""
 
     body: bytes
     headers: Mapping[str, str]
     status: int = 200
+    stream: AsyncGenerator[bytes, None] | None = None
 
     def head(self, keep_alive: bool) -> bytes:
         """Return the status line and the headers, with the empty line that ends them."""
         lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])
         lines += f"Connection: {'keep-alive' if keep_alive else 'close'}\r\n"
-        return (
-            f"{_STATUS_LINES[self.status]}{lines}Content-Length: {len(self.body)}\r\n\r\n".encode()
-        )
+        if not self.stream:
+            lines += f"Content-Length: {len(self.body)}\r\n"
+        elif keep_alive:  # Otherwise closing ends the stream, which HTTP/1.0 understands too.
+            lines += "Transfer-Encoding: chunked\r\n"
+        return f"{_STATUS_LINES[self.status]}{lines}\r\n".encode()
+
+
+class RouteTable(Protocol):
+    """What a connection needs of a server's routes. `Routes` has the meaning of each member."""
+
+    limits: SizeLimits
+    is_draining: bool
+
+    def check_headers(self, request: Request) -> None: ...
+    async def handle(self, request: Request) -> Response: ...
+    def error_response(self, error: Exception) -> Response: ...
+    async def fail_pending(self) -> None: ...

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import dlctl
 from dlctl.errors import DlctlError, SpecError, UnavailableError
+from dlctl.serving.batcher import Batcher
 from dlctl.serving.errors import IndexRangeError
 from dlctl.serving.http.auth import Endpoint
 from dlctl.serving.http.errors import HTTPError, check_version, short_repr
@@ -20,7 +21,7 @@ from dlctl.serving.http.incremental_decoding import run_cooperatively
 from dlctl.serving.http.infer_route import InferRoute
 from dlctl.serving.http.json_body import SMALL_JSON_BYTES, parse_object
 from dlctl.serving.http.kserve_v2 import KServeCodec, dump_json
-from dlctl.serving.http.messages import JSON_HEADERS, Request, Response
+from dlctl.serving.http.messages import CLIENT_LEFT, JSON_HEADERS, Request, Response
 from dlctl.serving.http.metrics import Metrics
 from dlctl.serving.http.size_limits import SizeLimits
 from dlctl.serving.replica_manager import ReplicaManager
@@ -29,7 +30,6 @@ from dlctl.spec.units import format_size
 Route = Callable[[Request, str | None], Awaitable[Response]]
 """Handles a request. The second argument is the model version in the URL, if there is one."""
 _MODEL_PATH = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/[a-z]+)?")
-_CLIENT_LEFT = 499  # nginx's status for a client that disconnected before the response
 _ALL_STATS = "/v2/models/stats"
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "statistics"]
 
@@ -43,7 +43,7 @@ class Routes:
     def __init__(
         self,
         name: str,
-        manager: ReplicaManager,
+        manager: ReplicaManager[Batcher],
         endpoint: Endpoint,
         limits: SizeLimits,
         load: Callable[[], Awaitable[object]],
@@ -86,16 +86,16 @@ class Routes:
 
     async def handle(self, request: Request) -> Response:
         """Return the response to a request, and count its status if it is an inference request."""
-        status, started_at = _CLIENT_LEFT, time.perf_counter()
+        status, started_at = CLIENT_LEFT, time.perf_counter()
         try:
             if request.error:
-                response = error_response(request.error)
+                response = self.error_response(request.error)
             else:
                 try:
                     route, version = self._find_route(request.method, request.path)
                     response = await route(request, version)
                 except (HTTPError, DlctlError) as error:
-                    response = error_response(error)
+                    response = self.error_response(error)
             status = response.status
             return response
         finally:
@@ -103,6 +103,15 @@ class Routes:
                 self._metrics.statuses[status] += 1
                 if status != 200:
                     self._metrics.statistics.failures.add(time.perf_counter() - started_at)
+
+    def error_response(self, error: Exception) -> Response:
+        """Return the JSON response for an error, with the status that its class implies."""
+        if isinstance(error, HTTPError):
+            return _json({"error": str(error)}, error.status, error.headers)
+        body = {"error": str(error).replace("\n  ", "; ")}
+        if isinstance(error, UnavailableError):
+            return _json(body, 503, {"Retry-After": "1"})
+        return _json(body, 400 if isinstance(error, SpecError | IndexRangeError) else 500)
 
     async def fail_pending(self) -> None:
         """Answer every request that is still queued or running with a 503."""
@@ -194,13 +203,3 @@ class Routes:
 
 def _json(document: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(dump_json(document), JSON_HEADERS | (headers or {}), status)
-
-
-def error_response(error: Exception) -> Response:
-    """Return the JSON response for an error, with the status that its class implies."""
-    if isinstance(error, HTTPError):
-        return _json({"error": str(error)}, error.status, error.headers)
-    body = {"error": str(error).replace("\n  ", "; ")}
-    if isinstance(error, UnavailableError):
-        return _json(body, 503, {"Retry-After": "1"})
-    return _json(body, 400 if isinstance(error, SpecError | IndexRangeError) else 500)

@@ -27,6 +27,7 @@ from dlctl.protocol import rpc
 from dlctl.protocol.events import HeartbeatBatch, InboxMessage
 from dlctl.protocol.paths import SERVED
 from dlctl.protocol.task_specs import ModelSource, ReplicaTaskSpec
+from dlctl.serving.generation.replica import EngineReplica
 from dlctl.serving.replicas.base import ModelVersion, Replica, ReplicaLauncher
 from dlctl.serving.replicas.socket_replica import SocketReplica
 from dlctl.serving.settings import InferenceSettings
@@ -79,6 +80,7 @@ class RemoteLauncher(ReplicaLauncher):
 
     `reprovision` makes a host ready again after it has lost its agent. A GPU claim ends with its
     agent, so a replica whose GPU is among its host's `claims` claims it again before it starts.
+    With `tokens_per_request`, each replica runs a generation engine with that much KV cache.
     """
 
     def __init__(
@@ -89,7 +91,9 @@ class RemoteLauncher(ReplicaLauncher):
         settings: InferenceSettings,
         on_output: Callable[[str, str], None],
         claims: Mapping[str, Collection[str]],
+        tokens_per_request: int = 0,
     ) -> None:
+        self._tokens_per_request = tokens_per_request
         self._fleet, self._reprovision, self._claims = fleet, reprovision, claims
         self._model_source, self._settings, self._on_output = model_source, settings, on_output
         self._loop, self._ids = asyncio.get_running_loop(), itertools.count()
@@ -109,7 +113,8 @@ class RemoteLauncher(ReplicaLauncher):
             del self._tasks[task]
             host.client.call_async(rpc.KillTasks(names=[task]))
 
-        replica = SocketReplica(slot, version.number, self._settings.timeout, kill_task)
+        kind = EngineReplica if self._tokens_per_request else SocketReplica
+        replica = kind(slot, version.number, self._settings.timeout, kill_task)
         listening: Future[None] = Future()
         self._tasks[task] = _ReplicaTask(replica, listening)
         try:
@@ -146,10 +151,13 @@ class RemoteLauncher(ReplicaLauncher):
             device=slot.device,
             threads=slot.threads or 1,
             batch_limit=self._settings.batch_limit,
+            engine=self._settings.engine,
+            tokens_per_request=self._tokens_per_request,
         )
         variables = {"DLCTL_TASK": str(slot.name), "DLCTL_HOST": host.name}
         host.wait_for_forkserver()
-        host.start_task(task, 0, "dlctl.serving.worker.entry:serve", spec, variables)
+        module = "engine_entry" if self._tokens_per_request else "entry"
+        host.start_task(task, 0, f"dlctl.serving.worker.{module}:serve", spec, variables)
         if not wait([listening], _FORK_SECONDS).done:
             raise HostError(f"{host.name}: no replica in {_FORK_SECONDS} s", host=host.name)
         return host.connect_to_task(spec["socket"])

@@ -47,14 +47,17 @@ class SocketReplica(Replica):
 
     async def _read_replies(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(EOFError, OSError, ValueError):
-            while True:
-                length, _ = LENGTHS.unpack(await reader.readexactly(LENGTHS.size))
-                frame: ReplyFrame = json.loads(await reader.readexactly(length))
-                tensors = {
-                    name: RawTensor.from_bytes(dtype, tuple(shape), await reader.readexactly(size))
-                    for name, dtype, shape, size in frame["tensors"]
-                }
-                self.on_reply(frame["reply"], tensors)
+            await self._read_frames(reader)
         # The agent is about to report how the process ended, and that is the better reason.
         await asyncio.sleep(_EXIT_REPORT_SECONDS)
         self.close("lost its connection")
+
+    async def _read_frames(self, reader: asyncio.StreamReader) -> None:
+        while True:
+            length, _ = LENGTHS.unpack(await reader.readexactly(LENGTHS.size))
+            frame: ReplyFrame = json.loads(await reader.readexactly(length))
+            tensors = {
+                name: RawTensor.from_bytes(dtype, tuple(shape), await reader.readexactly(size))
+                for name, dtype, shape, size in frame["tensors"]
+            }
+            self.on_reply(frame["reply"], tensors)

@@ -15,6 +15,7 @@ from typing import cast
 
 import torch
 
+from dlctl.hf.hub import use_shipped_model
 from dlctl.model.seeding import seed_everything
 from dlctl.protocol.frames import read_frame
 from dlctl.protocol.paths import CODE
@@ -44,7 +45,7 @@ def serve(context: TaskContext[ReplicaTaskSpec]) -> None:
     """Accept the server's connection, load the model, and answer batches."""
     spec, device = context.spec, torch.device(context.spec["device"])
     files = {name: str(context.folder / path) for name, path in spec["files"].items()}
-    with contextlib.suppress(OSError, EOFError), _accept(context) as connection:
+    with contextlib.suppress(OSError, EOFError), accept_server(context) as connection:
         configure_allocator(device, None)
         torch.set_num_threads(spec["threads"])
         runner: ModelRunner | None = None
@@ -70,7 +71,7 @@ def serve(context: TaskContext[ReplicaTaskSpec]) -> None:
     os._exit(0)  # a normal exit would wait for any thread that the model's code has started
 
 
-def _accept(context: TaskContext[ReplicaTaskSpec]) -> socket.socket:
+def accept_server(context: TaskContext[ReplicaTaskSpec]) -> socket.socket:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(context.spec["socket"])
         try:
@@ -84,6 +85,7 @@ def _accept(context: TaskContext[ReplicaTaskSpec]) -> socket.socket:
 
 def _model_spec(source: ModelSource, agent_folder: Path, files: dict[str, str]) -> ModelSpec:
     if "config" in source:
+        use_shipped_model(agent_folder)
         return model_spec_from_config(RunConfig.from_yaml(source["config"]), agent_folder / CODE)
     os.chdir(source["folder"])
     sys.path[:] = source["path"]

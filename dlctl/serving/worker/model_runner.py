@@ -14,7 +14,6 @@ from dlctl.protocol.serving import ModelSignature, OutputReply, OutputStructure,
 from dlctl.serving.errors import CudaContextError, IndexRangeError, error_reply
 from dlctl.serving.tensors import RawTensors
 from dlctl.serving.worker.embedding_index_check import check_embedding_indices
-from dlctl.serving.worker.model_loader import load_weights
 from dlctl.serving.worker.model_spec import ModelSpec
 from dlctl.serving.worker.signature import NamedValues, infer_signature
 from dlctl.serving.worker.tensor_codec import flatten_output, from_raw, to_raw
@@ -36,8 +35,7 @@ class ModelRunner:
         device: torch.device,
         batch_limit: int,
     ) -> None:
-        model = model_spec.build()
-        load_weights(model, files, weights_source)
+        model = model_spec.load(files, weights_source)
         self._model, self._device = model.to(device).eval(), device
         check_embedding_indices(self._model)
         self._predict = model_spec.make_predict(device)

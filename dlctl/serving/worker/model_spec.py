@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from dlctl.model.engine import build_model
 from dlctl.model.factories import enter_project
 from dlctl.model.inference import Predictor
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.example import Example
+from dlctl.spec.run.example import TEXT, Example, TensorSpec
+from dlctl.training.checkpoints.loading import load_trained, load_weights
 
 PredictFn = Callable[[nn.Module, list[torch.Tensor], dict[str, torch.Tensor]], Any]
 """Calls a model with the positional and the named inputs of a batch."""
@@ -24,7 +25,8 @@ PredictFn = Callable[[nn.Module, list[torch.Tensor], dict[str, torch.Tensor]], A
 class ModelSpec:
     """The functions that build a model and call it."""
 
-    build: Callable[[], nn.Module]
+    load: Callable[[Mapping[str, str], str], nn.Module]
+    """Builds the model with the weights in these files. The text names them in messages."""
     make_predict: Callable[[torch.device], PredictFn]
     example: Example | None = None
     """The shapes to warm up with. Only `dlctl serve` has them."""
@@ -38,7 +40,16 @@ def model_spec_from_config(config: RunConfig, project: Path) -> ModelSpec:
         predictor = Predictor(config, device)
         return lambda model, args, kwargs: predictor(model, kwargs or args)
 
-    return ModelSpec(lambda: build_model(config), make_predict, config.example)
+    def make_classify(device: torch.device) -> PredictFn:
+        from dlctl.hf.predict import TextClassifier
+
+        predictor = Predictor(config, device, TextClassifier(config, device))
+        return lambda model, args, kwargs: predictor(model, kwargs)
+
+    load = functools.partial(load_trained, config)
+    if config.pretrained and not config.predict:
+        return ModelSpec(load, make_classify, {"text": TensorSpec(shape=[], dtype=TEXT)})
+    return ModelSpec(load, make_predict, config.example)
 
 
 def model_spec_from_functions(
@@ -49,4 +60,8 @@ def model_spec_from_functions(
     def call(model: nn.Module, args: list[torch.Tensor], kwargs: dict[str, torch.Tensor]) -> Any:
         return predict(model, *args, **kwargs) if predict else model(*args, **kwargs)
 
-    return ModelSpec(build, lambda device: call)
+    def load(files: Mapping[str, str], source: str) -> nn.Module:
+        load_weights(model := build(), files, source)
+        return model
+
+    return ModelSpec(load, lambda device: call)

@@ -16,7 +16,7 @@ from typing import Any
 from dlctl.errors import KeyPath, SettingError, did_you_mean
 from dlctl.spec.limits import MAX_DEPTH
 from dlctl.spec.run.config import RunConfig
-from dlctl.spec.run.data import ShardFiles, matching_files
+from dlctl.spec.run.data import DataFiles, TextFiles, matching_files
 from dlctl.spec.run.factory import Factory
 
 _MAX_FILE_REFERENCES = 2000
@@ -42,27 +42,31 @@ def check_factories(config: RunConfig, project: Path) -> Iterator[SettingError]:
 
 def check_references(config: RunConfig, project: Path) -> Iterator[SettingError]:
     yield from check_factories(config, project)
+    template = config.pretrained and config.pretrained.chat_template
+    if template and not (_is_inside(template) and os.path.isfile(project / template)):
+        hint = "put the Jinja template in a file beside the run file, and name that"
+        yield SettingError(("model", "chat_template"), f"the project has no file {template}", hint)
     for which, source in config.data.sources().items():
-        key = ("data", which, "paths")
-        patterns = source.project_patterns() if isinstance(source, ShardFiles) else []
+        key = ("data", which) if isinstance(source, TextFiles) else ("data", which, "paths")
+        patterns = source.project_patterns() if isinstance(source, DataFiles) else []
         wildcards = sum(map(glob.has_magic, patterns))
         if wildcards > _MAX_WILDCARD_PATTERNS or len(patterns) > _MAX_PATHS:
             problem = f"{len(patterns):,} paths are too many to look up"
             yield SettingError(key, problem, 'match them with one pattern, like "shards/*.npz"')
             continue
         for pattern in dict.fromkeys(patterns):
-            if error := _check_shards(key, pattern, config, project):
+            if error := _check_pattern(key, pattern, config, project):
                 yield error
 
 
 def named_paths(config: RunConfig, project: Path) -> set[str]:
     """Return the project's files and folders that the run file names, and that hosts need."""
-    names: set[str] = set()
+    names = {config.pretrained.chat_template or ""} if config.pretrained else set()
     exported = {("data", which) for which in config.data.sources()}
     if config.data.delivery == "direct":
         exported = set()
         for source in config.data.sources().values():
-            for pattern in source.project_patterns() if isinstance(source, ShardFiles) else ():
+            for pattern in source.project_patterns() if isinstance(source, DataFiles) else ():
                 names.update(matching_files(pattern, project))
     for key, factory in config.factories():
         if factory.is_file:
@@ -89,7 +93,7 @@ def _is_inside(path: str) -> bool:
     return not os.path.isabs(path) and os.path.normpath(path).split(os.sep)[0] != ".."
 
 
-def _check_shards(
+def _check_pattern(
     key: KeyPath, pattern: str, config: RunConfig, project: Path
 ) -> SettingError | None:
     if config.data.delivery == "direct" and not _is_inside(pattern):
@@ -108,7 +112,9 @@ def _check_shards(
     is_saved_code = config.data.delivery == "export" and (project.parent / "events.jsonl").exists()
     if not is_saved_code and not matching_files(pattern, project):
         hint = "it is relative to the run file; a path on the hosts starts with /, ~ or $NAME"
-        return SettingError(key, f"no file matches {pattern}", hint)
+        siblings = itertools.islice(glob.iglob("*.*", root_dir=project), 1000)
+        similar = "" if "/" in pattern else did_you_mean(pattern, list(siblings))
+        return SettingError(key, f"no file matches {pattern}", similar, hint)
     return None
 
 

@@ -12,9 +12,15 @@ from dlctl.spec.base import Count, Index, InvalidValue, Positive, Settings, one_
 from dlctl.spec.cluster.nproc import ProcessCount
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.common import LaunchConfig
-from dlctl.spec.run.data import DataSettings
+from dlctl.spec.run.data import DataSettings, TextFiles
 from dlctl.spec.run.example import Example
 from dlctl.spec.run.factory import Factory, Function, OptimizerFactory
+from dlctl.spec.run.pretrained import (
+    LoraSettings,
+    Model,
+    PretrainedModel,
+    with_fine_tuning_defaults,
+)
 from dlctl.spec.run.recovery import BestSettings, CheckpointSettings
 from dlctl.spec.run.scheduler import EarlyStopping, Scheduler
 from dlctl.spec.run.sharding import Scope, ShardingSettings
@@ -54,7 +60,8 @@ class TrainingSettings(Settings):
 class RunConfig(LaunchConfig):
     """This holds all the settings of a run file."""
 
-    model: Factory = Field(examples=["model.py:build"])
+    model: Model = Field(examples=["model.py:build"])
+    lora: LoraSettings | None = None
     data: DataSettings = Field(default_factory=DataSettings)
     example: Example | None = None
     loss: Function | None = None
@@ -79,6 +86,34 @@ class RunConfig(LaunchConfig):
         if isinstance(data, dict) and data.get("loss") is None and data.get("step") is None:
             return {**data, "loss": DEFAULT_LOSS}
         return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fine_tuning_defaults(cls, data: Any) -> Any:
+        model = data.get("model") if isinstance(data, dict) else None
+        is_pretrained = isinstance(model, dict) and "pretrained" in model
+        return with_fine_tuning_defaults(data) if is_pretrained else data
+
+    @model_validator(mode="after")
+    def _check_fine_tuning(self) -> RunConfig:
+        model, hint = self.pretrained, "write model: {pretrained: NAME}"
+        if self.lora and not model:
+            in_code = "or call peft's get_peft_model in your factory"
+            raise InvalidValue("needs a pretrained model", hint, in_code, at=["lora"])
+        for split, source in self.data.sources().items():
+            if isinstance(source, TextFiles) and not model:
+                in_code = "or name a function that returns a data set, like data.py:train_set"
+                problem = "names text files, which need a pretrained model's tokenizer"
+                raise InvalidValue(problem, hint, in_code, at=["data", split])
+        if model and model.is_classifier and self.data.pack:
+            raise InvalidValue("has no effect on a classifier", "remove it", at=["data", "pack"])
+        if model and self.loss and self.loss != Function.model_validate(DEFAULT_LOSS):
+            problem = "has no effect, as a pretrained model computes its own"
+            raise InvalidValue(problem, "remove it, or use `step`", at=["loss"])
+        if model and model.dtype == "float16" and not self.lora:
+            hint = "remove it, and set training.precision: fp16"
+            raise InvalidValue("float16 is too coarse to train in", hint, at=["model", "dtype"])
+        return self
 
     @model_validator(mode="after")
     def _every_setting_has_effect(self) -> RunConfig:
@@ -129,9 +164,21 @@ class RunConfig(LaunchConfig):
         return self
 
     @property
+    def pretrained(self) -> PretrainedModel | None:
+        """Return the `model` section if it names a pretrained model, and not a factory."""
+        return self.model if isinstance(self.model, PretrainedModel) else None
+
+    @property
     def best(self) -> BestSettings | None:
         """Return the metric that picks the best weights: `checkpoint.best` or early stopping's."""
         return self.checkpoint.best or self.early_stopping
+
+    def with_pretrained(self, *, max_length: int | None = None, **settings: Any) -> RunConfig:
+        """Return a copy with these settings of the pretrained model, and any `data.max_length`."""
+        data = self.data.model_copy(update={"max_length": max_length or self.data.max_length})
+        return self.model_copy(
+            update={"model": self.model.model_copy(update=settings), "data": data}
+        )
 
     def with_sharding(self, scope: Scope) -> RunConfig:
         sharding = self.sharding.model_copy(update={"over": scope})

@@ -56,6 +56,8 @@ class CheckpointSettings(Settings):
     keep: Count = 3
     best: BestSettings | None = None
     fetch: Annotated[Literal["latest", "final"], one_of("latest", "final")] = "latest"
+    save_frozen: bool = False
+    """Whether to save even the frozen weights that building the model again would give."""
 
 
 class RecoverySettings(Settings):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from torch import nn
 
@@ -23,6 +23,7 @@ class BestWeights:
 
     Only one task does so: the evaluator if it computes that metric, and otherwise the first worker.
     Under sharding, saving is a collective, as the other workers send their rows.
+    `base_weights` returns the names of the weights to leave out.
     """
 
     def __init__(
@@ -30,9 +31,11 @@ class BestWeights:
         runtime: TaskRuntime,
         storage: CheckpointStorage,
         model: nn.Module,
+        base_weights: Callable[[], Collection[str]],
         sharded: ShardedModel | None = None,
     ) -> None:
         self._runtime, self._storage, self._model, self._sharded = runtime, storage, model, sharded
+        self._base_weights = base_weights
         self._best_value = runtime.context.spec["best"]
         self._settings = settings = runtime.config.best
         by_evaluator = (
@@ -50,7 +53,7 @@ class BestWeights:
         is_best = self._saves and self._has_improved(settings, metrics, complete)
         if not (any_rank(is_best)[0] if self._sharded else is_best):
             return
-        with weights_writer(self._model, self._sharded) as write:
+        with weights_writer(self._model, self._sharded, self._base_weights()) as write:
             if is_best:
                 self._best_value = value = metrics[settings.metric]
                 finite = {name: each for name, each in metrics.items() if math.isfinite(each)}

@@ -10,6 +10,8 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
+from dlctl.model.frozen_weights import Checksums
+
 
 def shard_name(index: int) -> str:
     return f"shard-{index}"
@@ -40,6 +42,8 @@ class SchedulerState(TypedDict):
 class _ParameterServerTrainState(TypedDict, total=False):
     unconfirmed: dict[str, int]
     """Each worker's last step since the last sync point. Its hooks may not have run for it."""
+    rebuilt: Checksums
+    """As in a shard. Workers read it here, as they load no shard."""
 
 
 class TrainState(_ParameterServerTrainState):
@@ -59,6 +63,8 @@ class TrainState(_ParameterServerTrainState):
 
 
 class _OptionalShardFields(TypedDict, total=False):
+    rebuilt: Checksums
+    """The frozen weights that `model` leaves out, because building the model gives them."""
     extra_states_on_device: list[bool] | None
     strategy: dict[str, Any]
     """The strategy's state, in a worker's shard."""

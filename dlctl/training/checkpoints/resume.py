@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from dlctl.model.rows import merge_rows
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE, manifest_file
 from dlctl.protocol.task_specs import ResumeSpec
 from dlctl.training.checkpoints.parts import ModelShard, RankState, TrainState
+from dlctl.training.checkpoints.state_dict import merge_shards
 from dlctl.training.checkpoints.storage import CheckpointStorage
 from dlctl.training.runtime.task import TaskRuntime
 
@@ -36,10 +36,7 @@ class ResumePoint:
 
         That part is enough if the checkpoint has it. Otherwise the rows of all shards are merged.
         """
-        first, *others = [self._read(own)] if own in self._spec["shards"] else self.shards()
-        for other in others:
-            merge_rows(first, other)
-        return first
+        return merge_shards([self._read(own)] if own in self._spec["shards"] else self.shards())
 
     def rank_state(self) -> tuple[RankState | None, bool]:
         """Return the rank state for this worker, and whether this same worker saved it.

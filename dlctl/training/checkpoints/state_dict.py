@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dlctl.errors import SpecError
 from dlctl.model.batches import tensors_in
-from dlctl.model.rows import SavedRows, copy_saved
+from dlctl.model.rows import SavedRows, copy_saved, merge_rows
 from dlctl.model.tensors import ModelTensors, state_mismatches
 from dlctl.model.trees import iter_leaves, map_leaves
 from dlctl.training.checkpoints.parts import ModelShard, OptimizerState
@@ -65,18 +65,33 @@ def extra_states(model: nn.Module) -> dict[str, Any]:
     return {name: layer.get_extra_state() for name, layer in _layers_with_extra_state(model)}
 
 
+def merge_shards(shards: Iterable[ModelShard]) -> ModelShard:
+    """Return the first shard, with the others' rows and weights added to it."""
+    first, *others = shards
+    for other in others:
+        merge_rows(first, other)
+        first["model"] = {**other["model"], **first["model"]}
+        first["rebuilt"] = other.get("rebuilt", {}) | first.get("rebuilt", {})
+    return first
+
+
 def restore_model(model: nn.Module, shards: Iterable[ModelShard], checkpoint_name: str) -> None:
     """Load the shards' weights, buffers and extra state, or say how the model has changed."""
     device = next(model.parameters(), torch.empty(0)).device
     tensors = ModelTensors(model)
     saved: dict[str, Tensor] = {}
     extras: dict[str, Any] = {}
+    rebuilt: set[str] = set()
     for shard in shards:
         saved.update(shard["model"])
+        rebuilt.update(shard.get("rebuilt", ()))
         extras |= to_devices(shard["extra_states"], shard.get("extra_states_on_device"), device)
     # The buffers of a quantization observer take their shape from the first batch.
     unshaped = {name for name, each in tensors.buffers().items() if _is_unshaped(each)}
-    unchecked = unshaped & saved.keys()
+    unchecked = (unshaped & saved.keys()) | (rebuilt - saved.keys())
+    for rows in (saved[name] for name in rebuilt & saved.keys()):
+        if isinstance(rows, SavedRows):
+            rows.may_lack_rows = True
     expected = {name: each for name, each in tensors.all().items() if name not in unchecked}
     found = {name: each for name, each in saved.items() if name not in unchecked}
     if mismatches := state_mismatches(expected, found):

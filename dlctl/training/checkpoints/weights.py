@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -33,27 +33,33 @@ def model_weights(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def weights_writer(model: nn.Module, sharded: ShardedModel | None) -> Iterator[Writer]:
-    """Give a function that writes the whole model to a file.
+def weights_writer(
+    model: nn.Module, sharded: ShardedModel | None, without: Collection[str] = ()
+) -> Iterator[Writer]:
+    """Give a function that writes the model to a file, except for the parameters `without`.
 
     Under sharding, all workers enter the block, and only the first may call the function. The
     others send it their rows, one piece at a time, as they leave the block.
     """
-    weights = model_weights(model)
+    left_out = {each for name, each in model.named_parameters() if name in without}
+    aliases = {n for n, each in model.named_parameters(remove_duplicate=False) if each in left_out}
+    weights = {name: each for name, each in model_weights(model).items() if name not in aliases}
     in_order = [weights[name] for name in file_order(weights)]
     pieces = _gather_pieces(in_order, sharded.groups) if sharded else iter(in_order)
     yield lambda file: write_tensors(file, weights, {"format": "pt"}, pieces)
     deque(pieces, maxlen=0)  # The first worker also gets here if its disk was full.
 
 
-def save_weights(model: nn.Module, path: Path, sharded: ShardedModel | None = None) -> None:
+def save_weights(
+    model: nn.Module, path: Path, sharded: ShardedModel | None = None, without: Collection[str] = ()
+) -> None:
     """Write the final weights. Under sharding, all workers call this, and the first one writes."""
     for name, parameter in model.named_parameters():
         # No loss is computed after the last update, so only this check can find its NaN.
         if parameter.requires_grad and local_part(parameter).isnan().any():
             hint = "lower the learning rate, or set training.clip_norm"
             raise TrainingError(f"the last update left NaN in {name}", hint)
-    with weights_writer(model, sharded) as write:
+    with weights_writer(model, sharded, without) as write:
         if not sharded or dist.get_rank() == 0:
             _write_atomically(path, write)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dlctl.model.engine import build_model
+from dlctl.model.frozen_weights import frozen_checksums
 from dlctl.model.packing import pack, unpack
 from dlctl.model.step_function import StepFunction
 from dlctl.model.tensors import ModelTensors
@@ -20,15 +21,17 @@ def run_evaluator(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     reporter.set_activity("loading data")
     [loader] = build_loaders(runtime, "eval")
     reporter.set_activity("building model")
-    model = build_model(config).to(runtime.device)
+    model = build_model(config)
+    checksums = frozen_checksums(model, config)
+    model.to(runtime.device)
     tensors = ModelTensors(model)
     evaluation = Evaluation(runtime, loader, model, StepFunction(config, runtime.device))
     first_worker = runtime.with_role("worker")[0]
     channel = runtime.open_channel(runtime.name, first_worker.name, SNAPSHOT_CHANNEL)
-    best = BestWeights(runtime, checkpoints.storage, model)
-    scores: dict[str, float] = {}
+    base_weights = set(checksums if config.pretrained else ())
+    best = BestWeights(runtime, checkpoints.storage, model, lambda: base_weights)
+    channel.send(pack(checksums))  # Each message also says that the evaluator is ready.
     while True:
-        channel.send(pack(scores))  # This also says that the evaluator is ready for a snapshot.
         timeline.enter("waiting")
         reporter.set_activity("waiting")
         if (snapshot := unpack(channel.receive())) is None:
@@ -38,9 +41,11 @@ def run_evaluator(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
         timeline.enter("evaluation")
         step, epoch, values = snapshot
         tensors.load(values)
+        base_weights -= values.keys()
         del snapshot, values
         reporter.track(progress := Progress(step=step, epoch=epoch))
         reporter.set_activity("evaluating")
         scores = evaluation.run()
         reporter.report_metrics("evaluator", scores)
         best.save_if_best(scores, progress, complete=True)
+        channel.send(pack(scores))

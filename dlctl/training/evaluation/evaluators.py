@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from dlctl.distributed.collectives import all_gather_json
+from dlctl.model.frozen_weights import Checksums, FrozenWeights
 from dlctl.model.packing import pack, unpack
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.evaluation.evaluate import Evaluation
@@ -52,8 +53,9 @@ class RemoteEvaluator:
 
     is_remote = True
 
-    def __init__(self, runtime: TaskRuntime, model: nn.Module) -> None:
-        self._runtime, self._tensors = runtime, ModelTensors(model)
+    def __init__(self, runtime: TaskRuntime, model: nn.Module, frozen: FrozenWeights) -> None:
+        self._runtime, self._tensors, self._frozen = runtime, ModelTensors(model), frozen
+        self._built_by_evaluator: Checksums = frozen.built if runtime.config.pretrained else {}
         self._changed = threading.Condition()
         self._pending_snapshot: Tensor | None = None
         self._scores: dict[str, float] = {}
@@ -86,7 +88,9 @@ class RemoteEvaluator:
         self._last_queued_step = progress.step
         if self._runtime.rank == 0:
             self._pending_snapshot = None  # Free it first, so that at most two copies exist.
-            snapshot = pack([progress.step, progress.epoch, self._tensors.all()])
+            shared = dict(self._frozen.unchanged().items() & self._built_by_evaluator.items())
+            tensors = {n: each for n, each in self._tensors.all().items() if n not in shared}
+            snapshot = pack([progress.step, progress.epoch, tensors])
             with self._changed:
                 self._pending_snapshot = snapshot
                 self._changed.notify()
@@ -103,7 +107,8 @@ class RemoteEvaluator:
             runtime = self._runtime
             [evaluator] = runtime.with_role("evaluator")
             channel = runtime.open_channel(evaluator.name, runtime.name, SNAPSHOT_CHANNEL)
-            channel.receive()  # Wait until the evaluator is ready, so it gets the newest snapshot.
+            # Wait until the evaluator is ready, so that it gets the newest snapshot.
+            self._built_by_evaluator = unpack(channel.receive())
             while (snapshot := self._next_snapshot()) is not None:
                 channel.send(snapshot)
                 del snapshot

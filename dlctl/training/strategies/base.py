@@ -144,6 +144,8 @@ def sync_initial_weights(worker: WorkerState, tensors: ModelTensors) -> None:
             )
     if worker.checkpoints.resume_point:
         return
+    alike = worker.frozen.names
+    local = {name: tensor for name, tensor in local.items() if name not in alike}
     if worker.sharded:
         whole = [each for each in local.values() if not is_sharded(each)]
         shards = [local_part(each) for each in local.values() if is_sharded(each)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, get_args
 
 import torch
@@ -46,6 +46,7 @@ class ParameterServerClient:
         *,
         supplies_weights: bool,
         compressed: bool,
+        built_by_ps_tasks: Collection[str] = (),
     ) -> None:
         self._step = 0
         self._tensors, self._compressed = ModelTensors(model), compressed
@@ -53,7 +54,10 @@ class ParameterServerClient:
         self._channels = [open_channel(ps_task, name, WORKER_CHANNEL) for ps_task in ps_tasks]
         self._received_buffers = self._tensors.buffer_copies()
         local = self._tensors.all()
-        self.request("join", {"tensors": local if supplies_weights else {}, "names": list(local)})
+        supplied = {name: each for name, each in local.items() if name not in built_by_ps_tasks}
+        self.request(
+            "join", {"tensors": supplied if supplies_weights else {}, "names": list(local)}
+        )
 
     def request(
         self,

@@ -57,6 +57,8 @@ class _CheckpointingServer(ParameterServer):
             config.training.clip_norm,
             runtime.timeline,
         )
+        self._names = names_by_shard(self.shard.tensors, runtime.world_size)[runtime.rank]
+        self.shard.hold_as_built(self._names)
         if runtime.rank == 0:
             self.updating = checkpoints.saver.updating
             checkpoints.saver.enable(self._checkpoint_id, self._save_all_shards)
@@ -66,7 +68,7 @@ class _CheckpointingServer(ParameterServer):
         """Load this task's tensors, which may be spread over any of the checkpoint's shards."""
         shards, runtime, optimizer = list(checkpoint.shards()), self._runtime, self.shard.optimizer
         state_dict.restore_model(self._model, shards, checkpoint.name)
-        names = names_by_shard(self.shard.tensors, runtime.world_size)[runtime.rank]
+        names = {name for shard in shards for name in shard["model"]}.intersection(self._names)
         state_dict.restore_param_groups(
             optimizer, self._model, checkpoint.train_state["groups"], with_hyperparameters=False
         )
@@ -74,8 +76,8 @@ class _CheckpointingServer(ParameterServer):
         for group, values in zip(optimizer.param_groups, adapted, strict=False):
             group.update(values)
         saved = [state for shard in shards if (state := shard["optimizer"])]
-        state_dict.restore_optimizer(optimizer, self._model, saved, only=set(names))
-        self.shard.mark_changed(names)
+        state_dict.restore_optimizer(optimizer, self._model, saved, only=names)
+        self.shard.mark_changed(name for name in self._names if name in names)
         self.progress = Progress.from_state_dict(checkpoint.train_state["progress"])
 
     def after_instruction(self, instruction: Instruction, message: WorkerMessage) -> None:
@@ -117,6 +119,7 @@ class _CheckpointingServer(ParameterServer):
         ]
         shard: ModelShard = {
             "model": tensors,
+            "rebuilt": self._train_state.get("rebuilt", {}),
             "extra_states": {},
             "optimizer": state_dict.optimizer_state(
                 optimizer, dict(self._model.named_parameters())

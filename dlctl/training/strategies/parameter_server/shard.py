@@ -44,6 +44,10 @@ class Shard:
         self.version += 1
         self._versions |= dict.fromkeys(names, self.version)
 
+    def hold_as_built(self, names: Iterable[str]) -> None:
+        """Record that these tensors belong to this shard, and that workers have built the same."""
+        self._versions = dict.fromkeys(names, 0) | self._versions
+
     def replace(self, values: Mapping[str, Tensor], sender: TaskName) -> None:
         local = self.tensors.all()
         if mismatches := state_mismatches({n: local[n] for n in values if n in local}, values):

@@ -1,0 +1,1 @@
+"""Fine-tuning of Hugging Face models. The launcher imports only hub.py and packages.py."""

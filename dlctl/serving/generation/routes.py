@@ -1,0 +1,162 @@
+"""The routes of a served language model: OpenAI's API, health and metrics."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+import orjson
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from dlctl.errors import DlctlError
+from dlctl.serving.generation import requests
+from dlctl.serving.generation.pool import EnginePool
+from dlctl.serving.generation.replica import EngineReply
+from dlctl.serving.http.auth import Endpoint
+from dlctl.serving.http.errors import HTTPError, short_repr
+from dlctl.serving.http.incremental_decoding import run_cooperatively
+from dlctl.serving.http.json_body import parse_object
+from dlctl.serving.http.messages import CLIENT_LEFT, JSON_HEADERS, Request, Response
+from dlctl.serving.http.metrics import Metrics
+from dlctl.serving.http.size_limits import SizeLimits
+from dlctl.serving.replica_manager import ReplicaManager
+
+_GENERATING = (requests.CHAT, requests.COMPLETIONS)
+_HEALTH = ("/health", "/v2/health/live", "/v2/health/ready")
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_MAX_JSON_BYTES = 4 << 20
+"""That is about a million tokens. Parsing JSON takes many times its size, and blocks the server."""
+
+
+class OpenAIRoutes:
+    """The table of routes of a language model, which is served under `name`."""
+
+    def __init__(
+        self,
+        name: str,
+        manager: ReplicaManager[EnginePool],
+        endpoint: Endpoint,
+        limits: SizeLimits,
+    ) -> None:
+        self.limits, self.is_draining = limits, False
+        self._name, self._manager, self._pool = name, manager, manager.batcher
+        self._endpoint, self._decode_lock = endpoint, asyncio.Lock()
+        self._has_chat_template = self._pool.replicas[0].engine["has_chat_template"]
+        self._metrics = Metrics(manager)
+        self._metrics.gauges["running_requests"] = (
+            "Requests that an engine is generating for.",
+            lambda: self._pool.running,
+        )
+        model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "dlctl"}
+        self._table: dict[str, Callable[[Request], Awaitable[Response]]] = {
+            **dict.fromkeys(_GENERATING, self._generate),
+            **dict.fromkeys(_HEALTH, self._health),
+            "/v1/models": _always({"object": "list", "data": [model]}),
+            f"/v1/models/{name}": _always(model),
+            "/metrics": self._prometheus,
+        }
+
+    def check_headers(self, request: Request) -> None:
+        path = request.path = request.path.rstrip("/")
+        self._endpoint.authorize(request.headers, needs_token=path not in _HEALTH)
+        if path not in self._table:
+            hint = f"the base URL ends in /v1, and the model is {self._name}"
+            raise HTTPError(f"there is no {short_repr(path)}; {hint}", 404)
+        allowed = "POST" if path in _GENERATING else "GET"
+        if request.method != allowed and (request.method, allowed) != ("HEAD", "GET"):
+            raise HTTPError(f"{short_repr(path)} takes {allowed}", 405, Allow=allowed)
+        request.check_size(int(request.headers.get("content-length", 0)))
+        if path in _GENERATING:
+            self._pool.check_capacity()
+
+    async def handle(self, request: Request) -> Response:
+        started_at, status = time.perf_counter(), CLIENT_LEFT
+        try:
+            if request.error:
+                response = self.error_response(request.error)
+            else:
+                try:
+                    response = await self._table[request.path](request)
+                except (HTTPError, DlctlError) as error:
+                    response = self.error_response(error)
+            status = 0 if response.stream else response.status  # A stream counts itself.
+            return response
+        finally:
+            if status and request.path in _GENERATING:
+                self._count(status, started_at)
+
+    def error_response(self, error: Exception) -> Response:
+        return requests.error_response(error)
+
+    async def fail_pending(self) -> None:
+        await self._manager.close(0)
+
+    async def _generate(self, request: Request) -> Response:
+        started_at = time.perf_counter()
+        text = await run_cooperatively(request.take_body(), self._decode_lock)
+        if len(text) > _MAX_JSON_BYTES:
+            raise HTTPError("the request is longer than any model's context; shorten it", 413)
+        body = requests.checked_request(request.path, parse_object(text), self._name)
+        if request.path == requests.CHAT and not self._has_chat_template:
+            raise HTTPError(f"this model has no chat template; use {requests.COMPLETIONS}")
+        try:
+            orjson.dumps(body)
+        except orjson.JSONEncodeError as error:
+            raise HTTPError(f"the request cannot be passed on: {error}") from None
+        reply = await self._pool.submit(
+            request.path, lambda replica: orjson.dumps(replica.engine["defaults"] | body)
+        )
+        try:
+            if await reply.wait_for_status() == 200 and body.get("stream"):
+                return Response(b"", _STREAM_HEADERS, stream=self._events(reply, started_at))
+            whole = bytearray()
+            while part := await reply.read():
+                whole += part
+        except BaseException:
+            reply.close()
+            raise
+        if reply.status != 200:
+            raise requests.engine_error(reply.status, bytes(whole))
+        return Response(requests.renamed(bytes(whole), self._name), JSON_HEADERS)
+
+    async def _events(self, reply: EngineReply, started_at: float) -> AsyncGenerator[bytes, None]:
+        """Pass on an engine's server-sent events. Closing this generator stops the generation."""
+        status, rest, last = CLIENT_LEFT, b"", b""
+        try:
+            while part := await reply.read():
+                events, separator, rest = (rest + part).rpartition(b"\n\n")
+                if separator:
+                    last = events
+                    yield requests.renamed(events, self._name) + separator
+            if not last.endswith(b"[DONE]"):  # Clients wait for it, and not all engines send it.
+                yield b"data: [DONE]\n\n"
+            status = 200
+        except DlctlError as error:
+            status, body = requests.error_body(error)
+            yield b"data: " + body + b"\n\n"
+        finally:
+            reply.close()
+            self._count(status, started_at)
+
+    def _count(self, status: int, started_at: float) -> None:
+        self._metrics.statuses[status] += 1
+        if status == 200:
+            self._metrics.request_seconds.observe(time.perf_counter() - started_at)
+
+    async def _health(self, request: Request) -> Response:
+        if request.path.endswith("/live"):
+            return Response(b'{"live":true}', JSON_HEADERS)
+        is_ready = bool(self._pool.replicas) and not self.is_draining
+        return Response(orjson.dumps({"ready": is_ready}), JSON_HEADERS, 200 if is_ready else 503)
+
+    async def _prometheus(self, request: Request) -> Response:
+        return Response(self._metrics.text(), {"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _always(document: dict[str, Any]) -> Callable[[Request], Awaitable[Response]]:
+    async def answer(request: Request) -> Response:
+        return Response(orjson.dumps(document), JSON_HEADERS)
+
+    return answer
