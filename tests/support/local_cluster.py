@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError
-from dlctl.hosts.environment.requirements import TRAINING_VARIABLES, HostRequirements
+from dlctl.hosts.environment.requirements import TRAINING_MODULES, TRAINING_VARIABLES, HostRequirements
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.provision import Provisioner
 from dlctl.launch.prepared_cluster import PreparedCluster
@@ -70,11 +70,11 @@ class LocalCluster:
     The default host is this machine. Any others must be SSH hosts on loopback.
     """
 
-    def __init__(self, folder, hosts=("localhost",)):
+    def __init__(self, folder, hosts=("localhost",), preload=()):
         self._folder, self._runs = folder, 0
         self._fleet = Fleet(
             dict.fromkeys(hosts, HostSettings()),
-            HostRequirements(TRAINING_VARIABLES),
+            HostRequirements(TRAINING_VARIABLES, preload_modules=[*TRAINING_MODULES, *preload]),
             Connector(),
             Interrupts(),
         )

@@ -89,7 +89,7 @@ def let_subclasses_go_first() -> torch.library.Library | None:
 
     def kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if keys.has(torch._C.DispatchKey.Python):
-            return _operator(name).redispatch(keys - _FAKE_KEYS, *args, **kwargs)
+            return _redispatch(_operator(name), keys - _FAKE_KEYS, args, kwargs)
         return _on_named_operator(name, *args, **kwargs)
 
     aten: Any = torch.library.Library("aten", "IMPL")
@@ -128,7 +128,21 @@ def _send_to_fake_key(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any
     keys = keys & _LOWER_KEYS | _FAKE_KEYS
     if keys.highestPriorityTypeId() == _FAKE:
         return _on_named_operator(name, *args, **kwargs)
-    return _operator(name).redispatch(keys, *args, **kwargs)
+    return _redispatch(_operator(name), keys, args, kwargs)
+
+
+def _redispatch(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A kernel gets the 2 of `x * 2` as a number, but `redispatch` takes only a tensor there."""
+
+    def as_declared(value: Any, declared: Any) -> Any:
+        if not (isinstance(value, int | float | complex) and str(declared.type) == "Tensor"):
+            return value
+        with paused(), torch._C._DisableFuncTorch():
+            dtypes = (each.dtype for each in args if isinstance(each, torch.Tensor))
+            dtype = torch.result_type(torch.empty(1, dtype=next(dtypes, None)), value)
+            return torch.tensor(value, dtype=dtype)
+
+    return op.redispatch(keys, *map(as_declared, args, op._schema.arguments), **kwargs)
 
 
 def _on_named_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
