@@ -12,6 +12,7 @@ NAMES = [
     *("memory.accuracy", "memory.split", "memory.process", "memory.planner"),
     *("memory.published", "memory.scale"),
     *("sharding.training", "sharding.memory", "sharding.published"),
+    *("fine_tuning.training", "fine_tuning.memory", "fine_tuning.serving"),
     *("serving.throughput", "serving.endurance", "serving.large_requests"),
 ]
 

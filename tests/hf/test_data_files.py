@@ -52,15 +52,24 @@ SAVED_CHATS = {
     "blank lines": ("a.jsonl", "\n" + lines(ROWS).replace("\n", "\n \n")),
     "no last newline": ("A.JSONL", lines(ROWS).strip()),
     "bare lists": ("a.jsonl", lines(CHATS)),
-    "other case": ("a.jsonl", with_turns("Messages", lambda t: {"Role": t["role"].title(), "Content": t["content"]})),
-    "from and value": ("a.jsonl", with_turns("conversations", lambda t: {"from": SHAREGPT[t["role"]], "value": t["content"]})),
-    "parts": ("a.jsonl", with_turns("messages", lambda t: t | {"content": [{"type": "text", "text": t["content"]}]})),
+    "other case": (
+        "a.jsonl",
+        with_turns("Messages", lambda t: {"Role": t["role"].title(), "Content": t["content"]}),
+    ),
+    "from and value": (
+        "a.jsonl",
+        with_turns("conversations", lambda t: {"from": SHAREGPT[t["role"]], "value": t["content"]}),
+    ),
+    "parts": (
+        "a.jsonl",
+        with_turns("messages", lambda t: t | {"content": [{"type": "text", "text": t["content"]}]}),
+    ),
     "turns as prompt": ("a.jsonl", lines({"prompt": c[:1], "completion": c[1:]} for c in CHATS)),
     "one list": ("a.json", json.dumps(ROWS, indent=2)),
     "lines in .json": ("a.json", lines(ROWS)),
     "parquet": ("a.parquet", parquet(ROWS)),
     "two columns": ("a.csv", 'User;Assistant\nred, é?;"a ""blue""\nstone"\ngreen;flat\n'),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("how", SAVED_CHATS)
@@ -70,13 +79,16 @@ def test_chats_as_people_save_them(examples, llama, how):
 
 SAVED_TABLES = {
     "Excel": ("a.csv", "\ufeff" + TABLE.replace("\n", "\r\n")),
-    "semicolons": ("a.csv", "text;label\n\"red, é\nstone\";no\nblue;yes\ngreen;no\n;\n;\n"),
+    "semicolons": ("a.csv", 'text;label\n"red, é\nstone";no\nblue;yes\ngreen;no\n;\n;\n'),
     "separator line": ("a.csv", "sep=,\n" + TABLE),
     "tabs": ("a.tsv", 'text\tlabel\n"red, é\nstone"\tno\nblue\tyes\ngreen\tno\n'),
     "blank lines": ("a.csv", "\n" + TABLE.replace("yes\n", "yes\n\n")),
-    "other case": ("a.csv", TABLE.replace("text,label", " Text, LABEL ").replace("green,no", "green, no ")),
+    "other case": (
+        "a.csv",
+        TABLE.replace("text,label", " Text, LABEL ").replace("green,no", "green, no "),
+    ),
     "pandas index": ("a.csv", ',label,text\n0,no,"red, é\nstone"\n1,yes,blue\n2,no,green\n'),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("how", SAVED_TABLES)
@@ -129,7 +141,12 @@ BROKEN_CHATS = [
     ("a.jsonl", GOOD, {"max_length": 5}, "a.jsonl:1: has no token to learn.*set data.max_length"),
     ("a.jsonl", '{"question": "a", "answer": "b"}', {}, "{user: question, assistant: answer}"),
     ("a.jsonl", '{"prompt": "a", "reply": "b"}', {}, "no column completion.*{completion: reply}"),
-    ("a.jsonl", '{"body": "a"}', {"columns": {"text": "bodi"}}, "no column bodi.*did you mean body"),
+    (
+        "a.jsonl",
+        '{"body": "a"}',
+        {"columns": {"text": "bodi"}},
+        "no column bodi.*did you mean body",
+    ),
     ("a.csv", TABLE, {}, "a.csv:2: has a label.*sequence-classification"),
     ("a.jsonl", "\n\n", {}, "a.jsonl has no examples"),
     ("a.parquet", "text", {}, "cannot be read as Parquet"),
@@ -137,7 +154,9 @@ BROKEN_CHATS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "content", "data", "message"), BROKEN_CHATS, ids=lambda v: str(v)[:24])
+@pytest.mark.parametrize(
+    ("name", "content", "data", "message"), BROKEN_CHATS, ids=lambda v: str(v)[:24]
+)
 def test_a_broken_chat_is_named(examples, llama, name, content, data, message):
     with pytest.raises(SpecError, match=f"(?s){message}"):
         examples(llama, name, content, data=data)

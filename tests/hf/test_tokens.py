@@ -63,7 +63,11 @@ def test_the_assistants_tokens_are_trained(config_for, llama, name):
         ({"text": "<|bos|>red<|end|>"}, "<|bos|>red<|end|>", "red<|end|>"),
         ({"prompt": "red", "completion": " stone"}, "<|bos|>red stone<|end|>", " stone<|end|>"),
         ({"prompt": "red ", "completion": "stone"}, "<|bos|>red stone<|end|>", " stone<|end|>"),
-        ({"messages": [TURNS[1], TURNS[2] | {"weight": 0}, *TURNS[3:]]}, None, "red stone<|end|>\n"),
+        (
+            {"messages": [TURNS[1], TURNS[2] | {"weight": 0}, *TURNS[3:]]},
+            None,
+            "red stone<|end|>\n",
+        ),
     ],
 )
 def test_other_kinds_of_row(config_for, tmp_path, row, whole, trained):
@@ -72,7 +76,9 @@ def test_other_kinds_of_row(config_for, tmp_path, row, whole, trained):
     config = config_for(tiny_models.save(tmp_path / "model", words=words), "a.jsonl")
     item = TextDataset(config, "train")[0]
     assert trained_text(words, item) == trained
-    assert words.decode(item["input_ids"]) == (whole or words.apply_chat_template(row["messages"], tokenize=False))
+    assert words.decode(item["input_ids"]) == (
+        whole or words.apply_chat_template(row["messages"], tokenize=False)
+    )
 
 
 def test_the_preview_marks_trained_tokens_and_counts_cut_examples(config_for, llama):
@@ -111,7 +117,9 @@ def test_a_batch_has_the_loss_and_gradient_of_the_plain_one(config_for, tmp_path
     plain = transformers.AutoModelForCausalLM.from_pretrained(folder)
     expected = plain(**plain_batch(tiny_models.tokenizer(), chats(9))).loss
     torch.testing.assert_close(loss, expected)
-    gradients = [torch.autograd.grad(v, [*m.parameters()]) for v, m in [(loss, model), (expected, plain)]]
+    gradients = [
+        torch.autograd.grad(v, [*m.parameters()]) for v, m in [(loss, model), (expected, plain)]
+    ]
     torch.testing.assert_close(*gradients)
     check_keeps_examples_apart(model, torch.device("cpu"))
 

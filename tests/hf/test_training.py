@@ -64,7 +64,9 @@ def plain_chat_model(folder, has_lora):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     if has_lora:
-        lora = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules="all-linear")
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules="all-linear"
+        )
         model = peft.get_peft_model(model, lora)
     words = tiny_models.tokenizer()
     return train_plainly(model, [plain_batch(words, chats()[n : n + 8]) for n in (0, 8)])
@@ -97,7 +99,9 @@ AVERAGING = {"strategy": {"kind": "parameter-averaging", "averaging_frequency": 
         pytest.param(2, {}, {}, id="all-reduce"),
         pytest.param(1, {"training.accumulate": 2, "cache.default": "none"}, {}, id="recomputed"),
         pytest.param(2, AVERAGING, {}, id="averaging"),
-        pytest.param(2, {"strategy": {"kind": "parameter-server", "mode": "sync"}}, {"ps": 2}, id="ps"),
+        pytest.param(
+            2, {"strategy": {"kind": "parameter-server", "mode": "sync"}}, {"ps": 2}, id="ps"
+        ),
         SHARDED,
     ],
 )
@@ -147,7 +151,11 @@ def test_an_unfilled_model_takes_no_memory(config_for, tmp_path):
 @pytest.mark.parametrize(("workers", "changes", "jobs"), [(2, {}, {}), SHARDED])
 def test_a_killed_worker_changes_nothing(cluster, chat_run, tmp_path, workers, changes, jobs):
     settings = chat_run | changes | {"lora": {"dropout": 0.1}, "data.pack": True}
-    settings |= {"recovery": {"host_timeout": "5s"}, "checkpoint.every": 1, "training.batch_size": 1}
+    settings |= {
+        "recovery": {"host_timeout": "5s"},
+        "checkpoint.every": 1,
+        "training.batch_size": 1,
+    }
     kill = {"do": "die", "mark": str(tmp_path / "mark"), "rank": 1, "step": 3}
     hit = cluster.train(2, settings | {"hooks": [{"factory": "watchers.py:At", "args": kill}]})
     calm = cluster.train(2, settings)
@@ -163,7 +171,12 @@ def test_a_classifier_loads_with_its_labels(cluster, bert, classifier_run, lora)
     model = auto.from_pretrained(bert, num_labels=3)
     if lora:  # The pooler is not in a masked language model's files, and so must be trained.
         whole = ["classifier", "bert.pooler.dense"]
-        settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "modules_to_save": whole}
+        settings = {
+            "r": 4,
+            "lora_alpha": 8,
+            "target_modules": "all-linear",
+            "modules_to_save": whole,
+        }
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", **settings))
     words, batches = transformers.AutoTokenizer.from_pretrained(folder.model_folder), []
     for start in (0, 8, 16):
@@ -175,7 +188,10 @@ def test_a_classifier_loads_with_its_labels(cluster, bert, classifier_run, lora)
 
 
 def test_the_best_weights_are_exported_merged(cluster, llama, chat_run, tmp_path):
-    scored = {"data.eval": chat_run["data"]["train"], "checkpoint.best": {"metric": "eval_loss", "mode": "min"}}
+    scored = {
+        "data.eval": chat_run["data"]["train"],
+        "checkpoint.best": {"metric": "eval_loss", "mode": "min"},
+    }
     folder = finished(cluster.train(2, chat_run | LORA | scored, evaluator=1))
     assert load_file(folder.best).keys() == load_file(folder.model).keys()
     result = dlctl.export_model(folder.path, tmp_path / "out", weights="best", merge=True)

@@ -1,4 +1,4 @@
-"""This module serves model folders on loopback, with the parts of the Hub's API that downloads use."""
+"""This module serves model folders on loopback, with the Hub's API for downloads."""
 
 import hashlib
 import json
@@ -40,13 +40,17 @@ class FakeHub:
         """Make the folder's files the newest commit of a model, and return that commit."""
         files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self._commits.setdefault(name, {}).update({commit: (commit, files), "main": (commit, files)})
+        self._commits.setdefault(name, {}).update(
+            {commit: (commit, files), "main": (commit, files)}
+        )
         self._gated |= {name} if gated else set()
         return commit
 
     def _answer(self, method, path, is_known):
         api, file = _API.fullmatch(path), _FILE.fullmatch(path)
-        name, revision = (api[1], api[3] or "main") if api else file.group(1, 2) if file else ("", "")
+        name, revision = (
+            (api[1], api[3] or "main") if api else file.group(1, 2) if file else ("", "")
+        )
         if name not in self._commits:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if revision not in self._commits[name]:

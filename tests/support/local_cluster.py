@@ -10,7 +10,11 @@ from safetensors.torch import load_file
 
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError
-from dlctl.hosts.environment.requirements import TRAINING_MODULES, TRAINING_VARIABLES, HostRequirements
+from dlctl.hosts.environment.requirements import (
+    TRAINING_MODULES,
+    TRAINING_VARIABLES,
+    HostRequirements,
+)
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.provision import Provisioner
 from dlctl.launch.prepared_cluster import PreparedCluster

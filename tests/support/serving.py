@@ -52,7 +52,7 @@ class ServeProcess:
 
     def wait_until_serving(self):
         try:
-            wait_until(lambda: "curl" in self.said or self.process.poll() is not None)
+            wait_until(lambda: "curl" in self.said or self.process.poll() is not None, 180)
         except AssertionError:
             self.process.terminate()
             raise

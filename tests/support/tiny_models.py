@@ -63,7 +63,9 @@ def save(folder, kind="llama", dtype=torch.float32, words=None, **config):
         },
     }[kind]
     config = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 2} | sizes | config
-    auto = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    auto = (
+        transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    )
     torch.manual_seed(1)
     model = auto.from_config(transformers.AutoConfig.for_model(kind, **config))
     model.to(dtype).save_pretrained(folder)
@@ -94,7 +96,9 @@ def write_chats(path, conversations):
 
 def labelled_texts(count=24):
     """Return texts whose label is their first word."""
-    return [(" ".join([WORDS[n % 3], *WORDS[3 + n % 7 :][: n % 4]]), WORDS[n % 3]) for n in range(count)]
+    return [
+        (" ".join([WORDS[n % 3], *WORDS[3 + n % 7 :][: n % 4]]), WORDS[n % 3]) for n in range(count)
+    ]
 
 
 def write_csv(path, pairs):

@@ -58,7 +58,9 @@ def test_one_that_is_built_differently_each_time_is_saved(local_cluster, workers
     settings = FROZEN | {"model.args": {"noise": True}}
     first = local_cluster.train(workers, settings | {"training.epochs": 1})
     before = first.weights["0.weight"].clone()
-    assert torch.equal(local_cluster.train(workers, settings, resume=first).weights["0.weight"], before)
+    assert torch.equal(
+        local_cluster.train(workers, settings, resume=first).weights["0.weight"], before
+    )
 
 
 def test_a_resume_is_refused_if_the_factory_now_builds_others(local_cluster):

@@ -11,7 +11,9 @@ WIDTH = 1 << 15
 
 
 def build(features=5, classes=3, scale=1.0, noise=False):
-    model = nn.Sequential(nn.Linear(features, WIDTH, bias=False), nn.Tanh(), nn.Linear(WIDTH, classes))
+    model = nn.Sequential(
+        nn.Linear(features, WIDTH, bias=False), nn.Tanh(), nn.Linear(WIDTH, classes)
+    )
     model[0].requires_grad_(False).weight.mul_(0.01 * scale)
     if noise:  # No seed reaches this generator.
         generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "big"))
