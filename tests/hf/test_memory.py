@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from dlctl.data.datasets import build_data_source
-from dlctl.memory.analysis.estimator import Estimator
-from dlctl.memory.messages import EstimateRequest
 from dlctl.memory.trace.sample_batches import DatasetBatches
+from tests.memory.reports import report_of
 from tests.support import tiny_models
 from tests.support.tiny_models import chat, chats, write_chats
 
@@ -32,9 +31,6 @@ def test_the_trace_matches_real_steps(config_for, tmp_path, lora, data):
     model = tiny_models.save(tmp_path / "m", dtype=torch.bfloat16, hidden_size=128, vocab_size=2048)
     write_chats(Path("a.jsonl"), chats(40))
     config = config_for(model, "a.jsonl", lora=lora, data={"max_length": 128, **data})
-    request = EstimateRequest(
-        config=config.to_yaml(), device="cpu", threads=1, budgets=[], verify=True
-    )
-    estimate = Estimator(request).estimate()
-    assert estimate.method == "trace"
-    assert estimate.footprint.peak_bytes == pytest.approx(estimate.measured_peak_bytes, rel=0.03)
+    report = report_of(config.to_data(), verify=True)
+    assert report.method == "trace"
+    assert report.peak_bytes == pytest.approx(report.measured_peak_bytes, rel=0.03)

@@ -1,6 +1,6 @@
 """`dlctl serve` answers OpenAI's client for a language model, and takes text for a classifier."""
 
-import os
+import secrets
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -46,12 +46,20 @@ def chat_run(local_cluster, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(chat_run):
     with serve(
-        chat_run, "--port=0", "--queue-limit=2", "--batch-limit=4", env={"DLCTL_TOKEN": TOKEN}
+        chat_run,
+        "--port=0",
+        "--queue-limit=2",
+        "--batch-limit=4",
+        env={"DLCTL_TOKEN": TOKEN} | own_mark(),
     ) as server:
         server.ask = lambda *arguments, ask=server.ask: ask(
             *arguments, Authorization=f"Bearer {TOKEN}"
         )
         yield server
+
+
+def own_mark():
+    return {"TEST_SERVER": secrets.token_hex(8)}
 
 
 def client_of(server, key=TOKEN):
@@ -77,14 +85,16 @@ def endless(client):
 
 
 def engines_of(server):
-    def is_engine(process):
-        return any(
+    """The agent leaves the server's process tree, so its engines are found by their environment."""
+
+    def is_ours(process):
+        is_engine = any(
             word.endswith("transformers_server.py") for word in process.info["cmdline"] or ()
         )
+        return is_engine and process.environ().get("TEST_SERVER") == mark
 
-    cache = os.environ["XDG_CACHE_HOME"]
-    found = filter(is_engine, psutil.process_iter(["cmdline"]))
-    return [each for each in found if any(cache in word for word in each.info["cmdline"])]
+    mark = psutil.Process(server.process.pid).environ()["TEST_SERVER"]
+    return list(filter(is_ours, psutil.process_iter(["cmdline"])))
 
 
 def test_chat_gives_what_peft_generates(server, chat_run):
@@ -174,16 +184,17 @@ def test_a_killed_engine_ends_its_streams_and_is_started_again(server):
 
 
 def test_a_hung_engine_is_replaced_and_nothing_outlives_the_server(chat_run):
-    before = engines_of(None)
-    with serve(chat_run, *QUICK, "--timeout=1s") as server:
-        [engine] = set(engines_of(server)) - set(before)
+    with serve(chat_run, *QUICK, "--timeout=1s", env=own_mark()) as server:
+        [engine] = engines_of(server)
         for child in engine.children():
             child.send_signal(signal.SIGSTOP)
-        with pytest.raises(openai.InternalServerError, match="gave no answer"):
+        with pytest.raises(openai.InternalServerError, match="no replica"):
             answer(client_of(server))
+        assert "gave no answer" in server.said
         wait_until(lambda: "is serving again" in server.said, 120)
         assert answer(client_of(server)).choices
-    wait_until(lambda: set(engines_of(server)) <= set(before))
+        [replaced] = engines_of(server)
+    assert not psutil.wait_procs([engine, replaced], 20)[1]
 
 
 def test_a_model_that_cannot_be_batched_is_served_one_request_at_a_time(local_cluster, tmp_path):

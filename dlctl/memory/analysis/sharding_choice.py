@@ -15,6 +15,8 @@ from dlctl.memory.trace.step_trace import HOST_ROLES, STATE_ROLES
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.units import pluralize
 
+_CLOSE_SHARE = 0.2
+
 
 def least_sharding(
     config: RunConfig, hosts: list[str], make_sizer: Callable[[RunConfig], RunSizer]
@@ -78,17 +80,23 @@ def _min_workers(sizer: RunSizer) -> int:
             + math.ceil(growth * in_ram.max()) * sizer.config.sharding.offload,
             evaluation=evaluation,
         )
-        if accounting.worst_excess(grown, sizer.request.budgets, headroom=False) > 0:
+        excess = accounting.worst_excess(grown, sizer.request.budgets, headroom=False)
+        # The allocator's overhead does not grow in proportion, so a close case is traced.
+        is_close = -excess < _CLOSE_SHARE * grown.peak_bytes
+        if excess > 0 or (is_close and workers > 1 and not _fits_on(workers, sizer)):
             return workers + 1
-    return 1 if sizer.config.sharding.offload or _fits_alone(sizer) else 2
+    return 1 if sizer.config.sharding.offload or _fits_on(1, sizer) else 2
 
 
-def _fits_alone(sizer: RunSizer) -> bool:
-    """Trace a single worker, whose step differs because it is not sharded at all."""
-    budgets = [
-        dataclasses.replace(each, task_role=TaskRole(strategy=sizer.config.strategy))
-        for each in sizer.request.budgets
-    ]
+def _fits_on(workers: int, sizer: RunSizer) -> bool:
+    """Trace the run on fewer workers. A single worker's step is not sharded at all."""
+    role = TaskRole(workers=workers, strategy=sizer.config.strategy)
+    budgets = [dataclasses.replace(each, task_role=role) for each in sizer.request.budgets]
+    config = sizer.config.model_copy(update={"cache": sizer.chosen.cache})
+    if workers == 1:
+        config = config.with_sharding("none")
+    else:  # The tightest budgets are kept, as any host may be the one that is lost.
+        by_room = sorted(budgets, key=lambda each: each.device_bytes or each.ram_bytes or math.inf)
+        budgets = by_room[:workers]
     request = sizer.request.model_copy(update={"budgets": budgets})
-    config = sizer.config.with_sharding("none").model_copy(update={"cache": sizer.chosen.cache})
     return RunSizer(request, config, sizer.source.data, sizer.interpreter_bytes).fits()

@@ -72,8 +72,9 @@ def signature_of(op: Any, args: Any, kwargs: dict[str, Any]) -> OpSignature:
     """Return the one signature that is shared by all calls with these shapes."""
     blur = _ignores_float_values(op)
     key = (op, to_metas(args, blur), tuple((k, to_metas(v, blur)) for k, v in kwargs.items()))
-    # 1, 1.0 and True are equal as keys, but give results of different dtypes.
-    typed = (key, tuple(map(type, args)))
+    # 1, 1.0 and True are equal as keys, but give results of different dtypes. So does a change of
+    # the default dtype, which is how transformers builds a model in half precision.
+    typed = (key, tuple(map(type, args)), torch.get_default_dtype())
     return _signatures.get(typed) or _signatures.setdefault(typed, OpSignature(*key))
 
 

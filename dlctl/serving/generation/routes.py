@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from dlctl.errors import DlctlError
+from dlctl.errors import DlctlError, UnavailableError
 from dlctl.serving.generation import requests
 from dlctl.serving.generation.pool import EnginePool
 from dlctl.serving.generation.replica import EngineReply
@@ -105,11 +105,9 @@ class OpenAIRoutes:
             orjson.dumps(body)
         except orjson.JSONEncodeError as error:
             raise HTTPError(f"the request cannot be passed on: {error}") from None
-        reply = await self._pool.submit(
-            request.path, lambda replica: orjson.dumps(replica.engine["defaults"] | body)
-        )
+        reply = await self._start_reply(request.path, body, may_retry=True)
         try:
-            if await reply.wait_for_status() == 200 and body.get("stream"):
+            if reply.status == 200 and body.get("stream"):
                 return Response(b"", _STREAM_HEADERS, stream=self._events(reply, started_at))
             whole = bytearray()
             while part := await reply.read():
@@ -120,6 +118,20 @@ class OpenAIRoutes:
         if reply.status != 200:
             raise requests.engine_error(reply.status, bytes(whole))
         return Response(requests.renamed(bytes(whole), self._name), JSON_HEADERS)
+
+    async def _start_reply(self, path: str, body: dict[str, Any], may_retry: bool) -> EngineReply:
+        """Wait until an engine begins to answer. If it is lost first, another may be tried."""
+        reply = await self._pool.submit(
+            path, lambda replica: orjson.dumps(replica.engine["defaults"] | body)
+        )
+        try:
+            await reply.wait_for_status()
+        except BaseException as error:
+            reply.close()
+            if not (may_retry and isinstance(error, UnavailableError)):
+                raise
+            return await self._start_reply(path, body, may_retry=False)
+        return reply
 
     async def _events(self, reply: EngineReply, started_at: float) -> AsyncGenerator[bytes, None]:
         """Pass on an engine's server-sent events. Closing this generator stops the generation."""

@@ -28,6 +28,8 @@ from dlctl.serving.worker.model_runner import reply_or_error
 from dlctl.spec.run.config import RunConfig
 
 _READ_BYTES = 1 << 16
+_EXIT_SECONDS = 1
+"""If the engine has hung up because it died, this replica exits within this time."""
 
 
 def serve(context: TaskContext[ReplicaTaskSpec]) -> None:
@@ -80,6 +82,7 @@ async def _relay(connection: socket.socket, engine_socket: str) -> None:
                     while data := await reply.read(_READ_BYTES):
                         send({"stream": stream, "is_last": False}, data)
                         await writer.drain()
+            await asyncio.sleep(_EXIT_SECONDS)
             send({"stream": stream, "is_last": True})
         finally:
             del streams[stream]

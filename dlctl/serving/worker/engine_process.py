@@ -70,7 +70,7 @@ class Engine:
         return False
 
     def last_output(self) -> str:
-        self._reader.join(1)  # A child of the engine may still hold the pipe.
+        self._reader.join(0.1)  # A child of the engine may still hold the pipe.
         return "".join(self._lines.copy()).rstrip()
 
     def _keep_output(self) -> None:
