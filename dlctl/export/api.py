@@ -16,7 +16,7 @@ from dlctl.hosts.environment.requirements import TRAINING_VARIABLES, HostRequire
 from dlctl.hosts.local_call import LocalAgent
 from dlctl.protocol.task_specs import ModelExportRequest, ModelExportResult, ModelKind
 from dlctl.records.folder import RunFolder
-from dlctl.serving.run_weights import RunWeights
+from dlctl.serving.run_weights import RunWeights, without_base_model
 from dlctl.spec.load.spec_file import PathLike
 from dlctl.spec.load.stored import parse_stored_config
 from dlctl.spec.run.config import RunConfig
@@ -63,7 +63,7 @@ def export_model(
     # The folder gets its name only once it is whole.
     partial = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
     request = ModelExportRequest(
-        config=config.to_yaml(),
+        config=without_base_model(config, source).to_yaml(),
         files={path.name: str(path) for path in files.paths},
         source=files.source,
         folder=str(partial),

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlctl.errors import SettingError
+from dlctl.errors import DlctlError, SettingError
 from dlctl.protocol.paths import PRETRAINED
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.pretrained import HUB_NAME, PretrainedModel
@@ -189,6 +189,8 @@ def _explaining_hub_errors(name: str) -> Iterator[None]:
 
     try:
         yield
+    except DlctlError:  # Ctrl-C raises one.
+        raise
     except errors.GatedRepoError:
         hint = "accept its licence on its page on the Hub"
         raise SettingError(KEY, f"{name} is gated", hint, f"then {_LOGIN_HINT}") from None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from dlctl.memory import strategy_overhead
 from dlctl.memory.footprint import WorkerFootprint
@@ -21,6 +22,7 @@ CUDA_LIBRARIES_RAM_BYTES = 1024 * MIB
 CPU_HEADROOM = 0.12
 # A task whose tensors peak below this size keeps freed memory, which makes small steps much faster.
 POOLED_TENSOR_BYTES = 96 * MIB
+_POOLED_SHARE, _ROOM_FOR_POOLING = 0.3, 2
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,18 @@ def worst_excess(
     )
 
 
+def pooling_if_roomy(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a CPU task's entry in the report, changed to keep freed memory if there is room.
+
+    Returning each large block to the system makes a transformer's step about 1.6 times as long.
+    """
+    is_roomy = _ROOM_FOR_POOLING * entry["required_bytes"] <= (entry["budget_bytes"] or 0)
+    if entry["device"] != "cpu" or entry.get("pools_memory") or not is_roomy:
+        return dict(entry)
+    kept = int(_POOLED_SHARE * entry["parts"].get("tensors", 0))
+    return {**entry, "pools_memory": True, "required_bytes": entry["required_bytes"] + kept}
+
+
 def _round_down(probed: int) -> int:
     """Round free RAM down by under 2%, so that its small variations give the same report."""
     dropped = max(0, probed.bit_length() - 7)
@@ -138,7 +152,7 @@ def _round_down(probed: int) -> int:
 
 def _malloc_bytes(peak: int) -> int:
     """Return malloc's overhead, under the settings of training/runtime/allocator.py."""
-    return int(0.3 * peak if peak <= POOLED_TENSOR_BYTES else 0.02 * peak + 16 * MIB)
+    return int(_POOLED_SHARE * peak if peak <= POOLED_TENSOR_BYTES else 0.02 * peak + 16 * MIB)
 
 
 def _requirement(

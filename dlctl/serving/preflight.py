@@ -38,6 +38,7 @@ from dlctl.serving.pretrained import as_traced, check_flags, is_generative, toke
 from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.serving.replicas.base import ReplicaLauncher
 from dlctl.serving.replicas.remote import PRELOAD_MODULES, RemoteLauncher, serving_fleet
+from dlctl.serving.run_weights import without_base_model
 from dlctl.serving.settings import InferenceSettings
 from dlctl.serving.update_code import check_served_factories, take_serving_settings
 from dlctl.signals import Interrupts
@@ -129,7 +130,8 @@ def load_served_run(
         raise SpecError(f"{folder.path.name} does not say what shapes its model takes", hint)
     with file.locating_errors():
         workers = _workers_of(file.config.cluster)
-    return dataclasses.replace(file, config=file.config.model_copy(update={"cluster": workers}))
+    config = without_base_model(file.config, folder).model_copy(update={"cluster": workers})
+    return dataclasses.replace(file, config=config)
 
 
 def prepare_replicas(

@@ -11,6 +11,7 @@ from dlctl.records.checkpoint_index import RUN_FOLDER, CheckpointIndex
 from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.serving.weights import Weights
+from dlctl.spec.run.config import RunConfig
 
 
 class WeightFiles(NamedTuple):
@@ -87,3 +88,10 @@ def _model_folder(path: Path) -> WeightFiles | None:
         return None
     paths = sorted(each for each in path.iterdir() if each.is_file())
     return WeightFiles(f"{path.name}/", paths, config.file_stamp)
+
+
+def without_base_model(config: RunConfig, folder: RunFolder) -> RunConfig:
+    """Let a run that trained all its weights take its config and tokenizer from its own model/."""
+    if not config.pretrained or config.lora or not (folder.model_folder / "config.json").exists():
+        return config
+    return config.with_pretrained(pretrained=str(folder.model_folder), revision=None)

@@ -205,6 +205,7 @@ def test_a_model_that_cannot_be_batched_is_served_one_request_at_a_time(local_cl
         tmp_path,
         {"model": {"pretrained": str(model)}, "data": data, "optimizer.args.lr": 1e-4},
     )
+    shutil.rmtree(model)  # The run has all that it needs.
     with serve(run, *QUICK) as server:
         assert answer(client_of(server)).usage.completion_tokens
         assert "engine   transformers, one request at a time" in server.said

@@ -140,7 +140,7 @@ def _commands_after_success(state: RunState, run_file: Path | None) -> list[tupl
         ]
     else:
         commands = [(f"dlctl serve {run}", "serve the model")]
-    if folder.model_folder.is_dir() and folder.model.exists():
+    if (folder.model_folder / "adapter_config.json").exists():
         commands.append((f"dlctl export {run} merged --merge", "merge the adapter"))
     training = state.settings.get("training", {"epochs": state.total_epochs or 1})
     unit = "steps" if training.get("steps") else "epochs"

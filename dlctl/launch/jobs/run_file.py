@@ -17,6 +17,7 @@ from dlctl.launch.jobs.checkpoint_sync import CheckpointSync
 from dlctl.launch.jobs.fetch_results import fetch_hook_outputs, fetch_model
 from dlctl.launch.jobs.resume_checkpoint import prepare_resume_checkpoint
 from dlctl.launch.prepared_cluster import PreparedCluster
+from dlctl.memory.accounting import pooling_if_roomy
 from dlctl.protocol import rpc
 from dlctl.protocol.checkpoint_layout import CheckpointId
 from dlctl.protocol.events import Event, GenerationMember
@@ -42,6 +43,9 @@ class RunFileJob(Job):
     ) -> None:
         super().__init__(cluster, fleet, writer)
         self._config, self._last_clock_sync = config, 0.0
+        self._memory = cluster.memory
+        if config.pretrained:
+            self._memory = {task: pooling_if_roomy(each) for task, each in cluster.memory.items()}
         self._task_config = expand_tasks(config, cluster.resources).to_yaml()
         settings = config.checkpoint.model_copy(update={"best": config.best})
         self._checkpoints = CheckpointSync(fleet, writer.folder, writer.state, settings)
@@ -85,7 +89,7 @@ class RunFileJob(Job):
                     "key_prefix": key_prefix,
                     "device": task.local_device,
                     "threads": task.threads,
-                    "memory": self._cluster.memory.get(str(name)),
+                    "memory": self._memory.get(str(name)),
                     "origin": resume,
                     "best": best,
                 }
@@ -146,7 +150,7 @@ class RunFileJob(Job):
         host_settings, members = run_hosts(self._config), []
         for task in placement.tasks:
             member = generation_member(task, addresses[str(task.name)])
-            memory = self._cluster.memory.get(str(task.name))
+            memory = self._memory.get(str(task.name))
             member["weight"] = host_settings[task.host].weight or 1
             member["predicted_bytes"] = memory.get("required_bytes") if memory else None
             members.append(member)

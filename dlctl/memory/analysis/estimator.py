@@ -42,7 +42,7 @@ class Estimator:
     def __init__(self, request: EstimateRequest, data: DatasetCache | None = None) -> None:
         self._request, self._data = request, data or DatasetCache()
         self._config = RunConfig.from_yaml(request.config)
-        if self._config.pretrained and request.mode == "training":
+        if self._config.pretrained and (request.mode == "training" or not self._config.example):
             from dlctl.hf.inspection import with_data_settings
 
             self._config = with_data_settings(self._config)
