@@ -16,7 +16,7 @@ from tests.support import command, wait_until
 from tests.support.serving import serve
 from tests.support.sshd import free_port
 
-REPEATS, CLIENTS, TOKENS, THREADS = 7, 8, 48, 1
+REPEATS, CLIENTS, TOKENS, THREADS = 7, 8, 24, 1
 PROMPT = "Write a long story about a traveller who sails up a river."
 
 

@@ -14,6 +14,7 @@ from dlctl.errors import HostError, TrainingError, error_from_record
 from dlctl.hosts.host import Host
 from dlctl.protocol import rpc
 from dlctl.protocol.events import FailureEvent, RemoteCallResultEvent, TaskEvent
+from dlctl.protocol.task_context import CALL_PREFIX
 from dlctl.protocol.task_specs import RemoteCallSpec
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def call_on_host(
     The function runs in the shipped project, or in `project`, which is a folder on the host.
     `on_output` gets each line that it prints.
     """
-    task = f"call-{secrets.token_hex(4)}"
+    task = f"{CALL_PREFIX}{secrets.token_hex(4)}"
     events: queue.SimpleQueue[TaskEvent] = queue.SimpleQueue()
     host.remote_calls[task] = events.put
     host.wait_for_forkserver()

@@ -57,6 +57,7 @@ class EngineInfo(TypedDict):
 
     name: str
     has_chat_template: bool
+    least_temperature: float
     defaults: dict[str, float]
     """The values of the fields that a request leaves out, such as `temperature`."""
 

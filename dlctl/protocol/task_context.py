@@ -22,6 +22,8 @@ SAVE_TIMEOUT_SECONDS = 600
 """How long such a save may take before the task is killed."""
 DETACHED_TIMEOUT_SECONDS = 7 * 24 * 3600
 """How long a detached run waits for a supervisor."""
+CALL_PREFIX = "(call)"
+"""The name of a task that makes a remote call starts with this, and no job's name can."""
 STACK_SIGNAL = signal.SIGURG
 """Makes a task write its stacks to `stack_file`. A process without a handler ignores it."""
 

@@ -1,5 +1,6 @@
 """`dlctl serve` answers OpenAI's client for a language model, and takes text for a classifier."""
 
+import re
 import secrets
 import shutil
 import signal
@@ -122,6 +123,18 @@ def test_completions_and_models(server, chat_run):
     )
 
 
+def test_a_stop_string_ends_the_answer(server):
+    client = client_of(server)
+    whole = answer(client, max_tokens=40).choices[0].message.content
+    stop = re.search("[ -~]{2}", whole[3:])[0]
+    expected, options = whole.partition(stop)[0], {"max_tokens": 40, "stop": ["never", stop]}
+    [choice] = answer(client, **options).choices
+    assert (choice.message.content, choice.finish_reason) == (expected, "stop")
+    chunks = [chunk.choices[0] for chunk in answer(client, **options, stream=True)]
+    assert "".join(each.delta.content or "" for each in chunks) == expected
+    assert chunks[-1].finish_reason == "stop"
+
+
 def test_a_temperature_samples(server):
     replies = {
         answer(client_of(server), temperature=2).choices[0].message.content for _ in range(4)
@@ -135,6 +148,7 @@ def test_a_temperature_samples(server):
         ({"model": "other"}, openai.NotFoundError, "this is test"),
         ({"messages": []}, openai.BadRequestError, "messages must be a list"),
         ({"max_tokens": 0}, openai.BadRequestError, "a count from 1"),
+        ({"n": 2}, openai.BadRequestError, "one request for each answer"),
         ({"temperature": -1}, openai.BadRequestError, "expected 0 to 2"),
         ({"messages": chat("é" * 9000, "")[:1]}, openai.BadRequestError, "takes at most"),
         ({"extra_body": {"nonsense": 1}}, openai.BadRequestError, "nonsense"),
@@ -209,6 +223,16 @@ def test_a_model_that_cannot_be_batched_is_served_one_request_at_a_time(local_cl
     with serve(run, *QUICK) as server:
         assert answer(client_of(server)).usage.completion_tokens
         assert "engine   transformers, one request at a time" in server.said
+
+
+def test_a_vllm_that_does_not_start_is_reported_with_its_output(chat_run, tmp_path):
+    (tmp_path / "vllm/entrypoints/cli").mkdir(parents=True)
+    (tmp_path / "vllm/entrypoints/cli/main.py").write_text(
+        "import sys; sys.exit(f'no {sys.argv[1]}')"
+    )
+    flags = ["--engine=vllm", *QUICK, f"--env=PYTHONPATH={tmp_path}"]
+    outcome = command.dlctl("serve", chat_run, *flags, cwd=tmp_path)
+    assert (outcome.code, "vLLM did not start: no serve" in outcome.stderr) == (4, True), outcome
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...protocol.frames import encode_frame, read_frame
-from ...protocol.task_context import HALT_ACK_SECONDS, SAVE_TIMEOUT_SECONDS
+from ...protocol.task_context import CALL_PREFIX, HALT_ACK_SECONDS, SAVE_TIMEOUT_SECONDS
 from ..redaction import Redactor
 from ..spool import Spool
 from . import process_tree
@@ -110,11 +110,18 @@ class TaskManager:
     def select(
         self, names: Collection[str] | None = None, up_to: int | None = None
     ) -> list[TaskMonitor]:
-        """Return the running tasks with these names, of generation `up_to` and earlier."""
+        """Return the running tasks with these names, of generation `up_to` and earlier.
+
+        A remote call belongs to no generation. A rejoining host may be downloading weights in one.
+        """
         return [
             task
             for task in list(self._monitors.values())
-            if (names is None or task.name in names) and (up_to is None or task.generation <= up_to)
+            if (names is None or task.name in names)
+            and (
+                up_to is None
+                or (task.generation <= up_to and not task.name.startswith(CALL_PREFIX))
+            )
         ]
 
     def heartbeats(self) -> list[Heartbeat]:

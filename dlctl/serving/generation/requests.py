@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from dlctl.errors import SpecError, UnavailableError
+from dlctl.protocol.serving import EngineInfo
 from dlctl.serving.http.errors import HTTPError, short_repr
 from dlctl.serving.http.messages import JSON_HEADERS, Response
 
@@ -16,6 +17,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _REFUSED_FIELDS = ("generation_config", "chat_template")
 # A quote inside a JSON string has a backslash before it, so generated text cannot match this.
 _MODEL_FIELD = re.compile(rb'"model": ?"(?:[^"\\]|\\.)*"')
+_MAX_STOPS, _MAX_STOP_LENGTH = 16, 200
 _RANGES = {"temperature": (0, 2), "top_p": (0, 1)}
 
 
@@ -37,11 +39,32 @@ def checked_request(path: str, body: dict[str, Any], name: str) -> dict[str, Any
     for field, (least, most) in _RANGES.items():
         if type(value := body.get(field, most)) not in (int, float) or not least <= value <= most:
             raise HTTPError(f"{field} is {short_repr(value)}; expected {least} to {most}")
+    if "stop" in body:
+        body["stop"] = _stop_strings(body["stop"])
+    if type(choices := body.get("n", 1)) is not int or choices != 1:
+        raise HTTPError(f"n is {short_repr(choices)}; send one request for each answer")
     if path == CHAT:
         _check_messages(body.get("messages"))
-    elif not body.get("prompt") or not isinstance(body["prompt"], str | list):
-        raise HTTPError("prompt is missing or empty; give the text to continue")
+    elif not body.get("prompt") or not isinstance(body["prompt"], str):
+        raise HTTPError("prompt must be one string, with the text to continue")
     return body
+
+
+def for_engine(body: dict[str, Any], engine: EngineInfo) -> bytes:
+    """Return a checked request as JSON, with the model's own values for what it leaves out."""
+    body = engine["defaults"] | body
+    return orjson.dumps(
+        body | {"temperature": max(body["temperature"], engine["least_temperature"])}
+    )
+
+
+def _stop_strings(value: Any) -> list[str] | None:
+    stops = value if isinstance(value, list) else [value]
+    is_short = (isinstance(each, str) and len(each) <= _MAX_STOP_LENGTH for each in stops)
+    if len(stops) > _MAX_STOPS or not all(is_short):
+        expected = f"up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters"
+        raise HTTPError(f"stop is {short_repr(value)}; expected {expected}")
+    return list(filter(None, stops)) or None
 
 
 def _check_messages(messages: Any) -> None:

@@ -14,6 +14,7 @@ from dlctl.errors import DlctlError, UnavailableError
 from dlctl.serving.generation import requests
 from dlctl.serving.generation.pool import EnginePool
 from dlctl.serving.generation.replica import EngineReply
+from dlctl.serving.generation.stop_strings import StopStrings
 from dlctl.serving.http.auth import Endpoint
 from dlctl.serving.http.errors import HTTPError, short_repr
 from dlctl.serving.http.incremental_decoding import run_cooperatively
@@ -106,9 +107,10 @@ class OpenAIRoutes:
         except orjson.JSONEncodeError as error:
             raise HTTPError(f"the request cannot be passed on: {error}") from None
         reply = await self._start_reply(request.path, body, may_retry=True)
+        stops = StopStrings(body["stop"]) if body.get("stop") else None
         try:
             if reply.status == 200 and body.get("stream"):
-                return Response(b"", _STREAM_HEADERS, stream=self._events(reply, started_at))
+                return Response(b"", _STREAM_HEADERS, stream=self._events(reply, stops, started_at))
             whole = bytearray()
             while part := await reply.read():
                 whole += part
@@ -117,12 +119,13 @@ class OpenAIRoutes:
             raise
         if reply.status != 200:
             raise requests.engine_error(reply.status, bytes(whole))
-        return Response(requests.renamed(bytes(whole), self._name), JSON_HEADERS)
+        answer = stops.cut_reply(bytes(whole)) if stops else bytes(whole)
+        return Response(requests.renamed(answer, self._name), JSON_HEADERS)
 
     async def _start_reply(self, path: str, body: dict[str, Any], may_retry: bool) -> EngineReply:
         """Wait until an engine begins to answer. If it is lost first, another may be tried."""
         reply = await self._pool.submit(
-            path, lambda replica: orjson.dumps(replica.engine["defaults"] | body)
+            path, lambda replica: requests.for_engine(body, replica.engine)
         )
         try:
             await reply.wait_for_status()
@@ -133,15 +136,17 @@ class OpenAIRoutes:
             return await self._start_reply(path, body, may_retry=False)
         return reply
 
-    async def _events(self, reply: EngineReply, started_at: float) -> AsyncGenerator[bytes, None]:
+    async def _events(
+        self, reply: EngineReply, stops: StopStrings | None, started_at: float
+    ) -> AsyncGenerator[bytes, None]:
         """Pass on an engine's server-sent events. Closing this generator stops the generation."""
         status, rest, last = CLIENT_LEFT, b"", b""
         try:
-            while part := await reply.read():
+            while not (stops and stops.has_stopped) and (part := await reply.read()):
                 events, separator, rest = (rest + part).rpartition(b"\n\n")
                 if separator:
-                    last = events
-                    yield requests.renamed(events, self._name) + separator
+                    last = stops.cut_events(events) if stops else events
+                    yield requests.renamed(last, self._name) + separator
             if not last.endswith(b"[DONE]"):  # Clients wait for it, and not all engines send it.
                 yield b"data: [DONE]\n\n"
             status = 200

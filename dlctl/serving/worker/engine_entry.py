@@ -44,7 +44,7 @@ def serve(context: TaskContext[ReplicaTaskSpec]) -> None:
         torch.set_num_threads(spec["threads"])
         use_shipped_model(context.folder)
         enter_project(context.folder / CODE)
-        model = prepare_model(config, files, spec["weights_source"])
+        model = prepare_model(config, files, spec["weights_source"], spec["device"] != "cpu")
         os.chdir(context.folder)  # A socket's path may have only about 100 bytes.
         engines.append(start_engine(config, model, spec))
         return {"type": "ready", "signature": None, "engine": engines[0].info}, {}

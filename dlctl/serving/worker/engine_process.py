@@ -28,6 +28,9 @@ from dlctl.protocol.task_specs import ReplicaTaskSpec
 from dlctl.serving.worker.engine_model import EngineModel
 from dlctl.spec.run.config import RunConfig
 
+_VLLM = "vLLM"
+_NEARLY_GREEDY = 1e-6
+"""transformers batches a greedy request by sorting the vocabulary, and a cold one without that."""
 _KEPT_LINES = 40
 _PAGE_TOKENS = 256
 _PREFILL_TOKENS = 2048
@@ -105,7 +108,13 @@ def start_engine(config: RunConfig, model: EngineModel, spec: ReplicaTaskSpec) -
             print(
                 f"{failed.info['name']} did not start ({reason}); trying {description}", flush=True
             )
-        info = EngineInfo(name=description, has_chat_template=has_template, defaults=model.defaults)
+        least = 0 if description == _VLLM else _NEARLY_GREEDY
+        info = EngineInfo(
+            name=description,
+            least_temperature=least,
+            has_chat_template=has_template,
+            defaults=model.defaults,
+        )
         engine = Engine(command, variables, socket_name, info)
         if engine.wait_until_generating():
             return engine
@@ -146,7 +155,7 @@ def _commands(
         # vLLM would otherwise want nearly the whole device, which other replicas may share.
         weights = sum(path.stat().st_size for path in model.folder.glob("*.safetensors"))
         share = (weights + cache_bytes + _VLLM_SPARE_BYTES) / _device_bytes(spec["device"])
-        yield "vLLM", [*command, "--gpu-memory-utilization", f"{min(share, 0.95):.3f}"]
+        yield _VLLM, [*command, "--gpu-memory-utilization", f"{min(share, 0.95):.3f}"]
     if wanted == "vllm":
         return
     options = {
