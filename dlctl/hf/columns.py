@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -160,7 +161,7 @@ def _label(where: str, value: Any) -> str:
     """Return a label as text, so that 1, 1.0 and "1" are the same, as are true and "True"."""
     if isinstance(value, list):
         raise RowError(where, "has a list of labels", "give each text exactly one label")
-    text = _text(where, "the label", value).strip()
+    text = unicodedata.normalize("NFKC", _text(where, "the label", value)).strip()
     if text.casefold() in ("true", "false"):
         return text.casefold()
     if not re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", text):

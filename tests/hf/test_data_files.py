@@ -104,6 +104,7 @@ def test_tables_as_people_save_them(examples, bert, how):
         ([10, "2", 2.0], {}, ["2", "10"], [1, 0, 0]),
         ([True, "False", "TRUE"], {}, ["false", "true"], [1, 0, 1]),
         (["Good", "bad", "good", "good"], {}, ["bad", "good"], [1, 0, 1, 1]),
+        (["caf\u00e9", "tea", "cafe\u0301"], {}, ["caf\u00e9", "tea"], [0, 1, 0]),
         (["b", "a", 0], {"labels": ["b", "a"]}, ["b", "a"], [0, 1, 0]),
     ],
 )
