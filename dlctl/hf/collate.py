@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dlctl.errors import TrainingError
+from dlctl.errors import SettingError, TrainingError
 from dlctl.hf.loading import load_config, load_tokenizer, model_class
 from dlctl.hf.tokenization import IGNORED
 from dlctl.spec.run.config import RunConfig
@@ -31,6 +31,7 @@ class PaddingCollator:
         self._is_classifier = settings.is_classifier
         self._padding = load_tokenizer(settings).pad_token_id or 0
         model_config = load_config(settings)
+        self._classes = len(settings.labels or model_config.id2label)
         known_class = model_class(settings, model_config)
         is_plain = config.step or config.metrics or config.hooks or self._is_classifier
         # A mixture of experts needs the mask to leave padding out of its balancing loss.
@@ -69,7 +70,7 @@ class PaddingCollator:
 
         if self._is_classifier:
             key = "label" if "label" in names else "labels"
-            return batch | {"labels": torch.stack([torch.as_tensor(e[key]) for e in examples])}
+            return batch | {"labels": self._class_indices([each.get(key) for each in examples])}
         labels = padded("labels" if "labels" in names else "input_ids", IGNORED)
         if "labels" not in names and "attention_mask" in batch:
             labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
@@ -78,3 +79,13 @@ class PaddingCollator:
             labels = labels[:, max(first_trained - 1, 0) :].contiguous()
             batch["logits_to_keep"] = labels.shape[1]
         return batch | {"labels": labels}
+
+    def _class_indices(self, labels: list[Any]) -> Tensor:
+        for label in labels:
+            if label is None or isinstance(label, str) or not 0 <= label < self._classes:
+                raise SettingError(
+                    ("model", "labels"),
+                    f"the model has {self._classes} labels, and an example's label is {label}",
+                    "list all names in the order of their indexes, and give each example an index",
+                )
+        return torch.tensor(list(map(int, labels)))

@@ -113,9 +113,9 @@ class ColumnReader:
         if layout == ("user", "assistant"):
             roles = ["system"] * bool(found.get("system")) + ["user", "assistant"]
             return Chat([{"role": role, "content": text(role)} for role in roles])
-        if isinstance(found["prompt"], list):
-            prompt = _messages(where, found["prompt"])
-            answer = found["completion"]
+        if _is_turns(_parsed(found["prompt"])) or isinstance(found["prompt"], list):
+            prompt, answer = _messages(where, found["prompt"]), found["completion"]
+            answer = _parsed(answer) if _is_turns(_parsed(answer)) else answer
             answer = [{"role": "assistant", "content": answer}] if type(answer) is str else answer
             return _chat(where, Chat(prompt + _messages(where, answer), len(prompt)))
         return Completion(text("prompt") if found["prompt"] else "", text("completion"))
@@ -177,6 +177,11 @@ def _parsed(value: Any) -> Any:
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(value)
     return value
+
+
+def _is_turns(value: Any) -> bool:
+    is_list = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    return is_list and any(str(key).casefold() in ("role", "from") for key in value[0])
 
 
 def _messages(where: str, value: Any) -> list[Message]:

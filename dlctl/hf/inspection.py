@@ -85,6 +85,7 @@ def _preview(config: RunConfig) -> DataPreview:
         "pieces": _pieces(load_tokenizer(config.pretrained), tokens),
         "label": labels[row["labels"][0]] if labels else None,
         "labels": labels,
+        "lora_rank": config.lora.rank if config.lora else None,
         "max_length": config.data.max_length,
         "splits": summaries,
     }

@@ -178,4 +178,11 @@ def _add_adapters(model: Any, lora: LoraSettings, whole_layers: list[str]) -> nn
         raise SettingError(key, f"peft refuses them: {reason}", "name linear layers") from None
     for parameter in (each for each in adapted.parameters() if each.requires_grad):
         parameter.data = parameter.data.float()  # Small updates would be lost in half precision.
+    for layer in (each for each in adapted.modules() if hasattr(each, "original_module")):
+        layer.register_forward_pre_hook(_inputs_in_float32)
     return adapted
+
+
+def _inputs_in_float32(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A layer that is trained whole is in float32, and the model below it may not be."""
+    return tuple(each.float() for each in inputs)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dlctl.hf.loading import DEFAULT_MAX_LENGTH, load_tokenizer
+from dlctl.hf.loading import DEFAULT_MAX_LENGTH, load_config, load_tokenizer, longest_input
 from dlctl.spec.run.config import RunConfig
 
 
@@ -18,7 +18,8 @@ class TextClassifier:
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         assert config.pretrained
         self._tokenizer, self._device = load_tokenizer(config.pretrained), device
-        usual_length = min(self._tokenizer.model_max_length, DEFAULT_MAX_LENGTH)
+        longest = longest_input(load_config(config.pretrained), self._tokenizer)
+        usual_length = min(longest or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
         self._max_length = config.data.max_length or usual_length
 
     def __call__(self, model: Any, texts: list[str]) -> dict[str, Any]:

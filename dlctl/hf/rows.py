@@ -20,6 +20,7 @@ from dlctl.spec.run.data import TEXT_SUFFIXES
 
 _NOT_UTF8 = re.compile("[\udc80-\udcff\0]")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _JSON_HINT = 'write one JSON object on each line, like {"text": "..."}'
 
 
@@ -123,9 +124,11 @@ def _table(name: str) -> Iterator[Row]:
         skipped += 1
     delimiter = max("\t,;|" if name.lower().endswith(".tsv") else ",;\t|", key=header.count)
     csv.field_size_limit(sys.maxsize)
-    reader = csv.reader(
-        itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    lines = itertools.chain([header], lines)
+    tabs = header.count("\t")
+    if delimiter == "\t" and all(each.count("\t") == tabs for each in _lines(name) if each.strip()):
+        lines = map(_quoted_if_needed, lines)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     columns: list[str] = []
     hint = f'put quotes around a value that has {delimiter!r} or a quote, and write " in it as ""'
     while True:
@@ -144,6 +147,15 @@ def _table(name: str) -> Iterator[Row]:
             raise RowError(where, f"has {len(cells)} values, and {len(columns)} columns", hint)
         elif any(cell.strip() for cell in cells):
             yield Row(where, dict(itertools.zip_longest(columns, cells[: len(columns)])))
+
+
+def _quoted_if_needed(line: str) -> str:
+    """Many TSV files quote nothing, so a quote at the start of a value may be part of its text."""
+    cells = (
+        cell if _QUOTED.fullmatch(cell) else '"{}"'.format(cell.replace('"', '""'))
+        for cell in line.removesuffix("\n").split("\t")
+    )
+    return "\t".join(cells) + "\n"
 
 
 def _parquet(name: str) -> Iterator[Row]:

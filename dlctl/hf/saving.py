@@ -7,6 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from dlctl.hf.hub import model_folder
 from dlctl.hf.loading import load_config, load_tokenizer, quietly
 from dlctl.spec.run.pretrained import PretrainedModel
@@ -61,5 +63,18 @@ def _save(model: Any, folder: Path, merge: bool) -> None:
         model.save_pretrained(folder, save_embedding_layers=trains_embeddings)
         (folder / "README.md").unlink(missing_ok=True)  # This model card is an empty form.
         return
-    whole = model.merge_and_unload() if has_adapter(model) else model
-    whole.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    if has_adapter(model):
+        _untie_adapted_embeddings(model)
+        model = model.merge_and_unload()
+    model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """Merging into a weight that the embeddings share with the output layer would change both."""
+    if not hasattr(model, "get_output_embeddings") or not model.get_output_embeddings():
+        return
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    embeddings, output = (getattr(each, "base_layer", each) for each in layers)
+    if output.weight is embeddings.weight and any(hasattr(each, "base_layer") for each in layers):
+        output.weight = nn.Parameter(output.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False

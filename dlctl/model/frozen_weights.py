@@ -6,7 +6,7 @@ Those need not be sent between tasks, or saved in checkpoints. Under LoRA they a
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
@@ -21,16 +21,19 @@ Checksums = dict[str, int | None]
 _LEAST_BYTES = 1 << 18
 
 
-def frozen_checksums(model: nn.Module, config: RunConfig) -> Checksums:
-    """List the frozen weights of a model that has just been built, unless they are only a few."""
+def frozen_checksums(model: nn.Module, config: RunConfig, also: Collection[str] = ()) -> Checksums:
+    """List the frozen weights of a model that has just been built, unless they are only a few.
+
+    `also` names the weights that a checkpoint has left out. A resumed run may train those.
+    """
     frozen = {
         name: each
         for name, each in model.named_parameters()
-        if not (each.requires_grad or nn.parameter.is_lazy(each)) and _is_plain(each)
+        if (name in also or not each.requires_grad) and _is_plain(each)
     }
     if config.pretrained:
         return dict.fromkeys(frozen if config.lora else ())
-    if sum(each.nbytes for each in frozen.values()) < _LEAST_BYTES:
+    if not also and sum(each.nbytes for each in frozen.values()) < _LEAST_BYTES:
         return {}
     return {name: _checksum(each) for name, each in frozen.items()}
 
@@ -41,7 +44,7 @@ def check_rebuilt(built: Checksums, rebuilt: Checksums, checkpoint: str) -> None
         raise SpecError(
             f"checkpoint {checkpoint} leaves out the model's frozen weights, and {differing[0]} is "
             "no longer built as it was",
-            "put back the code, files and torch version that gave it, and keep it frozen",
+            "put back the code, files and torch version that gave it",
             "to make checkpoints that do not depend on those, set checkpoint.save_frozen: true",
         )
 
@@ -85,13 +88,13 @@ class FrozenWeights:
     def left_out_of_checkpoint(self) -> Checksums:
         return {} if self._saves_all else self.unchanged()
 
-    def left_to_ps_tasks(self) -> Checksums:
-        """Return the weights that ps tasks are not sent. They save any that they later update."""
+    def as_last_checked(self) -> Checksums:
+        """Return what checkpoints leave out, unless it has changed since it was last checked."""
         return {} if self._saves_all else {name: self.built[name] for name in self._local}
 
 
 def _is_plain(parameter: nn.Parameter) -> bool:
-    """A quantized weight keeps part of its value outside its bytes."""
+    """A lazy weight has no value yet, and a quantized one keeps a part outside its bytes."""
     return type(parameter) is nn.Parameter and not parameter.is_sparse and not parameter.is_meta
 
 

@@ -88,6 +88,7 @@ class DataPreview(TypedDict):
     """The example's text in pieces, each with whether its tokens are trained."""
     label: str | None
     labels: list[str] | None
+    lora_rank: int | None
     max_length: int
     splits: dict[str, SplitSummary]
 

@@ -55,7 +55,7 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
 
     reporter.set_activity("building model")
     strategy = _STRATEGIES[config.strategy.kind](runtime)
-    engine, checksums = _build_engine(runtime, strategy, loader)
+    engine, checksums = _build_engine(runtime, strategy, loader, checkpoints.rebuilt)
     frozen = FrozenWeights(engine.named_parameters(), checksums, config)
     frozen.keep_only(agreed_by_all_workers(runtime, checksums))
     model = engine.model
@@ -97,17 +97,17 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
 
 
 def _build_engine(
-    runtime: TaskRuntime, strategy: Strategy, loader: BatchLoader
+    runtime: TaskRuntime, strategy: Strategy, loader: BatchLoader, left_out: Checksums
 ) -> tuple[TrainingEngine, Checksums]:
     """Build the model, shard or wrap it, and then build the optimizer over its parameters.
 
-    The checksums are those of the model's frozen weights.
+    The checksums are those of the model's frozen weights, and of any that a checkpoint `left_out`.
     """
     if replicas := replicas_of(runtime):
-        sharded, checksums = build_sharded_model(runtime, replicas)
+        sharded, checksums = build_sharded_model(runtime, replicas, left_out)
         _prepare_model(runtime, sharded.model, loader)
         return ShardedEngine(runtime.config, sharded), checksums
-    model, checksums = build_with_checksums(runtime)
+    model, checksums = build_with_checksums(runtime, left_out)
     model = strategy.wrap_model(model)
     _prepare_model(runtime, model, loader)
     return TrainingEngine(runtime.config, model, runtime.device), checksums

@@ -45,7 +45,7 @@ class WorkerStateDict:
 
     def train_state(self) -> TrainState:
         worker, engine = self._worker, self._worker.engine
-        state: TrainState = {
+        return {
             "progress": worker.progress.state_dict(),
             "stop_wanted": worker.hook_context.stop_wanted,
             "length": [worker.length_settings, worker.total_steps],
@@ -53,10 +53,8 @@ class WorkerStateDict:
             "groups": state_dict.named_param_groups(engine.optimizer, engine.named_parameters()),
             "settings": self._optimizer_settings(),
             "thawed_or_frozen": sorted(self._trainable() ^ self._initially_trainable),
+            "rebuilt": worker.frozen.as_last_checked(),
         }
-        if worker.runtime.config.strategy.traits.uses_ps_tasks:
-            state["rebuilt"] = worker.frozen.left_to_ps_tasks()
-        return state
 
     def shard(self, strategy: Strategy) -> ModelShard:
         extra_states = state_dict.extra_states(self._model)

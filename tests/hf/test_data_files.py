@@ -1,5 +1,7 @@
 """Data gives the same examples however it was saved, and a broken row is named by file and line."""
 
+import csv
+import io
 import json
 from pathlib import Path
 
@@ -43,6 +45,12 @@ def parquet(rows):
     return sink.getvalue().to_pybytes()
 
 
+def table(rows):
+    text = io.StringIO()
+    csv.writer(text).writerows([["prompt", "completion"], *rows])
+    return text.getvalue()
+
+
 SHAREGPT = {"user": "human", "assistant": "gpt"}
 SAVED_CHATS = {
     "byte-order mark": ("a.jsonl", "\ufeff" + lines(ROWS)),
@@ -65,6 +73,7 @@ SAVED_CHATS = {
         with_turns("messages", lambda t: t | {"content": [{"type": "text", "text": t["content"]}]}),
     ),
     "turns as prompt": ("a.jsonl", lines({"prompt": c[:1], "completion": c[1:]} for c in CHATS)),
+    "turns in cells": ("a.csv", table([json.dumps(c[:1]), json.dumps(c[1:])] for c in CHATS)),
     "one list": ("a.json", json.dumps(ROWS, indent=2)),
     "lines in .json": ("a.json", lines(ROWS)),
     "parquet": ("a.parquet", parquet(ROWS)),
@@ -119,6 +128,20 @@ def test_named_columns(examples, bert):
     data = {"columns": {"text": "review", "label": "Stars"}}
     found = examples(bert, "a.csv", renamed, data=data, **CLASSIFIER)
     assert found == examples(bert, "clean.csv", TABLE, **CLASSIFIER)
+
+
+def test_a_completion_keeps_its_leading_space(examples, llama):
+    rows = lines([{"prompt": "red", "completion": " stone"}])
+    assert examples(llama, "a.csv", table([["red", " stone"]])) == examples(llama, "a.jsonl", rows)
+
+
+def test_a_tsv_file_that_quotes_nothing(examples, bert):
+    pairs = [('"red" stone', "no"), ('"blue', "yes"), ('green"', "no")]
+    unquoted = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in pairs)
+    clean = lines({"text": text, "label": label} for text, label in pairs)
+    assert examples(bert, "a.tsv", unquoted, **CLASSIFIER) == examples(
+        bert, "a.jsonl", clean, **CLASSIFIER
+    )
 
 
 def test_an_edited_file_is_tokenized_again(examples, llama):

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 
 from dlctl.data.datasets import build_data_source
 from dlctl.errors import SpecError
+from dlctl.hf.collate import PaddingCollator
 from dlctl.hf.dataset import TextDataset
 from dlctl.hf.half_on_cpu import _WidenedLinear
 from dlctl.hf.inspection import inspect_run
 from dlctl.hf.packing import check_keeps_examples_apart, pack_lengths
+from dlctl.hf.predict import TextClassifier
 from dlctl.model.engine import build_model
 from tests.support import tiny_models
 from tests.support.tiny_models import CHATML, chat, chats, plain_batch, write_chats, write_jsonl
@@ -147,3 +149,11 @@ def test_a_widened_layer_computes_what_torch_does():
         outputs = linear(*values)
         results.append([outputs, *torch.autograd.grad(outputs.square().sum(), values)])
     torch.testing.assert_close(*results, rtol=0.02, atol=0.05)
+
+
+def test_a_classifier_whose_data_comes_from_a_factory(config_for, bert):
+    config = config_for(bert, "data.py:tokens", task="sequence-classification")
+    with pytest.raises(SpecError, match=r"model\.labels: the model has 2 labels, and .* is 2"):
+        PaddingCollator(config)([{"input_ids": [5], "label": 2}])
+    classify = TextClassifier(config, torch.device("cpu"))
+    assert classify(build_model(config), ["red " * 100])["scores"].shape == (1, 2)

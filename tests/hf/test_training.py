@@ -187,6 +187,27 @@ def test_a_classifier_loads_with_its_labels(cluster, bert, classifier_run, lora)
     assert auto.from_pretrained(folder.model_folder).config.id2label == dict(enumerate(LABELS))
 
 
+@pytest.mark.parametrize(("workers", "changes", "jobs"), [(1, {}, {}), SHARDED])
+def test_a_half_precision_decoder_becomes_a_classifier(
+    cluster, classifier_run, tmp_path, workers, changes, jobs
+):
+    classifier_run["model"]["pretrained"] = str(tiny_models.save(tmp_path, dtype=torch.bfloat16))
+    settings = {"optimizer": {"args": {"lr": 0.02}}, "training.epochs": 8}
+    folder = finished(cluster.train(workers, classifier_run | LORA | changes | settings))
+    classify = transformers.pipeline("text-classification", str(folder.model_folder), device="cpu")
+    texts, labels = zip(*labelled_texts(), strict=True)
+    assert tuple(each["label"] for each in classify(list(texts))) == labels
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_a_tied_layer_is_merged_into_that_layer_alone(
+    cluster, chat_run, tmp_path, layer
+):
+    folder = finished(cluster.train(1, chat_run | {"lora": {"targets": [layer]}}))
+    merged = dlctl.export_model(folder.path, tmp_path, merge=True).path
+    assert_same_logits(merged, peft.AutoPeftModelForCausalLM.from_pretrained(folder.model_folder))
+
+
 def test_the_best_weights_are_exported_merged(cluster, llama, chat_run, tmp_path):
     scored = {
         "data.eval": chat_run["data"]["train"],

@@ -1,10 +1,15 @@
 """Checkpoints leave out the frozen weights that can be rebuilt, and never one that cannot."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
+import dlctl
 from dlctl.errors import SpecError
 from dlctl.training.checkpoints.storage import read_part
+from tests.support import PROJECT
 from tests.support.project import frozen, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
@@ -54,8 +59,11 @@ def test_one_that_a_hook_changes_is_saved(local_cluster, workers, changes, jobs)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_one_that_is_built_differently_each_time_is_saved(local_cluster, workers):
-    settings = FROZEN | {"model.args": {"noise": True}}
+@pytest.mark.parametrize(
+    "noise", [{"model.args": {"noise": True}}, {"model": "frozen.py:from_import"}]
+)
+def test_one_that_is_built_differently_each_time_is_saved(local_cluster, workers, noise):
+    settings = FROZEN | noise
     first = local_cluster.train(workers, settings | {"training.epochs": 1})
     before = first.weights["0.weight"].clone()
     assert torch.equal(
@@ -77,3 +85,33 @@ def test_an_evaluator_scores_the_workers_weights(local_cluster):
     settings = FROZEN | {"data.eval": "sets.py:points", "training.epochs": 3}
     inline, remote = (local_cluster.train(1, settings, **jobs) for jobs in ({}, {"evaluator": 1}))
     assert remote.metrics["eval_loss"] == pytest.approx(inline.metrics["eval_loss"])
+
+
+SEEDED = {"model": "seeds_at_import.py:build", "data.train": "seeds_at_import.py:points"}
+
+
+@pytest.mark.parametrize(("workers", "changes", "jobs"), WAYS[1:])
+def test_a_resumed_run_may_train_them(local_cluster, workers, changes, jobs):
+    def in_two_stages(settings):
+        first = local_cluster.train(workers, settings | {"training.epochs": 1}, **jobs)
+        second = settings | {"model": "frozen.py:thawed"}
+        return local_cluster.train(workers, second, resume=first, **jobs).weights
+
+    saved = in_two_stages(FROZEN | changes | {"checkpoint.save_frozen": True})
+    torch.testing.assert_close(in_two_stages(FROZEN | changes), saved, atol=1e-6, rtol=0)
+
+
+def test_a_ps_task_thaws_the_workers_weights_and_not_its_own(local_cluster):
+    settings = FROZEN | SEEDED | {"hooks": ["frozen.py:Thaws"]}
+    with_ps = local_cluster.train(2, settings | PS, ps=1)
+    torch.testing.assert_close(with_ps.weights, local_cluster.train(2, settings).weights)
+
+
+def test_a_checkpoint_is_exported_though_its_factorys_file_seeds_torch(local_cluster, tmp_path):
+    run = local_cluster.train(2, FROZEN | SEEDED)
+    assert not saves_frozen(run)
+    shutil.copytree(PROJECT, run.folder.code)
+    events = run.folder.events.read_text().splitlines(keepends=True)
+    run.folder.events.write_text("".join(events[:-1]))
+    assert dlctl.export_model(run.folder.path, tmp_path).weights.startswith("checkpoint")
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), run.weights)

@@ -34,3 +34,7 @@ def preview_lines(preview: DataPreview) -> Iterator[Text]:
             f"{split['cut']:,} cut at max_length {preview['max_length']:,}{longest}",
             "yellow" if split["cut"] else "",
         )
+    rank = preview["lora_rank"]
+    yield plain(
+        f"lora: adapters of rank {rank} train" if rank else "lora: off, so all weights train"
+    )

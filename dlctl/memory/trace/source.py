@@ -160,6 +160,8 @@ def _import_model(config: RunConfig) -> None:
     from dlctl.hf.loading import load_config, model_class
 
     importlib.import_module("peft" if config.lora else "dlctl.hf.model")
+    if config.data.has_text:  # A worker has these libraries too, so they count in its RAM.
+        importlib.import_module("dlctl.hf.dataset")
     model_class(config.model, load_config(config.model))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dlctl.errors import SpecError
 from dlctl.model.engine import build_model
-from dlctl.model.frozen_weights import check_rebuilt, frozen_checksums
+from dlctl.model.frozen_weights import check_rebuilt
 from dlctl.model.rows import SavedRows
 from dlctl.model.tensors import ModelTensors, state_mismatches
 from dlctl.spec.run.config import RunConfig
@@ -22,6 +22,7 @@ from dlctl.training.checkpoints.parts import ModelShard
 from dlctl.training.checkpoints.state_dict import merge_shards, restore_model
 from dlctl.training.checkpoints.storage import read_part
 from dlctl.training.checkpoints.weights import model_weights, unsavable_keys
+from dlctl.training.model_building import build_as_saved
 
 _MAX_LISTED_MISMATCHES = 8
 
@@ -34,20 +35,21 @@ def load_trained(config: RunConfig, files: Mapping[str, str], source: str) -> nn
     if config.pretrained:
         model = load_fine_tuned(config, files, source)
     else:
-        model = build_model(config)
         with _explaining_damage(source):
-            if shard := _read_checkpoint(files):
-                name = source.removeprefix("checkpoint ")
-                check_rebuilt(frozen_checksums(model, config), shard.get("rebuilt", {}), name)
-                restore_model(model, [shard], name)
-            else:
-                _load_model_file(model, _model_file(files), source)
+            shard = _read_checkpoint(files)
+        if shard is None:
+            load_weights(model := build_model(config), files, source)
+            return model
+        name, rebuilt = source.removeprefix("checkpoint "), shard.get("rebuilt", {})
+        model, built = build_as_saved(config, rebuilt)
+        check_rebuilt(built, rebuilt, name)
+        restore_model(model, [shard], name)
     _check_finite(model, source)
     return model
 
 
 def load_weights(model: nn.Module, files: Mapping[str, str], source: str) -> None:
-    """Load a model file into a model that no run file describes."""
+    """Load a model file into a model, and check that its weights are finite."""
     with _explaining_damage(source):
         _load_model_file(model, _model_file(files), source)
     _check_finite(model, source)

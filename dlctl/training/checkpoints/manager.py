@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dlctl.model.frozen_weights import Checksums
 from dlctl.training.checkpoints.emergency import EmergencySaver
 from dlctl.training.checkpoints.replication import CheckpointReplicator, copy_parts_for_resume
 from dlctl.training.checkpoints.resume import ResumePoint
@@ -22,6 +23,11 @@ class CheckpointManager:
         spec = runtime.context.spec["origin"]
         self.resume_point = ResumePoint(runtime, self.storage, spec) if spec else None
         """The checkpoint that this generation resumes from, or None in a new run."""
+
+    @property
+    def rebuilt(self) -> Checksums:
+        """The frozen weights that the checkpoint to resume from has left out."""
+        return self.resume_point.train_state.get("rebuilt", {}) if self.resume_point else {}
 
     def start_transfers(self) -> None:
         """Start replication, and copy the resume checkpoint to the hosts that lack it.

@@ -39,14 +39,14 @@ class SchedulerState(TypedDict):
     """The scheduler's state_dict, if it has one that can be saved."""
 
 
-class _ParameterServerTrainState(TypedDict, total=False):
+class _OptionalTrainFields(TypedDict, total=False):
     unconfirmed: dict[str, int]
-    """Each worker's last step since the last sync point. Its hooks may not have run for it."""
+    """Under the parameter server, each worker's last step, for which hooks may not have run."""
     rebuilt: Checksums
-    """As in a shard. Workers read it here, as they load no shard."""
+    """The frozen weights that shards may leave out. A task reads this before it builds a model."""
 
 
-class TrainState(_ParameterServerTrainState):
+class TrainState(_OptionalTrainFields):
     """The part with the run's position and schedule, which is the same on all workers."""
 
     progress: dict[str, Any]

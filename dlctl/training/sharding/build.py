@@ -23,7 +23,9 @@ def replicas_of(runtime: TaskRuntime) -> Replicas | None:
     return runtime.config.sharding.replicas([peer.host for peer in runtime.peers])
 
 
-def build_sharded_model(runtime: TaskRuntime, replicas: Replicas) -> tuple[ShardedModel, Checksums]:
+def build_sharded_model(
+    runtime: TaskRuntime, replicas: Replicas, left_out: Checksums
+) -> tuple[ShardedModel, Checksums]:
     """Build the model, and keep this worker's rows. This is a collective.
 
     A host's workers take turns. Building on the meta device would be quicker, but would give other
@@ -37,7 +39,7 @@ def build_sharded_model(runtime: TaskRuntime, replicas: Replicas) -> tuple[Shard
         import dlctl.hf.model  # noqa: F401  # This takes seconds, and needs no turn.
     if turn:
         dist.recv(token, on_host[turn - 1])
-    sharded, checksums = _build_shard(config, groups, runtime.device)
+    sharded, checksums = _build_shard(config, groups, runtime.device, left_out)
     gc.collect()  # A cycle may still hold the weights that the factory has loaded.
     if turn + 1 < len(on_host):
         dist.send(token, on_host[turn + 1])
@@ -49,7 +51,7 @@ def build_sharded_model(runtime: TaskRuntime, replicas: Replicas) -> tuple[Shard
 
 
 def _build_shard(
-    config: RunConfig, groups: ShardGroups, device: torch.device
+    config: RunConfig, groups: ShardGroups, device: torch.device, left_out: Checksums
 ) -> tuple[ShardedModel, Checksums]:
     """A factory builds the whole model. Of a pretrained model, only this worker's rows are read."""
     weights: dict[str, torch.Tensor] = {}
@@ -60,7 +62,7 @@ def _build_shard(
         model, weights = build_unfilled(config)
     else:
         model = build_model(config)
-    checksums = frozen_checksums(model, config)
+    checksums = frozen_checksums(model, config, left_out)
     sharded = ShardedModel(model, config, groups, device)
     for name in list(weights):
         copy_saved(sharded.parameters[name], weights.pop(name))

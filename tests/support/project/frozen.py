@@ -2,12 +2,14 @@
 
 import os
 
+import numpy as np
 import torch
 from torch import nn
 
 import dlctl
 
 WIDTH = 1 << 15
+_DRAWN_AT_IMPORT = torch.from_numpy(np.random.default_rng().normal(0, 0.01, (WIDTH, 5)))
 
 
 def build(features=5, classes=3, scale=1.0, noise=False):
@@ -41,3 +43,13 @@ class Thaws(dlctl.Hook):
 
 def all_weights(model, lr):
     return torch.optim.SGD(model.parameters(), lr=lr)
+
+
+def from_import():
+    model = build()
+    model[0].weight.copy_(_DRAWN_AT_IMPORT)
+    return model
+
+
+def thawed():
+    return build().requires_grad_(True)

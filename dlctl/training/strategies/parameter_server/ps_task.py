@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dlctl.model.engine import build_model
+from dlctl.model.frozen_weights import check_rebuilt
 from dlctl.model.optimizers import build_optimizer
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE, CheckpointId
 from dlctl.training.checkpoints import state_dict
@@ -10,6 +10,7 @@ from dlctl.training.checkpoints.manager import CheckpointManager
 from dlctl.training.checkpoints.parts import ModelShard, TrainState, shard_name
 from dlctl.training.checkpoints.resume import ResumePoint
 from dlctl.training.checkpoints.storage import part_writer
+from dlctl.training.model_building import build_as_saved
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.task import TaskRuntime
 from dlctl.training.strategies.parameter_server.messages import Instruction, WorkerMessage
@@ -42,7 +43,11 @@ class _CheckpointingServer(ParameterServer):
     def __init__(self, runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
         config, workers = runtime.config, [each.name for each in runtime.with_role("worker")]
         self._runtime, self._checkpoints = runtime, checkpoints
-        self._model = build_model(config)
+        rebuilt = checkpoints.rebuilt
+        self._model, built = build_as_saved(config, rebuilt)
+        trains_one = any(p.requires_grad for n, p in self._model.named_parameters() if n in rebuilt)
+        if checkpoints.resume_point and (config.hooks or config.step or trains_one):
+            check_rebuilt(built, rebuilt, checkpoints.resume_point.name)
         self._train_state: TrainState | None = None
         self._worker_names = list(map(str, workers))
         self._unconfirmed: dict[str, int] = {}

@@ -41,7 +41,7 @@ class ParameterServerStrategy(Strategy):
             runtime.open_channel,
             supplies_weights=runtime.rank == 0 and not checkpoint,
             compressed=self.settings.compression == "bf16",
-            built_by_ps_tasks=worker.frozen.left_to_ps_tasks(),
+            built_by_ps_tasks=worker.frozen.as_last_checked(),
         )
         if checkpoint and worker.hooks.has("post_update"):
             self._rerun_interrupted_hooks(checkpoint)
