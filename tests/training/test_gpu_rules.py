@@ -23,6 +23,7 @@ from dlctl.data.sampler import BatchLayout
 from dlctl.model import seeding
 from dlctl.model.batches import tensors_in, to_device
 from dlctl.model.engine import Batch, TrainingEngine
+from dlctl.model.frozen_weights import FrozenWeights
 from dlctl.model.optimizers import can_fuse
 from dlctl.model.tensors import FlatCopy, to_host
 from dlctl.spec.load.run_file import load_run_file
@@ -273,7 +274,8 @@ def worker_on_meta(tmp_path):
     loader = BatchLoader(
         DataSource(sets.points(), None, False), BatchLayout(2, 4), 1, 0, config.data
     )
-    return WorkerState(runtime, Mock(resume_point=None), engine, loader, tmp_path)
+    frozen = FrozenWeights(engine.named_parameters(), {}, config)
+    return WorkerState(runtime, Mock(resume_point=None), engine, frozen, loader, tmp_path)
 
 
 def test_hooks_get_the_device_and_the_batch_on_it(tmp_path):

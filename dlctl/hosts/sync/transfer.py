@@ -82,7 +82,9 @@ def download(
     If the link goes down or the download is cancelled, the next call for the same file resumes it.
     """
     destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = destination.with_name(f".{remote.digest[:16].encode().hex()}.partial")
+    # The best and the last weights may be the same bytes, and are fetched at the same time.
+    key = hashlib.sha256(os.fsencode(f"{remote.digest} {destination.name}")).hexdigest()
+    partial = destination.with_name(f".{key[:32]}.partial")
     digest = hashlib.sha256()
     try:
         with partial.open("ab") as file:
