@@ -99,4 +99,4 @@ def _fits_on(workers: int, sizer: RunSizer) -> bool:
         by_room = sorted(budgets, key=lambda each: each.device_bytes or each.ram_bytes or math.inf)
         budgets = by_room[:workers]
     request = sizer.request.model_copy(update={"budgets": budgets})
-    return RunSizer(request, config, sizer.source.data, sizer.interpreter_bytes).fits()
+    return RunSizer(request, config, sizer.source.data).fits()

@@ -32,13 +32,7 @@ class RunSizer:
     `given` has the cache settings of the run file, and `chosen` also has `auto` resolved.
     """
 
-    def __init__(
-        self,
-        request: EstimateRequest,
-        config: RunConfig,
-        data: DatasetCache,
-        interpreter_bytes: int | None = None,
-    ) -> None:
+    def __init__(self, request: EstimateRequest, config: RunConfig, data: DatasetCache) -> None:
         self.request, self.config = request, config
         self.size = config.training.batch_size
         self.training = request.mode == "training"
@@ -49,7 +43,6 @@ class RunSizer:
         if self.shards:
             _check_local_torch()
         self.source = TraceSource(config, request.mode, request.device, given, data, self.shards)
-        self.interpreter_bytes = interpreter_bytes or self.source.interpreter_bytes
         self.model = self.source.tracer.model
         self.given = TracedPlan(given, self.source.first)
         self.planners: dict[int, Planner] = {}
@@ -62,7 +55,7 @@ class RunSizer:
 
     def with_config(self, config: RunConfig) -> RunSizer:
         """Build the model again under other settings, with the same data."""
-        return RunSizer(self.request, config, self.source.data, self.interpreter_bytes)
+        return RunSizer(self.request, config, self.source.data)
 
     @functools.cached_property
     def chosen(self) -> TracedPlan:
@@ -158,7 +151,7 @@ class RunSizer:
             batches = training.accumulate * (1 + ahead) if self.training else None
             tracer = self.source.tracer
             self._footprints[trace] = step_footprint(
-                trace, tracer, batches, self.interpreter_bytes, self._ps_state_bytes
+                trace, tracer, batches, self.source.interpreter_bytes, self._ps_state_bytes
             )
         return self._footprints[trace]
 

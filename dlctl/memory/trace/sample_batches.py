@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 import sys
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from dlctl.data.datasets import DataSource, Split, build_data_source
 from dlctl.errors import SettingError, TrainingError
-from dlctl.memory.trace.process_baseline import ProcessGrowth
+from dlctl.memory.trace.process_baseline import ProcessBaseline, ProcessGrowth
 from dlctl.memory.trace.unbacked_tensor import Taint, add_taint
 from dlctl.model.batches import example_spec_of, map_tensors, tensors_in
 from dlctl.model.inference import is_mask
@@ -161,6 +162,11 @@ class DatasetCache:
         self._samples: dict[str, DatasetBatches] = {}
         self.growth = ProcessGrowth()
         """What building the data sets added to this process."""
+
+    @functools.cached_property
+    def baseline(self) -> ProcessBaseline:
+        """The process's size, measured once, as each trace leaves freed memory in the heap."""
+        return ProcessBaseline(without=self.growth)
 
     def samples(self, config: RunConfig, split: Split) -> DatasetBatches:
         key = f"{split} {config.data!r}"

@@ -13,7 +13,6 @@ from dlctl.errors import DlctlError, SettingError
 from dlctl.memory.cuda.autocast import allowing_cuda_autocast
 from dlctl.memory.messages import StepMode
 from dlctl.memory.trace.measure import RealTracer, require_free_ram
-from dlctl.memory.trace.process_baseline import ProcessBaseline
 from dlctl.memory.trace.sample_batches import (
     DatasetCache,
     SampleBatches,
@@ -59,7 +58,7 @@ class TraceSource:
 
     def _start(self, cache: CacheSettings) -> None:
         tracer, trace_error = self._build_tracer()
-        baseline = ProcessBaseline(without=self.data.growth)
+        baseline = self.data.baseline
         if tracer:
             choose_modes(tracer.model, cache)  # report a wrong pattern before the data is built
         self.samples = run_user_code("the data cannot be built", self._build_samples)
