@@ -13,6 +13,7 @@ NAMES = [
     *("memory.published", "memory.scale"),
     *("sharding.training", "sharding.memory", "sharding.published"),
     *("fine_tuning.training", "fine_tuning.memory", "fine_tuning.serving"),
+    *("scripts.hangs", "scripts.overhead", "scripts.memory"),
     *("serving.throughput", "serving.endurance", "serving.large_requests"),
 ]
 

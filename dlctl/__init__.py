@@ -26,11 +26,13 @@ _MODULE_OF = {
     "ServerDef": "dlctl.spec.cluster.config",
     "SpecError": "dlctl.errors",
     "StoppedError": "dlctl.errors",
+    "TaskStack": "dlctl.launch.stacks",
     "TrainingError": "dlctl.errors",
     "UnavailableError": "dlctl.errors",
     "export_model": "dlctl.export.api",
-    "memory_report": "dlctl.memory.api",
+    "memory_report": "dlctl.launch.memory_report",
     "set_cache_mode": "dlctl.model.activations.policy",
+    "stacks": "dlctl.launch.stacks",
     "train": "dlctl.launch.api",
 }
 __all__ = list(_MODULE_OF)
@@ -50,7 +52,9 @@ if TYPE_CHECKING:
     from dlctl.export.api import ExportResult as ExportResult
     from dlctl.export.api import export_model as export_model
     from dlctl.launch.api import train as train
-    from dlctl.memory.api import memory_report as memory_report
+    from dlctl.launch.memory_report import memory_report as memory_report
+    from dlctl.launch.stacks import TaskStack as TaskStack
+    from dlctl.launch.stacks import stacks as stacks
     from dlctl.memory.report import MemoryReport as MemoryReport
     from dlctl.model.activations.policy import set_cache_mode as set_cache_mode
     from dlctl.records.result import RunResult as RunResult

@@ -7,8 +7,10 @@ hosts preload, because the launcher reads that list and must not import torch.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import pickle
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -96,6 +98,41 @@ def set_default_group(group: dist.ProcessGroup | None) -> None:
 
 def default_store() -> dist.Store:
     return _c10d._get_default_store()
+
+
+def collective_counts() -> dict[str, int]:
+    """Return how many collectives this process has started in each of its groups, by name."""
+    counts = {}
+    for group, name in list(_c10d._world.pg_names.items()):
+        # Not every backend counts, and a group may be destroyed meanwhile.
+        with contextlib.suppress(RuntimeError, AttributeError):
+            backends = map(group._get_backend, group._device_types)
+            counts[name] = sum(each._get_sequence_number_for_group() for each in backends)
+    return counts
+
+
+def has_pending_collective() -> bool:
+    """Return whether the flight recorder holds a collective that has started and not finished.
+
+    It records gloo's collectives from torch 2.9. No call here queries a CUDA event, which would
+    break the capture of a CUDA graph.
+    """
+    bindings: Any = torch._C._distributed_c10d
+
+    def is_behind(dump: Callable[..., bytes]) -> bool:
+        groups = pickle.loads(dump(False, False, True)).get("pg_status", {}).values()
+        return any(
+            int(each["last_completed_collective"]) < int(each["last_enqueued_collective"])
+            for each in groups
+        )
+
+    if hasattr(bindings, "_dump_nccl_trace") and is_behind(bindings._dump_nccl_trace):
+        return True
+    if not (hasattr(bindings, "_dump_fr_trace") and is_behind(bindings._dump_fr_trace)):
+        return False
+    # gloo may finish collectives out of order, so only its entries are sure.
+    entries = pickle.loads(bindings._dump_fr_trace(True, False, True)).get("entries", ())
+    return any(not entry["retired"] and not entry["is_p2p"] for entry in entries)
 
 
 def all_gather_single(output: Tensor, own: Tensor) -> None:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         Hello,
         Lease,
         OpeningFrame,
+        Peek,
         Request,
         Response,
         SpoolFrame,
@@ -138,7 +139,7 @@ class Agent:
             if "dismiss" in opening:
                 self._exiting.set()
             elif "peek" in opening:
-                self._send_spool_snapshot(channel, opening["offsets"].get(self._spool_id, 0))
+                self._answer_peek(channel, opening)
                 channel.read()  # closing first could lose the frames that are still on their way
             elif self._is_stale(opening):
                 logger.info("refused a supervisor with epoch %d", opening["term"])
@@ -207,15 +208,19 @@ class Agent:
                 channel.send(frame, data)
                 offset += len(data)
 
-    def _send_spool_snapshot(self, channel: _Channel, offset: int) -> None:
+    def _answer_peek(self, channel: _Channel, peek: Peek) -> None:
         """Answer a `Peek`. The last frame has the tasks' heartbeats, and no data."""
-        end = self._spool.size
+        offset = peek["offsets"].get(self._spool_id, 0)
+        end = offset if peek.get("stacks") else self._spool.size
         while offset < end:
             data = self._spool.read(offset)
             channel.send({"birth": self._spool_id, "offset": offset}, data)
             offset += len(data)
-        heartbeats = self._tasks.heartbeats()
-        channel.send({"birth": self._spool_id, "offset": offset, "pulses": heartbeats})
+        last: SpoolFrame = {"birth": self._spool_id, "offset": offset}
+        if peek.get("stacks"):
+            last["stacks"] = self._tasks.dump_stacks()
+        last["pulses"] = self._tasks.heartbeats()
+        channel.send(last)
 
     def _answer(self, channel: _Channel, request: Request, blob: bytes) -> None:
         response: Response = {"reply": request["id"]}

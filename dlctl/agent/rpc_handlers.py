@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from ..protocol import checkpoint_layout, file_tree, files, rpc
+from ..protocol.output_names import is_event_file
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
 from ..protocol.rpc import Call, Reply
 from . import cleanup, network
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from ..protocol.commands import TaskCommand
     from ..protocol.host_facts import HostFacts
     from ..protocol.task_specs import TaskSpec
+    from .scripts.copy_transfer import CopyReceiver
+    from .scripts.output_copier import OutputCopier
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +65,7 @@ class RpcHandlers:
         self._beacon: network.Beacon | None = None
         self._reserved_ports: dict[str, socket.socket] = {}
         self._workdir = ScriptWorkdir(folder)
+        self._copying: list[CopyReceiver | OutputCopier] = []
         self._build_cache = build_cache.BuildCache()
         self._cached_trees: dict[str, Path] = {}
         self._python = python_env.PythonEnv(self._build_cache)
@@ -71,6 +75,7 @@ class RpcHandlers:
 
     def close(self) -> None:
         """Kill the installer and all tasks, and prune the host's caches."""
+        self._stop_copying()
         self._python.close()
         self._tasks.close()
         for folder in build_cache.evict_unused(KEEP_SECONDS):
@@ -299,6 +304,7 @@ class RpcHandlers:
 
     @_handles(rpc.OpenWorkdir)
     def open_workdir(self, name: str, is_copy: bool) -> bool:
+        self._stop_copying()
         cleanup.free_stable_paths([name])
         return self._workdir.open(name, is_copy)
 
@@ -326,6 +332,40 @@ class RpcHandlers:
         self, paths: list[str], most_bytes: int, generation: int
     ) -> rpc.OutputListing | None:
         return self._workdir.list_outputs(paths, most_bytes, generation)
+
+    @_handles(rpc.ListEventFiles)
+    def list_event_files(self, paths: list[str]) -> dict[str, int]:
+        outputs = self._workdir.scan_outputs(paths).items()
+        return {name: status.st_size for name, status in outputs if is_event_file(name, status)}
+
+    # The modules that copy outputs are imported on first use, as they would slow every start.
+
+    @_handles(rpc.ReceiveCopies)
+    def receive_copies(self, source: str, address: str, key: str) -> int:
+        from .scripts.copy_transfer import CopyReceiver, folder_of_copy
+
+        listener = network.listen(address, 0)
+        self._copying.append(CopyReceiver(listener, key, self._path(folder_of_copy(source))))
+        return listener.getsockname()[1]
+
+    @_handles(rpc.SendCopies)
+    def send_copies(self, paths: list[str], peer: tuple[str, int], key: str) -> None:
+        from .scripts.output_copier import OutputCopier
+
+        address = peer[0], peer[1]  # JSON has made a list of it
+        self._copying.append(OutputCopier(self._workdir, paths, address, key, self._tasks.select))
+
+    @_handles(rpc.FindCopy)
+    def find_copy(self, source: str) -> tuple[str, rpc.OutputCopy] | None:
+        from .scripts.copy_transfer import folder_of_copy, read_copy
+
+        self._stop_copying()
+        copy = read_copy(self._folder, source)
+        return (folder_of_copy(source), copy) if copy else None
+
+    def _stop_copying(self) -> None:
+        while self._copying:
+            self._copying.pop().close()
 
     # Other agents on the same host
 

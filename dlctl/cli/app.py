@@ -24,6 +24,7 @@ from dlctl.cli.report import report
 from dlctl.cli.runs import runs
 from dlctl.cli.schema import schema
 from dlctl.cli.serve import serve
+from dlctl.cli.stacks import stacks
 from dlctl.cli.status import status
 from dlctl.cli.stop import stop
 from dlctl.cli.train import train
@@ -40,6 +41,7 @@ _COMMANDS = (
     runs,
     status,
     logs,
+    stacks,
     attach,
     stop,
     report,
@@ -90,7 +92,7 @@ def main() -> NoReturn:
     sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     arguments = sys.argv[1:] or ["--help"]
     script_args: list[str] = []
-    if arguments[0] == "train" and "--" in arguments:
+    if arguments[0] in ("train", "memory-report") and "--" in arguments:
         dashes = arguments.index("--")
         arguments, script_args = arguments[:dashes], arguments[dashes + 1 :]
     # The locale's encoding may lack characters that occur in the user's names and paths.

@@ -7,13 +7,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from dlctl.cli.options import ClusterOption, JsonOption, SetOption
+from dlctl.cli.options import ClusterOption, JsonOption, ModuleOption, NprocOption, SetOption
 from dlctl.cli.render.console import make_console, plain, print_json, print_warning
 from dlctl.errors import SpecError
 
 
 def memory_report(
-    run_file: Annotated[Path, typer.Argument(metavar="RUN_FILE", hidden=True)],
+    context: typer.Context,
+    run_file: Annotated[
+        Path | None, typer.Argument(metavar="RUN_FILE | SCRIPT.py [-- ARGS]", hidden=True)
+    ] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Use this batch size for each worker.")
     ] = None,
@@ -33,6 +36,8 @@ def memory_report(
         int | None,
         typer.Option(metavar="N", help="Assume this many workers on one host, as for sharding."),
     ] = None,
+    nproc_per_node: NprocOption = None,
+    module: ModuleOption = False,
     cluster: ClusterOption = None,
     overrides: SetOption = None,
     verify: Annotated[
@@ -45,12 +50,18 @@ def memory_report(
 ) -> None:
     """Predict a run's memory use, and whether it fits.
 
-    RUN_FILE is a run file in YAML, JSON or TOML. This command connects to no host. It exits with 3
-    if the run does not fit, and then lists settings that would fit.
+    RUN_FILE is a run file in YAML, JSON or TOML. SCRIPT.py is a script that was written for
+    torchrun, and its first steps are traced with ARGS. This command connects to no host. It exits
+    with 3 if the run does not fit, and then lists settings that would fit.
     """
     from dlctl.cli.render.memory_table import print_report, print_verdict
-    from dlctl.memory.api import memory_report as make_report
+    from dlctl.launch.memory_report import memory_report as make_report
 
+    args = list(context.obj or ())
+    if run_file is None:  # a file name that starts with a dash comes after --
+        if not args:
+            raise SpecError("a RUN_FILE or a script is needed", "`dlctl init` writes a run file")
+        run_file = Path(args.pop(0))
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise SpecError(f"--html {html}: cannot be written", "name a file in a folder that exists")
     console = make_console(stderr=as_json)
@@ -65,6 +76,9 @@ def memory_report(
             overrides=overrides or (),
             verify=verify,
             workers=workers,
+            module=module,
+            args=args,
+            nproc_per_node=nproc_per_node,
         )
     if not as_json:
         print_report(console, report)

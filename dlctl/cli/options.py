@@ -34,6 +34,17 @@ HostsOption = Annotated[
     str | None,
     typer.Option("--hosts", metavar="H1,H2", help="Use these hosts, with one worker on each."),
 ]
+NprocOption = Annotated[
+    str | None,
+    typer.Option(
+        "--nproc-per-node",
+        metavar="N|gpu|cpu|auto",
+        help="Use N workers on each host, or one for each GPU or core.",
+    ),
+]
+ModuleOption = Annotated[
+    bool, typer.Option("--module", "-m", help="Treat the script's name as a module's name.")
+]
 SetOption = Annotated[
     list[str] | None,
     typer.Option(

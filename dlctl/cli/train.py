@@ -13,7 +13,9 @@ from dlctl.cli.options import (
     EnvOption,
     HostsOption,
     JsonOption,
+    ModuleOption,
     NoMemoryCheckOption,
+    NprocOption,
     SetOption,
     VerboseOption,
 )
@@ -31,10 +33,7 @@ def train(
     ] = None,
     cluster: ClusterOption = None,
     hosts: HostsOption = None,
-    nproc_per_node: Annotated[
-        str | None,
-        typer.Option(metavar="N|gpu", help="Start N workers on each host, or one for each GPU."),
-    ] = None,
+    nproc_per_node: NprocOption = None,
     overrides: SetOption = None,
     env: EnvOption = None,
     run_dir: Annotated[
@@ -59,6 +58,12 @@ def train(
     require_fit: Annotated[
         bool, typer.Option("--require-fit", help="Start only if the run is known to fit in memory.")
     ] = False,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Exit with 3 unless each worker fits in this much, like 24GiB."
+        ),
+    ] = None,
     require: Annotated[
         list[str] | None,
         typer.Option(
@@ -73,15 +78,16 @@ def train(
             "The default is 3 for a run file, and 0 for a script.",
         ),
     ] = None,
-    module: Annotated[
-        bool, typer.Option("--module", "-m", help="Treat the script's name as a module's name.")
+    module: ModuleOption = False,
+    no_python: Annotated[
+        bool, typer.Option("--no-python", help="Run the script as a program, without Python.")
     ] = False,
     outputs: Annotated[
         list[str] | None,
         typer.Option(
             metavar="PATH",
             help="Name a file or folder that the script writes. "
-            "It is copied to all hosts before a restart, and is fetched at the end.",
+            "It is copied to another host as the script runs, and is fetched at the end.",
         ),
     ] = None,
     accept_new_host_keys: AcceptKeysOption = False,
@@ -112,13 +118,16 @@ def train(
         run_file = Path(args.pop(0))
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
     flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), args)
-    file, previous = load_run(run_file, resume, update_code, module, flags=flags, **changes)
+    file, previous = load_run(
+        run_file, resume, update_code, module, no_python, flags=flags, **changes
+    )
     launcher = Launcher(
         file,
         previous,
         run_dir=run_dir,
         memory_check=not no_memory_check,
         require_fit=require_fit,
+        budget=budget,
         require=require or (),
     )
     console = make_console(stderr=json, survive_broken_pipe=True)

@@ -82,7 +82,7 @@ def requirements_for(
     # A script that does not import dlctl needs only torch, in any version.
     libraries = LIBRARIES if _any_source_matches(project, files, _IMPORTS_DLCTL) else {"torch": ()}
     return replace(
-        requirements, libraries=libraries, preload_modules=["dlctl.agent.tasks.script_wrapper"]
+        requirements, libraries=libraries, preload_modules=["dlctl.agent.scripts.wrapper"]
     )
 
 

@@ -15,7 +15,12 @@ from dlctl.launch.resume import PreviousRun, load_resumed
 from dlctl.records.result import RunResult
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.run_file import load_run_file
-from dlctl.spec.load.script import load_script, run_file_flag_overrides, script_flag_overrides
+from dlctl.spec.load.script import (
+    is_script,
+    load_script,
+    run_file_flag_overrides,
+    script_flag_overrides,
+)
 from dlctl.spec.load.spec_file import AnyFile, PathLike
 
 
@@ -36,6 +41,8 @@ def train(
     detach: bool = False,
     accept_new_host_keys: bool = False,
     module: bool = False,
+    no_python: bool = False,
+    budget: int | str | None = None,
     args: Sequence[object] = (),
     nproc_per_node: int | str | None = None,
     max_restarts: int | None = None,
@@ -53,6 +60,7 @@ def train(
             resume,
             update_code,
             module,
+            no_python,
             flags=script_flag_overrides(nproc_per_node, max_restarts, paths, args),
             cluster=cluster,
             hosts=hosts,
@@ -65,6 +73,7 @@ def train(
             run_dir=None if run_dir is None else Path(run_dir),
             memory_check=memory_check,
             require_fit=require_fit,
+            budget=budget,
             require=[require] if isinstance(require, str) else require,
         )
         connector = Connector(accept_new_keys=accept_new_host_keys)
@@ -82,10 +91,11 @@ def load_run(
     resume: PathLike | None,
     update_code: bool,
     module: bool,
+    no_python: bool = False,
     **changes: Any,
 ) -> tuple[AnyFile, PreviousRun | None]:
     """Load a run file, a script or a run to resume. `changes` are the fields of `CliOverrides`."""
-    if resume is not None and (run_file is not None or module):
+    if resume is not None and (run_file is not None or module or no_python):
         hint = "a resumed run has its settings; change them with --set"
         raise SpecError("both a RUN_FILE and --resume are given", hint)
     if resume is not None:
@@ -96,7 +106,7 @@ def load_run(
         raise SpecError(
             "a RUN_FILE, a script or --resume is needed", "`dlctl init` writes a run file"
         )
-    if module or os.fspath(run_file).endswith(".py"):
-        return load_script(os.fspath(run_file), module, **changes), None
+    if is_script(run_file, module, no_python):
+        return load_script(os.fspath(run_file), module, no_python, **changes), None
     changes["flags"] = run_file_flag_overrides(changes["flags"])
     return load_run_file(run_file, **changes), None

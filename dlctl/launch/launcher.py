@@ -33,11 +33,13 @@ from dlctl.launch.data_export import DataExport
 from dlctl.launch.detached.spawn import spawn_supervisor
 from dlctl.launch.fine_tuning import Inspection, Inspector
 from dlctl.launch.outcome import file_writers_for, record_success, recording_failure
-from dlctl.launch.preflight import prepare_cluster
+from dlctl.launch.preflight import AnyMemoryCheck, prepare_cluster
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.resume import PreviousRun
 from dlctl.launch.run_inputs import RunInputs
+from dlctl.launch.script_memory import ScriptMemoryCheck
 from dlctl.launch.supervisor.driver import Driver
+from dlctl.memory.accounting import parse_budget
 from dlctl.memory.argument_check import check_project_factories, start_library_check
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
 from dlctl.protocol.events import DataPreview, Event
@@ -93,12 +95,15 @@ class Launcher:
         memory_check: bool,
         require_fit: bool,
         require: Iterable[str] = (),
+        budget: int | str | None = None,
     ) -> None:
         self._require = list(require)
         for text in self._require:
             MetricGate.parse(text)
-        if require_fit and not memory_check:
-            raise SpecError("--require-fit needs the memory check", "drop --no-memory-check")
+        self._budget = parse_budget(budget)
+        if (require_fit or self._budget) and not memory_check:
+            flag = "--require-fit" if require_fit else "--budget"
+            raise SpecError(f"{flag} needs the memory check", "drop --no-memory-check")
         if previous and run_dir is not None and run_dir.resolve() == previous.folder.path.resolve():
             run_dir = None
         if run_dir is not None:
@@ -108,7 +113,7 @@ class Launcher:
         self._checks_memory, self._require_fit = memory_check, require_fit
         config, project = file.config, file.project
         with file.locating_errors():
-            _check_flags(config, require_fit, self._require)
+            _check_has_data(config)
             if isinstance(config, RunConfig):
                 check_project_factories(cast(RunFile, file))
                 if config.pretrained:
@@ -123,7 +128,7 @@ class Launcher:
                 config = with_all_jobs_inferred(config, project, files)
             self._placement = place_offline(config)
             self._requirements = requirements_for(config, file.variables(), project, files)
-        self._file = dataclasses.replace(file, config=config)
+        self._file, self._project_files = dataclasses.replace(file, config=config), files
 
     def plan(self) -> Plan:
         """Make a dry run, which connects to no host and creates no run folder."""
@@ -262,15 +267,24 @@ class Launcher:
         elif previous and self._run_dir and not writer.state.has_trained:
             previous.remove_copy(folder)
 
-    def _start_memory_check(self, cleanup: contextlib.ExitStack) -> MemoryCheck | None:
-        if not self._checks_memory or not isinstance(self._file.config, RunConfig):
+    def _start_memory_check(self, cleanup: contextlib.ExitStack) -> AnyMemoryCheck | None:
+        """A script is traced only on request, as that runs it once more."""
+        file, require_fit, budget = self._file, self._require_fit, self._budget
+        memory_check: AnyMemoryCheck
+        if isinstance(file.config, RunConfig) and self._checks_memory:
+            memory_check = MemoryCheck(cast(RunFile, file), require_fit=require_fit, budget=budget)
+        elif isinstance(file.config, ScriptConfig) and (require_fit or budget):
+            files = self._project_files
+            memory_check = ScriptMemoryCheck(
+                file.config, file.project, files, require_fit=require_fit, budget=budget
+            )
+        else:
             return None
-        memory_check = MemoryCheck(cast(RunFile, self._file), require_fit=self._require_fit)
         cleanup.callback(memory_check.close)
         return memory_check
 
     def _start_checks(
-        self, memory_check: MemoryCheck | None, project: Path, cleanup: contextlib.ExitStack
+        self, memory_check: AnyMemoryCheck | None, project: Path, cleanup: contextlib.ExitStack
     ) -> Callable[[], Inspection | None]:
         """Return a function that checks the factories' arguments, and a pretrained run's data.
 
@@ -293,12 +307,12 @@ class Launcher:
         return check
 
     def _start_argument_check(
-        self, memory_check: MemoryCheck | None, cleanup: contextlib.ExitStack
+        self, memory_check: AnyMemoryCheck | None, cleanup: contextlib.ExitStack
     ) -> Callable[[], None]:
         """Return a function that waits for the check of the factories' arguments."""
         if not isinstance(self._file.config, RunConfig):
             return lambda: None
-        if memory_check:
+        if isinstance(memory_check, MemoryCheck):
             return memory_check.check_arguments
         return start_library_check(cast(RunFile, self._file), cleanup)
 
@@ -335,15 +349,7 @@ def open_data_export(
     return cleanup.enter_context(contextlib.closing(DataExport(config, project, requirements)))
 
 
-def _check_flags(config: AnyConfig, require_fit: bool, require: list[str]) -> None:
-    if isinstance(config, RunConfig):
-        if config.data.train is None:
-            hint = "add it, like data: {train: data.py:train_set}"
-            raise SettingError(("data", "train"), "is required for training", hint)
-    elif require_fit:
-        raise SpecError(
-            "--require-fit: a script gets no memory check", "drop it, or use a run file"
-        )
-    elif require:
-        hint = "have the script exit with an error, or use a run file"
-        raise SpecError("--require: a script's metrics cannot be seen", hint)
+def _check_has_data(config: AnyConfig) -> None:
+    if isinstance(config, RunConfig) and config.data.train is None:
+        hint = "add it, like data: {train: data.py:train_set}"
+        raise SettingError(("data", "train"), "is required for training", hint)

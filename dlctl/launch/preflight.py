@@ -23,6 +23,7 @@ from dlctl.hosts.remote_call import call_on_host
 from dlctl.launch.fine_tuning import Inspection
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_inputs import RunInputs
+from dlctl.launch.script_memory import ScriptMemoryCheck
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
 from dlctl.protocol.events import HostEvent
 from dlctl.records.event_writer import EventWriter
@@ -35,6 +36,8 @@ from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import AnyConfig
 from dlctl.spec.run.sharding import check_torch_can_shard
 
+AnyMemoryCheck = MemoryCheck | ScriptMemoryCheck
+
 _ARGUMENT_CHECK_WAIT_SECONDS = 10
 
 
@@ -43,7 +46,7 @@ def prepare_cluster(
     inputs: RunInputs,
     project_copy: Future[Any],
     argument_check: Future[Inspection | None],
-    memory_check: MemoryCheck | None,
+    memory_check: AnyMemoryCheck | None,
     fleet: Fleet,
     events: EventWriter,
     interrupts: Interrupts,
@@ -79,7 +82,7 @@ class _TrainingProvisioner(Provisioner):
         inputs: RunInputs,
         project_copy: Future[Any],
         argument_check: Future[Inspection | None],
-        memory_check: MemoryCheck | None,
+        memory_check: AnyMemoryCheck | None,
         fleet: Fleet,
         events: EventWriter,
         interrupts: Interrupts,

@@ -129,8 +129,8 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyF
 
 
 def _count_workers(config: RunConfig, probed: Mapping[str, Resources]) -> int | None:
-    """Count the workers. Returns None if that depends on the GPUs of a host not in `probed`."""
-    if nproc_per_node(config) == "gpu" and not probed.keys() >= run_hosts(config).keys():
+    """Count the workers. Returns None if that depends on a host not in `probed`."""
+    if isinstance(nproc_per_node(config), str) and not probed.keys() >= run_hosts(config).keys():
         return None
     cluster = expand_tasks(config, probed).cluster
     return len(cluster.tasks(*worker_jobs(cluster)))

@@ -7,12 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlctl.errors import SpecError
 from dlctl.memory import strategy_overhead
 from dlctl.memory.footprint import WorkerFootprint
 from dlctl.memory.phases import phases_of
 from dlctl.memory.strategy_overhead import TaskRole
 from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import AnyConfig
+from dlctl.spec.run.strategy import StrategySettings
+from dlctl.spec.units import parse_size_flag
 
 MIB = 1 << 20
 CUDA_CONTEXT_BYTES = 1343 * MIB
@@ -66,13 +70,21 @@ class MemoryRequirement:
         return self.required_bytes + headroom * self.headroom_bytes - self.budget_bytes
 
 
+def parse_budget(budget: int | str | None) -> int | None:
+    """Return the bytes of `--budget`."""
+    if isinstance(budget, str) and budget.isdecimal() and int(budget) < 1024:
+        raise SpecError(f"--budget {budget} is a count of bytes", f"did you mean {budget}GiB?")
+    return None if budget is None else parse_size_flag("--budget", budget)
+
+
 def task_budgets(
-    placement: Placement, config: RunConfig, device_budget: int | None = None
+    placement: Placement, config: AnyConfig, device_budget: int | None = None
 ) -> list[TaskBudget]:
     """Return every task's budget. `device_budget` overrides the memory of each task's device."""
     tasks_on_machine = Counter(placement.hosts[task.host].machine for task in placement.tasks)
     settings = config.cluster.host_settings()
-    roles = TaskRole.for_each_task(placement, config.strategy)
+    strategy = config.strategy if isinstance(config, RunConfig) else StrategySettings()
+    roles = TaskRole.for_each_task(placement, strategy)
     budgets = []
     for task in placement.tasks:
         host = placement.hosts[task.host]

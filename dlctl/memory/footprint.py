@@ -55,3 +55,5 @@ class WorkerFootprint:
     evaluation: EvaluationFootprint | None = None
     shards: int | None = None
     """Under sharding, the workers that share the model. The sizes above are then of one shard."""
+    is_script: bool = False
+    """A script's trace includes its own DDP or FSDP2, and dlctl adds nothing to its memory."""

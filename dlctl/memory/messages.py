@@ -1,7 +1,7 @@
 """These are the messages between the launcher and the tracing process.
 
 Each message is one line of JSON. The launcher sends a `CheckRequest`, an `EstimateRequest`, or one
-and then the other, and gets one reply to each.
+and then the other, and gets one reply to each. For a script, it sends one `ScriptRequest`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from dlctl.memory.input_tracking import TraceInputs
 from dlctl.protocol.events import ErrorRecord
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.example import Example
+from dlctl.spec.run.script import ScriptSettings
 from dlctl.spec.run.sharding import Scope
 
 MEMORY_TYPES = (
@@ -67,6 +68,18 @@ class EstimateRequest(_Message):
     @property
     def worker_hosts(self) -> list[str]:
         return [each.host for each in self.budgets if each.task_role.role == "worker"]
+
+
+class ScriptRequest(_Message):
+    """A request to trace the first steps of a script, as its rank 0."""
+
+    type: Literal["script"] = "script"
+    script: ScriptSettings
+    folder: str
+    """A copy of the project to run in. All of its parent folder is temporary."""
+    device: str
+    workers: int
+    workers_on_host: int
 
 
 class LayerMemory(_Message):
@@ -131,7 +144,8 @@ class Estimate(_Message):
     trainable_parameters: int
     footprint: WorkerFootprint
     by_type: dict[str, int]
-    per_example_bytes: int
+    per_example_bytes: int | None
+    """It is None for a script, whose batch size cannot be varied."""
     layers: list[LayerMemory]
     timeline: list[TimelinePoint]
     example: Example | None
@@ -168,7 +182,7 @@ class ErrorReply(_Message):
     error: Annotated[ErrorRecord, GetPydanticSchema(lambda _, handler: handler(Any))]
 
 
-Request = CheckRequest | EstimateRequest
+Request = CheckRequest | EstimateRequest | ScriptRequest
 Reply = CheckReply | EstimateReply | ErrorReply
 
 
@@ -188,7 +202,11 @@ def decode_reply(line: bytes) -> Reply:
 
 
 # These tables replace a tagged union, whose schema would be built for every type at once.
-_REQUESTS: dict[str, type[Request]] = {"check": CheckRequest, "estimate": EstimateRequest}
+_REQUESTS: dict[str, type[Request]] = {
+    "check": CheckRequest,
+    "estimate": EstimateRequest,
+    "script": ScriptRequest,
+}
 _REPLIES: dict[str, type[Reply]] = {
     "checked": CheckReply,
     "estimated": EstimateReply,

@@ -22,6 +22,12 @@ class Phase:
 
 def phases_of(footprint: WorkerFootprint, task_role: TaskRole) -> dict[str, Phase]:
     """Return the phases that a task with this role goes through, starting with its main phase."""
+    if footprint.is_script:
+        tensors, in_ram = {"tensors": footprint.peak_bytes}, {"data": footprint.offloaded_bytes}
+        return {
+            "training": Phase(tensors, footprint.allocator_bytes, in_ram_for_gpu=in_ram),
+            "loading": _loading(footprint, 0),
+        }
     if task_role.role == "ps":
         return {"training": Phase(strategy_overhead.on_device(footprint, task_role))}
     if not footprint.training:

@@ -56,9 +56,16 @@ class MemoryCheck:
     Create it early, so that the tracing process imports torch while the hosts connect.
     """
 
-    def __init__(self, run: RunFile, *, require_fit: bool, mode: StepMode = "training") -> None:
+    def __init__(
+        self,
+        run: RunFile,
+        *,
+        require_fit: bool,
+        mode: StepMode = "training",
+        budget: int | None = None,
+    ) -> None:
         self._run, self._config, self._mode = run, run.config, mode
-        self._require_fit = require_fit
+        self._require_fit, self._budget = require_fit, budget
         self._client = EstimatorClient(run, mode)
         self._release_warnings: list[str] = []
 
@@ -79,24 +86,18 @@ class MemoryCheck:
             mode=self._mode,
             device=placement.device_type,
             threads=placement.tasks[0].threads,
-            budgets=task_budgets(placement, self._config),
+            budgets=task_budgets(placement, self._config, self._budget),
         )
         try:
             estimate = self._estimate(request, on_host, host_torch)
         except SettingError:
             raise
         except DlctlError as error:
-            return self._without_estimate(error)
+            return without_estimate(error, self._config, self._require_fit)
         finally:
             self.close()
         report = MemoryReport(estimate, request.budgets)
-        if report.fits is False:
-            does_not_fit = report.does_not_fit_error()
-            does_not_fit.hints += self._release_warnings
-            raise does_not_fit
-        if self._require_fit and report.hosts_without_budget:
-            hosts = ", ".join(report.hosts_without_budget)
-            raise DoesNotFitError(f"--require-fit: no memory budget for {hosts}", NO_BUDGET_HINT)
+        require_fitting(report, self._require_fit, self._release_warnings)
         cache = estimate.plan.cache if estimate.plan else self._config.cache
         config = self._config.model_copy(update={"example": estimate.example, "cache": cache})
         if estimate.sharding:
@@ -139,16 +140,29 @@ class MemoryCheck:
                 self._release_warnings = [f"{warning}; on {host}, {error.message}"]
             return estimate
 
-    def _without_estimate(self, error: DlctlError) -> MemoryCheckResult:
-        if _ends_the_run(error):
-            raise error
-        if self._require_fit:
-            raise DoesNotFitError(
-                f"--require-fit: memory could not be checked: {error.message}",
-                *error.hints,
-                traceback=error.traceback,
-            )
-        return MemoryCheckResult(None, [f"memory was not checked: {error.message}"], self._config)
+
+def require_fitting(report: MemoryReport, needs_budgets: bool, hints: list[str]) -> None:
+    """Raise if a task does not fit or, with `needs_budgets`, if a host's memory is unknown."""
+    if report.fits is False:
+        does_not_fit = report.does_not_fit_error()
+        does_not_fit.hints += hints
+        raise does_not_fit
+    if needs_budgets and report.hosts_without_budget:
+        hosts = ", ".join(report.hosts_without_budget)
+        raise DoesNotFitError(f"--require-fit: no memory budget for {hosts}", NO_BUDGET_HINT)
+
+
+def without_estimate(error: DlctlError, config: AnyConfig, require_fit: bool) -> MemoryCheckResult:
+    """Turn a failed trace into a warning, unless the run must be known to fit."""
+    if _ends_the_run(error):
+        raise error
+    if require_fit:
+        raise DoesNotFitError(
+            f"--require-fit: memory could not be checked: {error.message}",
+            *error.hints,
+            traceback=error.traceback,
+        )
+    return MemoryCheckResult(None, [f"memory was not checked: {error.message}"], config)
 
 
 def _trace_on_host(request: EstimateRequest, on_host: RemoteCall, reason: str) -> Estimate:

@@ -116,7 +116,9 @@ class MemoryReport:
         self.peak_bytes = footprint.peak_bytes
         self.by_type = estimate.by_type
         self.per_example_bytes = estimate.per_example_bytes
-        self.fixed_bytes = self.peak_bytes - self.batch_size * self.per_example_bytes
+        self.fixed_bytes = None
+        if self.per_example_bytes is not None:
+            self.fixed_bytes = self.peak_bytes - self.batch_size * self.per_example_bytes
         self.layers = estimate.layers
         self.timeline = estimate.timeline
         self.assumptions = [*estimate.assumptions]

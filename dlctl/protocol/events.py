@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, TypeGuard
+from typing import Any, Literal, TypedDict, TypeGuard, final
 
 Role = Literal["worker", "ps", "evaluator"]
 EndStatus = Literal["succeeded", "failed", "stopped"]
@@ -174,7 +174,7 @@ class ProgressEvent(_FromTask):
 
 
 class MetricsEvent(_FromTask):
-    """Metrics from an epoch, an evaluation or a hook, as `source` says."""
+    """Metrics from an epoch, an evaluation, a hook or a script, as `source` says."""
 
     type: Literal["metrics"]
     source: str
@@ -218,6 +218,8 @@ class _OptionalFailureFields(_FromTask, total=False):
     committed: CheckpointFields | None
     """The last state that the task had committed."""
     is_script: bool
+    is_timeout: bool
+    """True if a script gave up waiting for its peers."""
 
 
 class FailureEvent(_OptionalFailureFields):
@@ -280,16 +282,48 @@ class ExitEvent(_OptionalExitFields):
 # Messages from a task that its agent consumes
 
 
+@final
+class WatcherReport(TypedDict):
+    """What the watcher in a script tells its wrapper. Times are the host's monotonic clock."""
+
+    steps: int
+    last_step_at: float | None
+    collectives: dict[str, int]
+    """How many collectives the script has started in each process group."""
+    waits_in: str | None
+    """The call in which the script is waiting for its peers, such as `all_reduce`."""
+    unmoved_since: float
+    """Since when the main thread has been at the same instruction."""
+
+
+@final
+class WatcherError(TypedDict):
+    """The watcher could not load, or has failed. The script goes on."""
+
+    error: str
+
+
+class ScriptActivity(TypedDict):
+    """What a watched script is doing, as part of its heartbeat."""
+
+    collectives: dict[str, int]
+    waits_in: str | None
+    unmoved: float
+    """For how many seconds the main thread has been at the same instruction."""
+    since_step: float | None
+
+
 class _HeartbeatFields(TypedDict, total=False):
     role: Role
+    script: ScriptActivity
     waited: float
     """For how many seconds the task has been waiting for its peers."""
-    # A script's heartbeat has none of the fields below.
     step: int
+    still: float
+    """The seconds since the task last made progress. For a script, that is a step or collective."""
+    # A script's heartbeat has none of the fields below.
     phase: str
     """One of setup, step, round, evaluation, epoch and end."""
-    still: float
-    """The seconds since the task last made progress."""
     busy: bool
     """Whether the task has used the CPU during those seconds."""
     longest: float | None

@@ -17,6 +17,8 @@ LOCK = "agent.lock"
 """The agent holds a lock on this file for as long as it runs."""
 OUTPUTS = "outputs"
 """The files that hooks write."""
+OUTPUT_COPIES = "copies"
+"""The copies of what a script has written on other hosts."""
 PRETRAINED = "pretrained"
 """The config, tokenizer and weights of the model that a run fine-tunes."""
 SAVED_WORKDIR = "left"
@@ -30,7 +32,7 @@ TRAINED = "trained"
 WORKDIR_STATE = "worked-in.json"
 """What the agent needs in order to find a script's changes to its working directory."""
 
-PERSISTENT_DIRS = (CHECKPOINTS, SAVED_WORKDIR, OUTPUTS, TRAINED)
+PERSISTENT_DIRS = (CHECKPOINTS, SAVED_WORKDIR, OUTPUT_COPIES, OUTPUTS, TRAINED)
 """The folders that outlive the agent, unless the launcher has fetched all that it needs."""
 
 

@@ -397,6 +397,49 @@ class ListOutputs(Call[OutputListing | None], method="list_written"):
     generation: int
 
 
+class ListEventFiles(Call[dict[str, int]], method="list_event_files"):
+    """Returns the size of each TensorBoard file among a running script's outputs."""
+
+    paths: list[str]
+
+
+class ReceiveCopies(Call[int], method="receive_copies"):
+    """Listens for copies of the host `source`'s outputs, from holders of `key`. Returns the port.
+
+    The next `OpenWorkdir` closes the listener.
+    """
+
+    source: str
+    address: str
+    key: str
+
+
+class SendCopies(Call[None], method="send_copies"):
+    """Copies the outputs to `peer` whenever they have settled, until the next `OpenWorkdir`."""
+
+    paths: list[str]
+    peer: tuple[str, int]
+    key: str
+
+
+class OutputCopy(TypedDict):
+    """What a script had changed among its outputs on one host, when they were last copied."""
+
+    attempt: ScriptAttempt
+    entries: Mapping[str, Sequence[Any]]
+    """The fields of a `FileEntry` for each changed output. Each file is stored by its digest."""
+    removed: list[str]
+
+
+class FindCopy(Call[tuple[str, OutputCopy] | None], method="find_copy"):
+    """Returns the folder and the listing of the copy of `source`'s outputs, if the host has one.
+
+    The host then takes no more copies, so that this one stays as it is.
+    """
+
+    source: str
+
+
 # Other agents on the same host, each given by its name
 
 

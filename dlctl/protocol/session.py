@@ -72,8 +72,13 @@ class Hello(Lease):
     offsets: SpoolOffsets
 
 
+class _OptionalPeekFields(TypedDict, total=False):
+    stacks: bool
+    """Asks for the tasks' stacks in place of the spool. dlctl 0.1.0 ignores this."""
+
+
 @final
-class Peek(TypedDict):
+class Peek(_OptionalPeekFields):
     """A first frame that asks for the spool so far, without becoming the agent's supervisor."""
 
     peek: Literal[True]
@@ -169,6 +174,8 @@ class _OptionalSpoolFields(_CarriesLogs, total=False):
     """The size of the spool."""
     pulses: list[Heartbeat]
     """The latest heartbeat of each task. They are sent a few times a second."""
+    stacks: dict[str, str]
+    """Each task's stacks as faulthandler prints them, if a `Peek` asked for them."""
 
 
 @final

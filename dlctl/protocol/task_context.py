@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import signal
 import socket
 import threading
 import time
@@ -24,14 +23,8 @@ DETACHED_TIMEOUT_SECONDS = 7 * 24 * 3600
 """How long a detached run waits for a supervisor."""
 CALL_PREFIX = "(call)"
 """The name of a task that makes a remote call starts with this, and no job's name can."""
-STACK_SIGNAL = signal.SIGURG
-"""Makes a task write its stacks to `stack_file`. A process without a handler ignores it."""
 
 Spec = TypeVar("Spec", bound="TaskSpec", covariant=True)
-
-
-def stack_file(folder: Path, task: str) -> Path:
-    return folder / f"stack-{task}"
 
 
 class TaskContext(Generic[Spec]):

@@ -74,7 +74,14 @@ class ScriptTaskSpec(TypedDict):
     """The spec of the wrapper that runs one rank of a user's script."""
 
     command: list[str]
-    """The arguments for the Python interpreter."""
+    """The arguments for the Python interpreter or, with `is_program`, the whole command."""
+    is_program: bool
+    task: str
+    watch: bool
+    """Whether to load the watcher into the script."""
+    first_step: int
+    """The number of steps that the script took in its earlier starts."""
+    reports_progress: bool
     name: str
     """The script's name, for messages."""
     role: Role

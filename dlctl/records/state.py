@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from dlctl.records.task_state import TaskState
 
 _RATE_WINDOW = 20
 """The speed is measured over this many progress events."""
+_SCRIPT_LOSS_NAMES = ("loss", "train/loss", "train_loss", "train_loss_step", "Loss/train")
 
 
 class SavedCheckpoint(TypedDict):
@@ -103,6 +105,8 @@ class RunState:
     faults: list[str] = field(default_factory=list)
     failure: events.ErrorRecord | None = None
     """The error that ended the run."""
+    _metric_ranks: dict[str, float] = field(default_factory=dict)
+    """For each of a script's metrics, the lowest rank that has reported it in this generation."""
     _recent: deque[_Totals] = field(
         default_factory=lambda: deque([_Totals(0.0, 0, 0)], maxlen=_RATE_WINDOW)
     )
@@ -179,12 +183,24 @@ class RunState:
                     self.last_saved = {"host": event["host"], "step": checkpoint.step}
             case "progress":
                 self._advance(event)
-            case "metrics" if self.reports_run_metrics(event["task"]):
-                self.metrics |= event["values"]
+            case "metrics" if self.script:
+                self._apply_script_metrics(event, task)
+            case "metrics":
+                self.metrics |= self.run_metrics_in(event)
             case "failure" if not event["echo"]:
                 task.has_failed = True
             case "exit" if task.activity != "finished":
                 task.activity = "failed" if task.has_failed else "ended"
+
+    def _apply_script_metrics(self, event: events.MetricsEvent, task: TaskState) -> None:
+        rank = math.inf if task.rank is None else task.rank
+        for name in event["values"]:
+            if rank <= self._metric_ranks.get(name, math.inf):
+                self._metric_ranks[name] = rank
+        self.metrics |= (values := self.run_metrics_in(event))
+        name = next((name for name in _SCRIPT_LOSS_NAMES if name in self.metrics), "")
+        if (loss := values.get(name)) is not None and math.isfinite(loss):
+            self.losses.append(loss)
 
     def _start_launch(self, event: events.RunEvent) -> None:
         self.name, self.project, self.settings = event["name"], event["project"], event["settings"]
@@ -205,6 +221,7 @@ class RunState:
         self.tasks = {each["task"]: TaskState.from_member(each) for each in event["tasks"]}
         self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
         self.has_unfetched_outputs = False
+        self._metric_ranks = {}
 
     def _start_training(self, event: events.PlanEvent) -> None:
         self.total_steps, self.total_epochs = event["steps"], event["epochs"]
@@ -222,6 +239,8 @@ class RunState:
         self.trained_examples += event["examples"] - self.examples
         self.step, self.epoch, self.examples = event["step"], event["epoch"], event["examples"]
         self.training_seconds += event["seconds"]
+        if self.script and not event["seconds"]:  # These are its first steps since it started.
+            self._recent.clear()
         self._recent.append(_Totals(self.training_seconds, self.step, self.examples))
         if event["loss"] is not None:
             self.losses.append(event["loss"])
@@ -275,10 +294,17 @@ class RunState:
         of_best = self.best_result["metrics"] if self.best_result else {}
         return self.metrics | {f"best.{name}": value for name, value in of_best.items()}
 
-    def reports_run_metrics(self, name: str) -> bool:
-        """Return whether this task's metrics count as the run's: rank 0's and the evaluator's."""
-        task = self.tasks.get(name)
-        return task is not None and (task.rank == 0 or task.role == "evaluator")
+    def run_metrics_in(self, event: events.MetricsEvent) -> dict[str, float]:
+        """Return the values that count as the run's: rank 0's and the evaluator's.
+
+        Of a script's values, each counts from the lowest rank that reports it.
+        """
+        if (task := self.tasks.get(event["task"])) is None:
+            return {}
+        if self.script:
+            rank, lowest = math.inf if task.rank is None else task.rank, self._metric_ranks
+            return {name: v for name, v in event["values"].items() if lowest.get(name) == rank}
+        return event["values"] if task.rank == 0 or task.role == "evaluator" else {}
 
     @property
     def advice(self) -> list[str]:
@@ -297,6 +323,11 @@ class RunState:
     def examples_per_second(self) -> float | None:
         seconds, _, examples = self._recent_progress()
         return examples / seconds if seconds > 0 else None
+
+    @property
+    def steps_per_second(self) -> float | None:
+        seconds, steps, _ = self._recent_progress()
+        return steps / seconds if seconds > 0 else None
 
     @property
     def seconds_left(self) -> float | None:

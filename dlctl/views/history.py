@@ -70,7 +70,7 @@ class RunHistory:
             case "progress" | "metrics" if event["generation"] == self.state.generation:
                 for name, value in self._scalars(event):
                     curve = self.curves[name]
-                    while curve and curve[-1][0] == event["step"]:
+                    while curve and curve[-1][0] >= event["step"]:  # A script has gone back.
                         curve.pop()
                     curve += [] if value is None or abs(value) > 1e300 else [(event["step"], value)]
             case "spans" if event["host"] in self._clock_offsets:
@@ -93,9 +93,12 @@ class RunHistory:
         self._last_status[task] = now, event["seconds"]
 
     def _scalars(self, event: ProgressEvent | MetricsEvent) -> Iterator[tuple[str, float | None]]:
-        if event["type"] == "progress":
+        if event["type"] == "metrics":
+            values = self.state.run_metrics_in(event).items()
+            yield from (each for each in values if self.state.script or each[0] != "loss")
+        elif self.state.script:
+            yield "steps/s", self.state.steps_per_second
+        else:
             yield "loss", event["loss"]
             yield "examples/s", self.state.examples_per_second
             yield "learning rate", event["learning_rate"]
-        elif self.state.reports_run_metrics(event["task"]):
-            yield from (each for each in event["values"].items() if each[0] != "loss")

@@ -60,8 +60,11 @@ def facts(report: MemoryReport) -> Iterator[tuple[str, str]]:
     yield "Step", subject
     trainable = f"{report.trainable_parameters:,} trainable"
     yield "Model", f"{pluralize(report.parameters, 'parameter')}, {trainable}"
-    fixed, each = format_size(report.fixed_bytes), format_size(report.per_example_bytes)
-    yield "Tensor peak", f"{format_size(report.peak_bytes)} = {fixed} + {each} per example"
+    split = ""
+    if report.fixed_bytes is not None and report.per_example_bytes is not None:
+        fixed, each = format_size(report.fixed_bytes), format_size(report.per_example_bytes)
+        split = f" = {fixed} + {each} per example"
+    yield "Tensor peak", format_size(report.peak_bytes) + split
     if (measured := report.measured_peak_bytes) is not None:
         error = (report.peak_bytes - measured) / max(measured, 1)
         yield "Measured", f"{format_size(measured)} in real steps; the prediction is {error:+.2%}"

@@ -57,7 +57,9 @@ def _facts(history: RunHistory) -> Iterator[tuple[str, str]]:
 
 
 def _curve(name: str, points: Any) -> dict[str, Any]:
-    x, y, lines = line_chart({name: points}, from_zero=name in ("examples/s", "learning rate"))
+    x, y, lines = line_chart(
+        {name: points}, from_zero=name in ("examples/s", "steps/s", "learning rate")
+    )
     return {"lines": lines, "x": x.ticks(_format_number, min_step=1), "y": y.ticks(_format_number)}
 
 

@@ -35,4 +35,4 @@ def test_ctrl_c_stops_a_script_that_never_ends_its_line(lab, tmp_path):
     launcher.send_signal(signal.SIGINT)
     rest = launcher.stdout.read(20_000_000)
     assert len(rest) < 20_000_000
-    assert (command.finish(launcher).code, "sending SIGTERM" in rest) == (130, True)
+    assert (command.finish(launcher).code, "signalling the script" in rest) == (130, True)

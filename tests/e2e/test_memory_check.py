@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dlctl.memory.api import memory_report
+from dlctl.launch.memory_report import memory_report
 from dlctl.spec.parse.yaml_io import load_yaml
 from tests.support.command import dlctl, events_of
 

@@ -9,7 +9,7 @@ import pytest
 
 import dlctl
 from dlctl.hosts.agent_client import AgentClient
-from dlctl.launch.jobs import script_outputs
+from dlctl.launch.jobs import output_merger
 from dlctl.protocol.rpc import ReplaceOutputs
 from tests.support import command, wait_until
 
@@ -27,7 +27,8 @@ def report(when):
                 content = os.path.isfile(path) and [open(path).read(), s.st_nlink]
             found[path] = [s.st_mode, s.st_mtime_ns, content]
     newest = max(glob.glob("ck/step-*"), key=os.path.getmtime, default=None)
-    print(json.dumps({"when": when, "cwd": os.getcwd(), "newest": newest, "found": found}))
+    line = json.dumps({"when": when, "cwd": os.getcwd(), "newest": newest, "found": found})
+    sys.stdout.write(line + "\\n")  # SIGTERM could come between the two writes of `print`
 
 report("start")
 if os.environ["TORCHELASTIC_RESTART_COUNT"] + os.environ["RANK"] == "00":
@@ -139,7 +140,7 @@ def test_a_host_keeps_outputs_that_cannot_be_fetched(folder, monkeypatch):
         "for name in 'ab': open(f'ck/{name}', 'a').write(name)"
     )
     dlctl.train("a.py", outputs="ck", run_dir="run")
-    download = script_outputs.download
+    download = output_merger.download
 
     def fails_at_b(connection, remote, destination):
         if remote.path.endswith("/b"):
@@ -150,7 +151,7 @@ def test_a_host_keeps_outputs_that_cannot_be_fetched(folder, monkeypatch):
         return [(folder / "run/outputs/ck" / name).read_text() for name in "ab"]
 
     with monkeypatch.context() as patch, pytest.raises(dlctl.DlctlError, match="No space left"):
-        patch.setattr(script_outputs, "download", fails_at_b)
+        patch.setattr(output_merger, "download", fails_at_b)
         dlctl.train(resume="run")
     assert contents() == ["a", "b"]
     dlctl.train(resume="run")

@@ -51,13 +51,13 @@ def assert_same_state(saved, other):
 def test_a_script_gets_what_torchrun_gives_it(lab, folder, under_torchrun):
     outcome = lab.dlctl(*TRAIN, "--hosts=h1", "--nproc-per-node=2", cwd=folder)
     assert outcome.code == 0, outcome
-    assert "scripts get no memory check" in outcome.stderr
+    assert "a script is traced only with --budget" in outcome.stderr
     assert_same_state(folder / "out/outputs/saved", under_torchrun)
     ours, theirs = (
         json.loads((each / "rank-1.json").read_text())
         for each in (folder / "out/outputs/saved", under_torchrun)
     )
-    assert ours["dlctl"] == []
+    assert "dlctl.watcher.watcher" in ours["dlctl"]
     prefixes = (
         "RANK",
         "LOCAL_",

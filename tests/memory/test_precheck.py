@@ -75,7 +75,7 @@ def test_an_estimate_is_cached_until_one_of_its_inputs_changes(run_file, monkeyp
     assert stored and not any("a-secret-value" in path.read_text() for path in stored)
 
     with monkeypatch.context() as patch:
-        patch.setattr("dlctl.memory.client.subprocess", None)
+        patch.setattr("dlctl.memory.process.subprocess", None)
         again = check(run_file, env=["TOKEN"], overrides=["training.epochs=9"])
         assert again.report.by_type == result.report.by_type
         with pytest.raises(DoesNotFitError, match="--require-fit: no memory budget for far"):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dlctl.errors import DlctlError, DoesNotFitError, HostError
+from dlctl.launch.memory_report import memory_report
 from dlctl.memory.analysis.estimator import Estimator
-from dlctl.memory.api import memory_report
 from dlctl.memory.estimate_cache import EstimateCache
 from dlctl.memory.messages import EstimateRequest
 from dlctl.memory.precheck import MemoryCheck

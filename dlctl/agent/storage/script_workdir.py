@@ -72,9 +72,9 @@ class ScriptWorkdir:
                 if not (self._folder / CODE).is_symlink():
                     stable_workdir.claim(self._folder, name)
                 if self._shipped is None:
-                    self._shipped = _stamps_of_files(file_tree.scan(self._root))
-                given = _restore_saved(self._folder / SAVED_WORKDIR, self._root, is_copy)
-                home = str(self._root)
+                    self._shipped = _stamps_of_files(file_tree.scan(self.root))
+                given = _restore_saved(self._folder / SAVED_WORKDIR, self.root, is_copy)
+                home = str(self.root)
                 self._update(
                     {"first": self._shipped, "given": given, "attempt": None, "home": home}
                 )
@@ -84,7 +84,7 @@ class ScriptWorkdir:
     def missing_digests(self, wanted: FileEntries, removed: Collection[str]) -> list[str]:
         """Carry out `FindMissingOutputs`."""
         with self._lock:
-            present = self._files_by_digest(file_tree.scan(self._root), {*wanted, *removed})
+            present = self._files_by_digest(file_tree.scan(self.root), {*wanted, *removed})
         return sorted({e.content for e in wanted.values() if e.kind == FILE} - present.keys())
 
     def receive(self, pack: Path, contents: PackContents) -> None:
@@ -96,7 +96,7 @@ class ScriptWorkdir:
     ) -> None:
         """Carry out `ReplaceOutputs`."""
         with self._lock:
-            root, incoming, stats = self._root, self._folder / INCOMING, file_tree.scan(self._root)
+            root, incoming, stats = self.root, self._folder / INCOMING, file_tree.scan(self.root)
             incoming.mkdir(exist_ok=True)
             for digest, path in self._files_by_digest(stats, {*wanted, *removed}).items():
                 if not (incoming / digest).exists():
@@ -127,7 +127,7 @@ class ScriptWorkdir:
             state = _read_state(self._folder)
             given = state["given"]
             if paths:  # without --outputs a restart fetches nothing, so the changes accumulate
-                given = self._describe(self._root, file_tree.scan(self._root), paths, state)
+                given = self._describe(self.root, file_tree.scan(self.root), paths, state)
             self._update({"given": given, "attempt": attempt})
 
     def list_outputs(
@@ -164,8 +164,22 @@ class ScriptWorkdir:
             "others": others[:_MAX_OTHER_FILES],
         }
 
+    def current_attempt(self) -> tuple[ScriptAttempt, list[str]]:
+        """Return the start that `begin_attempt` recorded, and the outputs that it began with."""
+        state = _read_state(self._folder)
+        assert state["attempt"]
+        return state["attempt"], list(state["given"])
+
+    def scan_outputs(self, paths: list[str]) -> Stats:
+        """List the outputs without reading them. The script may be running."""
+        return _outputs_in(self.root, file_tree.scan(self.root), paths, _read_state(self._folder))
+
+    def describe(self, stats: Stats) -> FileEntries:
+        """Return an entry for each of these outputs, with its digest."""
+        return file_tree.describe(self.root, stats, self._digests, str(self.root))
+
     @property
-    def _root(self) -> Path:
+    def root(self) -> Path:
         return (self._folder / CODE).resolve()
 
     def _update(self, changes: _State) -> _State:
@@ -176,19 +190,23 @@ class ScriptWorkdir:
         return state
 
     def _files_by_digest(self, stats: Stats, names: Collection[str]) -> dict[str, Path]:
-        root = self._root
+        root = self.root
         files = (root / name for name in names if name in stats and kind_of(stats[name]) == FILE)
         return {self._digests.of(path): path for path in files if os.access(path, os.R_OK)}
 
     def _describe(self, root: Path, stats: Stats, paths: list[str], state: _State) -> FileEntries:
-        """Describe the outputs: what is within `paths` or linked from there, or all that is new."""
-        outputs = new = set(_new_or_changed(stats, state["first"]))
-        if paths:
-            linked = _reachable_from(paths, root, stats, state["home"]) & new
-            outputs = {name for name in stats if is_within(name, paths)} | linked
-        outputs = outputs.union(state["given"])
-        output_stats = {name: status for name, status in stats.items() if name in outputs}
-        return file_tree.describe(root, output_stats, self._digests, state["home"])
+        outputs = _outputs_in(root, stats, paths, state)
+        return file_tree.describe(root, outputs, self._digests, state["home"])
+
+
+def _outputs_in(root: Path, stats: Stats, paths: list[str], state: _State) -> Stats:
+    """Pick the outputs: what is within `paths` or linked from there, or else all that is new."""
+    outputs = new = set(_new_or_changed(stats, state["first"]))
+    if paths:
+        linked = _reachable_from(paths, root, stats, state["home"]) & new
+        outputs = {name for name in stats if is_within(name, paths)} | linked
+    outputs = outputs.union(state["given"])
+    return {name: status for name, status in stats.items() if name in outputs}
 
 
 def preserve_workdir(folder: Path) -> None:

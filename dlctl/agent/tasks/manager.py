@@ -127,6 +127,15 @@ class TaskManager:
     def heartbeats(self) -> list[Heartbeat]:
         return [task.heartbeat() for task in self.select()]
 
+    def dump_stacks(self) -> dict[str, str]:
+        """Return the stacks of all tasks, by name. They are taken at the same moment."""
+        from concurrent.futures import ThreadPoolExecutor  # not needed until the agent has started
+
+        tasks = self.select()
+        with ThreadPoolExecutor(len(tasks) or 1) as pool:
+            dumps = pool.map(TaskMonitor.dump_stack, tasks)
+            return {task.name: dump for task, dump in zip(tasks, dumps, strict=True)}
+
     def kill(self, tasks: list[TaskMonitor]) -> None:
         if tasks and self._is_ready:
             keys = [task.key for task in tasks]

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ...protocol.task_context import STACK_SIGNAL, stack_file
+from ...protocol.stack_dumps import request_dump, stack_file
 from ..probe import hardware
 from ..redaction import Redactor
 from ..spool import Spool
@@ -70,6 +70,9 @@ class TaskMonitor:
         self._heartbeat_time = time.monotonic()
         self._oom_kills_at_start = hardware.oom_kill_count()
         self._script_exit_code: int | None = None
+        self._started_pid: int | None = None
+        """The process that runs the user's code. For a script, that is the wrapper's child."""
+        self._dump_lock = threading.Lock()
         self._exit_reader, self._exit_writer = os.pipe()
         """`report_exit` closes this pipe, to wake the thread."""
         threading.Thread(target=self._run, daemon=True).start()
@@ -93,12 +96,13 @@ class TaskMonitor:
 
     def dump_stack(self) -> str:
         """Return the stacks of the task's threads, or nothing if the task has no handler for it."""
-        path = stack_file(Path(), self.name)
-        if not self.pid or not path.exists():
-            return ""
-        os.kill(self.pid, STACK_SIGNAL)
-        time.sleep(0.2)
-        return path.read_text(errors="replace")
+        pid = self._started_pid or self.pid
+        with self._dump_lock:
+            return request_dump(stack_file(Path(), self.name), pid) if pid else ""
+
+    def warn(self, text: str) -> None:
+        """Record a warning of the agent's own about this task."""
+        self._spool_event({"time": time.time(), "type": "warning", "text": text})
 
     def report_exit(self, code: int, reason: str | None) -> None:
         """Note that the process has ended. The exit is spooled after its remaining output."""
@@ -176,6 +180,8 @@ class TaskMonitor:
             self._script_exit_code = message["code"]
         else:
             self.is_saving |= message["type"] == "saving"
+            if message["type"] == "started":
+                self._started_pid = message.get("pid")
             self._spool_event(message)
 
     def _spool_output(self, data: bytes, is_last: bool = False) -> None:

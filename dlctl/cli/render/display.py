@@ -59,7 +59,7 @@ class RunDisplay:
                     yield plain(error["traceback"].rstrip())
                 yield Text.assemble(("fault: ", "bold yellow"), plain(error["message"]))
             case "regrouping" if event["why"] == "stopping":
-                how = "sending SIGTERM" if state.script else "saving a checkpoint"
+                how = "signalling the script" if state.script else "saving a checkpoint"
                 yield plain(f"{how}, then stopping; a second Ctrl-C stops at once")
             case "running" if state.script and state.generation:
                 yield plain(
@@ -84,7 +84,7 @@ class RunDisplay:
                 yield from preview_lines(event["preview"])
             case "memory":
                 yield plain(memory_line(event["report"]))
-            case "metrics" if event["source"] != "hook":
+            case "metrics" if event["source"] not in ("hook", "script"):
                 yield plain(metrics_line(event))
             case "phase" if not self._live:
                 yield plain(event["phase"])

@@ -41,12 +41,20 @@ def format_speed(examples_per_second: float | None) -> str:
     return f"{examples_per_second:,.{0 if examples_per_second >= 100 else 1}f} examples/s"
 
 
+def format_rate(state: RunState) -> str:
+    """Return the run's recent speed. A script's examples cannot be seen, but its steps can."""
+    if not state.script:
+        return format_speed(state.examples_per_second)
+    rate = state.steps_per_second
+    return "" if rate is None else f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s"
+
+
 def progress_line(state: RunState) -> str:
     loss = format_metrics({"loss": state.losses[-1]}) if state.losses else ""
     parts = [
         format_step(state),
         loss,
-        format_speed(state.examples_per_second),
+        format_rate(state),
         format_time_left(state),
     ]
     return "  ".join(filter(None, parts))

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dlctl.cli.render.console import plain
-from dlctl.cli.render.format import format_speed, format_step, format_time_left
+from dlctl.cli.render.format import format_metrics, format_rate, format_step, format_time_left
 from dlctl.records.state import RunState
 from dlctl.spec.units import format_duration, format_size
 
@@ -28,7 +28,8 @@ _NON_TASK_LINES = 8
 def live_view(state: RunState, size: ConsoleDimensions, ascii_only: bool = False) -> RenderableType:
     parts: list[RenderableType] = [Text(), _heading(state)]
     if state.tasks:
-        parts += [] if state.script else [_progress(state), _loss(state, size.width, ascii_only)]
+        parts += _script_figures(state) if state.script else [_progress(state)]
+        parts += [_loss(state, size.width, ascii_only)] if state.losses or not state.script else []
         parts += [Text(), task_table(state, max(1, size.height - _NON_TASK_LINES))]
     return Group(*parts)
 
@@ -62,10 +63,19 @@ def _progress(state: RunState) -> Table:
     return row
 
 
+def _script_figures(state: RunState) -> list[Text]:
+    lines = [f"{format_step(state)}  {format_rate(state)}" if state.step else ""]
+    lines.append(format_metrics(state.metrics))
+    return [Text.assemble(plain(line), no_wrap=True, overflow="ellipsis") for line in lines if line]
+
+
 def _loss(state: RunState, width: int, ascii_only: bool) -> Text:
     if not state.losses:
         return Text()
-    latest, rate = f"loss {state.losses[-1]:<7.4g} ", f"  {format_speed(state.examples_per_second)}"
+    latest, rate = (
+        f"loss {state.losses[-1]:<7.4g} ",
+        "" if state.script else f"  {format_rate(state)}",
+    )
     line_width = max(1, min(60, width - len(latest) - len(rate)))
     line = sparkline(state.losses, line_width, _ASCII_BARS if ascii_only else _BARS)
     return Text.assemble(latest, (line, "cyan"), rate, no_wrap=True)

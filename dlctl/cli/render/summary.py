@@ -37,13 +37,15 @@ from dlctl.spec.units import format_duration, format_size, pluralize
 
 _MAX_TASKS = 40
 _MAX_EXCLUDED = 10
-_NO_MEMORY_CHECK = "not checked; scripts get no memory check"
+_COUNTED: dict[object, str] = {"gpu": "GPU", "cpu": "core", "auto": "GPU, or else core"}
+_NO_MEMORY_CHECK = "not checked; a script is traced only with --budget or --require-fit"
 
 
 def print_plan(console: Console, plan: Plan) -> None:
     """Print what a dry run would start and ship."""
     result, config = plan.result(), plan.memory_check.config
     settings = run_hosts(config)
+    is_script = isinstance(config, ScriptConfig)
     picks_device = isinstance(config, ScriptConfig) or config.training.device == "auto"
     lines = [f"{config.name}: {_describe_work(config, len(plan.placement.workers))}"]
     for task in plan.placement.tasks:
@@ -52,11 +54,10 @@ def print_plan(console: Console, plan: Plan) -> None:
         is_device_unknown = are_gpus_unknown and picks_device
         may_have_gpu = task.device == "cpu" and task.role != "ps"
         device = "a GPU if it has one" if is_device_unknown and may_have_gpu else task.device
-        is_count_unknown = (
-            are_gpus_unknown and nproc_per_node(config) == "gpu" and not settings[task.host].devices
-        )
-        if is_count_unknown and task.role == "worker":
-            device = "and one more for each further GPU"
+        unit = _COUNTED.get(nproc_per_node(config))
+        lists_gpus = settings[task.host].devices and unit != "core"
+        if unit and are_gpus_unknown and not lists_gpus and task.role == "worker":
+            device = f"and one more for each further {unit}"
         lines.append(f"  {task.name} on {task.host}, {device}")
     files = plan.selection.files
     lines.append(f"ships {pluralize(len(files), 'file') if files else 'the saved code'}")
@@ -66,7 +67,7 @@ def print_plan(console: Console, plan: Plan) -> None:
         [f"  and {len(excluded) - _MAX_EXCLUDED} more left out"] if excluded[_MAX_EXCLUDED:] else []
     )
     lines += [memory_line(result.memory)] if result.memory else []
-    lines += [f"memory: {_NO_MEMORY_CHECK}"] if isinstance(config, ScriptConfig) else []
+    lines += [f"memory: {_NO_MEMORY_CHECK}"] if is_script and not result.memory else []
     console.print(plain("\n".join(lines)), soft_wrap=True)
     if plan.preview:
         console.print(Text("\n").join(preview_lines(plan.preview)), soft_wrap=True)
@@ -76,18 +77,20 @@ def print_plan(console: Console, plan: Plan) -> None:
 
 
 def _describe_work(config: AnyConfig, workers: int) -> str:
+    unit = _COUNTED.get(nproc_per_node(config))
     if isinstance(config, ScriptConfig):
-        each = ", once for each GPU" if config.script.nproc_per_node == "gpu" else ""
-        return shlex.join(["python", *config.script.command]) + each
+        python = [] if config.script.is_program else ["python"]
+        each = f", once for each {unit}" if unit else ""
+        return shlex.join([*python, *config.script.command]) + each
     training = config.training
     length = (
         pluralize(training.steps, "step") if training.steps else pluralize(training.epochs, "epoch")
     )
     workers_per_step = 1 if config.strategy.is_async else workers
     per_step = pluralize(workers_per_step * training.batch_size * training.accumulate, "example")
-    if training.nproc_per_node == "gpu":
+    if unit:
         each = pluralize(training.batch_size * training.accumulate, "example")
-        return f"{config.strategy.kind} for {length}, a worker on each GPU with {each} a step"
+        return f"{config.strategy.kind} for {length}, a worker on each {unit} with {each} a step"
     return f"{config.strategy.kind} for {length}, {per_step} a step"
 
 
@@ -95,10 +98,13 @@ def _print_script_result(console: Console, state: RunState) -> None:
     folder, hosts = RunFolder(state.folder), {task.host for task in state.tasks.values()}
     took = format_duration(state.last_event_at - state.launched_at)
     where = f"{pluralize(len(state.tasks), 'task')} on {pluralize(len(hosts), 'host')}"
-    heading = Text.assemble(("succeeded", "bold green"), plain(f" in {took}: {where}"))
-    rows = {"memory": _NO_MEMORY_CHECK, "restarts": str(state.restarts or "")}
+    work = f"{pluralize(state.step, 'step')}, {where}" if state.step else where
+    heading = Text.assemble(("succeeded", "bold green"), plain(f" in {took}: {work}"))
+    rows = {"metrics": format_metrics(state.metrics), "restarts": str(state.restarts or "")}
+    rows["memory"] = "" if state.memory else _NO_MEMORY_CHECK
     rows["outputs"] = display_path(folder.outputs) if folder.outputs.exists() else ""
     rows["logs"] = display_path(folder.logs)
+    rows["report"] = display_path(folder.report) if state.step or state.metrics else ""
     console.print(Text("\n").join([Text(), heading, *_rows(rows)]), soft_wrap=True)
 
 
@@ -171,7 +177,8 @@ def print_status(console: Console, state: RunState) -> None:
     status = (state.status, f"bold {STATUS_STYLES[state.status]}")
     heading = Text.assemble(plain(state.folder.name, "bold"), "  ", status, plain(detail))
     rows = {"progress": progress_line(state) if state.status == "running" else format_step(state)}
-    rows = {"script": state.script} if state.script else rows
+    if state.script:
+        rows = {"script": state.script} | (rows if state.step else {})
     rows |= {"metrics": format_metrics(state.metrics), "restarts": str(state.restarts or "")}
     rows["best"] = _describe_best(state)
     rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""

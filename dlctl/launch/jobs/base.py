@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from dlctl.errors import HostError
+from dlctl.errors import HostError, StoppedError
 from dlctl.hosts.agent_client import LinkDownError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol.checkpoint_layout import CheckpointId
+from dlctl.protocol.commands import TaskCommand
 from dlctl.protocol.events import Event, GenerationMember
 from dlctl.records.event_writer import EventWriter
 from dlctl.records.paths import display_path
@@ -47,6 +48,10 @@ class Job(ABC):
 
         Returns the hosts whose files can now be deleted.
         """
+
+    def command_for(self, command: TaskCommand, stop: StoppedError | None) -> TaskCommand:
+        """Return what to send the tasks for a command. `stop` is the user's request, if any."""
+        return command
 
     def on_event(self, event: Event) -> None:
         """React to an event that has just been recorded."""

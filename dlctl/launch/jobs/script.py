@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import queue
 import secrets
+import signal
 from collections.abc import Mapping, Sequence
 
+from dlctl.errors import StoppedError
 from dlctl.hosts.addresses import reserve_ports
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.launch.jobs.base import Job, dlctl_variables, generation_member
+from dlctl.launch.jobs.output_copies import start_copying
 from dlctl.launch.jobs.script_outputs import ScriptOutputs
+from dlctl.launch.jobs.tensorboard_metrics import TensorBoardMetrics
 from dlctl.launch.jobs.torchrun_env import TorchrunEnv
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol import rpc
 from dlctl.protocol.checkpoint_layout import CheckpointId
+from dlctl.protocol.commands import TaskCommand
+from dlctl.protocol.events import MetricsEvent
 from dlctl.protocol.task_specs import ScriptTaskSpec
 from dlctl.records.event_writer import EventWriter
 from dlctl.spec.cluster.address import Address
@@ -22,7 +29,7 @@ from dlctl.spec.placement.script import visible_gpus_for_script
 from dlctl.spec.placement.tasks import PlacedTask
 from dlctl.spec.run.script import ScriptConfig
 
-_ENTRY_POINT = "dlctl.agent.tasks.script_wrapper:run_script"
+_ENTRY_POINT = "dlctl.agent.scripts.wrapper:run_script"
 _STORE_PORT = "the store"
 """The name under which MASTER_PORT is reserved. It appears in error messages."""
 
@@ -36,6 +43,8 @@ class ScriptJob(Job):
         super().__init__(cluster, fleet, writer)
         self._config = config
         self._outputs = ScriptOutputs(config.script.outputs, fleet, writer)
+        self._tensorboard = TensorBoardMetrics(config.script.outputs, writer.folder)
+        self._tensorboard_events: queue.SimpleQueue[MetricsEvent] = queue.SimpleQueue()
 
     def start_generation(
         self, generation: int, host_names: Sequence[str], not_after: CheckpointId | None
@@ -48,6 +57,8 @@ class ScriptJob(Job):
         )
         addresses = {name: at for on_host in reserved.values() for name, at in on_host.items()}
         self._outputs.prepare_hosts(hosts, generation)
+        if (paths := self._config.script.outputs) and hosts[1:]:
+            start_copying(fleet, hosts, self._cluster.addresses, paths)
 
         servers = {task.name: addresses[_server_port(task)] for task in placement.tasks}
         members = [generation_member(task, servers[task.name]) for task in placement.tasks]
@@ -74,6 +85,11 @@ class ScriptJob(Job):
                 probes = task is tasks[0] and len(hosts) > 1
                 spec: ScriptTaskSpec = {
                     "command": self._config.script.command,
+                    "is_program": self._config.script.is_program,
+                    "task": str(task.name),
+                    "watch": self._config.script.watch,
+                    "first_step": self._writer.state.step,
+                    "reports_progress": task.rank == 0,
                     "name": self._config.script.title,
                     "role": task.role,
                     "address": self._cluster.addresses[host.name],
@@ -86,6 +102,24 @@ class ScriptJob(Job):
                 host.start_task(str(task.name), generation, _ENTRY_POINT, spec, variables)
 
         fleet.for_each(start_tasks, hosts)
+        self.set_training(True)
+
+    def command_for(self, command: TaskCommand, stop: StoppedError | None) -> TaskCommand:
+        """As under torchrun, Ctrl-C reaches the script as SIGINT."""
+        is_ctrl_c = stop is not None and stop.signal_number == signal.SIGINT
+        return "interrupt" if command == "halt" and is_ctrl_c else command
+
+    def set_training(self, is_training: bool) -> None:
+        if is_training:
+            self._tensorboard.follow(self._outputs.last_hosts[0], self._tensorboard_events.put)
+        else:
+            self._tensorboard.stop()
+
+    def on_tick(self, now: float) -> None:
+        self._record_tensorboard_events()
+
+    def close(self) -> None:
+        self._tensorboard.stop()
 
     def fetch_results(self) -> None:
         self._writer.write({"type": "phase", "phase": "fetching outputs"})
@@ -93,7 +127,19 @@ class ScriptJob(Job):
         self._retry_while_link_down(first, lambda: self._outputs.fetch_from(first))
 
     def fetch_artifacts(self) -> set[str]:
-        return self._outputs.fetch_final(self._record_unfetched)
+        safe_to_delete = self._outputs.fetch_final(self._record_unfetched)
+        for event in self._tensorboard.read_fetched():
+            self._tensorboard_events.put(event)
+        self._record_tensorboard_events()
+        return safe_to_delete
+
+    def _record_tensorboard_events(self) -> None:
+        """Record them as rank 0's. Only the main thread may write events."""
+        state = self._writer.state
+        for _ in range(self._tensorboard_events.qsize()):
+            event, (name, task) = self._tensorboard_events.get(), next(iter(state.tasks.items()))
+            event["task"], event["host"], event["generation"] = name, task.host, state.generation
+            self._writer.write(event)
 
     def _prepare_host(
         self, host: Host, tasks: Sequence[PlacedTask], generation: int

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import json
 import logging
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, StoppedError, TrainingError
 from dlctl.hosts.agent_client import CallFailed
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host, agent_name
-from dlctl.hosts.sync.transfer import RemoteFile, download, read_chunks, upload
-from dlctl.launch.jobs.output_store import Manifest, OutputStore, check_names
-from dlctl.protocol import file_tree, rpc
+from dlctl.hosts.sync.transfer import read_chunks, upload
+from dlctl.launch.jobs.output_copies import FoundCopy, find_copy
+from dlctl.launch.jobs.output_merger import OutputMerger
+from dlctl.launch.jobs.output_store import Manifest, OutputStore
+from dlctl.protocol import rpc
 from dlctl.protocol.file_tree import FOLDER, FileEntry
 from dlctl.protocol.files import is_within
 from dlctl.protocol.rpc import OutputListing
@@ -47,6 +46,11 @@ class ScriptOutputs:
         """What each host wrote in the last generation, for the hosts that have been fetched."""
         self._skipped_hosts: set[str] = set()
         """Hosts that were unreachable at a restart, and so have outputs that were not fetched."""
+        self._merger = OutputMerger(self._paths, self._store, writer)
+        self._lost: dict[str, FoundCopy | None] = {}
+        """The hosts of the last generation whose outputs are out of reach, with any copy."""
+        self._has_parts_left: set[str] = set()
+        """Hosts with parts of checkpoints that a lost host could complete, if it came back."""
         self._fetch_lock = threading.Lock()  # after Ctrl-C, a fetch continues in its thread
 
     @property
@@ -64,13 +68,12 @@ class ScriptOutputs:
             listing = self._list_outputs(host)
             if listing is None:
                 return
-            if attempt := listing["attempt"]:
-                try:
-                    with self._explaining_disk_errors():
-                        self._merge(host, attempt, listing)
-                except ValueError as error:
-                    problem = f"{host.name} sent a file's name that is refused: {error}"
-                    raise HostError(problem) from None
+            with self._explaining_errors(host.name):
+                left_out = self._merger.merge_listing(host, listing, self._lost)
+            if left_out:
+                self._has_parts_left.add(host.name)
+                names, lost = ", ".join(sorted(left_out)[:3]), ", ".join(self._lost)
+                self._warn(f"{names} on {host.name} is left out, as it lacks the part from {lost}")
             self._listings[host.name] = listing
             self._skipped_hosts.discard(host.name)
 
@@ -100,7 +103,7 @@ class ScriptOutputs:
         begin = rpc.BeginAttempt(paths=self._paths, attempt=attempt)
         fleet.for_each(lambda host: host.client.call(begin), hosts)
         self._skipped_hosts -= {host.name for host in hosts}
-        self._listings = {}
+        self._listings, self._lost, self._has_parts_left = {}, {}, set()
 
     def fetch_final(self, on_unfetched: Callable[[str, str], None]) -> set[str]:
         """Fetch at the end of the run. Returns the hosts whose working directories can be deleted.
@@ -108,6 +111,11 @@ class ScriptOutputs:
         `on_unfetched` is called with each host whose outputs cannot be fetched, and the reason.
         """
         safe_to_delete = set(self._fleet.hosts)
+        try:
+            self._fetch_copies()
+        except (HostError, TrainingError) as error:
+            logger.info("the copies of lost outputs were not fetched: %s", error.message)
+            safe_to_delete.clear()
         for host in self.last_hosts:
             try:
                 if not host.is_connected:
@@ -118,6 +126,7 @@ class ScriptOutputs:
             except DlctlError as error:
                 safe_to_delete.discard(host.name)
                 on_unfetched(host.name, error.message)
+        safe_to_delete -= self._has_parts_left
         for name in safe_to_delete & self._skipped_hosts:
             safe_to_delete.discard(name)
             path = _saved_workdir(self._fleet.hosts[name])
@@ -149,40 +158,31 @@ class ScriptOutputs:
         return host.client.call(call)
 
     def _fetch_before_restart(self) -> None:
+        self._fleet.result_of(run_in_thread(self._fetch_copies))
         for host in self.last_hosts:
             if host.is_reachable:
                 self._fleet.result_of(run_in_thread(self.fetch_from, host))
             elif host.name not in self._listings:
                 self._skipped_hosts.add(host.name)
-                problem = f"{host.name} is away, so the script goes on without what it wrote there"
-                self._warn(f"{problem} since its last start")
+                if not self._lost.get(host.name):
+                    problem = f"{host.name} is away, so the script goes on without what it wrote"
+                    self._warn(f"{problem} there since its last start")
 
-    def _merge(self, host: Host, attempt: str, listing: OutputListing) -> None:
-        listed = file_tree.parse(listing["entries"])
-        changed, removed = listing["changed"], listing["removed"]
-        check_names([*changed, *removed])
-        before, listing_id = self._store.load(), json.dumps([attempt, self._paths])
-        if before.fetched.get(host.name) == listing_id:  # an earlier launcher merged this listing
-            return
-        after = copy.deepcopy(before)
-        rank = self._writer.state.last_hosts.index(host.name)
-        after.merge(attempt, rank, listed, changed, removed)
-        after.fetched[host.name] = listing_id
-        after.run_id = after.run_id or self._writer.state.launches[0]
-
-        def download_file(name: str, entry: FileEntry, destination: Path) -> None:
-            remote = RemoteFile(f"{listing['folder']}/{name}", entry.size, entry.content)
-            download(host.client, remote, destination)
-
-        self._store.commit(before, after, download_file)
-        names = [name for name in [*changed, *removed] if after.ranks.get(name) == rank]
-        self._writer.write({"type": "outputs", "host": host.name, "names": names})
-        if outward := [name for name in after.outward_links if name in names]:
-            self._warn(
-                f"the link {outward[0]} leads out of the script's working directory, to "
-                f"{after.entries[outward[0]].content}; hosts get the link, but neither it nor what "
-                "it points to is fetched"
-            )
+    def _fetch_copies(self) -> None:
+        """Find the hosts that are away or have lost their disks, and merge their copies."""
+        with self._fetch_lock:
+            hosts, state = self.last_hosts, self._writer.state
+            if not (self._paths and state.last_hosts[1:]):
+                return
+            unlisted = (host for host in hosts if host.name not in self._listings)
+            present = {h.name for h in unlisted if h.is_reachable and self._list_outputs(h)}
+            lost = [name for name in state.last_hosts if name not in {*present, *self._listings}]
+            self._lost = {name: find_copy(name, state.generation, hosts) for name in lost}
+            for name, copy in self._lost.items():
+                with self._explaining_errors(name):
+                    if copy and self._merger.merge_copy(name, copy):
+                        where = f"their last whole copy, on {copy.holder.name}"
+                        self._warn(f"the outputs on {name} are lost, and are taken from {where}")
 
     def _open_workdir(self, host: Host, run_id: str) -> bool:
         state = self._writer.state
@@ -229,6 +229,14 @@ class ScriptOutputs:
         except OSError as error:
             problem = f"cannot update {self._store.path}: {error.strerror}"
             raise TrainingError(problem, "check the space and permissions there") from None
+
+    @contextlib.contextmanager
+    def _explaining_errors(self, host: str) -> Iterator[None]:
+        try:
+            with self._explaining_disk_errors():
+                yield
+        except ValueError as error:
+            raise HostError(f"{host} sent a file's name that is refused: {error}") from None
 
     def _warn_left_on_host(self, host: Host, listing: OutputListing) -> None:
         names = listing["others"]

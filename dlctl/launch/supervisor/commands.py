@@ -61,6 +61,13 @@ class ReportFault:
 
 
 @dataclass(frozen=True)
+class WarnOfStall:
+    """Warns that a script has stalled. `error` names the task, whose line of code is added."""
+
+    error: DlctlError
+
+
+@dataclass(frozen=True)
 class RecordEvent:
     """Appends an event to events.jsonl."""
 
@@ -86,6 +93,7 @@ SupervisorCommand = (
     | ProbeNetwork
     | ProvisionHost
     | ReportFault
+    | WarnOfStall
     | RecordEvent
     | FetchResults
     | Finish

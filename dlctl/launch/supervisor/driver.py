@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import queue
+import shlex
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,11 +24,12 @@ from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor import commands
 from dlctl.launch.supervisor.commands import SupervisorCommand
 from dlctl.launch.supervisor.membership import TaskSlot
-from dlctl.launch.supervisor.stack_dump import format_stack_dump
+from dlctl.launch.supervisor.stack_dump import format_stack_dump, user_line
 from dlctl.launch.supervisor.state_machine import Supervisor
 from dlctl.protocol import rpc
 from dlctl.protocol.events import Event, InboxMessage
 from dlctl.records.event_writer import EventWriter
+from dlctl.records.paths import display_path
 from dlctl.records.state import RunState
 from dlctl.signals import Interrupts
 from dlctl.spec.placement.api import resolve_min_workers
@@ -161,6 +163,7 @@ class Driver:
             case commands.StartGeneration():
                 self._start_generation(command)
             case commands.SignalTasks(task_command, generation):
+                task_command = self._job.command_for(task_command, self._interrupts.error)
                 logger.info("sending `%s` to the tasks of generation %d", task_command, generation)
                 for host in self._fleet.reachable():
                     host.client.call_async(rpc.SignalTasks(command=task_command, up_to=generation))
@@ -175,6 +178,11 @@ class Driver:
                 self._provision(name)
             case commands.ReportFault():
                 self._report_fault(command)
+            case commands.WarnOfStall(error):
+                self._add_stack(error)
+                run = shlex.quote(display_path(self._writer.folder.path))
+                text = f"{error.message}; {error.hints[0]}. `dlctl stacks {run}` shows every rank"
+                self._writer.write({"type": "warning", "text": text})
             case commands.RecordEvent(event):
                 if event["type"] == "regrouping":
                     self._job.set_training(False)
@@ -219,11 +227,9 @@ class Driver:
     def _report_fault(self, command: commands.ReportFault) -> None:
         fault, error = command.fault, command.fault.error
         logger.info("fault: %s", error.message)
-        if fault.is_hang and error.host and error.task:
-            with contextlib.suppress(HostError):
-                dump = self._fleet.hosts[error.host].client.call(rpc.DumpStack(task=error.task))
-                error.traceback = format_stack_dump(dump)
-                self._writer.log(error.task, error.traceback or "")
+        if fault.is_hang and error.task:
+            self._add_stack(error)
+            self._writer.log(error.task, error.traceback or "")
         self._writer.write(
             {
                 "type": "fault",
@@ -233,6 +239,16 @@ class Driver:
                 "goes_on": command.continues,
             }
         )
+
+    def _add_stack(self, error: DlctlError) -> None:
+        """Add the stack of the error's task. A script's message also gets the user's line."""
+        assert error.host and error.task
+        with contextlib.suppress(HostError):
+            dump = self._fleet.hosts[error.host].client.call(rpc.DumpStack(task=error.task))
+            error.traceback = format_stack_dump(dump)
+            if self._writer.state.script and (line := user_line(dump)):
+                task = f"{error.task} on {error.host}"
+                error.message = error.message.replace(task, f"{task}, at {line},", 1)
 
     def _fetch_results(self) -> None:
         error = None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dlctl.errors import DlctlError, HostError, SpecError, TrainingError, error_from_record
 from dlctl.launch.supervisor.membership import TaskSlot
+from dlctl.launch.supervisor.script_stalls import Stall, find_stall
 from dlctl.protocol.checkpoint_layout import CheckpointId
 from dlctl.protocol.events import ExitEvent, FailureEvent, Heartbeat, TaskEvent
 from dlctl.spec.run.recovery import RecoverySettings
@@ -25,6 +26,8 @@ _FIRST_PASS_SECONDS = 1800
 _BUSY_FACTOR = 10
 """A task that is using the CPU gets this many times longer."""
 _STALE_HEARTBEAT_SECONDS = 2
+_TIMEOUT_EVIDENCE_SECONDS = 15
+"""For how long a stall explains a timeout. A rank that has timed out may be slow to exit."""
 
 
 class ExceptionSignature(NamedTuple):
@@ -81,6 +84,11 @@ class FailureDetector:
         self._failed: set[str] = set()
         self._secondary_failure: tuple[float, DlctlError] | None = None
         """The time and the error of the first secondary failure."""
+        self._exited_scripts: list[str] = []
+        self._stall: Stall | None = None
+        self._last_blame: tuple[float, Stall] | None = None
+        """The last stall of a script that had a culprit, and when it was last seen."""
+        self._warned_seconds = 0.0
 
     def on_event(self, event: TaskEvent, now: float) -> Fault | None:
         if (task := event["task"]) not in self.running:
@@ -88,12 +96,16 @@ class FailureDetector:
         match event["type"]:
             case "status" | "script" if event["activity"] == "finished":
                 self.finished.add(task)
+                if event["type"] == "script" and self.slots[task].role == "worker":
+                    self._exited_scripts.append(task)
             case "saving":
                 self.saving.add(task)
             case "failure" if task not in self.finished:
                 self._failed.add(task)
                 if not event["echo"]:
                     return self._exception_fault(task, event)
+                if event.get("is_timeout") and (fault := self._timeout_fault(now)):
+                    return fault
                 if not self._secondary_failure:
                     self._secondary_failure = now, self._error_from_event(task, event)
             case "exit":
@@ -119,8 +131,17 @@ class FailureDetector:
             self._find_frozen_task(heartbeats)
             or self._find_dead_host(heartbeats, silent_hosts)
             or self._find_hang(heartbeats)
+            or self._find_script_hang(heartbeats, now)
             or self._find_unexplained_failure(now)
         )
+
+    def new_stall_warning(self) -> DlctlError | None:
+        """After `check`, describe a script's stall if a further warning about it is due."""
+        stall, warned = self._stall, self._warned_seconds
+        self._warned_seconds = stall.warning_seconds if stall else 0
+        if not stall or stall.warning_seconds <= warned:
+            return None
+        return self._task_error(stall.task, stall.problem(stall.warning_seconds), stall.hint)
 
     def heartbeats_on(self, hosts: Collection[str]) -> dict[str, Heartbeat]:
         return {t: beat for t, beat in self.heartbeats.items() if self.slots[t].host in hosts}
@@ -165,6 +186,14 @@ class FailureDetector:
         elif event["code"] >= 0:
             problem += " before it had finished"
         return Fault(self._task_error(task, problem, hint), (task,))
+
+    def _timeout_fault(self, now: float) -> Fault | None:
+        """Blame the rank that never arrived, in place of the one that gave up waiting for it."""
+        seen, stall = self._last_blame or (-math.inf, None)
+        if stall is None or now - seen > _TIMEOUT_EVIDENCE_SECONDS:
+            return None
+        hint = "if it only needs longer, raise the timeout of init_process_group"
+        return self._stall_fault(stall, None, hint)
 
     # Faults that only heartbeats and timeouts show
 
@@ -212,6 +241,27 @@ class FailureDetector:
         same_calls = "check that every worker makes the same calls to torch.distributed"
         return Fault(self._task_error(task, problem, same_calls, hint), (task,), is_hang=True)
 
+    def _find_script_hang(self, heartbeats: Mapping[str, Heartbeat], now: float) -> Fault | None:
+        """A script's stall is a fault only once it has lasted for `recovery.hang_timeout`."""
+        workers = [task for task, slot in self.slots.items() if slot.role == "worker"]
+        unfinished = [task for task in workers if task not in self.finished]
+        beats = {task: heartbeats[task] for task in unfinished if task in heartbeats}
+        is_whole = len(beats) == len(unfinished) and not self._failed
+        stall = find_stall(beats, self._exited_scripts) if is_whole else None
+        self._stall = stall
+        if stall and stall.has_culprit:
+            self._last_blame = now, stall
+        limit = self._settings.hang_timeout
+        if stall is None or limit == "auto" or stall.seconds < limit:
+            return None
+        hint = "if it only needs longer, raise recovery.hang_timeout"
+        return self._stall_fault(stall, stall.seconds, hint)
+
+    def _stall_fault(self, stall: Stall, seconds: float | None, hint: str) -> Fault:
+        hints = [hint] if stall.kind in ("own code", "no steps") else [stall.hint, hint]
+        # The culprit is not killed at once, as it may be able to save when it gets SIGTERM.
+        return Fault(self._task_error(stall.task, stall.problem(seconds), *hints), is_hang=True)
+
     def _work_timeout(self, beat: Heartbeat) -> float:
         setting, longest = self._settings.hang_timeout, beat["longest"]
         is_busy = beat["busy"] or _is_stale(beat)
@@ -237,6 +287,10 @@ class FailureDetector:
             return None
         if self.running and now - since < self._settings.host_timeout + ROOT_CAUSE_SECONDS:
             return None
+        if self._exited_scripts:
+            task, hint = self._exited_scripts[0], "every rank must take the same number of steps"
+            problem = "exited with code 0 while its peers still needed it"
+            return Fault(self._task_error(task, problem, f"then {error.message}", hint))
         if quiet := sorted(self.running - self.finished - self._failed):
             names = ", ".join(map(self._describe_task, quiet[:5]))
             error.hints.append(f"nothing was heard from {names}; check the network between hosts")

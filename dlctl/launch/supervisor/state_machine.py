@@ -26,6 +26,7 @@ from dlctl.launch.supervisor.commands import (
     SignalTasks,
     StartGeneration,
     SupervisorCommand,
+    WarnOfStall,
 )
 from dlctl.launch.supervisor.failure_detector import FailureDetector, Fault
 from dlctl.launch.supervisor.membership import Membership, TaskSlot
@@ -295,6 +296,8 @@ class Supervisor:
         if fault := detector.check(set(alive), membership.silent_hosts(self._hosts, now), now):
             yield from self._on_fault(fault, now)
             return
+        if warning := detector.new_stall_warning():
+            yield WarnOfStall(warning)
         can_grow = self._has_stepped and not detector.finished and len(alive) > len(self._hosts)
         grown = (membership.choose_hosts(now) if can_grow else None) or ()
         if set(self._probed_hosts) >= set(grown) > set(self._hosts):

@@ -17,13 +17,18 @@ from typing import NoReturn, TextIO
 
 
 def main() -> NoReturn:
+    _serve(Path(sys.argv[1]), *connect_to_launcher())
+    exit_now()
+
+
+def connect_to_launcher() -> tuple[queue.SimpleQueue[str], TextIO]:
+    """Take stdin and stdout for messages. Return the lines that arrive, and where to reply."""
     incoming, outgoing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what user code prints must not mix with the replies
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_read_until_closed, args=(incoming, lines), daemon=True).start()
-    _serve(Path(sys.argv[1]), lines, outgoing)
-    _exit()
+    return lines, outgoing
 
 
 def _serve(project: Path, lines: queue.SimpleQueue[str], outgoing: TextIO) -> None:
@@ -56,6 +61,7 @@ def _serve(project: Path, lines: queue.SimpleQueue[str], outgoing: TextIO) -> No
             FactoryCheck(config, datasets if request.will_trace else None).run()
             gc.collect()  # the model that the check built must not count in the trace
             send(messages.CheckReply())
+        assert isinstance(request, messages.EstimateRequest)
         estimate = Estimator(request, datasets).estimate()
     except DlctlError as error:
         send(messages.ErrorReply(error=error.to_record()))
@@ -70,10 +76,10 @@ def _serve(project: Path, lines: queue.SimpleQueue[str], outgoing: TextIO) -> No
 def _read_until_closed(incoming: TextIO, lines: queue.SimpleQueue[str]) -> None:
     for line in incoming:
         lines.put(line)
-    _exit()
+    exit_now()
 
 
-def _exit() -> NoReturn:
+def exit_now() -> NoReturn:
     """Exit at once, and kill any process that user code started.
 
     A normal exit cannot be used: the reader thread must be able to end a trace that is running.

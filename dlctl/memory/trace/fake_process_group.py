@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import os
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -30,6 +33,29 @@ def fake_process_group(workers: int, device: str = "cpu") -> Iterator[None]:
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def faking_every_group(device: str) -> Iterator[None]:
+    """Give a script a fake group for each one that it makes, whichever backend it names."""
+    FakeProcessGroup.copies_like_gloo = device == "cpu"
+    _register_backend()
+    c10d: Any = dist.distributed_c10d
+    make_group, signature = (
+        c10d._new_process_group_helper,
+        inspect.signature(c10d._new_process_group_helper),
+    )
+
+    def make_fake_group(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        call.arguments |= {"backend": dist.Backend(_BACKEND), "device_id": None}
+        return make_group(*call.args, **call.kwargs)
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
+        yield dist.HashStore(), 0, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
+
+    with patch.multiple(c10d, _new_process_group_helper=make_fake_group, rendezvous=rendezvous):
+        yield
 
 
 @functools.cache

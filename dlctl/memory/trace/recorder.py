@@ -80,6 +80,9 @@ class TraceRecorder:
     def now(self) -> int:
         return len(self._operators)
 
+    def live_blocks(self) -> list[Block]:
+        return [block for block, _ in self._live.values()]
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with (

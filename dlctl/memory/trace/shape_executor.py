@@ -30,7 +30,7 @@ from dlctl.memory.trace.unbacked_tensor import (
 )
 from dlctl.memory.trace.user_errors import current_line
 
-_LARGEST_COMPUTED_BYTES = 8 << 20
+_LARGEST_COMPUTED_BYTES, _LARGEST_INDEX_BYTES = 8 << 20, 256 << 20
 # Layer drop skips a layer if one random number is below its rate. The largest step skips none.
 _HIGH_DRAW = 0.99
 
@@ -45,6 +45,11 @@ class ShapeExecutor:
 
     def __init__(self) -> None:
         self.guesses: dict[str, None] = {}
+        self.may_guess = False
+        """Set while code runs that only logs or loads data, as a script's does outside its model.
+
+        Any value may then be read, and integers are computed whatever the budget.
+        """
         self.set_compute_budget(0)
 
     def set_compute_budget(self, size: int) -> None:
@@ -93,7 +98,7 @@ class ShapeExecutor:
             return
         if taint is Taint.SYNTHETIC:
             self.guesses[f"{line} reads values that were random or made up in the trace"] = None
-        elif dtype is torch.bool or dtype.is_floating_point:
+        elif dtype is torch.bool or dtype.is_floating_point or self.may_guess:
             self.guesses[f"{line} reads a value that depends on the weights; it was guessed"] = None
         else:
             raise UntraceableError("reads an integer that depends on the weights")
@@ -108,7 +113,7 @@ class ShapeExecutor:
             return to_list(tensor)
 
         def numpy(tensor: Tensor, **options: Any) -> Any:
-            if taint_of(tensor) > Taint.SYNTHETIC:
+            if taint_of(tensor) > Taint.SYNTHETIC and not self.may_guess:
                 raise UntraceableError("calls .numpy() on values that depend on the weights")
             self.note_read(taint_of(tensor), tensor.dtype)
             return to_numpy(tensor, **options)
@@ -133,6 +138,8 @@ class ShapeExecutor:
         size = sum(meta.nbytes for meta in results)
         if "empty" in signature.name and size > TINY_BYTES and results[0].dtype.is_floating_point:
             return False  # this is how a weight is allocated
+        if self.may_guess and not any(meta.dtype.is_floating_point for meta in results):
+            return size <= _LARGEST_INDEX_BYTES
         largest = max((meta.nbytes for meta in signature.inputs), default=0)
         recomputing = torch._C._current_autograd_node() is not None and torch.is_grad_enabled()
         allowed = max(self._budgets[recomputing], TINY_BYTES)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +24,7 @@ from dlctl.memory.trace.sample_batches import SampleBatches, SkippedBatchError
 from dlctl.memory.trace.shape_executor import ShapeExecutor
 from dlctl.memory.trace.step_trace import HOST_ROLES, UPDATE, Block, SavedTensor, Trace
 from dlctl.memory.trace.unbacked_tensor import Taint, add_taint, taint_of, unbacked_tensor
+from dlctl.memory.trace.weight_files import mapping_weight_files
 from dlctl.memory.trace.workload import Workload
 from dlctl.model.activations.offload import Offloader, using_offloader
 from dlctl.model.activations.policy import cached_units, temporary_cache_settings
@@ -32,7 +32,7 @@ from dlctl.model.rows import local_part
 from dlctl.spec.run.activations import CacheMode, CacheSettings
 from dlctl.spec.run.config import RunConfig
 
-_COMPUTED_BYTES = 24 << 20
+COMPUTED_BYTES = 24 << 20
 """How many bytes may really be computed while the model is built, and in each forward pass."""
 _MOST_SKIPS = 8
 
@@ -61,7 +61,7 @@ class Tracer:
         self._has_stepped = False
         self.offloads_state = bool(shards and config.sharding.offload and device == "cuda")
         kernel_device = "cuda" if device == "cuda" else None
-        with self.tracing(), _mapping_weight_files(self._recorder):
+        with self.tracing(), mapping_weight_files(self._recorder):
             self.workload = Workload(config, mode, torch.device("cpu"), kernel_device, shards)
         built = self._recorder.end(0)
         resident = (block for block in built.blocks if block.role or not block.is_external)
@@ -101,7 +101,7 @@ class Tracer:
                 trace = self._step(batch, batch_size)
             del batch
         if first and not track_saves:
-            trace.first_step_extra = _first_step_extra(first, trace)
+            trace.first_step_extra = first_step_extra(first, trace)
         return self._with_workspace(trace)
 
     def trace_evaluation(self, samples: SampleBatches, batch_size: int) -> Trace:
@@ -147,7 +147,7 @@ class Tracer:
     def _begin(self) -> None:
         self._label_state()
         self._recorder.begin()
-        self._executor.set_compute_budget(_COMPUTED_BYTES)
+        self._executor.set_compute_budget(COMPUTED_BYTES)
 
     def _before_update(self) -> None:
         self._recorder.phase = UPDATE
@@ -176,7 +176,7 @@ class Tracer:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Enter this around any user code that touches the model, whose tensors may be unbacked."""
-        self._executor.set_compute_budget(_COMPUTED_BYTES)
+        self._executor.set_compute_budget(COMPUTED_BYTES)
         random_state = torch.get_rng_state
 
         def counted_random_state() -> Tensor:
@@ -274,40 +274,7 @@ def _move_update_to_host(trace: Trace) -> None:
             block.role = "offloaded_state"
 
 
-def _first_step_extra(first: Trace, steady: Trace) -> int:
+def first_step_extra(first: Trace, steady: Trace) -> int:
     """Leave out the optimizer's state, which does not exist until the first step ends."""
     held = first.curve(block for block in first.device_blocks if block.role != "updater_state")
     return max(0, int(held.max() - steady.live_bytes.max()))
-
-
-@contextlib.contextmanager
-def _mapping_weight_files(recorder: TraceRecorder) -> Iterator[None]:
-    """Memory-map the files of pretrained weights, so that a trace never reads them."""
-    load: Any = torch.load
-
-    def mapped(file: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(file, str | os.PathLike):
-            with contextlib.suppress(RuntimeError):  # a file of the format before torch 1.6
-                loaded = load(file, *args, **{**options, "mmap": True})
-                if not options.get("mmap"):  # a task will read all of it into RAM
-                    recorder.label(loaded, "working_fixed")
-                return loaded
-        return load(file, *args, **options)
-
-    # torch.load is patched because the user's factory calls it. Without the variable, transformers
-    # would convert weights on other threads, where operators are not intercepted.
-    with patch("torch.load", mapped), _environment_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"):
-        yield
-
-
-@contextlib.contextmanager
-def _environment_variable(name: str, value: str) -> Iterator[None]:
-    """Set a variable. patch.dict would read them all, and a cached estimate would depend on all."""
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None)
-        if before is not None:
-            os.environ[name] = before

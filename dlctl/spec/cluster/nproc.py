@@ -18,14 +18,17 @@ from dlctl.spec.units import pluralize
 
 def _processes(value: Any) -> int | str:
     text = str(value).strip().lower()
-    if text == "gpu":
+    if text in ("gpu", "cpu", "auto"):
         return text
     if not re.fullmatch("[1-9][0-9]{0,3}", text):
-        raise InvalidValue(f"{value} is not a count of processes", "write gpu, or a number from 1")
+        hint = "write gpu, cpu, auto, or a number from 1"
+        raise InvalidValue(f"{value} is not a count of processes", hint)
     return int(text)
 
 
-ProcessCount = Annotated[int | Literal["gpu"], PlainValidator(_processes, int | Literal["gpu"])]
+Processes = int | Literal["gpu", "cpu", "auto"]
+"""A number, or one for each GPU or core. `auto` counts a host's GPUs, or else its cores."""
+ProcessCount = Annotated[Processes, PlainValidator(_processes, Processes)]
 
 
 def with_processes(

@@ -48,13 +48,25 @@ def run_file_flag_overrides(flags: Sequence[Override]) -> list[Override]:
     ]
 
 
-def load_script(name: str, is_module: bool, **changes: Any) -> ScriptFile:
-    """Build the settings for a script or module. The current folder is its project."""
-    if not is_module:
+def is_script(name: PathLike, is_module: bool, no_python: bool = False) -> bool:
+    """Return whether the command line names a script, and not a run file."""
+    return is_module or no_python or os.fspath(name).endswith(".py")
+
+
+def load_script(name: str, is_module: bool, no_python: bool = False, **changes: Any) -> ScriptFile:
+    """Build the settings for a script, module or program. The current folder is its project."""
+    script: dict[str, object] = {"no_python": True} if no_python else {}
+    is_in_project = Path(name).is_file() and Path(name).resolve().is_relative_to(Path.cwd())
+    if is_module:
+        script["module"] = name
+    elif no_python and not is_in_project and (os.path.isabs(name) or "/" not in name):
+        script["program"] = name
+    else:
         _check_path(name)
+        script["path"] = _relative(name)
     data = {
         "name": as_run_name(name if is_module else Path(name).stem),
-        "script": {"module": name} if is_module else {"path": _relative(name)},
+        "script": script,
         "recovery": {"max_restarts": 0},  # as in torchrun, since a script may be unable to resume
     }
     document = Document("the command line", data)

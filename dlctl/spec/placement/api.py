@@ -44,7 +44,7 @@ def place_offline(config: AnyConfig) -> Placement:
         is_planned = (counts_gpus or needs_gpus or may_get_gpus) and not here.gpus
         here = replace(here, gpu_error=(), unusable=here.unusable if here.gpus else {})
         found[LOCALHOST] = replace(here, gpus=None) if is_planned else here
-    if not counts_gpus:
+    if not isinstance(nproc_per_node(config), str):
         resolve_min_workers(config, found)
     placement = place_tasks(config, found)
     return replace(placement, warnings=[*warnings, *placement.warnings])

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 from dlctl.errors import SettingError, did_you_mean
 from dlctl.spec.cluster.address import Address, TaskName
 from dlctl.spec.cluster.config import ClusterConfig, HostSettings
+from dlctl.spec.cluster.nproc import Processes
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import AnyConfig, ScriptConfig
 from dlctl.spec.run.strategy import StrategySettings
@@ -52,7 +53,7 @@ def worker_jobs(cluster: ClusterConfig) -> list[str]:
     raise SettingError(("cluster", "jobs"), "there is no worker or chief job", hint)
 
 
-def nproc_per_node(config: AnyConfig) -> int | Literal["gpu"] | None:
+def nproc_per_node(config: AnyConfig) -> Processes | None:
     """Return the value of --nproc-per-node."""
     return (config.script if isinstance(config, ScriptConfig) else config.training).nproc_per_node
 

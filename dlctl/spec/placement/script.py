@@ -34,6 +34,8 @@ def place_script(config: ScriptConfig, probed: Mapping[str, Resources]) -> Place
     for rank, (name, address) in enumerate(tasks):
         host, role = address.host, roles[name.job]
         gpus = gpus_for(settings[host], probed[host])[local_ranks[host] :]
+        device = gpus[0] if gpus and role == "worker" else "cpu"  # cuda:LOCAL_RANK
+        budget = settings[host].device_memory or (probed[host].gpus or {}).get(device)
         placed.append(
             PlacedTask(
                 name=name,
@@ -42,8 +44,8 @@ def place_script(config: ScriptConfig, probed: Mapping[str, Resources]) -> Place
                 role=role,
                 rank=rank if role == "worker" else None,
                 local_rank=local_ranks[host],
-                device=gpus[0] if gpus and role == "worker" else "cpu",  # cuda:LOCAL_RANK
-                device_bytes=None,
+                device=device,
+                device_bytes=None if device == "cpu" else budget,
                 threads=None,
             )
         )

@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 from dlctl.errors import HostError, combine_errors
 from dlctl.spec.cluster.nproc import with_processes
 from dlctl.spec.placement.resources import Resources, gpus_for
-from dlctl.spec.placement.roles import nproc_per_node, run_hosts, worker_jobs
+from dlctl.spec.placement.roles import hosts_on_gpus, nproc_per_node, run_hosts, worker_jobs
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import AnyConfig
 
@@ -19,16 +19,21 @@ Config = TypeVar("Config", bound=AnyConfig)
 def expand_tasks(config: Config, probed: Mapping[str, Resources]) -> Config:
     """Return the settings with every task listed in the cluster.
 
-    Under `gpu`, a host whose GPUs are unknown keeps the tasks that the cluster gives it.
+    A host whose GPUs or cores are unknown keeps the tasks that the cluster gives it.
     """
     if not (wanted := nproc_per_node(config)):
         return config
     cluster = config.cluster
     listed = Counter(each.host for each in cluster.tasks(*worker_jobs(cluster)).values())
     counts: Mapping[str, int | None]
-    counts = (
-        _gpu_counts(config, probed, listed) if wanted == "gpu" else dict.fromkeys(listed, wanted)
-    )
+    if isinstance(wanted, int):
+        counts = dict.fromkeys(listed, wanted)
+    elif wanted == "gpu":
+        counts = _gpu_counts(config, probed, listed)
+    else:
+        settings, on_gpus = run_hosts(config), hosts_on_gpus(config) if wanted == "auto" else []
+        gpus = {host: len(gpus_for(settings[host], probed[host])) for host in on_gpus}
+        counts = {host: gpus.get(host) or probed[host].cores for host in listed}
     known = {host: counts[host] or count for host, count in listed.items()}
     if not isinstance(config, RunConfig):
         cluster = with_processes(cluster, known, ("script", "nproc_per_node"))

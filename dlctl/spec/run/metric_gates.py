@@ -48,7 +48,9 @@ def check_metric_gates(
         metric, sign, bound = MetricGate.parse(text)
         if metric not in metrics:
             hint = did_you_mean(metric, metrics) or f"it has {', '.join(metrics)}"
-            if metric.startswith("best.") and not any(m.startswith("best.") for m in metrics):
+            if not metrics:
+                hint = "a script reports metrics in the file DLCTL_METRICS, or for TensorBoard"
+            elif metric.startswith("best.") and not any(m.startswith("best.") for m in metrics):
                 hint = "set checkpoint.best or early_stopping, so that the best weights are kept"
             errors.append(RequirementError(f"--require {text}: the run has no {metric}", hint))
         elif (value := metrics[metric]) is None or not _OPERATORS[sign](value, bound):

@@ -35,6 +35,12 @@ class ScriptSettings(Settings):
 
     path: ProjectPath | None = None
     module: Annotated[str, AfterValidator(_module)] | None = None
+    program: str | None = None
+    """A program on the hosts' PATH, for `--no-python`."""
+    no_python: bool = False
+    """If true, `path` is started by itself, and not by Python."""
+    watch: bool = True
+    """If false, nothing is loaded into the script's process."""
     args: list[str] = []
     nproc_per_node: ProcessCount | None = None
     outputs: list[ProjectPath] = []
@@ -43,17 +49,25 @@ class ScriptSettings(Settings):
 
     @model_validator(mode="after")
     def _one_program(self) -> ScriptSettings:
-        if (self.path is None) == (self.module is None):
+        if [self.path, self.module, self.program].count(None) != 2:
             raise InvalidValue("needs a path or a module, and not both")
+        if self.module and self.no_python:
+            raise InvalidValue("a module needs Python", "drop -m or --no-python")
         return self
 
     @property
     def title(self) -> str:
-        return self.path or self.module or ""
+        return self.path or self.module or self.program or ""
+
+    @property
+    def is_program(self) -> bool:
+        return self.no_python or self.program is not None
 
     @property
     def command(self) -> list[str]:
-        """Return the arguments that follow `python`."""
+        """Return the arguments that follow `python` or, for a program, the whole command."""
+        if self.is_program:
+            return [self.program or f"./{self.path}", *self.args]
         if self.module:
             return ["-m", self.module, *self.args]
         return [f"./{self.path}" if self.title.startswith("-") else self.title, *self.args]
@@ -66,9 +80,9 @@ class ScriptConfig(LaunchConfig):
 
     @model_validator(mode="after")
     def _every_setting_has_effect(self) -> ScriptConfig:
-        if self.recovery.hang_timeout != "auto":
-            hint = "give init_process_group a timeout"
-            problem = "has no effect, as a script's steps cannot be seen"
+        if self.recovery.hang_timeout != "auto" and not self.script.watch:
+            hint = "leave script.watch on, or give init_process_group a timeout"
+            problem = "has no effect, as the script's steps cannot be seen"
             raise InvalidValue(problem, hint, at=["recovery", "hang_timeout"])
         return self
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import os
 import sys
 import threading
@@ -15,7 +14,8 @@ import torch.distributed
 import dlctl.distributed
 from dlctl.distributed import collectives
 from dlctl.protocol.events import Role
-from dlctl.protocol.task_context import STACK_SIGNAL, TaskContext, stack_file
+from dlctl.protocol.stack_dumps import StackDumps, stack_file
+from dlctl.protocol.task_context import TaskContext
 from dlctl.protocol.task_specs import TrainingTaskSpec
 from dlctl.training.runtime.reporter import Reporter
 
@@ -47,9 +47,7 @@ class Heartbeat:
         self._device_is_busy = device_is_busy
         self._context, self._reporter, self._role = context, reporter, role
         self._is_waiting = False
-        # faulthandler can dump the stack of a stuck task even while a thread holds the GIL.
-        self._stack_file = stack_file(context.folder, task).open("w")
-        faulthandler.register(STACK_SIGNAL, self._stack_file)
+        self._stacks = StackDumps(stack_file(context.folder, task))
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     @contextlib.contextmanager
@@ -67,6 +65,7 @@ class Heartbeat:
         cpu_at_last_progress, was_waiting = time.process_time(), False
         with contextlib.suppress(OSError):
             while True:
+                self._stacks.dump_if_requested()
                 now, is_waiting = time.monotonic(), self._is_waiting_for_peers()
                 if timeline.last_progress != last_progress:
                     last_progress = timeline.last_progress

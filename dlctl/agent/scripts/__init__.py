@@ -1,0 +1,1 @@
+"""This package has the host's side of running a user's script."""

@@ -1,0 +1,158 @@
+"""This module decides when a running script's outputs are whole, and so may be copied.
+
+All changes are copied together, so that a checkpoint, a pointer to it and the deletion of an older
+one arrive as one. Only logs, and small files that never stop changing, do not hold the others up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from ...protocol.file_tree import FOLDER, Stats, kind_of, parents_of
+from ...protocol.files import is_within
+from ...protocol.output_names import is_log, numbers_in, pattern_of
+
+_QUIET_SECONDS = 1.0
+_NO_STEP_SECONDS, _UNKNOWN_FOLDER_SECONDS = 2.0, 10.0
+"""How long files must be quiet if no step has followed them, and if they are also the first."""
+_RESTLESS_SECONDS, _RESTLESS_BYTES = 5.0, 16 << 20
+_PATIENCE_SECONDS = 120.0
+"""After this long, a folder that lacks a usual file, or a file that stays open, is let through."""
+_LOG_SECONDS, _POINTER_BYTES = 30.0, 4096
+
+_Stamp = tuple[int, int, int]
+
+
+class Change(NamedTuple):
+    """What may be copied now."""
+
+    names: list[str]
+    """The files and links that are new or changed, and whole."""
+    may_delete: bool
+    """Whether deletions go with them. An old checkpoint goes only when a new one arrives."""
+
+
+class SettledOutputs:
+    """Follows successive listings of a script's outputs. `stats` are those that it starts with."""
+
+    def __init__(self, stats: Stats, now: float) -> None:
+        self._seen = _stamps(stats)
+        self._copied = dict(self._seen)
+        self._copied_at = now
+        self._changed_at: dict[str, float] = {}
+        self._pending_since: dict[str, float] = {}
+        self._busy: dict[str, tuple[float, float]] = {}
+        """For each pattern of names, the first and last change since it was last quiet."""
+        self._usual: dict[str, Counter[str]] = {}
+        """For each pattern of folders, the patterns of the files that every save has written."""
+        numbered = [name for name in self._seen if any(map(numbers_in, parents_of(name)))]
+        self._learn(numbered, known_folders=())
+
+    def poll(
+        self,
+        stats: Stats,
+        now: float,
+        last_step_at: float | None,
+        open_files: Callable[[], Collection[str]],
+    ) -> Change | None:
+        """Take a new listing, and return what has settled. `last_step_at` is None without steps."""
+        self._note_changes(_stamps(stats), now)
+        left_out = self._left_out(now, -math.inf if last_step_at is None else last_step_at)
+        names = [name for name in self._pending_since if not is_within(name, left_out)]
+        if not (saved := [name for name in names if not is_log(name)]):
+            return Change(names, False) if names and now - self._copied_at > _LOG_SECONDS else None
+        if not self._look_whole(saved, now, last_step_at):
+            return None
+        if still_open := set(saved).intersection(open_files()):
+            if any(now - self._changed_at[name] < _PATIENCE_SECONDS for name in still_open):
+                return None
+            if (last_step_at or 0) < max(self._changed_at[name] for name in saved):
+                return None
+            names, saved = ([n for n in each if n not in still_open] for each in (names, saved))
+        return Change(names, bool(saved)) if names else None
+
+    def note_copied(self, change: Change, now: float) -> None:
+        """Take note that the change from the last `poll` has reached the other host."""
+        self._learn([name for name in change.names if not is_log(name)], self._known_folders())
+        self._copied |= {name: self._seen[name] for name in change.names}
+        self._copied = {name: self._copied[name] for name in self._copied.keys() & self._seen}
+        self._copied_at = now
+        for name in change.names:
+            del self._pending_since[name]
+
+    def longest_pending(self, now: float) -> tuple[str, float]:
+        """Return the file that has waited longest to be copied, and the seconds. Logs never do."""
+        waiting = {name: since for name, since in self._pending_since.items() if not is_log(name)}
+        name = min(waiting, key=waiting.__getitem__, default="")
+        return name, now - max(waiting.get(name, now), self._copied_at)
+
+    def _note_changes(self, stamps: dict[str, _Stamp], now: float) -> None:
+        self._busy = {p: span for p, span in self._busy.items() if now - span[1] <= _QUIET_SECONDS}
+        for name in (name for name, stamp in stamps.items() if self._seen.get(name) != stamp):
+            self._changed_at[name] = now
+            self._busy[pattern_of(name)] = self._busy.get(pattern_of(name), (now, now))[0], now
+        pending = [name for name, stamp in stamps.items() if self._copied.get(name) != stamp]
+        self._pending_since = {name: self._pending_since.get(name, now) for name in pending}
+        self._changed_at = {name: self._changed_at.get(name, now) for name in pending}
+        self._seen = stamps
+
+    def _left_out(self, now: float, last_step_at: float) -> set[str]:
+        """Return the changing files that hold nothing up, each with any new folder around it."""
+        left_out, known_folders = set(), self._known_folders()
+        for name in (n for n, at in self._changed_at.items() if now - at < _QUIET_SECONDS):
+            size, busy_since = self._seen[name][1], self._busy.get(pattern_of(name), (now,))[0]
+            if is_log(name):
+                left_out |= {name} if size > _POINTER_BYTES else set()  # latest.txt is no log
+            elif size < _RESTLESS_BYTES and last_step_at > busy_since + _RESTLESS_SECONDS:
+                left_out.add(_new_numbered_folder(name, known_folders) or name)
+        return left_out
+
+    def _look_whole(self, names: list[str], now: float, last_step_at: float | None) -> bool:
+        """A step after the last write shows that a save is over, unless it is an async one."""
+        last_change = max(self._changed_at[name] for name in names)
+        quiet, has_stepped = now - last_change, (last_step_at or -math.inf) > last_change
+        known_folders = self._known_folders()
+        written = _by_folder(names, known_folders)
+        lacking = [f for f in written if self._usual.get(pattern_of(f), Counter()) - written[f]]
+        # A folder that is written again in place may well keep some of its files.
+        if any(not has_stepped or folder not in known_folders for folder in lacking):
+            waited = now - min(self._pending_since[name] for name in names)
+            if waited < _PATIENCE_SECONDS or not (has_stepped or last_step_at is None):
+                return False
+        if has_stepped:
+            return quiet >= _QUIET_SECONDS
+        is_known = last_step_at is None or all(pattern_of(f) in self._usual for f in written)
+        return quiet >= (_NO_STEP_SECONDS if is_known else _UNKNOWN_FOLDER_SECONDS)
+
+    def _known_folders(self) -> set[str]:
+        return {"", *(folder for name in self._copied for folder in parents_of(name))}
+
+    def _learn(self, names: list[str], known_folders: Collection[str]) -> None:
+        for folder, files in _by_folder([n for n in names if not is_log(n)], known_folders).items():
+            self._usual[pattern_of(folder)] = files & self._usual.get(pattern_of(folder), files)
+
+
+def _stamps(stats: Stats) -> dict[str, _Stamp]:
+    return {
+        name: (status.st_ino, status.st_size, status.st_mtime_ns)
+        for name, status in stats.items()
+        if kind_of(status) != FOLDER
+    }
+
+
+def _new_numbered_folder(name: str, known_folders: Collection[str]) -> str | None:
+    """Return the innermost one, as an outer one may be the whole run's, like run-2025/."""
+    new = (folder for folder in reversed(parents_of(name)) if folder not in known_folders)
+    return next(filter(numbers_in, new), None)
+
+
+def _by_folder(names: list[str], known_folders: Collection[str]) -> dict[str, Counter[str]]:
+    """Group files by the checkpoint folder that they are in, and count their names' patterns."""
+    folders: dict[str, Counter[str]] = {}
+    for name in names:
+        folder = _new_numbered_folder(name, known_folders) or name.rpartition("/")[0]
+        folders.setdefault(folder, Counter())[pattern_of(name.removeprefix(folder))] += 1
+    return folders

@@ -1,0 +1,38 @@
+"""The `dlctl stacks` command, which shows where each task of a run is."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from dlctl.cli.options import JsonOption, RunArgument, VerboseOption
+from dlctl.cli.render.console import make_console, plain, print_json
+from dlctl.spec.units import pluralize
+
+_MAX_NAMES = 8
+
+
+def stacks(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
+    """Print the Python stack of every task.
+
+    RUN is a run folder, or its name under runs/. Tasks with equal stacks are grouped, and the
+    smallest group comes last, as it is usually the one that the others wait for. The run goes on.
+    """
+    from dlctl.cli.prompts import make_connector
+    from dlctl.launch.stacks import read_stacks
+    from dlctl.records.folder import RunFolder
+
+    tasks = read_stacks(RunFolder.find(run), make_connector())
+    if json:
+        print_json({"tasks": [dataclasses.asdict(task) for task in tasks]})
+        return
+    groups: dict[str, list[str]] = {}
+    for task in tasks:
+        text = task.stack.partition("\n")[2] or f"  {task.problem}\n"
+        groups.setdefault(text, []).append(f"{task.task} on {task.host}")
+    console = make_console(stderr=False)
+    for text, names in sorted(groups.items(), key=lambda group: -len(group[1])):
+        more = f" and {len(names) - _MAX_NAMES} more" if names[_MAX_NAMES:] else ""
+        console.print(plain(", ".join(names[:_MAX_NAMES]) + more, "bold"), soft_wrap=True)
+        console.print(plain(text), soft_wrap=True)
+    summary = f"{pluralize(len(tasks), 'task')} in {pluralize(len(groups), 'place')}"
+    console.print(f"{summary}; the most recent call is last")

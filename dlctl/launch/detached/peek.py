@@ -1,0 +1,66 @@
+"""Reads from a run's agents without becoming their supervisor."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+from dlctl.backends.connector import Connector
+from dlctl.concurrency import run_in_thread
+from dlctl.errors import DlctlError, HostError
+from dlctl.hosts.agent_client import SpoolReader
+from dlctl.hosts.environment.requirements import HostRequirements
+from dlctl.hosts.host import Host
+from dlctl.protocol.events import Heartbeat, TaskEvent
+from dlctl.protocol.frames import encode_frame, read_frame
+from dlctl.protocol.session import Peek, SpoolFrame
+from dlctl.records.state import RunState
+from dlctl.spec.placement.roles import run_hosts
+from dlctl.spec.run.script import AnyConfig
+
+_PEEK_SECONDS = 60
+
+
+class AgentSnapshot(NamedTuple):
+    """An agent's events that the run folder lacks, and the state of its tasks."""
+
+    events: list[TaskEvent]
+    heartbeats: list[Heartbeat]
+    stacks: dict[str, str]
+
+
+def peek_at_hosts(
+    state: RunState, config: AnyConfig, connector: Connector, *, stacks: bool = False
+) -> Iterator[tuple[str, AgentSnapshot | DlctlError]]:
+    """Ask all hosts side by side. Yield each one's name, with its answer or its error."""
+    replies = {}
+    for name, settings in run_hosts(config).items():
+        host = Host(name, settings, state.launches[-1], HostRequirements(), connector)
+        request = Peek(peek=True, offsets=state.offsets.get(name, {}), stacks=stacks)
+        replies[name] = run_in_thread(_peek, host, request)
+    concurrent.futures.wait(replies.values(), _PEEK_SECONDS)
+    for name, reply in replies.items():
+        try:
+            yield name, reply.result(0)
+        except DlctlError as error:
+            yield name, error
+        except concurrent.futures.TimeoutError:
+            yield name, HostError(f"{name} gave no answer in {_PEEK_SECONDS} s", host=name)
+
+
+def _peek(host: Host, request: Peek) -> AgentSnapshot:
+    events: list[TaskEvent] = []
+    spool = SpoolReader(request["offsets"])
+    with contextlib.closing(host.open_agent_stream()) as stream:
+        try:
+            stream.send(encode_frame(request))
+            while True:
+                message, data = read_frame(stream.receive)
+                frame = cast(SpoolFrame, message)
+                events += (e for e in spool.parse_records(frame, data) if e["type"] != "output")
+                if not data:
+                    return AgentSnapshot(events, frame["pulses"], frame.get("stacks", {}))
+        except (EOFError, OSError):
+            raise HostError(f"lost the connection to {host.name}", host=host.name) from None

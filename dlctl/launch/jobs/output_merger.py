@@ -1,0 +1,99 @@
+"""Merges one host's changes to a script's outputs into the run folder."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from dlctl.hosts.host import Host
+from dlctl.hosts.sync.transfer import RemoteFile, download
+from dlctl.launch.jobs.output_copies import FoundCopy, incomplete_checkpoints
+from dlctl.launch.jobs.output_store import OutputStore, check_names
+from dlctl.protocol import file_tree
+from dlctl.protocol.file_tree import FileEntries, FileEntry
+from dlctl.protocol.files import is_within
+from dlctl.protocol.rpc import OutputListing
+from dlctl.records.event_writer import EventWriter
+
+
+class OutputMerger:
+    """Merges each listing once. A name that would lead out of the outputs raises ValueError.
+
+    A merge of a copy, or one that leaves checkpoints out, is partial. If the lost host comes back,
+    the whole listings are merged on top.
+    """
+
+    def __init__(self, paths: list[str], store: OutputStore, writer: EventWriter) -> None:
+        self._paths, self._store, self._writer = paths, store, writer
+
+    def merge_listing(
+        self, host: Host, listing: OutputListing, lost: Mapping[str, FoundCopy | None]
+    ) -> set[str]:
+        """Merge a host's outputs. Returns the checkpoints that `lost` hosts leave incomplete."""
+        if not (attempt := listing["attempt"]):
+            return set()
+        listed, changed = file_tree.parse(listing["entries"]), listing["changed"]
+        manifest, ranks = self._store.stored_manifest(), self._writer.state.last_hosts
+        new, left_out = [name for name in changed if name not in manifest.entries], set()
+        for name, found in lost.items():
+            if manifest.fetched.get(name) != self._listing_id(attempt, is_partial=False):
+                copied = found.listing["entries"] if found else {}
+                is_first = ranks.index(name) == 0
+                left_out |= incomplete_checkpoints(new, listed, copied, is_first)
+
+        def download_file(name: str, entry: FileEntry, destination: Path) -> None:
+            remote = RemoteFile(f"{listing['folder']}/{name}", entry.size, entry.content)
+            download(host.client, remote, destination)
+
+        listed = {name: entry for name, entry in listed.items() if not is_within(name, left_out)}
+        changed = [name for name in changed if not is_within(name, left_out)]
+        removed = listing["removed"]
+        self._merge(host.name, attempt, bool(left_out), listed, changed, removed, download_file)
+        return left_out
+
+    def merge_copy(self, host: str, found: FoundCopy) -> bool:
+        """Merge the copy of a lost host's outputs. Returns false if the run folder has them."""
+
+        def download_file(name: str, entry: FileEntry, destination: Path) -> None:
+            remote = RemoteFile(f"{found.folder}/{entry.content}", entry.size, entry.content)
+            download(found.holder.client, remote, destination)
+
+        attempt, removed = found.listing["attempt"]["id"], found.listing["removed"]
+        listed = file_tree.parse(found.listing["entries"])
+        return self._merge(host, attempt, True, listed, list(listed), removed, download_file)
+
+    def _merge(
+        self,
+        host: str,
+        attempt: str,
+        is_partial: bool,
+        listed: FileEntries,
+        changed: list[str],
+        removed: list[str],
+        download_file: Callable[[str, FileEntry, Path], None],
+    ) -> bool:
+        check_names([*changed, *removed])
+        before, listing_id = self._store.load(), self._listing_id(attempt, is_partial)
+        if before.fetched.get(host) in (listing_id, self._listing_id(attempt, is_partial=False)):
+            return False  # an earlier launcher merged this listing
+        after, state = copy.deepcopy(before), self._writer.state
+        rank = state.last_hosts.index(host)
+        after.merge(attempt, rank, listed, changed, removed)
+        after.fetched[host] = listing_id
+        after.run_id = after.run_id or state.launches[0]
+        self._store.commit(before, after, download_file)
+        names = [name for name in [*changed, *removed] if after.ranks.get(name) == rank]
+        self._writer.write({"type": "outputs", "host": host, "names": names})
+        if outward := [name for name in after.outward_links if name in names]:
+            text = (
+                f"the link {outward[0]} leads out of the script's working directory, to "
+                f"{after.entries[outward[0]].content}; hosts get the link, but neither it nor what "
+                "it points to is fetched"
+            )
+            self._writer.write({"type": "warning", "text": text})
+        return True
+
+    def _listing_id(self, attempt: str, is_partial: bool) -> str:
+        return json.dumps([attempt, self._paths, *["partial"] * is_partial])

@@ -1,0 +1,137 @@
+"""Tests scripts that hang, and scripts that lose rank 0's host with its disk."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import ROOT, command, wait_until
+from tests.support.command import events_of
+from tests.support.namespaces import NetworkLab
+
+pytestmark = pytest.mark.slow
+
+HANGS = """import datetime, os, sys, time
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(sys.argv[1])))
+is_first_start = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+for step in range(10):
+    if step == 3 and dist.get_rank() == 1 and is_first_start:
+        {}
+    dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+TRAIN = ["train", "--hosts=h1,h2", "--run-dir=out", "--json"]
+BLAME = "worker:1 on h2, at line 9 of a.py, is in its own code, and has kept worker:0 waiting in "
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with NetworkLab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(ROOT / "tests/support/scripts", tmp_path / "project")
+
+
+def test_a_long_wait_is_explained_and_the_run_goes_on(lab, folder):
+    (folder / "a.py").write_text(HANGS.format("time.sleep(20)"))
+    outcome = lab.dlctl(*TRAIN, "a.py", "--", 600, cwd=folder)
+    [warning] = outcome.json["warnings"]
+    assert (outcome.code, warning.startswith(f"{BLAME}all_reduce for 15s")) == (0, True), outcome
+
+
+def test_a_timeout_names_the_rank_that_never_arrived(lab, folder):
+    (folder / "a.py").write_text(HANGS.format("time.sleep(10_000)"))
+    error = lab.dlctl(*TRAIN, "a.py", "--", 10, cwd=folder).json["error"]
+    assert error["message"].startswith(f"{BLAME}all_reduce until that timed out")
+    assert (error["task"], error["host"]) == ("worker:1", "h2")
+    assert error["traceback"].endswith('File "a.py", line 9, in <module>\n')
+
+
+def test_a_hang_timeout_restarts_ranks_that_are_in_different_collectives(lab, folder):
+    (folder / "a.py").write_text(HANGS.format("dist.recv(torch.ones(1), 0)"))
+    flags = ["--set=recovery.hang_timeout=8s", "--max-restarts=1"]
+    outcome = lab.dlctl(*TRAIN, "a.py", *flags, "--", 600, cwd=folder)
+    assert (outcome.code, outcome.json["restarts"]) == (0, 1), outcome
+    [fault] = events_of(folder / "out", "fault")
+    assert re.search(r"a different collective: .*in recv", fault["error"]["message"])
+    assert "in all_reduce" in fault["error"]["message"]
+
+
+def test_a_rank_that_leaves_early_is_blamed(lab, folder):
+    (folder / "a.py").write_text(HANGS.format("break"))
+    error = lab.dlctl(*TRAIN, "a.py", "--", 600, cwd=folder).json["error"]
+    assert error["message"].startswith("worker:1 on h2 exited with code 0 while its peers")
+
+
+def copied_to_h2(lab):
+    listings = lab.servers["h2"].home.glob(".cache/dlctl/agents/*/copies/of-h1/listing.json")
+    return "".join(listing.read_text() for listing in listings)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("script", "checkpoint", "final"),
+    [
+        ("hf_trainer.py", "trainer_state.json", "final/model.safetensors"),
+        ("lightning_module.py", "last.ckpt", "final.pt"),
+    ],
+)
+def test_a_script_outlasts_rank_0s_host_and_its_disk(lab, folder, script, checkpoint, final):
+    flags = [script, "--outputs=saved", "--max-restarts=1", "--set=recovery.host_timeout=3s"]
+    calm = lab.dlctl(*TRAIN, *flags, "--run-dir=../calm", "--", "--steps=120", cwd=folder)
+    assert (calm.code, calm.json["steps"]) == (0, 120), calm
+
+    launcher = lab.start(*TRAIN, *flags, "--", "--steps=120", "--pause=0.3", cwd=folder)
+    wait_until(lambda: checkpoint in copied_to_h2(lab), 150)
+    lab.crash("h1")
+    shutil.rmtree(lab.servers["h1"].home / ".cache")
+    wait_until(lambda: events_of(folder / "out", "fault"), 30)
+    lab.boot("h1")
+    outcome = command.finish(launcher, 300)
+    assert (outcome.code, outcome.json["restarts"]) == (0, 1), outcome
+    assert "the outputs on h1 are lost, and are taken from their last whole copy" in outcome.stderr
+    log = (folder / "out/logs/worker-0.log").read_text()
+    assert int(re.search(r"at step (\d+)", log.rpartition("resuming from")[2])[1]) >= 10
+    assert outcome.json["metrics"]["train/loss"] == pytest.approx(
+        calm.json["metrics"]["train/loss"]
+    )
+    load = load_file if final.endswith("safetensors") else torch.load
+    runs = (folder / "out", folder.parent / "calm")
+    torch.testing.assert_close(*(load(run / "outputs/saved" / final) for run in runs))
+    assert lab.agent_folders() == []
+
+
+def test_a_half_written_checkpoint_is_not_resumed_from(lab, folder):
+    (folder / "a.py").write_text(
+        "import glob, os, time\n"
+        "rank = os.environ['RANK']\n"
+        "if os.environ['TORCHELASTIC_RESTART_COUNT'] != '0':\n"
+        "    exit(print('found', *sorted(glob.glob('ck/*/*'))))\n"
+        "for step, parts in [(1, ['model', 'optimizer']), (2, ['model'])]:\n"
+        "    os.makedirs(f'ck/{step}')\n"
+        "    for part in parts if rank == '0' else ['rng']:\n"
+        "        open(f'ck/{step}/{part}', 'w').write(f'{step} {part}')\n"
+        "    time.sleep(5)\n"
+        "print('stuck'); time.sleep(200)"
+    )
+    flags = ["a.py", "--outputs=ck", "--set=recovery.host_timeout=2s"]
+    launcher, log = lab.start(*TRAIN, *flags, cwd=folder), folder / "out/logs/worker-0.log"
+    wait_until(lambda: log.exists() and "stuck" in log.read_text())
+    lab.crash("h1")
+    shutil.rmtree(lab.servers["h1"].home / ".cache")
+    try:
+        failed = command.finish(launcher)
+    finally:
+        lab.boot("h1")
+    assert (failed.code, "ck/2 on h2 is left out" in failed.stderr) == (4, True), failed
+    resumed = lab.dlctl("train", "--resume=out", cwd=folder)
+    for rank in (0, 1):
+        assert f"[worker:{rank}] found ck/1/model ck/1/optimizer ck/1/rng\n" in resumed.stdout
