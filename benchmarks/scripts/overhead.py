@@ -17,7 +17,7 @@ def seconds_of(lab, project, flags, args):
         flags = [f"--run-dir={folder}/run", "--json", *flags]
         outcome = lab.dlctl("train", "steps.py", *flags, "--", *args, cwd=project)
         assert outcome.code == 0, outcome
-        copies = Path(folder, "run/debug.log").read_text().count("outputs to the next host")
+        copies = Path(folder, "run/logs/debug.log").read_text().count("outputs to the next host")
         assert bool(copies) == ("--outputs=saved" in flags)
         return outcome.json["metrics"]["seconds"]
 
