@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
 from collections.abc import Collection
@@ -25,7 +26,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.stop_request: Path | None = None
-        """The file that `dlctl stop` creates. Its presence counts as a first signal."""
+        """The file that `dlctl stop` creates. It counts as a signal, and may hold a reason."""
         self._error: StoppedError | None = None
         self._previous_handlers: dict[int, Any] = {}
 
@@ -33,7 +34,10 @@ class Interrupts:
     def error(self) -> StoppedError | None:
         """The error to stop with, once a stop has been requested."""
         if self._error is None and self.stop_request and self.stop_request.exists():
-            self._error = StoppedError("stopped by `dlctl stop`")
+            reason = ""
+            with contextlib.suppress(OSError):
+                reason = self.stop_request.read_text()
+            self._error = StoppedError(reason or "stopped by `dlctl stop`")
             self._error.exit_code = 128 + signal.SIGTERM
         return self._error
 

@@ -90,7 +90,8 @@ class Agent:
         package_logger.addHandler(self._logs)
         package_logger.setLevel(logging.DEBUG)
         logger.info("agent started as process %d in %s", os.getpid(), self._folder)
-        signal.signal(signal.SIGTERM, self._expire_lease)
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:  # it is ignored in a Slurm step
+            signal.signal(signal.SIGTERM, self._expire_lease)
         threading.Thread(target=self._accept_channels, daemon=True).start()
         try:
             while not self._exiting.wait(0.1):

@@ -17,6 +17,7 @@ from ..protocol.output_names import is_event_file
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
 from ..protocol.rpc import Call, Reply
 from . import cleanup, network
+from .commands import run_command
 from .gpu_locks import GpuLocks
 from .probe import hardware, login, nvidia_smi, packages
 from .redaction import Redactor
@@ -154,6 +155,12 @@ class RpcHandlers:
     def release_gpus(self, devices: list[str]) -> None:
         for device in self._gpu_uuids.keys() & devices:
             self._gpu_locks.release(self._gpu_uuids[device])
+
+    @_handles(rpc.RunCommand)
+    def run_command(
+        self, command: list[str], stdin: str, variables: Mapping[str, str]
+    ) -> rpc.CommandResult:
+        return run_command(command, stdin, self._environment(variables))
 
     # Files
 
@@ -353,7 +360,21 @@ class RpcHandlers:
         from .scripts.output_copier import OutputCopier
 
         address = peer[0], peer[1]  # JSON has made a list of it
-        self._copying.append(OutputCopier(self._workdir, paths, address, key, self._tasks.select))
+        copier = OutputCopier(self._folder, self._workdir, paths, address, key, self._tasks.select)
+        self._copying.append(copier)
+
+    @_handles(rpc.ListSnapshot)
+    def list_snapshot(
+        self, paths: list[str], generation: int, lost: rpc.CopyTimes | None
+    ) -> tuple[rpc.OutputListing, str] | None:
+        from .scripts.snapshots import find_snapshot
+
+        self._stop_copying()
+        outputs = self._workdir.last_outputs(paths)
+        if not (found := outputs and find_snapshot(self._folder, *outputs, generation, lost)):
+            return None
+        listing = self._workdir.list_outputs(paths, 0, generation, snapshot=found[0])
+        return (listing, found[1]) if listing else None
 
     @_handles(rpc.FindCopy)
     def find_copy(self, source: str) -> tuple[str, rpc.OutputCopy] | None:

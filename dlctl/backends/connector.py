@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from dlctl.backends.base import Backend, LoginOptions
 from dlctl.backends.local import LocalBackend
+from dlctl.backends.slurm import SlurmBackend
 from dlctl.backends.ssh import SshBackend
 from dlctl.spec.cluster.config import HostSettings
 from dlctl.transport.prompter import Prompter
@@ -41,6 +42,10 @@ class Connector:
         self.prompter = prompter
         self._login = LoginOptions(prompter, accept_new_keys, passphrases or {})
         self._backends = [backend(self._login) for backend in BACKENDS]
+
+    def use_allocation(self, job: str, nodes: Mapping[str, str]) -> None:
+        """Reach these hosts as steps of a Slurm job. `nodes` has the node of each host."""
+        self._backends.insert(0, SlurmBackend(self._login, job, nodes))
 
     def backend_for(self, host: str, settings: HostSettings) -> Backend:
         return next(backend for backend in self._backends if backend.handles(host, settings))

@@ -20,10 +20,12 @@ def stop(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = Fa
     from dlctl.launch.detached.status import run_status
     from dlctl.records.event_log import read_state
     from dlctl.records.folder import RunFolder
+    from dlctl.records.slurm_job import SlurmJob
 
     folder = RunFolder.find(run)
     is_supervised, state = folder.is_supervised, read_state(folder)
-    if is_supervised or (state.tasks and state.launches and not state.has_ended):
+    is_queued = (job := SlurmJob.of(folder)) and not job.outcome
+    if is_supervised or is_queued or (state.tasks and state.launches and not state.has_ended):
         folder.stop_request.touch()
         with spinner("saving and stopping", connector := make_connector()):
             try:

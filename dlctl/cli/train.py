@@ -51,6 +51,9 @@ def train(
         bool,
         typer.Option("--detach", help="Return once the run has started, and leave it running."),
     ] = False,
+    slurm: Annotated[
+        bool, typer.Option("--slurm", help="Run in the current Slurm job, or else submit one.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the run and show the plan. Connect to no host.")
     ] = False,
@@ -110,7 +113,7 @@ def train(
     from dlctl.cli.render.display import run_display
     from dlctl.cli.render.summary import print_detached, print_plan, print_result
     from dlctl.launch.api import load_run
-    from dlctl.launch.launcher import Launcher
+    from dlctl.launch.slurm.start import make_launcher, refuse_if_queued
     from dlctl.spec.load.script import script_flag_overrides
 
     args = list(context.obj or ())
@@ -118,12 +121,17 @@ def train(
         run_file = Path(args.pop(0))
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
     flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), args)
+    connector = make_connector(accept_new_host_keys)
+    if resume is not None:
+        refuse_if_queued(resume, connector)
     file, previous = load_run(
-        run_file, resume, update_code, module, no_python, flags=flags, **changes
+        run_file, resume, update_code, module, no_python, flags=flags, slurm=slurm, **changes
     )
-    launcher = Launcher(
+    launcher = make_launcher(
         file,
         previous,
+        slurm=slurm,
+        detach=detach,
         run_dir=run_dir,
         memory_check=not no_memory_check,
         require_fit=require_fit,
@@ -137,7 +145,6 @@ def train(
             print_plan(console, plan)
             result = plan.result()
         else:
-            connector = make_connector(accept_new_host_keys)
             with run_display(console, connector) as display:
                 result = launcher.train(connector, display, detach=detach)
             if display.state.has_ended:

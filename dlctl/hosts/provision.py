@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from dlctl.agent.probe.torch_builds import base_version
 from dlctl.backends.connector import Connector
-from dlctl.errors import DlctlError
+from dlctl.errors import DlctlError, SpecError
 from dlctl.hosts.checks import check_gpus, host_warnings
 from dlctl.hosts.environment.install import check_installable, install
 from dlctl.hosts.environment.requirements import HostRequirements
@@ -210,6 +210,9 @@ def connected_fleet(
     A host that fails does not stop the others. The block gets the fleet, the results by host, and
     the errors. The agents end with the block.
     """
+
+    if cluster.takes_any_nodes:
+        raise SpecError("the cluster has `slurm` settings, and no hosts", "name hosts with --hosts")
 
     def connect_and_work(host: Host) -> Result:
         fleet.connect(host)

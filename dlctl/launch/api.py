@@ -10,8 +10,8 @@ from typing import Any
 
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError, SpecError, StoppedError
-from dlctl.launch.launcher import Launcher
 from dlctl.launch.resume import PreviousRun, load_resumed
+from dlctl.launch.slurm.start import make_launcher, refuse_if_queued
 from dlctl.records.result import RunResult
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.run_file import load_run_file
@@ -39,6 +39,7 @@ def train(
     require_fit: bool = False,
     require: Iterable[str] = (),
     detach: bool = False,
+    slurm: bool = False,
     accept_new_host_keys: bool = False,
     module: bool = False,
     no_python: bool = False,
@@ -55,6 +56,9 @@ def train(
     """
     paths = [outputs] if isinstance(outputs, str | os.PathLike) else outputs
     try:
+        connector = Connector(accept_new_keys=accept_new_host_keys)
+        if resume is not None:
+            refuse_if_queued(resume, connector)
         file, previous = load_run(
             run_file,
             resume,
@@ -66,17 +70,19 @@ def train(
             hosts=hosts,
             overrides=overrides,
             env=env,
+            slurm=slurm,
         )
-        launcher = Launcher(
+        launcher = make_launcher(
             file,
             previous,
+            slurm=slurm,
+            detach=detach,
             run_dir=None if run_dir is None else Path(run_dir),
             memory_check=memory_check,
             require_fit=require_fit,
             budget=budget,
             require=[require] if isinstance(require, str) else require,
         )
-        connector = Connector(accept_new_keys=accept_new_host_keys)
         return launcher.plan().result() if dry_run else launcher.train(connector, detach=detach)
     except DlctlError as error:
         if not isinstance(error.result, RunResult):

@@ -8,10 +8,10 @@ import functools
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import TypedDict, cast
 
 import dlctl
 from dlctl.backends.connector import Connector
@@ -38,6 +38,7 @@ from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.resume import PreviousRun
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.script_memory import ScriptMemoryCheck
+from dlctl.launch.slurm.allocation import Allocation
 from dlctl.launch.supervisor.driver import Driver
 from dlctl.memory.accounting import parse_budget
 from dlctl.memory.argument_check import check_project_factories, start_library_check
@@ -45,10 +46,12 @@ from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
 from dlctl.protocol.events import DataPreview, Event
 from dlctl.records.bottlenecks import recorded_settings
 from dlctl.records.debug_log import log_to_file
+from dlctl.records.event_log import read_state
 from dlctl.records.event_writer import EventListener, EventWriter
 from dlctl.records.folder import MODEL_FOLDER, RunFolder, check_unused
 from dlctl.records.result import RunResult
 from dlctl.signals import Interrupts
+from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.load.spec_file import AnyFile
 from dlctl.spec.placement.api import place_offline
@@ -80,10 +83,20 @@ class Plan:
         )
 
 
+class LaunchOptions(TypedDict):
+    """The keywords of `Launcher` for the flags that are not among the run's settings."""
+
+    memory_check: bool
+    require_fit: bool
+    require: list[str]
+    budget: int | None
+
+
 class Launcher:
     """Launches a run file or a script. Pass the previous run to resume it.
 
-    The constructor makes the checks that need no host. Then call `plan` or `train`.
+    The constructor makes the checks that need no host. Then call `plan` or `train`. With an
+    `allocation`, the run takes the nodes of that Slurm job.
     """
 
     def __init__(
@@ -96,6 +109,7 @@ class Launcher:
         require_fit: bool,
         require: Iterable[str] = (),
         budget: int | str | None = None,
+        allocation: Allocation | None = None,
     ) -> None:
         self._require = list(require)
         for text in self._require:
@@ -111,7 +125,8 @@ class Launcher:
             check_unused(run_dir, *([MODEL_FOLDER] if is_pretrained else []))
         self._run_dir, self._previous = run_dir, previous
         self._checks_memory, self._require_fit = memory_check, require_fit
-        config, project = file.config, file.project
+        self._allocation = allocation
+        config, project = allocation.fit(file.config) if allocation else file.config, file.project
         with file.locating_errors():
             _check_has_data(config)
             if isinstance(config, RunConfig):
@@ -130,20 +145,47 @@ class Launcher:
             self._requirements = requirements_for(config, file.variables(), project, files)
         self._file, self._project_files = dataclasses.replace(file, config=config), files
 
-    def plan(self) -> Plan:
-        """Make a dry run, which connects to no host and creates no run folder."""
+    @property
+    def file(self) -> AnyFile:
+        return self._file
+
+    @property
+    def config(self) -> AnyConfig:
+        return self._file.config
+
+    @property
+    def requirements(self) -> HostRequirements:
+        return self._requirements
+
+    @property
+    def options(self) -> LaunchOptions:
+        return {
+            "memory_check": self._checks_memory,
+            "require_fit": self._require_fit,
+            "require": self._require,
+            "budget": self._budget,
+        }
+
+    def plan(self, assumed: ClusterConfig | None = None) -> Plan:
+        """Make a dry run, which connects to no host and creates no run folder.
+
+        `assumed` is the cluster with the devices and memory that its hosts will turn out to have.
+        """
+        placement = self._placement
+        if assumed:
+            placement = place_offline(self.config.model_copy(update={"cluster": assumed}))
         result = MemoryCheckResult(report=None, warnings=[], config=self._file.config)
         with self._file.locating_errors(), contextlib.ExitStack() as cleanup:
             memory_check = self._start_memory_check(cleanup)
             project = self._previous.project if self._previous else self._file.project
             inspection = self._start_checks(memory_check, project, cleanup)()
             if memory_check:
-                result = memory_check.run(self._placement)
+                result = memory_check.run(placement)
         if inspection:
             result.config = inspection.apply_to(result.config)
-        result.resolve_sharding(self._placement)
+        result.resolve_sharding(placement)
         result.warnings[:0] = self._file.cluster_document.warnings
-        return Plan(self._placement, self._selection, result, inspection and inspection.preview)
+        return Plan(placement, self._selection, result, inspection and inspection.preview)
 
     def train(
         self, connector: Connector, *listeners: EventListener, detach: bool = False
@@ -153,12 +195,15 @@ class Launcher:
         Any other end raises a DlctlError, whose `result` says how far the run came.
         """
         config, previous = self._file.config, self._previous
-        with Interrupts() as interrupts:
-            if previous:
-                folder = previous.folder_for(self._run_dir)
-            else:
-                folder = RunFolder.claim(self._run_dir, config.name)
+        with Interrupts() as interrupts, contextlib.ExitStack() as on_slurm:
+            if self._allocation:
+                self._allocation.connect(config.cluster, connector)
+            folder = self._claim_folder()
             all_listeners = [*listeners, *file_writers_for(config, folder)]
+            if self._allocation:
+                all_listeners.append(on_slurm.enter_context(self._allocation.watching(folder)))
+            else:
+                folder.slurm_job.unlink(missing_ok=True)
             writer = EventWriter(folder, *all_listeners, provisional=bool(previous))
             try:
                 with (
@@ -176,6 +221,45 @@ class Launcher:
         writer.state.raise_failure()
         return writer.state.result()
 
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[RunFolder]:
+        """Put the run's code and settings in its folder, for another process to resume.
+
+        If the block raises, a new folder is removed, and a resumed run keeps its outcome.
+        """
+        previous, folder = self._previous, self._claim_folder()
+        try:
+            with contextlib.closing(EventWriter(folder)) as writer:
+                if not previous or previous.updates_code:
+                    copy_files(self._file.project, self._selection.files, folder.new_code)
+                    folder.commit_new_code()
+                folder.write_run_file(self.config.to_yaml())
+                folder.logs.mkdir(exist_ok=True)
+                folder.slurm_job.unlink(missing_ok=True)
+                self._record_launch(writer, previous.project if previous else self._file.project)
+                writer.write({"type": "phase", "phase": "queued"})
+                if (
+                    previous
+                    and writer.state.exported_digest
+                    and not previous.has_same_data(self.config)
+                ):
+                    writer.write({"type": "data", "host": "", "digest": "", "shipped_bytes": 0})
+            yield folder
+        except BaseException:
+            if not previous:
+                folder.discard()
+            elif last_end := read_state(folder).last_end:
+                with contextlib.closing(EventWriter(folder)) as writer:
+                    writer.write(
+                        {"type": "end", "status": last_end["status"], "error": last_end["error"]}
+                    )
+            raise
+
+    def _claim_folder(self) -> RunFolder:
+        if self._previous:
+            return self._previous.folder_for(self._run_dir)
+        return RunFolder.claim(self._run_dir, self.config.name)
+
     def _launch(
         self, connector: Connector, writer: EventWriter, interrupts: Interrupts, detach: bool
     ) -> bool:
@@ -189,6 +273,8 @@ class Launcher:
         # If the events are damaged, they may lack generations whose checkpoints are here.
         state.generation = max(state.generation, folder.last_generation)
         self._record_launch(writer, project)
+        if self._allocation:
+            writer.write(self._allocation.describe())
         with contextlib.ExitStack() as cleanup:
             fleet = become_supervisor(config, self._requirements, connector, writer, interrupts)
             cleanup.callback(fleet.close)
@@ -203,6 +289,8 @@ class Launcher:
             cluster = prepare_cluster(
                 config, inputs, copying, checking, memory_check, fleet, writer, interrupts
             )
+            for warning in self._allocation.warnings(state) if self._allocation else ():
+                writer.write({"type": "warning", "text": warning})
             if previous:
                 previous.check_workers(config, len(cluster.placement().workers))
             if detach:

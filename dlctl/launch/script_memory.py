@@ -55,6 +55,11 @@ class ScriptMemoryCheck:
         try:
             copy_files(self._project, self._files, self._copy)
             reply = self._process.send(request)
+        except DlctlError as error:
+            error.message = error.message.replace(
+                "traces the model", f"traces {request.script.title}"
+            )
+            raise
         finally:
             self.close()
         assert isinstance(reply, EstimateReply)

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError, HostError, SpecError
 from dlctl.launch.detached.peek import AgentSnapshot, peek_at_hosts
+from dlctl.launch.slurm.allocation import nodes_of_hosts
+from dlctl.launch.slurm.commands import Slurm
 from dlctl.launch.supervisor.stack_dump import format_stack_dump
 from dlctl.records.event_log import read_state
 from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
+from dlctl.records.slurm_job import SlurmJob
 from dlctl.spec.load.spec_file import PathLike
 from dlctl.spec.load.stored import parse_stored_config
 
@@ -37,6 +40,11 @@ def read_stacks(folder: RunFolder, connector: Connector) -> list[TaskStack]:
         why = f"it has {state.status}" if state.has_ended else "none has started"
         raise SpecError(f"{folder.path.name} has no running task: {why}", f"see dlctl status {run}")
     config = parse_stored_config(folder.read_run_file())
+    if job := SlurmJob.of(folder):
+        if job.remote_folder:
+            raise SpecError("stacks cannot be read through slurm.login", "see the run's logs")
+        nodes = Slurm().nodes(Slurm().job(job.id))
+        connector.use_allocation(job.id, nodes_of_hosts(config.cluster, nodes))
     snapshots = dict(peek_at_hosts(state, config, connector, stacks=True))
     errors = [each for each in snapshots.values() if isinstance(each, DlctlError)]
     if len(errors) == len(snapshots):

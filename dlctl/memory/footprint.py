@@ -57,3 +57,5 @@ class WorkerFootprint:
     """Under sharding, the workers that share the model. The sizes above are then of one shard."""
     is_script: bool = False
     """A script's trace includes its own DDP or FSDP2, and dlctl adds nothing to its memory."""
+    first_step_bytes: int = 0
+    """A script's peak up to its first update, which may include an evaluation."""

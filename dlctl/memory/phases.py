@@ -24,8 +24,10 @@ def phases_of(footprint: WorkerFootprint, task_role: TaskRole) -> dict[str, Phas
     """Return the phases that a task with this role goes through, starting with its main phase."""
     if footprint.is_script:
         tensors, in_ram = {"tensors": footprint.peak_bytes}, {"data": footprint.offloaded_bytes}
+        first = {"tensors": footprint.first_step_bytes}
         return {
             "training": Phase(tensors, footprint.allocator_bytes, in_ram_for_gpu=in_ram),
+            "starting": Phase(first, in_ram_for_gpu=in_ram),
             "loading": _loading(footprint, 0),
         }
     if task_role.role == "ps":

@@ -288,6 +288,7 @@ class WatcherReport(TypedDict):
 
     steps: int
     last_step_at: float | None
+    """It is None before the first step, and once steps can no longer be seen."""
     collectives: dict[str, int]
     """How many collectives the script has started in each process group."""
     waits_in: str | None
@@ -410,6 +411,14 @@ class PhaseEvent(_Recorded):
 
     type: Literal["phase"]
     phase: str
+
+
+class SlurmEvent(_Recorded):
+    """The run's Slurm job has changed its state. Only its start is recorded."""
+
+    type: Literal["slurm"]
+    job: str
+    text: str
 
 
 class PreviewEvent(_Recorded):
@@ -628,6 +637,7 @@ LauncherEvent = (
     | SupervisorEvent
     | DetachedEvent
     | PhaseEvent
+    | SlurmEvent
     | PreviewEvent
     | HostEvent
     | HostProvisionedEvent

@@ -134,6 +134,22 @@ class ReleaseGpus(Call[None], method="release_gpus"):
     devices: list[str]
 
 
+class CommandResult(TypedDict):
+    """How a command ended. A `code` of 127 means that it was not found."""
+
+    code: int
+    stdout: str
+    stderr: str
+
+
+class RunCommand(Call[CommandResult], method="run_command"):
+    """Runs a command in the agent's folder, with the login's variables and these."""
+
+    command: list[str]
+    stdin: str
+    variables: Mapping[str, str]
+
+
 # Files
 
 
@@ -422,6 +438,13 @@ class SendCopies(Call[None], method="send_copies"):
     key: str
 
 
+class CopyTimes(TypedDict):
+    """When a copy's files were written, and until when they are known to have been the latest."""
+
+    saved_at: float
+    current_at: float
+
+
 class OutputCopy(TypedDict):
     """What a script had changed among its outputs on one host, when they were last copied."""
 
@@ -429,6 +452,19 @@ class OutputCopy(TypedDict):
     entries: Mapping[str, Sequence[Any]]
     """The fields of a `FileEntry` for each changed output. Each file is stored by its digest."""
     removed: list[str]
+    times: CopyTimes
+
+
+class ListSnapshot(Call[tuple[OutputListing, str] | None], method="list_snapshot"):
+    """Lists an earlier state of an unfinished script's outputs, and says why, if that is needed.
+
+    It is if the script left a checkpoint half written, or if it saved together with a lost host.
+    """
+
+    paths: list[str]
+    generation: int
+    lost: CopyTimes | None
+    """The times of the lost host's copy."""
 
 
 class FindCopy(Call[tuple[str, OutputCopy] | None], method="find_copy"):

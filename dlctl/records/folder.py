@@ -58,6 +58,8 @@ class RunFolder:
         self.stop_request = path / ".stop"
         self.logs = path / "logs"
         self.supervisor_log = self.logs / "supervisor.log"
+        self.slurm_job = path / "slurm.json"
+        self.slurm_log = self.logs / "slurm.log"
         self.debug_log = self.logs / _DEBUG_LOG
         self.outputs = path / "outputs"
         self.report, self.trace, self.tensorboard = (path / name for name in _REPORTS)
@@ -188,7 +190,7 @@ class RunFolder:
         """Undo `claim` for a run that never started, so that its command can be tried again."""
         for folder in (self.code, self.logs):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self.run_file, self._backup, self.stop_request, self.events):
+        for file in (self.run_file, self._backup, self.stop_request, self.slurm_job, self.events):
             file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             for folder in self._created_folders:

@@ -79,6 +79,8 @@ class RunState:
     """The fewest workers over which the memory report says that a sharded model fits."""
     exported_digest: str | None = None
     generation: int = -1
+    starts: int = 0
+    """How many generations have started. One that fails to start still takes a number."""
     resume_checkpoint: CheckpointId | None = None
     """The checkpoint that the current generation resumes from."""
     generation_starts: list[tuple[int, CheckpointId | None]] = field(default_factory=list)
@@ -222,6 +224,7 @@ class RunState:
         self.last_hosts = list(dict.fromkeys(task.host for task in self.tasks.values()))
         self.has_unfetched_outputs = False
         self._metric_ranks = {}
+        self.starts += 1
 
     def _start_training(self, event: events.PlanEvent) -> None:
         self.total_steps, self.total_epochs = event["steps"], event["epochs"]

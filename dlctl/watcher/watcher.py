@@ -77,7 +77,7 @@ class Watcher:
     def _report(self, waits_in: str | None, counts: dict[str, int]) -> WatcherReport:
         return {
             "steps": self._counter.steps,
-            "last_step_at": self._counter.last_step_at,
+            "last_step_at": None if self._counter.is_hidden else self._counter.last_step_at,
             "collectives": counts,
             "waits_in": waits_in,
             "unmoved_since": self._position_since,

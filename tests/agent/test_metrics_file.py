@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from dlctl.agent.scripts.metrics_file import MetricsFile
 
-LINES = b'{"step": 3, "loss": 0.5, "note": "text", "ok": true}\n{"pr\xc3\xa9cision": 1}\n'
-EXPECTED = [(3, {"loss": 0.5}), (7, {"précision": 1.0})]
+LINES = b'{"step": 3, "loss": 0.5, "n": "t", "ok": true, "a": {"b": 2}}\n{"pr\xc3\xa9cision": 1}\n'
+EXPECTED = [(3, {"loss": 0.5, "a/b": 2}), (7, {"précision": 1.0})]
 
 
 def rows(events):

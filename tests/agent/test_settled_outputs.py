@@ -76,7 +76,18 @@ def test_an_open_file_is_not_whole():
     script.open = {"o/model"}
     assert script.run(600) == []
     script.open = set()
-    assert script.run(1) == ["o/model"]
+    assert script.run(31) == ["o/model"]
+
+
+@pytest.mark.parametrize("sees_steps", [True, False])
+def test_a_file_that_is_kept_open_holds_up_no_checkpoint(sees_steps):
+    script = Script()
+    script.open = {"o/metrics.json"}
+    script.write("o/ck-1/model")
+    for _ in range(4):
+        script.write("o/metrics.json")
+        copied = script.run(3, steps=sees_steps)
+    assert copied == ["o/ck-1/model"]
 
 
 @pytest.mark.parametrize("restless", ["o/train.log", "o/tb/events.out.tfevents.1", "o/status.json"])

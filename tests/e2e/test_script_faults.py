@@ -50,7 +50,7 @@ def test_a_long_wait_is_explained_and_the_run_goes_on(lab, folder):
 def test_a_timeout_names_the_rank_that_never_arrived(lab, folder):
     (folder / "a.py").write_text(HANGS.format("time.sleep(10_000)"))
     error = lab.dlctl(*TRAIN, "a.py", "--", 10, cwd=folder).json["error"]
-    assert error["message"].startswith(f"{BLAME}all_reduce until that timed out")
+    assert error["message"].startswith(f"{BLAME}all_reduce until the timeout")
     assert (error["task"], error["host"]) == ("worker:1", "h2")
     assert error["traceback"].endswith('File "a.py", line 9, in <module>\n')
 
@@ -97,7 +97,7 @@ def test_a_script_outlasts_rank_0s_host_and_its_disk(lab, folder, script, checkp
     lab.boot("h1")
     outcome = command.finish(launcher, 300)
     assert (outcome.code, outcome.json["restarts"]) == (0, 1), outcome
-    assert "the outputs on h1 are lost, and are taken from their last whole copy" in outcome.stderr
+    assert "the outputs of h1 are taken from their last whole copy" in outcome.stderr
     log = (folder / "out/logs/worker-0.log").read_text()
     assert int(re.search(r"at step (\d+)", log.rpartition("resuming from")[2])[1]) >= 10
     assert outcome.json["metrics"]["train/loss"] == pytest.approx(
@@ -106,7 +106,6 @@ def test_a_script_outlasts_rank_0s_host_and_its_disk(lab, folder, script, checkp
     load = load_file if final.endswith("safetensors") else torch.load
     runs = (folder / "out", folder.parent / "calm")
     torch.testing.assert_close(*(load(run / "outputs/saved" / final) for run in runs))
-    assert lab.agent_folders() == []
 
 
 def test_a_half_written_checkpoint_is_not_resumed_from(lab, folder):
@@ -131,7 +130,78 @@ def test_a_half_written_checkpoint_is_not_resumed_from(lab, folder):
         failed = command.finish(launcher)
     finally:
         lab.boot("h1")
-    assert (failed.code, "ck/2 on h2 is left out" in failed.stderr) == (4, True), failed
+    assert (failed.code, "h2 goes back to its last whole checkpoint" in failed.stderr) == (
+        4,
+        True,
+    ), failed
     resumed = lab.dlctl("train", "--resume=out", cwd=folder)
     for rank in (0, 1):
         assert f"[worker:{rank}] found ck/1/model ck/1/optimizer ck/1/rng\n" in resumed.stdout
+
+
+SHARDED = """
+import glob, os, shutil, sys, time
+rank = os.environ["RANK"]
+if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+    files = sorted(filter(os.path.isfile, glob.glob("ck/**", recursive=True)))
+    sys.exit(print("found", *(f"{name}={open(name).read()}" for name in files)))
+
+def write(name, text):
+    os.makedirs(os.path.dirname(name), exist_ok=True)
+    open(name, "w").write(text)
+
+for step in (10, 20):
+    for folder in (f"ck/step-{step}", "ck/last"):
+        write(f"{folder}/__{rank}_0.distcp", str(step))
+    shutil.rmtree(f"ck/step-{step - 10}", ignore_errors=True)
+    if rank == "0":
+        write("ck/latest", f"step-{step}")
+    time.sleep(7 * (step == 10))
+print("saved")
+time.sleep(200)
+"""
+TORN = """
+import os, sys, time
+if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+    sys.exit(print("found", open("ck").read()))
+if os.environ["RANK"] == "0":
+    open("ck", "w").write("the whole checkpoint")
+    time.sleep(7)
+    (file := open("ck", "w", buffering=1)).write("half\\n")
+    print("saved")
+time.sleep(200)
+"""
+AT_STEP_10 = " ".join(
+    [
+        *(f"ck/last/__{rank}_0.distcp=10" for rank in (0, 1)),
+        "ck/latest=step-10",
+        *(f"ck/step-10/__{rank}_0.distcp=10" for rank in (0, 1)),
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("code", "host", "loses_disk", "found"),
+    [
+        (SHARDED, "h1", True, AT_STEP_10),
+        (SHARDED, "h2", True, AT_STEP_10),
+        (TORN, "h1", False, "the whole checkpoint"),
+        (TORN, "h2", True, "the whole checkpoint"),
+    ],
+    ids=["shards, first host", "shards, second host", "torn by a reboot", "torn by SIGTERM"],
+)
+def test_all_hosts_go_back_to_the_same_whole_checkpoint(lab, folder, code, host, loses_disk, found):
+    (folder / "a.py").write_text(code)
+    flags = ["a.py", "--outputs=ck", "--max-restarts=1", "--set=recovery.host_timeout=2s"]
+    launcher, log = lab.start(*TRAIN, *flags, cwd=folder), folder / "out/logs/worker-0.log"
+    wait_until(lambda: log.exists() and "saved" in log.read_text())
+    lab.crash(host)
+    if loses_disk:
+        shutil.rmtree(lab.servers[host].home / ".cache")
+    try:
+        wait_until(lambda: events_of(folder / "out", "fault"), 30)
+    finally:
+        lab.boot(host)
+    outcome = command.finish(launcher)
+    for rank in (0, 1):
+        assert f"[worker:{rank}] found {found}\n" in outcome.stderr, outcome

@@ -182,3 +182,23 @@ def test_a_task_for_each_core(folder, count):
     dlctl.train("a.py", nproc_per_node=count, env=["CUDA_VISIBLE_DEVICES="], run_dir="out")
     [host] = events_of(folder / "out", "host")
     assert 1 <= int(log_of(folder)) == host["resources"]["cores"] <= os.cpu_count()
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "step = torch.compile(optimizer.step, backend='eager')\n"
+        "for _ in range(120): step(); time.sleep(0.1)",
+        "os.execv(sys.executable, [sys.executable, '-c', 'import time; time.sleep(12)'])",
+    ],
+    ids=["compiled", "exec"],
+)
+@pytest.mark.slow
+def test_steps_that_can_no_longer_be_seen_are_no_hang(folder, rest):
+    (folder / "a.py").write_text(
+        "import os, sys, time, torch\n"
+        "(weight := torch.nn.Parameter(torch.ones(1))).sum().backward()\n"
+        "(optimizer := torch.optim.SGD([weight], 0.1)).step()\n"
+        f"time.sleep(0.5)\n{rest}"
+    )
+    assert dlctl.train("a.py", overrides={"recovery.hang_timeout": "10s"}).status == "succeeded"

@@ -12,6 +12,7 @@ HOSTS = ["h0", "h1", "h2"]
 
 def beat(waits_in=None, count=5, still=20, step=3, groups=None, **others):
     script = {"waits_in": waits_in, "collectives": {"0": count, **(groups or {})}, "unmoved": still}
+    script["since_step"] = still if step else None
     fields = {"role": "worker", "waited": 0, "frozen": 0, "mute": 0, "still": still, "step": step}
     return fields | {"script": script | others.pop("script", {})} | others
 

@@ -76,8 +76,10 @@ def test_an_endless_script_with_a_huge_model_is_reported_and_refused(folder):
     ("line", "words"),
     [
         ("open(sys.argv[2], 'w')", "a.py:9 would change .*precious, which"),
-        ("torch.save(model, sys.argv[2])", "a.py:9 would save made-up weights to .*precious"),
+        ("torch.save(model, sys.argv[2])", "a.py:9 would change .*precious"),
         ("model[0].weight.nonzero()", "a.py:9 calls nonzero, whose result has no shape"),
+        ("torch.multiprocessing.spawn(print)", "a.py:9 starts its own ranks"),
+        ("print('bad flag', file=sys.stderr); sys.exit(2)", "its last output: bad flag"),
         ("break", "ended after one step"),
     ],
 )
@@ -87,3 +89,20 @@ def test_what_cannot_be_traced_is_named_with_its_line(folder, line, words):
     with pytest.raises(dlctl.DlctlError, match=words):
         dlctl.memory_report("a.py", args=[1, precious])
     assert precious.read_text() == "weights"
+
+
+def test_every_optimizer_has_its_turn_and_new_files_are_removed(folder):
+    (folder / "a.py").write_text(
+        "import os, sys, numpy, torch\n"
+        "generator, critic = torch.nn.Linear(8192, 8192), torch.nn.Linear(8192, 1)\n"
+        "optimizers = [torch.optim.Adam(each.parameters()) for each in (critic, generator)]\n"
+        "os.makedirs(sys.argv[1]); torch.save(torch.ones(4, 8192), f'{sys.argv[1]}/data.pt')\n"
+        "numpy.save(f'{sys.argv[1]}.npy', critic.weight.detach().numpy())\n"
+        "batch = torch.load(f'{sys.argv[1]}/data.pt')\n"
+        "for step in range(1, 99):\n"
+        "    critic(generator(batch)).sum().backward()\n"
+        "    optimizers[step % 6 == 0].step()\n"
+    )
+    report = dlctl.memory_report("a.py", args=[folder.parent / "new"])
+    assert report.by_type["updater_state"] == pytest.approx(2 * LAYER_BYTES, rel=0.001)
+    assert list(folder.parent.glob("new*")) == []

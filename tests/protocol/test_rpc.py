@@ -26,6 +26,8 @@ FROZEN_CALLS = {
     "list_event_files": "paths",
     "receive_copies": "source address key",
     "send_copies": "paths peer key",
+    "run_command": "command stdin variables",
+    "list_snapshot": "paths generation lost",
     "lacking_outputs": "wanted removed",
     "list_checkpoints": "",
     "list_files": "folder",

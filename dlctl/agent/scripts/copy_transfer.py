@@ -48,6 +48,11 @@ def read_copy(agent_folder: Path, source: str) -> OutputCopy | None:
     return None
 
 
+def held_copies(agent_folder: Path) -> list[OutputCopy]:
+    listings = (agent_folder / OUTPUT_COPIES).glob(f"of-*/{_LISTING}")
+    return [json.loads(path.read_text()) for path in listings]
+
+
 def send_copy(peer: tuple[str, int], key: str, copy: OutputCopy, files: Mapping[str, Path]) -> int:
     """Send a copy, and return the bytes that the peer lacked. `files` has a path by digest."""
     sent = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ...protocol.events import MetricsEvent
@@ -94,8 +95,17 @@ class MetricsFile:
         fields = json.loads(line) if len(line) <= _MAX_LINE_BYTES else None
         if not isinstance(fields, dict):
             raise ValueError
-        numbers = {name: float(v) for name, v in fields.items() if type(v) in (int, float)}
+        numbers = dict(_numbers_in(fields))
         if 0 <= (own_step := numbers.pop("step", -1)) < _MAX_STEP:
             step = int(own_step)
         self._last_step = self._last_step + 1 if step is None else step
         return self._last_step, {n: value for n, value in numbers.items() if self._names.admit(n)}
+
+
+def _numbers_in(fields: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yield the numbers, with those of a nested object under names like `eval/f1`."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from _numbers_in(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            yield prefix + name, float(value)

@@ -16,11 +16,13 @@ from ...protocol.files import is_within
 from ...protocol.output_names import is_log, numbers_in, pattern_of
 
 _QUIET_SECONDS = 1.0
-_NO_STEP_SECONDS, _UNKNOWN_FOLDER_SECONDS = 2.0, 10.0
-"""How long files must be quiet if no step has followed them, and if they are also the first."""
+_NO_STEP_SECONDS = 2.0
+"""How long files must be quiet if the script has taken no step since it wrote them."""
+_UNKNOWN_FOLDER_SECONDS = 10.0
+"""The same for a first checkpoint, which cannot be compared with an earlier one."""
 _RESTLESS_SECONDS, _RESTLESS_BYTES = 5.0, 16 << 20
 _PATIENCE_SECONDS = 120.0
-"""After this long, a folder that lacks a usual file, or a file that stays open, is let through."""
+"""After this long, a folder that lacks a usual file, or a large open file, holds nothing up."""
 _LOG_SECONDS, _POINTER_BYTES = 30.0, 4096
 
 _Stamp = tuple[int, int, int]
@@ -33,12 +35,19 @@ class Change(NamedTuple):
     """The files and links that are new or changed, and whole."""
     may_delete: bool
     """Whether deletions go with them. An old checkpoint goes only when a new one arrives."""
+    in_place: list[str]
+    """Those of `names` that the script will probably write again: all but those of a series."""
 
 
 class SettledOutputs:
     """Follows successive listings of a script's outputs. `stats` are those that it starts with."""
 
     def __init__(self, stats: Stats, now: float) -> None:
+        self.unsettled: list[str] = []
+        """The changed files that the last `poll` found, without logs and restless files."""
+        self._kept_open: set[str] = set()
+        """Files that the script keeps open while it trains, as it would a log or a database."""
+        self._checked_open_at = now
         self._seen = _stamps(stats)
         self._copied = dict(self._seen)
         self._copied_at = now
@@ -60,32 +69,37 @@ class SettledOutputs:
     ) -> Change | None:
         """Take a new listing, and return what has settled. `last_step_at` is None without steps."""
         self._note_changes(_stamps(stats), now)
-        left_out = self._left_out(now, -math.inf if last_step_at is None else last_step_at)
-        names = [name for name in self._pending_since if not is_within(name, left_out)]
-        if not (saved := [name for name in names if not is_log(name)]):
-            return Change(names, False) if names and now - self._copied_at > _LOG_SECONDS else None
-        if not self._look_whole(saved, now, last_step_at):
+        if self._kept_open and now - self._checked_open_at > _LOG_SECONDS:
+            self._kept_open, self._checked_open_at = self._kept_open & set(open_files()), now
+        last_step = -math.inf if last_step_at is None else last_step_at
+        restless = self._restless(now, last_step)
+        names = [name for name in self._pending_since if not is_within(name, restless)]
+        self.unsettled = saved = [name for name in names if not is_log(name)]
+        if not saved:
+            is_due = names and now - self._copied_at > _LOG_SECONDS
+            return Change(names, False, self._copied_in_place(names)) if is_due else None
+        if now - max(self._changed_at[name] for name in saved) < _QUIET_SECONDS:
             return None
         if still_open := set(saved).intersection(open_files()):
-            if any(now - self._changed_at[name] < _PATIENCE_SECONDS for name in still_open):
-                return None
-            if (last_step_at or 0) < max(self._changed_at[name] for name in saved):
-                return None
-            names, saved = ([n for n in each if n not in still_open] for each in (names, saved))
-        return Change(names, bool(saved)) if names else None
+            self._kept_open |= {n for n in still_open if self._is_kept_open(n, now, last_step_at)}
+            self._checked_open_at = now
+            return None
+        if not self._look_whole(saved, now, last_step_at):
+            return None
+        return Change(names, True, self._copied_in_place(names))
 
     def note_copied(self, change: Change, now: float) -> None:
-        """Take note that the change from the last `poll` has reached the other host."""
+        """Take note that the change from the last `poll` has been copied."""
         self._learn([name for name in change.names if not is_log(name)], self._known_folders())
         self._copied |= {name: self._seen[name] for name in change.names}
         self._copied = {name: self._copied[name] for name in self._copied.keys() & self._seen}
-        self._copied_at = now
+        self._copied_at, self.unsettled = now, []
         for name in change.names:
             del self._pending_since[name]
 
     def longest_pending(self, now: float) -> tuple[str, float]:
-        """Return the file that has waited longest to be copied, and the seconds. Logs never do."""
-        waiting = {name: since for name, since in self._pending_since.items() if not is_log(name)}
+        """Return the file that has waited longest to be copied, and for how many seconds."""
+        waiting = {name: self._pending_since[name] for name in self.unsettled}
         name = min(waiting, key=waiting.__getitem__, default="")
         return name, now - max(waiting.get(name, now), self._copied_at)
 
@@ -99,16 +113,31 @@ class SettledOutputs:
         self._changed_at = {name: self._changed_at.get(name, now) for name in pending}
         self._seen = stamps
 
-    def _left_out(self, now: float, last_step_at: float) -> set[str]:
+    def _is_kept_open(self, name: str, now: float, last_step_at: float | None) -> bool:
+        is_small, since = self._seen[name][1] < _RESTLESS_BYTES, self._pending_since[name]
+        until = since + (_RESTLESS_SECONDS if is_small else _PATIENCE_SECONDS)
+        return is_small and now > until if last_step_at is None else last_step_at > until
+
+    def _copied_in_place(self, names: list[str]) -> list[str]:
+        known_folders, series = self._known_folders(), set(map(pattern_of, self._copied))
+        return [
+            name
+            for name in names
+            if name in self._copied
+            or is_log(name)
+            or not (pattern_of(name) in series or _new_numbered_folder(name, known_folders))
+        ]
+
+    def _restless(self, now: float, last_step_at: float) -> set[str]:
         """Return the changing files that hold nothing up, each with any new folder around it."""
-        left_out, known_folders = set(), self._known_folders()
+        restless, known_folders = set(self._kept_open), self._known_folders()
         for name in (n for n, at in self._changed_at.items() if now - at < _QUIET_SECONDS):
             size, busy_since = self._seen[name][1], self._busy.get(pattern_of(name), (now,))[0]
             if is_log(name):
-                left_out |= {name} if size > _POINTER_BYTES else set()  # latest.txt is no log
+                restless |= {name} if size > _POINTER_BYTES else set()  # latest.txt is no log
             elif size < _RESTLESS_BYTES and last_step_at > busy_since + _RESTLESS_SECONDS:
-                left_out.add(_new_numbered_folder(name, known_folders) or name)
-        return left_out
+                restless.add(_new_numbered_folder(name, known_folders) or name)
+        return restless
 
     def _look_whole(self, names: list[str], now: float, last_step_at: float | None) -> bool:
         """A step after the last write shows that a save is over, unless it is an async one."""

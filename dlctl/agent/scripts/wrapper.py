@@ -33,6 +33,7 @@ GRACE_SECONDS = 30
 _HEARTBEAT_SECONDS = 0.25
 _REPORT_SECONDS = 0.5
 _PROBE_SECONDS = 1.0
+_HALT_SECONDS = 5
 _STDERR_TAIL_BYTES = 1 << 16
 _SIGNALS = {"halt": signal.SIGTERM, "interrupt": signal.SIGINT}
 
@@ -56,8 +57,11 @@ class ScriptWrapper:
         self._metrics = MetricsFile(context.folder / f"metrics-{os.getpid()}.jsonl")
         self._activity = ActivityMonitor(self._warn)
         # The script shares this process's group. It gets the default handlers, even under nohup.
+        self._is_in_slurm_step = callable(signal.getsignal(signal.SIGTERM))
+        self._has_slurm_signalled = False
+        self._is_halted = threading.Event()
         for number in _SIGNALS.values():
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, self._on_signal)
         self._script = self._start_script()
         self._stderr_tail = b""
         self._halt: tuple[int, float] | None = None
@@ -78,6 +82,8 @@ class ScriptWrapper:
             _start(loop)
         code = self._wait_for_script()
         emit({"type": "script_ended"})
+        if self._has_slurm_signalled:  # The job is ending, so the script's exit is no result.
+            self._is_halted.wait(_HALT_SECONDS)
         # A child holds the pipe open while it runs. After a signal, it may be the one that saves.
         forwarder.join(max(0.5, self._halt[1] - time.monotonic() if self._halt else 0))
         self._activity.finish()
@@ -93,6 +99,10 @@ class ScriptWrapper:
             emit(failure)
         emit({"type": "outcome", "code": code})
         os._exit(0)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if self._is_in_slurm_step and not self._is_halted.is_set():
+            self._has_slurm_signalled = True
 
     def _start_script(self) -> subprocess.Popen[bytes]:
         spec, variables = self._spec, _script_environment(self._context)
@@ -129,8 +139,10 @@ class ScriptWrapper:
             if number := next(filter(None, map(_SIGNALS.get, self._context.commands())), None):
                 self._halt = number, time.monotonic() + GRACE_SECONDS
                 self._context.emit({"type": "saving"})
-                for group in {os.getpgrp(), os.getpgid(self._script.pid)}:
-                    os.killpg(group, number)
+                self._is_halted.set()
+                if not self._has_slurm_signalled:  # a second signal could interrupt its saving
+                    for group in {os.getpgrp(), os.getpgid(self._script.pid)}:
+                        os.killpg(group, number)
                 time.sleep(GRACE_SECONDS)
                 os.kill(self._script.pid, signal.SIGKILL)
 

@@ -131,15 +131,14 @@ class ScriptWorkdir:
             self._update({"given": given, "attempt": attempt})
 
     def list_outputs(
-        self, paths: list[str], most_bytes: int, generation: int
+        self, paths: list[str], most_bytes: int, generation: int, snapshot: Path | None = None
     ) -> OutputListing | None:
-        """Carry out `ListOutputs`, on the current working directory or else the saved one."""
+        """Carry out `ListOutputs`, on the working directory or on a snapshot of its outputs."""
         with self._lock:
-            folders = (self._folder, self._folder / SAVED_WORKDIR)
-            if not (folder := next((f for f in folders if (f / WORKDIR_STATE).exists()), None)):
+            if not (folder := self._last_folder()):
                 return None
-            root, stats = folder / CODE, file_tree.scan(folder / CODE)
-            state = _read_state(folder)
+            root = snapshot or folder / CODE
+            stats, state = file_tree.scan(root), _read_state(folder)
             new = [n for n in _new_or_changed(stats, state["first"]) if kind_of(stats[n]) != FOLDER]
             too_large = not paths and sum(stats[name].st_size for name in new) > most_bytes
             attempt = state["attempt"]
@@ -174,9 +173,17 @@ class ScriptWorkdir:
         """List the outputs without reading them. The script may be running."""
         return _outputs_in(self.root, file_tree.scan(self.root), paths, _read_state(self._folder))
 
-    def describe(self, stats: Stats) -> FileEntries:
-        """Return an entry for each of these outputs, with its digest."""
-        return file_tree.describe(self.root, stats, self._digests, str(self.root))
+    def last_outputs(self, paths: list[str]) -> tuple[Path, Stats] | None:
+        """Return the directory in which a script last ran, and a listing of its outputs."""
+        if not (folder := self._last_folder()):
+            return None
+        root = folder / CODE
+        return root, _outputs_in(root, file_tree.scan(root), paths, _read_state(folder))
+
+    def _last_folder(self) -> Path | None:
+        """Return the folder that holds the current working directory, or else the saved one."""
+        folders = (self._folder, self._folder / SAVED_WORKDIR)
+        return next((each for each in folders if (each / WORKDIR_STATE).exists()), None)
 
     @property
     def root(self) -> Path:

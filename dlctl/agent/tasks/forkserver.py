@@ -124,6 +124,7 @@ def _run_task(request: ForkRequest, descriptors: list[int]) -> NoReturn:
     """Set up a freshly forked child as a task, and call its entry point."""
     os.setsid()
     process_tree.die_with_parent()
+    process_tree.let_children_be_terminated()
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     output, connection, *reserved = descriptors

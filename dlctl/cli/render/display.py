@@ -68,6 +68,8 @@ class RunDisplay:
             case "waiting":
                 reason = f": {event['reason']}" if "reason" in event else ""
                 yield plain(f"{state.phase}, for up to {format_duration(event['seconds'])}{reason}")
+            case "slurm":
+                yield plain(event["text"])
             case "growing":
                 yield plain(f"{', '.join(event['hosts'])} can take part again")
             case "outage":

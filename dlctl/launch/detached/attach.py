@@ -8,10 +8,12 @@ from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError, HostError
 from dlctl.launch.detached.spawn import spawn_supervisor
 from dlctl.launch.detached.status import run_status
+from dlctl.launch.slurm.follow import follower_of
 from dlctl.records.event_log import EventReader
 from dlctl.records.event_writer import EventListener
 from dlctl.records.folder import RunFolder
 from dlctl.records.logs import LogReader
+from dlctl.records.slurm_job import SlurmJob
 from dlctl.records.state import RunState
 
 _POLL_SECONDS = 0.1
@@ -30,6 +32,9 @@ def follow_run(
     raises if the run takes too long to end.
     """
     try:
+        if job := SlurmJob.of(folder):
+            with follower_of(folder, job, connector) as follower:
+                return follower.follow(listener, lambda: stopping)
         return _follow(folder, listener, connector, stopping)
     except FileNotFoundError:
         hint = "it ended before any task had started, or its folder was moved"

@@ -8,8 +8,10 @@ from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError
 from dlctl.hosts.bootstrap import AgentGoneError
 from dlctl.launch.detached.peek import peek_at_hosts
+from dlctl.launch.slurm.follow import follower_of
 from dlctl.records.event_log import read_state
 from dlctl.records.folder import RunFolder
+from dlctl.records.slurm_job import SlurmJob
 from dlctl.records.state import RunState
 from dlctl.spec.load.stored import parse_stored_config
 from dlctl.spec.placement.roles import run_hosts
@@ -19,7 +21,12 @@ NEVER_STARTED = "its launcher was killed before any task started"
 
 
 def run_status(folder: RunFolder, connector: Connector | None) -> RunState:
-    """Return the run's state, and change nothing. Without a connector, no host is contacted."""
+    """Return the run's state, and change nothing. Without a connector, no host is contacted.
+
+    The exception is a run on Slurm whose job has ended: its results are fetched.
+    """
+    if (job := SlurmJob.of(folder)) and not job.outcome and not folder.never_started:
+        return _status_on_slurm(folder, job, connector)
     is_supervised, state = folder.is_supervised, read_state(folder)
     if is_supervised and state.is_offline:
         state.status, state.phase = "waiting", "no host answers"
@@ -34,6 +41,22 @@ def run_status(folder: RunFolder, connector: Connector | None) -> RunState:
         _update_from_hosts(state, parse_stored_config(folder.read_run_file()), connector)
     else:
         state.status = "waiting" if state.detached else "stopped"
+    return state
+
+
+def _status_on_slurm(folder: RunFolder, job: SlurmJob, connector: Connector | None) -> RunState:
+    problem = None
+    if connector or not job.remote_folder:
+        try:
+            with follower_of(folder, job, connector or Connector()) as follower:
+                return follower.status()
+        except DlctlError as error:
+            problem = error.message
+    state = read_state(folder)
+    if problem:
+        state.warnings.append(f"this may be out of date: {problem}")
+    if state.status == "stopped" or state.phase == "queued":  # the job may have been requeued
+        state.status, state.phase = "waiting", f"Slurm job {job.id} was last seen in the queue"
     return state
 
 

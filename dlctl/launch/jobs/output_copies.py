@@ -64,13 +64,13 @@ def incomplete_checkpoints(
     numbered, incomplete = {(pattern_of(name), numbers_in(name)) for name in present}, set()
     for name in (name for name in new if numbers_in(name) and not is_log(name)):
         if (last := newest.get(pattern_of(name))) is None:
-            is_incomplete = lost_ranks_first and name in contents
+            is_incomplete = lost_ranks_first and name in contents  # it never copied one
         elif name in copied or numbers_in(name) <= numbers_in(last):
             is_incomplete = False
         elif last in copied_contents and copied_contents[last] <= contents.get(name, set()):
             is_incomplete = False  # every host writes whole checkpoints
         elif (pattern_of(last), numbers_in(last)) in numbered:
-            is_incomplete = True
+            is_incomplete = True  # both wrote into step-10, so both wrote into step-20
         else:  # A file's number is then a rank, as in rng_state_1.pth.
             is_incomplete = lost_ranks_first and name in contents
         if is_incomplete:

@@ -21,8 +21,8 @@ from dlctl.records.event_writer import EventWriter
 class OutputMerger:
     """Merges each listing once. A name that would lead out of the outputs raises ValueError.
 
-    A merge of a copy, or one that leaves checkpoints out, is partial. If the lost host comes back,
-    the whole listings are merged on top.
+    A merge of a copy or a snapshot, or one that leaves checkpoints out, is partial. If the lost
+    host comes back, the whole listings are merged on top.
     """
 
     def __init__(self, paths: list[str], store: OutputStore, writer: EventWriter) -> None:
@@ -36,22 +36,25 @@ class OutputMerger:
             return set()
         listed, changed = file_tree.parse(listing["entries"]), listing["changed"]
         manifest, ranks = self._store.stored_manifest(), self._writer.state.last_hosts
-        new, left_out = [name for name in changed if name not in manifest.entries], set()
+        new, incomplete = [name for name in changed if name not in manifest.entries], set()
         for name, found in lost.items():
             if manifest.fetched.get(name) != self._listing_id(attempt, is_partial=False):
                 copied = found.listing["entries"] if found else {}
                 is_first = ranks.index(name) == 0
-                left_out |= incomplete_checkpoints(new, listed, copied, is_first)
+                incomplete |= incomplete_checkpoints(new, listed, copied, is_first)
 
-        def download_file(name: str, entry: FileEntry, destination: Path) -> None:
-            remote = RemoteFile(f"{listing['folder']}/{name}", entry.size, entry.content)
-            download(host.client, remote, destination)
+        listed = {name: entry for name, entry in listed.items() if not is_within(name, incomplete)}
+        changed = [name for name in changed if not is_within(name, incomplete)]
+        removed, download_file = listing["removed"], _downloader(host, listing)
+        self._merge(host.name, attempt, bool(incomplete), listed, changed, removed, download_file)
+        return incomplete
 
-        listed = {name: entry for name, entry in listed.items() if not is_within(name, left_out)}
-        changed = [name for name in changed if not is_within(name, left_out)]
-        removed = listing["removed"]
-        self._merge(host.name, attempt, bool(left_out), listed, changed, removed, download_file)
-        return left_out
+    def merge_snapshot(self, host: Host, listing: OutputListing) -> None:
+        """Merge an earlier state of a host's outputs."""
+        if attempt := listing["attempt"]:
+            listed, download_file = file_tree.parse(listing["entries"]), _downloader(host, listing)
+            changed, removed = listing["changed"], listing["removed"]
+            self._merge(host.name, attempt, True, listed, changed, removed, download_file)
 
     def merge_copy(self, host: str, found: FoundCopy) -> bool:
         """Merge the copy of a lost host's outputs. Returns false if the run folder has them."""
@@ -97,3 +100,11 @@ class OutputMerger:
 
     def _listing_id(self, attempt: str, is_partial: bool) -> str:
         return json.dumps([attempt, self._paths, *["partial"] * is_partial])
+
+
+def _downloader(host: Host, listing: OutputListing) -> Callable[[str, FileEntry, Path], None]:
+    def download_file(name: str, entry: FileEntry, destination: Path) -> None:
+        remote = RemoteFile(f"{listing['folder']}/{name}", entry.size, entry.content)
+        download(host.client, remote, destination)
+
+    return download_file

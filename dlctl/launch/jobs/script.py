@@ -56,6 +56,9 @@ class ScriptJob(Job):
             lambda host: self._prepare_host(host, tasks_on[host.name], generation), hosts
         )
         addresses = {name: at for on_host in reserved.values() for name, at in on_host.items()}
+        if self._config.script.is_program and self._config.recovery.hang_timeout != "auto":
+            text = "with --no-python, hangs are seen only in a Python that is started with `exec`"
+            self._writer.write({"type": "warning", "text": text})
         self._outputs.prepare_hosts(hosts, generation)
         if (paths := self._config.script.outputs) and hosts[1:]:
             start_copying(fleet, hosts, self._cluster.addresses, paths)
@@ -68,7 +71,7 @@ class ScriptJob(Job):
             servers,
             store=addresses[_STORE_PORT],
             run_id=self._writer.state.launches[0],
-            restarts=generation,
+            restarts=self._writer.state.starts - 1,
             max_restarts=self._config.recovery.max_restarts,
         )
         # The hosts form a ring, in which the first task of each host probes that of the next.

@@ -49,8 +49,8 @@ class ScriptOutputs:
         self._merger = OutputMerger(self._paths, self._store, writer)
         self._lost: dict[str, FoundCopy | None] = {}
         """The hosts of the last generation whose outputs are out of reach, with any copy."""
-        self._has_parts_left: set[str] = set()
-        """Hosts with parts of checkpoints that a lost host could complete, if it came back."""
+        self._partly_fetched: set[str] = set()
+        """Hosts with incomplete checkpoints. They keep them, as a lost host may come back."""
         self._fetch_lock = threading.Lock()  # after Ctrl-C, a fetch continues in its thread
 
     @property
@@ -69,11 +69,7 @@ class ScriptOutputs:
             if listing is None:
                 return
             with self._explaining_errors(host.name):
-                left_out = self._merger.merge_listing(host, listing, self._lost)
-            if left_out:
-                self._has_parts_left.add(host.name)
-                names, lost = ", ".join(sorted(left_out)[:3]), ", ".join(self._lost)
-                self._warn(f"{names} on {host.name} is left out, as it lacks the part from {lost}")
+                self._merge(host, listing)
             self._listings[host.name] = listing
             self._skipped_hosts.discard(host.name)
 
@@ -103,7 +99,7 @@ class ScriptOutputs:
         begin = rpc.BeginAttempt(paths=self._paths, attempt=attempt)
         fleet.for_each(lambda host: host.client.call(begin), hosts)
         self._skipped_hosts -= {host.name for host in hosts}
-        self._listings, self._lost, self._has_parts_left = {}, {}, set()
+        self._listings, self._lost, self._partly_fetched = {}, {}, set()
 
     def fetch_final(self, on_unfetched: Callable[[str, str], None]) -> set[str]:
         """Fetch at the end of the run. Returns the hosts whose working directories can be deleted.
@@ -126,7 +122,7 @@ class ScriptOutputs:
             except DlctlError as error:
                 safe_to_delete.discard(host.name)
                 on_unfetched(host.name, error.message)
-        safe_to_delete -= self._has_parts_left
+        safe_to_delete -= self._partly_fetched
         for name in safe_to_delete & self._skipped_hosts:
             safe_to_delete.discard(name)
             path = _saved_workdir(self._fleet.hosts[name])
@@ -139,6 +135,32 @@ class ScriptOutputs:
                 safe_to_delete.discard(name)
                 self._warn_left_on_host(self._fleet.hosts[name], listing)
         return safe_to_delete
+
+    def _merge(self, host: Host, listing: OutputListing) -> None:
+        """Merge a host's outputs, without the checkpoints that a fault has left incomplete."""
+        if snapshot := self._find_snapshot(host):
+            self._merger.merge_snapshot(host, snapshot[0])
+            text = f"{host.name} goes back to its last whole checkpoint, as {snapshot[1]}"
+        elif incomplete := self._merger.merge_listing(host, listing, self._lost):
+            names, lost = ", ".join(sorted(incomplete)[:3]), ", ".join(self._lost)
+            text = f"{names} on {host.name} is left out, as it lacks the part from {lost}"
+        else:
+            return
+        self._partly_fetched.add(host.name)
+        self._warn(text)
+
+    def _find_snapshot(self, host: Host) -> tuple[OutputListing, str] | None:
+        state = self._writer.state
+        tasks = [task for task in state.tasks.values() if task.host == host.name]
+        has_finished = tasks and all(task.activity == "finished" for task in tasks)
+        if has_finished or not (self._paths and state.last_hosts[1:]):
+            return None
+        times = [copy.listing["times"] for copy in self._lost.values() if copy]
+        oldest = min(times, key=lambda each: each["current_at"], default=None)
+        call = rpc.ListSnapshot(paths=self._paths, generation=state.generation, lost=oldest)
+        with contextlib.suppress(CallFailed):  # the agent of an older release has no such call
+            return host.client.call(call)
+        return None
 
     def _list_outputs(self, host: Host) -> OutputListing | None:
         generation = self._writer.state.generation
@@ -162,6 +184,8 @@ class ScriptOutputs:
         for host in self.last_hosts:
             if host.is_reachable:
                 self._fleet.result_of(run_in_thread(self.fetch_from, host))
+                if self._writer.state.has_trained and self._lost.get(host.name, True) is None:
+                    self._warn(f"{host.name} has lost its disk before any outputs were copied")
             elif host.name not in self._listings:
                 self._skipped_hosts.add(host.name)
                 if not self._lost.get(host.name):
@@ -182,7 +206,7 @@ class ScriptOutputs:
                 with self._explaining_errors(name):
                     if copy and self._merger.merge_copy(name, copy):
                         where = f"their last whole copy, on {copy.holder.name}"
-                        self._warn(f"the outputs on {name} are lost, and are taken from {where}")
+                        self._warn(f"the outputs of {name} are taken from {where}")
 
     def _open_workdir(self, host: Host, run_id: str) -> bool:
         state = self._writer.state

@@ -44,13 +44,13 @@ class Stall:
 
     def problem(self, seconds: float | None) -> str:
         """Describe the stall in words that follow the task's name. None stands for a timeout."""
-        took = "until that timed out" if seconds is None else f"for {format_duration(seconds)}"
+        took = " until the timeout" if seconds is None else f" for {format_duration(seconds)}"
         return {
-            "own code": f"is in its own code, and has kept {self.detail} {took}",
-            "exited": f"has exited, and has kept {self.detail} {took}",
-            "mismatch": f"is in a different collective: it has waited {self.detail} {took}",
-            "network": f"and all other ranks have been {self.detail} {took}",
-            "no steps": f"has taken no step {took}, and no rank is waiting for another",
+            "own code": f"is in its own code, and has kept {self.detail}{took}",
+            "exited": f"has exited, and has kept {self.detail}{took}",
+            "mismatch": f"is in a different collective: it has waited {self.detail}{took}",
+            "network": f"and all other ranks have been {self.detail}{took}",
+            "no steps": f"has taken no step{took}, and no rank is waiting for another",
         }[self.kind]
 
     @property
@@ -97,8 +97,8 @@ def find_stall(beats: Mapping[str, Heartbeat], finished: Collection[str]) -> Sta
 def _stall_without_waiting(
     beats: Mapping[str, Heartbeat], still: float, unmoved: Mapping[str, float]
 ) -> Stall | None:
-    """Before the first step, a script may be preparing its data for any length of time."""
-    if not any(beat["step"] for beat in beats.values()):
+    """With no steps to be seen, a script may be preparing its data, or its steps are compiled."""
+    if all(beat["script"]["since_step"] is None for beat in beats.values()):
         return None
     is_idle = min(unmoved.values()) > still / 2
     first_warning = _IDLE_WARNING_SECONDS if is_idle else _BUSY_WARNING_SECONDS

@@ -28,7 +28,7 @@ def estimate_of(tracer: StepTracer) -> Estimate:
         for operator in (each for trace in tracer.traces for each in trace.operators):
             signature = operator.signature
             operator.workspace = emulation.cuda_workspace_bytes(signature) if signature else 0
-    # The first step was traced before the layers were known, so it only adds to the peak.
+    # The first step was traced before the layers were known, so it is a phase of its own.
     first, *later = tracer.traces
     trace = max(reversed(later), key=lambda each: each.peak_bytes)
     breakdown, interpreter = Breakdown(trace, None), tracer.baseline.size()
@@ -41,9 +41,7 @@ def estimate_of(tracer: StepTracer) -> Estimate:
         torch_version=str(torch.__version__),
         parameters=sum(layer.parameters for layer in layers),
         trainable_parameters=sum(each.numel() for each in weights if each.requires_grad),
-        footprint=_footprint(
-            tracer, trace, max(0, first.peak_bytes - trace.peak_bytes), interpreter
-        ),
+        footprint=_footprint(tracer, trace, first.peak_bytes, interpreter),
         by_type=breakdown.by_type(),
         per_example_bytes=None,
         layers=layers,
@@ -56,7 +54,7 @@ def estimate_of(tracer: StepTracer) -> Estimate:
 
 
 def _footprint(
-    tracer: StepTracer, trace: Trace, first_step_extra: int, interpreter_bytes: int
+    tracer: StepTracer, trace: Trace, first_step_bytes: int, interpreter_bytes: int
 ) -> WorkerFootprint:
     unavoidable, reclaimable = allocator_bytes(trace, tracer.device)
     building_bytes = 0
@@ -67,7 +65,7 @@ def _footprint(
         device=tracer.device,
         training=True,
         peak_bytes=trace.peak_bytes,
-        allocator_bytes=unavoidable + first_step_extra,
+        allocator_bytes=unavoidable,
         reclaimable_bytes=reclaimable,
         untouched_bytes=0,
         parameter_bytes=trace.bytes_of("parameters"),
@@ -79,6 +77,7 @@ def _footprint(
         interpreter_bytes=interpreter_bytes,
         building_bytes=building_bytes,
         is_script=True,
+        first_step_bytes=first_step_bytes,
     )
 
 

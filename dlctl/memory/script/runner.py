@@ -21,8 +21,8 @@ from dlctl.memory.input_tracking import TraceInputs
 from dlctl.memory.messages import ErrorReply, EstimateReply, Reply, ScriptRequest
 from dlctl.memory.ops.dispatch import paused
 from dlctl.memory.script.estimate import estimate_of
-from dlctl.memory.script.file_guard import guarding_files
-from dlctl.memory.script.stand_ins import loading_data_in_process, pretending_cuda
+from dlctl.memory.script.file_guard import FileGuard
+from dlctl.memory.script.stand_ins import loading_data_in_process, pretending_cuda, refusing_spawn
 from dlctl.memory.script.step_tracer import StepTracer
 from dlctl.memory.trace.fake_process_group import faking_every_group
 from dlctl.memory.trace.unbacked_tensor import UntraceableError
@@ -42,7 +42,8 @@ class ScriptRunner:
     def __init__(
         self, request: ScriptRequest, project: Path, finish: Callable[[Reply], NoReturn]
     ) -> None:
-        self._request, self._project, self._finish = request, project, finish
+        self._request, self._send_and_exit = request, finish
+        self._files = FileGuard(Path(request.folder).parent, project, self._give_up)
         self._tracer = StepTracer(request.device, on_done=self._report)
 
     def run(self) -> NoReturn:
@@ -56,8 +57,8 @@ class ScriptRunner:
             stack.enter_context(tracer.tracing())
             if request.device == "cuda":
                 stack.enter_context(pretending_cuda(request.workers_on_host, tracer.on_gpu))
-            scratch = Path(request.folder).parent
-            stack.enter_context(guarding_files(scratch, self._project, self._give_up))
+            stack.enter_context(self._files.guarding())
+            stack.enter_context(refusing_spawn())
             try:
                 self._run_script()
             except SystemExit as error:
@@ -119,18 +120,22 @@ class ScriptRunner:
         self._fail(error.with_traceback(stack))
 
     def _fail(self, error: BaseException) -> NoReturn:
-        if len(self._tracer.traces) >= _STEADY_STEP:
-            self._report()
         failure = wrap_user_error(f"{self._request.script.title} cannot be traced", error)
         if isinstance(error, SystemExit):
-            failure.hints.append("check the arguments after --")
+            failure.hints += [f"its last output: {_last_output()}", "check the arguments after --"]
         elif self._request.device == "cpu" and "cuda" in str(error).lower():
             failure.hints.append("to trace it as on a GPU, add --device cuda to memory-report")
+        elif "cuda" in str(error).lower():
+            failure.hints.append("a trace has no real GPU, so skip that code to get a report")
         elif isinstance(error, ImportError | OSError):
             failure.hints.append(
                 "it is traced on this machine, with the files that hosts would get"
             )
         self._finish_with(failure)
+
+    def _finish(self, reply: Reply) -> NoReturn:
+        self._files.remove_new_files()
+        self._send_and_exit(reply)
 
     def _finish_with(self, error: DlctlError) -> NoReturn:
         self._finish(ErrorReply(error=error.to_record()))
@@ -143,3 +148,10 @@ class ScriptRunner:
         with paused(), torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
             estimate = estimate_of(self._tracer)
         self._finish(EstimateReply(estimate=estimate, inputs=TraceInputs([], [])))
+
+
+def _last_output() -> str:
+    """Return the last line of this process's stderr, which is a file."""
+    sys.stderr.flush()
+    tail = os.pread(2, 2000, max(0, os.fstat(2).st_size - 2000))
+    return tail.decode(errors="replace").strip().rpartition("\n")[2]

@@ -12,6 +12,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -27,6 +28,9 @@ from dlctl.memory.trace.user_errors import is_in_project
 from dlctl.watcher.import_hook import after_import
 
 _IN_PROCESS = {"num_workers": 0, "persistent_workers": False, "pin_memory": False, "timeout": 0}
+_PROPERTIES = SimpleNamespace(
+    name="GPU", major=8, minor=0, total_memory=80 << 30, multi_processor_count=108
+)
 _NO_EFFECT = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats")
 _ZERO = (
     *("current_device", "memory_allocated", "max_memory_allocated"),
@@ -48,6 +52,20 @@ def loading_data_in_process() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def refusing_spawn() -> Iterator[None]:
+    """Stop at `torch.multiprocessing.spawn`, whose processes would really train."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise UntraceableError("starts its own ranks; leave that to --nproc-per-node")
+
+    with (
+        patch.object(sys.modules["torch.multiprocessing.spawn"], "start_processes", refuse),
+        patch.object(torch.multiprocessing, "start_processes", refuse),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def pretending_cuda(gpus: int, on_gpu: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Let a script name CUDA devices. Each tensor that it puts on one goes through `on_gpu`."""
     move_tensor, move_module = Tensor.to, nn.Module.to
@@ -62,6 +80,8 @@ def pretending_cuda(gpus: int, on_gpu: Callable[[Tensor], Tensor]) -> Iterator[N
     )
     functions |= {"is_available": _only_for_project(True), "device_count": _only_for_project(gpus)}
     functions |= {"get_device_name": _constant("GPU"), "get_device_capability": _constant((8, 0))}
+    functions |= {"get_device_properties": _constant(_PROPERTIES), "Event": _Event}
+    set_default_device = torch.set_default_device
     tensor_methods: dict[str, Any] = {
         "to": tensor_to,
         "cuda": lambda tensor, *args, **kwargs: on_gpu(tensor),
@@ -69,6 +89,7 @@ def pretending_cuda(gpus: int, on_gpu: Callable[[Tensor], Tensor]) -> Iterator[N
     }
     os.environ["ACCELERATE_USE_CPU"] = "true"
     after_import("transformers.training_args", _keep_trainer_on_cpu)
+    after_import("transformers.modeling_utils", _load_pretrained_on_cpu)
     for name in ("lightning.pytorch", "pytorch_lightning"):
         after_import(name, functools.partial(_keep_lightning_on_cpu, name))
     with (
@@ -77,9 +98,18 @@ def pretending_cuda(gpus: int, on_gpu: Callable[[Tensor], Tensor]) -> Iterator[N
         patch.object(nn.Module, "to", _with_cpu_device(move_module)),
         patch.object(DeviceMesh, "__init__", _with_cpu_device(DeviceMesh.__init__)),
         _overriding(DistributedDataParallel, device_ids=None, output_device=None),
+        patch("torch.set_default_device", lambda d: set_default_device("cpu" if _is_gpu(d) else d)),
         _CpuFactories(on_gpu),
     ):
         yield
+
+
+class _Event:
+    """This stands in for the CUDA events with which a script times its steps."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record = self.wait = self.synchronize = _constant(None)
+        self.query, self.elapsed_time = _constant(True), _constant(1.0)
 
 
 class _CpuFactories(TorchFunctionMode):
@@ -129,6 +159,16 @@ def _overriding(cls: type, **fixed: object) -> contextlib.AbstractContextManager
         construct(*call.args, **call.kwargs)
 
     return patch.object(cls, "__init__", with_fixed)
+
+
+def _load_pretrained_on_cpu() -> None:
+    model = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    load = model.from_pretrained.__func__
+
+    def on_cpu(cls: type, *args: Any, device_map: Any = None, **options: Any) -> Any:
+        return load(cls, *args, **options)
+
+    model.from_pretrained = classmethod(on_cpu)
 
 
 def _keep_trainer_on_cpu() -> None:

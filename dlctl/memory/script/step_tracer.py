@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -29,6 +30,7 @@ from dlctl.model.batches import tensors_in
 
 STEPS = 3
 """DDP rebuilds its buckets in the second step, so the third is the first that repeats."""
+_MOST_STEPS = 40
 _MOST_OPERATORS = 1_000_000
 
 
@@ -49,6 +51,7 @@ class StepTracer:
         self._on_done = on_done
         self._depth = 0
         self._optimizers: list[Optimizer] = []
+        self._updates: Counter[Optimizer] = Counter()
         self._data_blocks: set[Block] = set()
         self._gpu_blocks: set[Block] = set()
 
@@ -114,10 +117,9 @@ class StepTracer:
         self.executor.may_guess = not self._depth
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        """With several optimizers, a step runs from one call of the first to its next."""
-        if optimizer not in self._optimizers:
-            self._optimizers.append(optimizer)
-        if optimizer is not self._optimizers[0]:
+        """End a trace. With several optimizers, as in a GAN, each must have had its turn."""
+        self._updates[optimizer] += 1
+        if not self._recorder.now:  # this optimizer only wraps the one that has just stepped
             return
         self._find_models()
         self._label_state()
@@ -127,14 +129,27 @@ class StepTracer:
                 break
             operator.phase = UPDATE
         self.traces.append(trace)
-        if len(self.traces) == STEPS:
+        self.batch_size = 0
+        if len(self.traces) >= STEPS and not (idle := self._idle_optimizers()):
             self._on_done()
+        if len(self.traces) >= _MOST_STEPS:
+            name = type(idle[0]).__name__
+            raise UntraceableError(f"has taken {_MOST_STEPS} steps without two of its {name}")
         self._recorder.begin()
 
+    def _idle_optimizers(self) -> list[Optimizer]:
+        """Return the optimizers that have not stepped twice. One may wrap another."""
+        steady = [each for each, count in self._updates.items() if count >= 2]
+        updated = {weight for each in steady for weight in _weights_of(each)}
+        return [each for each in self._optimizers if updated.isdisjoint(_weights_of(each))]
+
     def _find_models(self) -> None:
-        """Find the modules with weights that no other contains. The largest comes first."""
+        """Find the optimizers, and the modules with weights that no other contains."""
         self.model, self._recorder.names = nn.ModuleDict(), {}
-        modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+        objects = gc.get_objects()
+        optimizers = (each for each in objects if issubclass(type(each), Optimizer))
+        self._optimizers = [each for each in optimizers if "state" in vars(each)]
+        modules = [each for each in objects if issubclass(type(each), nn.Module)]
         modules = [each for each in modules if "_modules" in vars(each)]
         children = {child for module in modules for child in module.children()}
         roots = [_unwrapped(module) for module in modules if module not in children]
@@ -149,10 +164,8 @@ class StepTracer:
         layers = {each: name.rpartition(".")[0] for name, each in self.model.named_parameters()}
         for name, buffer in self.model.named_buffers():
             label(list(_shaped([buffer])), "working_fixed", name.rpartition(".")[0])
-        groups = [group for each in self._optimizers for group in each.param_groups]
-        for parameter in _shaped(
-            [*layers, *(each for group in groups for each in group["params"])]
-        ):
+        trained = [weight for each in self._optimizers for weight in _weights_of(each)]
+        for parameter in _shaped([*layers, *trained]):
             layer = layers.get(parameter, "")
             label(parameter, "parameters", layer)
             label(parameter.grad, "parameter_gradients", layer)
@@ -160,6 +173,10 @@ class StepTracer:
         if self.device == "cuda":
             for block in self._data_blocks - self._gpu_blocks:
                 block.role = block.role or "offloaded_state"
+
+
+def _weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _shaped(tensors: Any) -> Iterator[Any]:

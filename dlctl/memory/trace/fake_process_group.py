@@ -54,7 +54,15 @@ def faking_every_group(device: str) -> Iterator[None]:
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
         yield dist.HashStore(), 0, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
-    with patch.multiple(c10d, _new_process_group_helper=make_fake_group, rendezvous=rendezvous):
+    initialize = dist.init_process_group
+
+    def without_device(*args: Any, device_id: Any = None, **kwargs: Any) -> None:
+        initialize(*args, **kwargs)
+
+    with (
+        patch.multiple(c10d, _new_process_group_helper=make_fake_group, rendezvous=rendezvous),
+        patch.object(dist, "init_process_group", without_device),
+    ):
         yield
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -10,12 +11,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dlctl.errors import SpecError, did_you_mean
 from dlctl.spec.base import Count, Index, InvalidValue, Positive, Settings, Variables, one_of
 from dlctl.spec.cluster.address import JOB_NAME, LOCALHOST, USER_NAME, Address, TaskName
+from dlctl.spec.cluster.host_ranges import expand_range
 from dlctl.spec.cluster.readers import from_tensorflow, read_cluster
+from dlctl.spec.cluster.slurm import SlurmSettings, jobs_for_any_nodes
 from dlctl.spec.cluster.writers import as_definition, as_text_proto, as_tf_config
 from dlctl.spec.limits import MAX_CHARACTERS, MAX_JOBS, MAX_NAME_LENGTH
 from dlctl.spec.limits import MAX_TASKS as MAX_TASKS
@@ -81,6 +91,42 @@ class ClusterConfig(Settings):
     jobs: dict[str, dict[int, str]] = Field(examples=["{worker: [gpu1, gpu2]}"])
     defaults: HostSettings = Field(default_factory=HostSettings)
     hosts: dict[Annotated[str, AfterValidator(_host_only)], HostSettings] = {}
+    slurm: SlurmSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_slurms_nodes(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or "slurm" not in data or "jobs" in data:
+            return data
+        nodes = 1
+        with contextlib.suppress(ValidationError):  # the field's own validation reports it
+            nodes = SlurmSettings.model_validate(data["slurm"]).nodes
+        return {**data, "slurm": data["slurm"] or {}, "jobs": jobs_for_any_nodes(nodes)}
+
+    @field_validator("hosts", mode="before")
+    @classmethod
+    def _expand_ranges(cls, hosts: Any) -> Any:
+        """Give each host of a range its settings. Later entries add to earlier ones."""
+        if not isinstance(hosts, dict):
+            return hosts
+        expanded: dict[Any, Any] = {}
+        for key, settings in hosts.items():
+            try:
+                names = expand_range(key) if isinstance(key, str) else [key]
+            except InvalidValue as problem:
+                raise InvalidValue(problem.text, *problem.hints, at=[key]) from None
+            for name in names:
+                earlier = expanded.get(name)
+                can_merge = isinstance(earlier, dict) and isinstance(settings, dict)
+                expanded[name] = earlier | settings if can_merge else settings
+            if len(expanded) > MAX_TASKS:
+                raise InvalidValue(f"more than {MAX_TASKS:,} hosts are named", "check the ranges")
+        return expanded
+
+    @property
+    def takes_any_nodes(self) -> bool:
+        """Whether the spec leaves the choice of hosts to Slurm."""
+        return self.slurm is not None and self.jobs == jobs_for_any_nodes(self.slurm.nodes)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> ClusterConfig:
@@ -218,6 +264,8 @@ class ClusterConfig(Settings):
     def to_data(self) -> dict[str, Any]:
         """Return the settings that differ from their defaults, as a cluster spec writes them."""
         data = self.model_dump(exclude_defaults=True, exclude={"defaults"})
+        if self.takes_any_nodes:
+            del data["jobs"]
         defaults = self.defaults.model_dump(exclude_defaults=True)
         for host, overrides in self.hosts.items():
             if (
@@ -265,11 +313,12 @@ def _tasks_of(job: str, entries: Any) -> Iterator[tuple[str | int, range, Addres
     for place, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):
         try:
             first = _task_number(place) if isinstance(entries, dict) else next_index
-            address, count = _repeated_address(entry)
-            next_index = first + count
+            addresses, count = _repeated_addresses(entry)
         except InvalidValue as problem:
             raise InvalidValue(problem.text, *problem.hints, at=[job, place]) from None
-        yield place, range(first, next_index), address
+        for address in addresses:
+            yield place, range(first, first + count), address
+            first = next_index = first + count
 
 
 def _task_number(key: Any) -> int:
@@ -280,13 +329,13 @@ def _task_number(key: Any) -> int:
     return int(key)
 
 
-def _repeated_address(entry: Any) -> tuple[Address, int]:
+def _repeated_addresses(entry: Any) -> tuple[list[Address], int]:
     if not isinstance(entry, str):
         raise InvalidValue(f"{entry} is not an address", "write it like gpu1:2222, with no space")
     text, star, count = entry.partition("*")
     if star and not re.fullmatch(r"[1-9][0-9]{0,8}", count.strip()):
         raise InvalidValue(f"{entry} has no count of tasks after *", f"write it like {text}*8")
-    return Address.parse(text), int(count) if star else 1
+    return list(map(Address.parse, expand_range(text))), int(count) if star else 1
 
 
 class ServerDef(Settings):

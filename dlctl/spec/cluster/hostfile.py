@@ -11,7 +11,8 @@ from dlctl.errors import SpecError, did_you_mean
 from dlctl.spec.limits import MAX_SETTING_LENGTH, MAX_TASKS, too_large
 
 _CONTENT = re.compile(r"(?m)^[^\S\n]*([^#\s][^#\n]*)")
-_LINE = re.compile(r"([^\s={}\"',]*[^\s={}\"',:])((?:\s+[\w-]+\s*=\s*\S+)*)")
+_HOST = r"(?:[^\s={}\"',]|(?<=[0-9]),(?=[0-9,-]{1,999}\]))*[^\s={}\"',:]"  # commas only in a range
+_LINE = re.compile(rf"({_HOST})((?:\s+[\w-]+\s*=\s*\S+)*)")
 _OPTION = re.compile(r"([\w-]+)\s*=\s*(\S+)")
 _MPICH = re.compile(r"([^:]+):([0-9]{1,3})")  # MPICH's host:slots; a port has more digits
 _OPTIONS = ("slots", "max_slots", "port", "username")

@@ -46,6 +46,8 @@ def to_native_format(document: Document) -> Document:
     data = document.data
     if not isinstance(data, dict) or "model" in data or _NATIVE_KEYS & data.keys():
         return document
+    if "slurm" in data and not (data["slurm"] and _is_tasks(data["slurm"])):  # it may name a job
+        return document
     if isinstance(data.get("cluster"), dict) or _is_job_list(data.get("job")):
         return from_tensorflow(data, document.name, document.text)
     if data and all(map(_is_tasks, data.values())):

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 from dlctl.errors import DlctlError, SettingError, SpecError, combine_errors
 from dlctl.spec.cluster.address import LOCALHOST
 from dlctl.spec.cluster.config import ClusterConfig
+from dlctl.spec.cluster.host_ranges import split_hosts
 from dlctl.spec.cluster.readers import read_cluster, to_native_format
 from dlctl.spec.limits import MAX_RUN_TASKS
 from dlctl.spec.load.overrides import Override, apply_overrides, parse_overrides
@@ -39,6 +40,7 @@ class CliOverrides:
     env: Iterable[str] = ()
     flags: Sequence[Override] = ()
     """These come from dedicated flags such as --max-restarts, rather than from --set."""
+    slurm: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,10 @@ def build_spec_file(
     overrides = [*parse_overrides(changes.overrides), *changes.flags]
     apply_overrides(document, (change for change in overrides if not _is_in_cluster(change)))
     cluster, cluster_folder = _choose_cluster(document, folder, changes.cluster, changes.hosts)
+    if changes.slurm and isinstance(cluster.data, dict):
+        if cluster.data == {"jobs": {"worker": [LOCALHOST]}}:  # the default, or a starter's
+            cluster.data = {}
+        cluster.data["slurm"] = cluster.data.get("slurm") or {}
     of_cluster = filter(_is_in_cluster, overrides)
     apply_overrides(cluster, (Override(c.key[1:], c.value, c.flag) for c in of_cluster))
 
@@ -161,7 +167,7 @@ def _choose_cluster(
     if cluster is not None and hosts is not None:
         raise SpecError("--cluster and --hosts both give the cluster", "keep one of them")
     if hosts is not None:
-        names = hosts.split(",") if isinstance(hosts, str) else list(hosts)
+        names = split_hosts(hosts) if isinstance(hosts, str) else list(hosts)
         return Document("--hosts", {"jobs": {"worker": names}}), Path()
     if isinstance(cluster, ClusterConfig):
         return Document("cluster", cluster.to_data()), Path()

@@ -35,7 +35,7 @@ class Classifier(lightning.LightningModule):
         self.log("train/loss", loss)
         return loss
 
-    def train_dataloader(self):  # Lightning would shuffle differently after a resume.
+    def train_dataloader(self):
         return DataLoader(data, width, sampler=DistributedSampler(data, shuffle=False))
 
     def configure_optimizers(self):
@@ -43,7 +43,9 @@ class Classifier(lightning.LightningModule):
 
 
 torch.manual_seed(0)
-data = TensorDataset(torch.randn(20 * width, width), torch.randint(10, (20 * width,)))
+# All batches are equal, because Lightning resumes at another place in the data.
+inputs, labels = torch.randn(2 * width, width), torch.randint(10, (2 * width,))
+data = TensorDataset(inputs.repeat(10, 1), labels.repeat(10))
 trainer = lightning.Trainer(
     accelerator="gpu" if options.gpu else "cpu",
     strategy="ddp",

@@ -23,7 +23,9 @@ device = torch.device("cuda", local_rank) if options.gpu else torch.device("cpu"
 if options.gpu:
     assert torch.cuda.is_available()
     torch.cuda.set_device(device)
-dist.init_process_group("nccl" if options.gpu else "gloo")
+    dist.init_process_group("nccl", device_id=device)
+else:
+    dist.init_process_group("gloo")
 torch.manual_seed(0)
 blocks = [nn.TransformerEncoderLayer(width, 4, 2 * width, 0, batch_first=True) for _ in range(3)]
 model = nn.Sequential(nn.Embedding(500, width), *blocks, nn.Linear(width, 500))

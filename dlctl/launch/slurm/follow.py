@@ -1,0 +1,177 @@
+"""Follows a run whose supervisor is in a Slurm job. Slurm's queue says whether it goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from dlctl.backends.connector import Connector
+from dlctl.errors import HostError, SpecError, StoppedError, TrainingError
+from dlctl.launch.slurm.commands import SETTINGS_HINT, JobState
+from dlctl.launch.slurm.login_node import LoginNode, login_node_for
+from dlctl.protocol.events import EndEvent, Event
+from dlctl.records.event_log import EventReader, read_state
+from dlctl.records.event_writer import AlreadySupervisedError, EventListener, EventWriter
+from dlctl.records.folder import RunFolder
+from dlctl.records.logs import LogReader
+from dlctl.records.slurm_job import SlurmJob
+from dlctl.records.state import RunState
+from dlctl.spec.load.stored import parse_stored_config
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_MIN_QUERY_SECONDS, _MAX_QUERY_SECONDS = 0.5, 30
+"""Sites ask users to spare the controller, so squeue is called less often while nothing changes."""
+
+
+class JobFollower:
+    """Keeps a run folder up to date with its job, and records the end if the job could not."""
+
+    def __init__(self, folder: RunFolder, job: SlurmJob, login: LoginNode) -> None:
+        self._folder, self._job, self._login = folder, job, login
+        self._queued = JobState(job.id, job.outcome or "PENDING")
+        self._changed_at = self._next_query = time.monotonic()
+
+    def status(self) -> RunState:
+        """Return the run's state, with the job's in place of a phase while the job waits."""
+        if not self._job.outcome:
+            self._query(read_state(self._folder))
+        return with_job_state(read_state(self._folder), self._queued)
+
+    def follow(
+        self,
+        listener: EventListener,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> RunState:
+        """Pass new events and output to `listener`, until the job has left the queue."""
+        events, logs = EventReader(self._folder), LogReader(self._folder)
+        for _ in events:  # catch up, without showing old events
+            pass
+        logs.skip_to_end()
+        shown, is_offline = "", False
+
+        def show(event: Event) -> None:
+            listener({**event, "time": time.time()}, with_job_state(events.state, self._queued))  # type: ignore[arg-type]
+
+        show({"type": "attached"})
+        while True:
+            had_ended = events.state.has_ended
+            try:
+                self._poll(events.state, should_stop())
+            except HostError as error:
+                logger.info("cannot reach Slurm: %s", error.message)
+                if should_stop() or not shown:
+                    raise
+                if not is_offline:
+                    show({"type": "outage", "over": False})
+                is_offline = True
+                time.sleep(5)
+                continue
+            if is_offline:
+                show({"type": "outage", "over": True})
+            is_offline, text = False, self._queued.describe()
+            if text != shown and self._queued.state not in ("RUNNING", "COMPLETING", "COMPLETED"):
+                show({"type": "slurm", "job": self._job.id, "text": text})
+            shown = text
+            for task, output in logs if self._job.outcome else logs.next_pieces():
+                listener({"type": "output", "task": task, "text": output}, events.state)
+            for event in events:
+                listener(event, events.state)
+                if event["type"] in ("run", "end") or had_ended != events.state.has_ended:
+                    self._changed_at = self._next_query = time.monotonic()
+            if self._job.outcome:
+                return events.state
+            time.sleep(_POLL_SECONDS)
+
+    def _poll(self, state: RunState, is_stopping: bool) -> None:
+        if self._job.outcome:
+            return
+        if time.monotonic() >= self._next_query or is_stopping:
+            self._query(state)
+        else:
+            self._login.update(self._folder, self._job, list(state.tasks))
+        if is_stopping and not self._job.outcome:
+            # The request is repeated, as a job that has just started removes an earlier one.
+            if self._queued.state == "RUNNING":
+                self._login.request_stop(self._folder, self._job)
+            elif self._job.is_own:
+                self._login.slurm.cancel(self._job.id)
+            time.sleep(_MIN_QUERY_SECONDS)
+
+    def _query(self, state: RunState) -> None:
+        before, self._queued = self._queued, self._login.slurm.job(self._job.id)
+        now = time.monotonic()
+        if self._queued.describe() != before.describe():
+            self._changed_at = now
+        pause = max(_MIN_QUERY_SECONDS, (now - self._changed_at) / 5)
+        self._next_query = now + min(pause, _MAX_QUERY_SECONDS)
+        if self._queued.can_never_start and self._job.is_own:
+            self._login.slurm.cancel(self._job.id)
+            self._finish("CANCELLED")
+        elif self._queued.has_ended:
+            self._finish(self._queued.state)
+        elif not self._job.is_own and state.status in ("succeeded", "failed"):
+            self._finish("COMPLETED")  # the user's job may go on to other work
+        elif not self._job.is_own and not self._folder.is_supervised and self._is_left(state):
+            self._finish("CANCELLED")
+        else:
+            self._login.update(self._folder, self._job, list(state.tasks))
+
+    def _is_left(self, state: RunState) -> bool:
+        """Return whether a run inside the user's job has stopped, though the job goes on."""
+        return state.has_ended and self._queued.state == "RUNNING"
+
+    def _finish(self, outcome: str) -> None:
+        folder, job = self._folder, self._job
+        if (stored := SlurmJob.of(folder)) and (stored.outcome or stored.id != job.id):
+            job.outcome = outcome  # another command has finished it, and may have resumed the run
+            return
+        self._login.fetch(folder, job)
+        with (
+            contextlib.suppress(AlreadySupervisedError),
+            contextlib.closing(EventWriter(folder)) as writer,
+        ):
+            if not writer.state.has_ended:
+                writer.write(self._end_event())
+        job.outcome = outcome
+        job.save(folder)
+        self._login.forget(job)
+
+    def _end_event(self) -> EndEvent:
+        queued = self._queued
+        if queued.can_never_start:
+            problem = f"Slurm would never start the job, so it was cancelled: {queued.reason}"
+            return {
+                "type": "end",
+                "status": "failed",
+                "error": SpecError(problem, SETTINGS_HINT).to_record(),
+            }
+        if queued.state in ("CANCELLED", "PREEMPTED", "TIMEOUT", "UNKNOWN"):
+            stopped = StoppedError(f"stopped, as {queued.describe()}", "go on with --resume")
+            stopped.exit_code = 143
+            return {"type": "end", "status": "stopped", "error": stopped.to_record()}
+        error = TrainingError(queued.describe(), f"see {self._folder.slurm_log}")
+        return {"type": "end", "status": "failed", "error": error.to_record()}
+
+
+def with_job_state(state: RunState, queued: JobState) -> RunState:
+    """Return the state as users should see it: a run whose job is in the queue is waiting."""
+    is_between_jobs = state.status == "stopped" or not state.tasks
+    if queued.has_ended or (queued.state == "RUNNING" and not is_between_jobs):
+        return state
+    if state.status in ("succeeded", "failed"):
+        return state
+    shown = copy.copy(state)
+    shown.status, shown.phase, shown.failure, shown.tasks = "waiting", queued.describe(), None, {}
+    return shown
+
+
+@contextlib.contextmanager
+def follower_of(folder: RunFolder, job: SlurmJob, connector: Connector) -> Iterator[JobFollower]:
+    cluster = parse_stored_config(folder.read_run_file()).cluster
+    with contextlib.closing(login_node_for(cluster, connector)) as login:
+        yield JobFollower(folder, job, login)

@@ -1,0 +1,107 @@
+"""Checks a run, puts it in its folder, submits a job for it, and follows that job."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from dlctl.backends.connector import Connector
+from dlctl.errors import DlctlError, SettingError, SpecError
+from dlctl.launch.launcher import Launcher
+from dlctl.launch.run_inputs import RunInputs
+from dlctl.launch.slurm.commands import SETTINGS_HINT
+from dlctl.launch.slurm.follow import JobFollower
+from dlctl.launch.slurm.job import job_script
+from dlctl.launch.slurm.login_node import LoginNode, login_node_for
+from dlctl.protocol.events import Event
+from dlctl.records.event_writer import EventListener
+from dlctl.records.folder import RunFolder
+from dlctl.records.result import RunResult
+from dlctl.records.slurm_job import SlurmJob
+from dlctl.records.state import RunState
+from dlctl.signals import Interrupts
+from dlctl.spec.cluster.config import ClusterConfig
+from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import AnyConfig
+
+
+def submit_and_follow(
+    launcher: Launcher, connector: Connector, listeners: Iterable[EventListener], detach: bool
+) -> RunResult:
+    """Do what `Launcher.train` does, in a job. If this process dies, the job goes on."""
+    config = launcher.config
+
+    def listener(event: Event, state: RunState) -> None:
+        for each in listeners:
+            each(event, state)
+
+    def show(phase: str) -> None:
+        listener({"type": "phase", "phase": phase}, RunState(Path(), config.name, phase=phase))
+
+    with launcher.file.locating_errors():
+        _check_can_be_copied(config)
+    login = login_node_for(config.cluster, connector, launcher.requirements.variables)
+    with contextlib.closing(login):
+        show("checking the run")
+        _check_before_queueing(launcher, login)
+        with Interrupts() as interrupts:
+            with launcher.staged() as folder:
+                job = _submit(launcher, folder, login, show)
+            follower = JobFollower(folder, job, login)
+            if detach:
+                state = follower.status()
+                listener({"type": "slurm", "job": job.id, "text": state.phase}, state)
+            else:
+                state = follower.follow(listener, should_stop=lambda: bool(interrupts.error))
+    if state.status == "stopped" and (stop := interrupts.error):
+        stop.hints, stop.result = state.failure["hints"] if state.failure else [], state.result()
+        raise stop
+    state.raise_failure()
+    return state.result()
+
+
+def _check_can_be_copied(config: AnyConfig) -> None:
+    if not (isinstance(config, RunConfig) and config.cluster.slurm and config.cluster.slurm.login):
+        return
+    hint = "run dlctl on the login node itself, and leave slurm.login out"
+    if config.pretrained:
+        raise SettingError(("model", "pretrained"), "cannot be used with slurm.login", hint)
+    if config.data.delivery == "export":
+        raise SettingError(("data", "delivery"), "export cannot be used with slurm.login", hint)
+
+
+def _check_before_queueing(launcher: Launcher, login: LoginNode) -> None:
+    """Check the run against the largest node that it could get. The job checks it again."""
+    cluster = launcher.config.cluster
+    assert cluster.slurm
+    memory = cluster.defaults.memory or login.slurm.largest_memory(cluster.slurm.partition)
+    launcher.plan(_assuming(cluster, memory))
+
+
+def _assuming(cluster: ClusterConfig, memory: int | None) -> ClusterConfig:
+    gpus = [f"cuda:{n}" for n in range((cluster.slurm and cluster.slurm.gpus_per_node) or 0)]
+    assumed = {"memory": memory, "devices": cluster.defaults.devices or gpus or None}
+    return cluster.model_copy(update={"defaults": cluster.defaults.model_copy(update=assumed)})
+
+
+def _submit(
+    launcher: Launcher, folder: RunFolder, login: LoginNode, show: Callable[[str], None]
+) -> SlurmJob:
+    """Submit the job. If that fails, or Slurm would never start it, nothing is left behind."""
+    config, job = launcher.config, SlurmJob("")
+    inputs = RunInputs(folder.code, folder.outputs, None, None, config)
+    try:
+        paths = login.prepare(folder, job, inputs, launcher.requirements, show)
+        script = job_script(paths, launcher.options)
+        job.id = login.slurm.submit(config.cluster, config.name, paths.folder, script)
+        job.save(folder)
+        if (queued := login.slurm.job(job.id)).can_never_start:
+            raise SpecError(f"Slurm would never start the job: {queued.reason}", SETTINGS_HINT)
+    except BaseException:
+        with contextlib.suppress(DlctlError):
+            if job.id:
+                login.slurm.cancel(job.id)
+            login.forget(job)
+        raise
+    return job
