@@ -105,9 +105,11 @@ def clean_host(current: Path, spared: Collection[str]) -> CleanResult:
     free_stable_paths()
     # Other hosts may share this home folder, and their agents of this launch are cleaning too.
     launch = current.name.partition("-")[0]
+    spared_launches = {name.partition("-")[0] for name in spared}
     for folder in sorted(f for f in agents_folder().iterdir() if not f.name.startswith(launch)):
         is_new = not (folder / LOCK).exists() and _age(folder) < _STARTING_SECONDS
-        if folder.name in spared or is_running(folder) or (is_new and not any(folder.glob("*"))):
+        is_spared = folder.name.partition("-")[0] in spared_launches
+        if is_spared or is_running(folder) or (is_new and not any(folder.glob("*"))):
             result["running"] += 1
         else:
             result["removed"] += 1

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from tests.support import command, wait_until
 from tests.support.command import events_of
 from tests.support.slurm import SlurmLab
+from tests.support.wheels import write_wheel
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -220,3 +222,19 @@ def test_memory_is_checked_before_the_job_is_queued(lab, project):
     outcome = lab.dlctl("train", "run.yaml", "--slurm", *flags, "--set=data.eval=null", cwd=project)
     assert (outcome.code, "and has 7.8 GiB" in outcome.stderr) == (3, True), outcome
     assert not (project / "runs").exists()
+
+
+def test_requirements_are_installed_before_the_job_is_queued(lab, folder, tmp_path):
+    (folder / "a.py").write_text("import only_on_login; print('imported')")
+    write_wheel(wheels := tmp_path / "wheels", "only_on_login", "1.0", {"only_on_login.py": ""})
+    (folder / "requirements.txt").write_text(f"--no-index\n-f {wheels}\nonly_on_login\n")
+    flags = ["--slurm", "--set=cluster.slurm.options=[--hold]", "--run-dir=out", "--detach"]
+    flags.append("--set=environment.requirements=requirements.txt")
+    started = lab.dlctl("train", "a.py", *flags, cwd=folder)
+    assert (started.code, "is PENDING (JobHeldUser)" in started.stdout) == (0, True), started
+    shutil.rmtree(wheels)  # the nodes cannot reach the packages' source
+    lab.slurm("scontrol", "release", job_of(folder / "out"))
+    outcome = lab.dlctl("attach", "out", cwd=folder)
+    assert (outcome.code, (folder / "out/logs/worker-0.log").read_text()) == (0, "imported\n"), (
+        outcome
+    )

@@ -3,11 +3,21 @@
 import json
 import os
 import sys
+import threading
 import time
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
+
+
+def cpu_seconds_of_dlctl():
+    """Return the CPU time of the watcher's thread, the wrapper, the fork server and the agent."""
+    watchers = [each.ident for each in threading.enumerate() if each.name == "dlctl-watcher"]
+    in_script = sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in watchers)
+    return in_script + sum(sum(each.cpu_times()[:2]) for each in psutil.Process().parents()[:3])
+
 
 width, steps, steps_between_saves = map(int, sys.argv[1:])
 torch.set_num_threads(1)
@@ -17,7 +27,7 @@ model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(64, width)
 for step in range(-20, steps):
     if step == 0:
-        began = time.perf_counter()
+        began, cpu_before = time.perf_counter(), cpu_seconds_of_dlctl()
     model(batch).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -25,6 +35,8 @@ for step in range(-20, steps):
         os.makedirs(f"saved/step-{step}")
         torch.save(model.state_dict(), f"saved/step-{step}/model.pt")
         torch.save(optimizer.state_dict(), f"saved/step-{step}/optimizer.pt")
+figures = {"seconds": time.perf_counter() - began}
+figures[f"cpu/{dist.get_rank()}"] = cpu_seconds_of_dlctl() - cpu_before
 with open(os.environ["DLCTL_METRICS"], "a") as file:
-    print(json.dumps({"seconds": time.perf_counter() - began}), file=file)
+    print(json.dumps(figures), file=file)
 dist.destroy_process_group()

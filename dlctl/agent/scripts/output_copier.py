@@ -30,9 +30,9 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.4
 _CONFIRM_SECONDS = 3
 """How often the next host is told that its copy is still current."""
-# Copying shares the host's cores and link with training, so it is active for 2% of the time.
-_PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 49, 1800
-_BURST_SECONDS = 0.5
+# Copying shares the cores and the link with training, so it is active for 1.5% of the time.
+_PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 65, 1800
+_BURST_SECONDS = 0.2
 """This much copying may be saved up, so that small checkpoints never wait."""
 _CHEAP_SNAPSHOT_BYTES = 16 << 20
 _WARNING_SECONDS = 600

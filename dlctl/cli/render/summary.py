@@ -164,7 +164,9 @@ def _commands_after_success(state: RunState, run_file: Path | None) -> list[tupl
 
 def print_detached(console: Console, state: RunState) -> None:
     run = shell_path(state.folder)
-    console.print(plain(f"{run} is running, and goes on without this terminal"), soft_wrap=True)
+    console.print(
+        plain(f"{run} is {state.status}, and goes on without this terminal"), soft_wrap=True
+    )
     purposes = {"attach": "watch it", "status": "show its status", "stop": "save and stop it"}
     print_next_commands(
         console, [(f"dlctl {verb} {run}", purpose) for verb, purpose in purposes.items()]

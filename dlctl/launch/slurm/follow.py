@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import fcntl
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -23,7 +25,9 @@ from dlctl.spec.load.stored import parse_stored_config
 
 logger = logging.getLogger(__name__)
 
+_UNREMARKABLE_STATES = ("RUNNING", "COMPLETING", "COMPLETED", "UNKNOWN")
 _POLL_SECONDS = 0.2
+_RETRY_SECONDS = 5
 _MIN_QUERY_SECONDS, _MAX_QUERY_SECONDS = 0.5, 30
 """Sites ask users to spare the controller, so squeue is called less often while nothing changes."""
 
@@ -39,7 +43,11 @@ class JobFollower:
     def status(self) -> RunState:
         """Return the run's state, with the job's in place of a phase while the job waits."""
         if not self._job.outcome:
-            self._query(read_state(self._folder))
+            with self._folder_lock():
+                self._query(read_state(self._folder))
+                if not self._job.outcome:  # the events may have named new tasks
+                    tasks = list(read_state(self._folder).tasks)
+                    self._login.update(self._folder, self._job, tasks)
         return with_job_state(read_state(self._folder), self._queued)
 
     def follow(
@@ -55,13 +63,14 @@ class JobFollower:
         shown, is_offline = "", False
 
         def show(event: Event) -> None:
-            listener({**event, "time": time.time()}, with_job_state(events.state, self._queued))  # type: ignore[arg-type]
+            event["time"] = time.time()
+            listener(event, with_job_state(events.state, self._queued))
 
         show({"type": "attached"})
         while True:
-            had_ended = events.state.has_ended
             try:
-                self._poll(events.state, should_stop())
+                with self._folder_lock():
+                    self._poll(events.state, should_stop())
             except HostError as error:
                 logger.info("cannot reach Slurm: %s", error.message)
                 if should_stop() or not shown:
@@ -69,23 +78,38 @@ class JobFollower:
                 if not is_offline:
                     show({"type": "outage", "over": False})
                 is_offline = True
-                time.sleep(5)
+                time.sleep(_RETRY_SECONDS)
                 continue
             if is_offline:
                 show({"type": "outage", "over": True})
             is_offline, text = False, self._queued.describe()
-            if text != shown and self._queued.state not in ("RUNNING", "COMPLETING", "COMPLETED"):
+            if text != shown and self._queued.state not in _UNREMARKABLE_STATES:
                 show({"type": "slurm", "job": self._job.id, "text": text})
             shown = text
             for task, output in logs if self._job.outcome else logs.next_pieces():
                 listener({"type": "output", "task": task, "text": output}, events.state)
             for event in events:
                 listener(event, events.state)
-                if event["type"] in ("run", "end") or had_ended != events.state.has_ended:
+                if event["type"] in ("run", "end"):
                     self._changed_at = self._next_query = time.monotonic()
             if self._job.outcome:
                 return events.state
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_MIN_QUERY_SECONDS if should_stop() else _POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def _folder_lock(self) -> Iterator[None]:
+        """Several commands may follow one run. One of them may finish it, and even resume it."""
+        descriptor = os.open(self._folder.path, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            stored = SlurmJob.of(self._folder)
+            if stored is None or stored.outcome or stored.id != self._job.id:
+                self._job.outcome = (stored and stored.outcome) or "UNKNOWN"
+                self._queued = JobState(self._job.id, self._job.outcome)
+            yield
+        finally:
+            os.close(descriptor)
 
     def _poll(self, state: RunState, is_stopping: bool) -> None:
         if self._job.outcome:
@@ -100,9 +124,13 @@ class JobFollower:
                 self._login.request_stop(self._folder, self._job)
             elif self._job.is_own:
                 self._login.slurm.cancel(self._job.id)
-            time.sleep(_MIN_QUERY_SECONDS)
+            elif self._queued.state == "PENDING":
+                problem = f"the run waits in a job of your own: {self._queued.describe()}"
+                raise HostError(problem, f"end that job with: scancel {self._job.id}")
 
     def _query(self, state: RunState) -> None:
+        if self._job.outcome:
+            return
         before, self._queued = self._queued, self._login.slurm.job(self._job.id)
         now = time.monotonic()
         if self._queued.describe() != before.describe():
@@ -127,9 +155,6 @@ class JobFollower:
 
     def _finish(self, outcome: str) -> None:
         folder, job = self._folder, self._job
-        if (stored := SlurmJob.of(folder)) and (stored.outcome or stored.id != job.id):
-            job.outcome = outcome  # another command has finished it, and may have resumed the run
-            return
         self._login.fetch(folder, job)
         with (
             contextlib.suppress(AlreadySupervisedError),

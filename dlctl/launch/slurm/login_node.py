@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import fcntl
 import os
 import shutil
 import sys
@@ -37,10 +36,7 @@ _PACKAGE = Path(dlctl.__file__).parent
 _SUPERVISOR_LIBRARIES = {"jinja2": (3, 1), "packaging": (23,), "pathspec": (1,)}
 _SUPERVISOR_PACKAGES = ["google-crc32c>=1.5", "pip>=23.2", "protobuf>=4.22", "pyyaml>=6"]
 _RUN, _LIBRARY = "run", ".library"
-_LINK_RUN = (
-    'mkdir -p -m 700 "../../runs/$1" && cd -P "../../runs/$1" && '
-    f'ln -sfn "$PWD" "$OLDPWD/{_RUN}" && pwd'
-)
+_LINK_RUN = f'cd -P "../../runs/$1" && ln -sfn "$PWD" "$OLDPWD/{_RUN}" && pwd'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,6 +146,7 @@ class RemoteLoginNode(LoginNode):
             self._provision(settings, without_torch, inputs, on_progress)
         on_progress(f"copying the run to {self._name}")
         job.remote_folder = new_launch_id()
+        self._shell('mkdir -p -m 700 "../../runs/$1"', job.remote_folder)
         path = self._open_run(job)
         with tempfile.NamedTemporaryFile(dir=folder.path.parent) as archive:
             with tarfile.open(archive.name, "w") as tar:
@@ -165,10 +162,8 @@ class RemoteLoginNode(LoginNode):
 
     def update(self, folder: RunFolder, job: SlurmJob, tasks: list[str]) -> None:
         self._open_run(job)
-        with folder.events.open("ab") as events:
-            fcntl.flock(events, fcntl.LOCK_EX)  # two commands may follow the run at once
-            for path in [*map(folder.log, tasks), folder.events]:
-                self._append_new(folder, path)
+        for path in [*map(folder.log, tasks), folder.events]:
+            self._append_new(folder, path)
 
     def fetch(self, folder: RunFolder, job: SlurmJob) -> None:
         self._open_run(job)
@@ -219,7 +214,9 @@ class RemoteLoginNode(LoginNode):
         result = self._run(["/bin/sh", "-c", script, "sh", *arguments], "")
         if result["code"]:
             problem = f"{self._name}: {result['stderr'].strip().rpartition(os.linesep)[2]}"
-            raise HostError(problem, "check the space in your home folder there", host=self._name)
+            raise HostError(
+                problem, "check ~/.cache/dlctl/runs there, and its space", host=self._name
+            )
         return result["stdout"]
 
     def _open_run(self, job: SlurmJob) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dlctl.backends.connector import Connector
@@ -16,7 +16,6 @@ from dlctl.launch.slurm.job import job_script
 from dlctl.launch.slurm.login_node import LoginNode, login_node_for
 from dlctl.protocol.events import Event
 from dlctl.records.event_writer import EventListener
-from dlctl.records.folder import RunFolder
 from dlctl.records.result import RunResult
 from dlctl.records.slurm_job import SlurmJob
 from dlctl.records.state import RunState
@@ -42,18 +41,24 @@ def submit_and_follow(
     with launcher.file.locating_errors():
         _check_can_be_copied(config)
     login = login_node_for(config.cluster, connector, launcher.requirements.variables)
-    with contextlib.closing(login):
+    with contextlib.closing(login), contextlib.ExitStack() as stack:
         show("checking the run")
         _check_before_queueing(launcher, login)
-        with Interrupts() as interrupts:
-            with launcher.staged() as folder:
-                job = _submit(launcher, folder, login, show)
-            follower = JobFollower(folder, job, login)
-            if detach:
-                state = follower.status()
-                listener({"type": "slurm", "job": job.id, "text": state.phase}, state)
-            else:
-                state = follower.follow(listener, should_stop=lambda: bool(interrupts.error))
+        with launcher.staged() as folder, _undoing_on_error(login, job := SlurmJob("")):
+            inputs = RunInputs(folder.code, folder.outputs, None, None, config)
+            paths = login.prepare(folder, job, inputs, launcher.requirements, show)
+            interrupts = stack.enter_context(Interrupts())  # from here, Ctrl-C must end the job
+            script = job_script(paths, launcher.options)
+            job.id = login.slurm.submit(config.cluster, config.name, paths.folder, script)
+            job.save(folder)
+            if (queued := login.slurm.job(job.id)).can_never_start:
+                raise SpecError(f"Slurm would never start the job: {queued.reason}", SETTINGS_HINT)
+        follower = JobFollower(folder, job, login)
+        if detach and not interrupts.error:
+            state = follower.status()
+            listener({"type": "slurm", "job": job.id, "text": queued.describe()}, state)
+        else:
+            state = follower.follow(listener, should_stop=lambda: bool(interrupts.error))
     if state.status == "stopped" and (stop := interrupts.error):
         stop.hints, stop.result = state.failure["hints"] if state.failure else [], state.result()
         raise stop
@@ -85,23 +90,14 @@ def _assuming(cluster: ClusterConfig, memory: int | None) -> ClusterConfig:
     return cluster.model_copy(update={"defaults": cluster.defaults.model_copy(update=assumed)})
 
 
-def _submit(
-    launcher: Launcher, folder: RunFolder, login: LoginNode, show: Callable[[str], None]
-) -> SlurmJob:
-    """Submit the job. If that fails, or Slurm would never start it, nothing is left behind."""
-    config, job = launcher.config, SlurmJob("")
-    inputs = RunInputs(folder.code, folder.outputs, None, None, config)
+@contextlib.contextmanager
+def _undoing_on_error(login: LoginNode, job: SlurmJob) -> Iterator[None]:
+    """If the block raises, leave no job in the queue and no folder on the login node."""
     try:
-        paths = login.prepare(folder, job, inputs, launcher.requirements, show)
-        script = job_script(paths, launcher.options)
-        job.id = login.slurm.submit(config.cluster, config.name, paths.folder, script)
-        job.save(folder)
-        if (queued := login.slurm.job(job.id)).can_never_start:
-            raise SpecError(f"Slurm would never start the job: {queued.reason}", SETTINGS_HINT)
+        yield
     except BaseException:
         with contextlib.suppress(DlctlError):
             if job.id:
                 login.slurm.cancel(job.id)
             login.forget(job)
         raise
-    return job
