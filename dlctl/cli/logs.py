@@ -41,7 +41,8 @@ def logs(
         run_status(folder, connector := make_connector())  # this brings a mirror up to date
     known = list(LogReader(folder).tasks())
     name = task and task.removeprefix("/job:").replace("/task:", ":")
-    if name is not None and name not in known:
+    is_queued = job and not job.outcome and not known
+    if name is not None and name not in known and not is_queued:
         hint = did_you_mean(name, known) or f"its tasks are {', '.join(known[:20])}"
         raise SpecError(f"the run has no task {task}", hint)
     reader = LogReader(folder, name)

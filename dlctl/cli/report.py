@@ -14,11 +14,13 @@ def report(run: RunArgument, json: JsonOption = False) -> None:
     RUN is a run folder, or its name under runs/. The page shows the run's curves, timeline, memory
     and faults.
     """
+    from dlctl.cli.prompts import make_connector
+    from dlctl.launch.detached.status import with_results
     from dlctl.records.folder import RunFolder
     from dlctl.views.run_report import write_report
 
     try:
-        page, *trace = write_report(RunFolder.find(run))
+        page, *trace = write_report(with_results(RunFolder.find(run), make_connector()))
     except OSError as error:
         hint = "check the space and permissions there"
         raise DlctlError(f"cannot use {error.filename}: {error.strerror}", hint) from None

@@ -100,6 +100,7 @@ def serve(
     """
     from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.serve_log import ServeLog
+    from dlctl.launch.detached.status import with_results
     from dlctl.records.folder import RunFolder
     from dlctl.serving.http.auth import Endpoint
     from dlctl.serving.serve import ModelServer
@@ -107,7 +108,7 @@ def serve(
     from dlctl.spec.load.spec_file import CliOverrides
     from dlctl.spec.units import parse_size_flag
 
-    folder = RunFolder.find(run)
+    folder = with_results(RunFolder.find(run), make_connector())
     settings = InferenceSettings.from_arguments(
         "dlctl serve",
         workers=workers,

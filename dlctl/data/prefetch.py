@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import queue
+import signal
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
@@ -132,6 +134,12 @@ class _Pinnable:
         return self if isinstance(self.item, _LoadFailure) else _Pinnable(self.item.pin_memory())
 
 
+def _ignore_slurms_sigterm(loader: int) -> None:
+    """Slurm signals every process of a job that ends, and a dead loader would cost the save."""
+    if "SLURM_STEP_ID" in os.environ:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 def _run_data_loader(dataset: Dataset[Any], pin: bool, **options: Any) -> Iterator[Any]:
     with warnings.catch_warnings(), _read_lock:
         # More loaders than cores is reasonable when they wait for a disk or a network.
@@ -143,6 +151,7 @@ def _run_data_loader(dataset: Dataset[Any], pin: bool, **options: Any) -> Iterat
                 collate_fn=_Pinnable,
                 pin_memory=pin,
                 multiprocessing_context="fork",
+                worker_init_fn=_ignore_slurms_sigterm,
                 **options,
             )
         )

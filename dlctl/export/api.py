@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from dlctl.backends.connector import Connector
 from dlctl.errors import SpecError, did_you_mean
 from dlctl.hf.packages import check_installed, packages_for
 from dlctl.hosts.environment.requirements import TRAINING_VARIABLES, HostRequirements
 from dlctl.hosts.local_call import LocalAgent
+from dlctl.launch.detached.status import with_results
 from dlctl.protocol.task_specs import ModelExportRequest, ModelExportResult, ModelKind
 from dlctl.records.folder import RunFolder
 from dlctl.serving.run_weights import RunWeights, without_base_model
@@ -52,7 +54,8 @@ def export_model(
     if weights not in ("last", "best"):
         hint = did_you_mean(weights, ["last", "best"]) or "use last or best"
         raise SpecError(f"--weights {weights}: not a choice", hint)
-    source, destination = RunFolder.find(run), Path(os.path.abspath(folder))
+    source = with_results(RunFolder.find(run), Connector())
+    destination = Path(os.path.abspath(folder))
     config = parse_stored_config(source.read_run_file())
     if not isinstance(config, RunConfig):
         hint = f"what it wrote is in {source.outputs}"

@@ -44,6 +44,7 @@ from dlctl.memory.accounting import parse_budget
 from dlctl.memory.argument_check import check_project_factories, start_library_check
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
 from dlctl.protocol.events import DataPreview, Event
+from dlctl.protocol.files import remove_tree
 from dlctl.records.bottlenecks import recorded_settings
 from dlctl.records.debug_log import log_to_file
 from dlctl.records.event_log import read_state
@@ -136,6 +137,8 @@ class Launcher:
                     config = pin_model(config, project)
             if previous and not previous.updates_code:  # the run folder already has the code
                 self._selection, files = FileSelection(), files_in(project)
+            elif previous and project.is_relative_to(previous.folder.staged.resolve()):
+                self._selection = FileSelection(files := files_in(project))  # already selected
             else:
                 self._selection = select_project_files(config, project)
                 files = self._selection.files
@@ -225,34 +228,32 @@ class Launcher:
     def staged(self) -> Iterator[RunFolder]:
         """Put the run's code and settings in its folder, for another process to resume.
 
-        If the block raises, a new folder is removed, and a resumed run keeps its outcome.
+        A resumed run keeps its old ones until the new ones have begun to train. If the block
+        raises, everything is as it was.
         """
         previous, folder = self._previous, self._claim_folder()
         try:
             with contextlib.closing(EventWriter(folder)) as writer:
+                target = RunFolder(folder.staged) if previous else folder
+                remove_tree(folder.staged)
+                target.path.mkdir(exist_ok=True)
                 if not previous or previous.updates_code:
-                    copy_files(self._file.project, self._selection.files, folder.new_code)
-                    folder.commit_new_code()
-                folder.write_run_file(self.config.to_yaml())
+                    copy_files(self._file.project, self._selection.files, target.code)
+                target.write_run_file(self.config.to_yaml())
                 folder.logs.mkdir(exist_ok=True)
-                folder.slurm_job.unlink(missing_ok=True)
                 self._record_launch(writer, previous.project if previous else self._file.project)
                 writer.write({"type": "phase", "phase": "queued"})
-                if (
-                    previous
-                    and writer.state.exported_digest
-                    and not previous.has_same_data(self.config)
-                ):
-                    writer.write({"type": "data", "host": "", "digest": "", "shipped_bytes": 0})
             yield folder
         except BaseException:
+            remove_tree(folder.staged)
             if not previous:
                 folder.discard()
-            elif last_end := read_state(folder).last_end:
+            elif self._run_dir:
+                folder.slurm_job.unlink(missing_ok=True)
+                previous.remove_copy(folder)
+            elif end := read_state(folder).last_end:
                 with contextlib.closing(EventWriter(folder)) as writer:
-                    writer.write(
-                        {"type": "end", "status": last_end["status"], "error": last_end["error"]}
-                    )
+                    writer.write({"type": "end", "status": end["status"], "error": end["error"]})
             raise
 
     def _claim_folder(self) -> RunFolder:
@@ -345,6 +346,7 @@ class Launcher:
             writer.folder.write_run_file(cluster.config.to_yaml())
             writer.folder.commit_new_code()
             inputs.code = writer.folder.code
+            remove_tree(writer.folder.staged)
 
     def _clean_up_folder(self, writer: EventWriter) -> None:
         """Remove what a launch that came to nothing has left, so that it can be tried again."""

@@ -6,9 +6,9 @@ import contextlib
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dlctl.errors import SettingError, SpecError
 from dlctl.records.event_log import read_state
@@ -88,6 +88,20 @@ class PreviousRun:
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             copy.path.rmdir()
+
+
+def load_staged(folder: RunFolder) -> tuple[AnyFile, PreviousRun]:
+    """Like `load_resumed`, with the settings and code that were staged for a Slurm job."""
+    file, previous = load_resumed(folder.path, False, flags=[])
+    if (staged := RunFolder(folder.staged)).run_file.exists():
+        code = (staged.code if staged.code.exists() else folder.code).resolve()
+        document = read_document(staged.run_file)
+        kind = type(file.config)
+        file = cast(
+            AnyFile, build_spec_file(kind, document, folder.path, code, CliOverrides(), None)
+        )
+        previous = replace(previous, updates_code=staged.code.exists())
+    return file, previous
 
 
 def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyFile, PreviousRun]:

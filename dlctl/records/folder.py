@@ -59,6 +59,8 @@ class RunFolder:
         self.logs = path / "logs"
         self.supervisor_log = self.logs / "supervisor.log"
         self.slurm_job = path / "slurm.json"
+        self.staged = path / ".staged"
+        """A resume's run.yaml and any new code/, while its Slurm job has not begun to train."""
         self.slurm_log = self.logs / "slurm.log"
         self.debug_log = self.logs / _DEBUG_LOG
         self.outputs = path / "outputs"

@@ -16,10 +16,12 @@ class SlurmJob:
     """The job of a run's latest launch. The field names are frozen."""
 
     id: str
-    is_own: bool = True
+    is_submitted_by_dlctl: bool = True
     """False if the run was started inside a job of the user's, which dlctl never cancels."""
     settings_digest: str = ""
     """In a user's job that is requeued, this tells the run from others that the job started."""
+    restarts: int = 0
+    """How often a user's job had been requeued when it last started the run."""
     remote_folder: str | None = None
     """Under `slurm.login`, the name of the run's folder there. This folder then mirrors it."""
     outcome: str | None = None

@@ -78,6 +78,7 @@ def test_a_killed_worker_and_a_requeue_end_with_the_calm_weights(lab, project):
         "--max-restarts=1",
         "--set=training.steps=900",
     ]
+    train.append("--set=data.loaders=1")
     calm = lab.dlctl(*train, "--run-dir=calm", cwd=project)
     assert (calm.code, "is RUNNING on n1 (slurm-1), n2 (slurm-2)" in calm.stderr) == (0, True), calm
 
@@ -99,10 +100,11 @@ def test_a_killed_worker_and_a_requeue_end_with_the_calm_weights(lab, project):
     assert f"waiting (Slurm job {job} is PENDING (BeginTime))" in status
     assert lab.dlctl("train", "--resume=out", cwd=project).code == 4
     (project / "hold").unlink()
+    last_step = events_of(out, "progress")[-1]["step"]
     lab.start_requeued(job)
     outcome = command.finish(launcher)
     assert (outcome.code, outcome.json["restarts"]) == (0, 1), outcome
-    assert 32 <= events_of(out, "plan")[-1]["start"]["step"] < 900
+    assert last_step <= events_of(out, "plan")[-1]["start"]["step"] < 900
     weights = [load_file(project / run / "model.safetensors") for run in ("out", "calm")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert lab.agent_folders() == [] == list(lab.home.glob(".cache/dlctl/agents/*"))
@@ -121,8 +123,10 @@ def test_a_script_gets_slurms_gpus_and_is_cancelled_and_resumed(lab, folder):
         stopped
     )
     assert events_of(folder / "out", "fault") == []
-    resumed = lab.dlctl("train", "--resume=out", cwd=folder)
-    assert (resumed.code, "[worker:3] start 1 4" in resumed.stdout) == (0, True), resumed
+    (folder / "a.py").write_text(COUNTS.replace('"start"', '"new"'))
+    resumed = lab.dlctl("train", "--resume=out", "--update-code", cwd=folder)
+    assert '"new"' in (folder / "out/code/a.py").read_text()
+    assert (resumed.code, "[worker:3] new 1 4" in resumed.stdout) == (0, True), resumed
     assert not list(folder.rglob("owned"))
 
 
@@ -140,7 +144,14 @@ def test_at_the_time_limit_a_run_is_queued_again(lab, folder):
 
 def test_inside_a_users_job_that_is_requeued(lab, folder):
     train = shlex.join([*command.DLCTL, "train", "a.py", "--slurm", "--outputs=count", "--", "1"])
-    sbatch = ["sbatch", "--parsable", "--nodes=2", "--ntasks-per-node=2", "--output=../job.log"]
+    sbatch = [
+        "sbatch",
+        "--parsable",
+        "--nodes=2",
+        "--ntasks-per-node=2",
+        "--gpus-per-node=1",
+        "--output=../job.log",
+    ]
     job = lab.slurm(*sbatch, f"--wrap=exec {train}", cwd=folder)
     [run] = wait_until(lambda: list(folder.glob("runs/*")), 60)
     for rank in (0, 1):
@@ -151,6 +162,7 @@ def test_inside_a_users_job_that_is_requeued(lab, folder):
     [listed] = lab.dlctl("runs", "--json", cwd=folder).json
     assert listed["status"] == "succeeded"
     assert "start 1 2" in (run / "logs/worker-1.log").read_text()
+    assert "gpus_per_node: 1" in (run / "run.yaml").read_text()
 
 
 def test_a_waiting_job_shows_its_reason_and_can_be_stopped(lab, folder):
@@ -178,6 +190,7 @@ def test_through_a_login_node(lab, folder):
     wait_until(lambda: lab.processes_on_login_node() == [])
     assert dlctl("stop", "out", "--json").json["status"] == "stopped"
     assert (folder / "out/outputs/count").read_text() == "1"
+    (folder / "out/data").symlink_to("/usr/share")
     resumed = dlctl("train", "--resume=out")
     assert (resumed.code, resumed.stdout.count("start 1 2")) == (0, 2), resumed
     assert [event["status"] for event in events_of(folder / "out", "end")] == [
@@ -238,3 +251,26 @@ def test_requirements_are_installed_before_the_job_is_queued(lab, folder, tmp_pa
     assert (outcome.code, (folder / "out/logs/worker-0.log").read_text()) == (0, "imported\n"), (
         outcome
     )
+
+
+def test_a_refused_resume_leaves_the_run_as_it_was(lab, project):
+    assert lab.dlctl("train", "run.yaml", "--slurm", "--run-dir=out", cwd=project).code == 0
+    kept = [project / "out" / name for name in ("run.yaml", "code/nets.py", "model.safetensors")]
+    before = [path.read_bytes() for path in kept]
+    with (project / "nets.py").open("a") as file:
+        file.write("\ndef other(): return nn.LazyLinear(77)\n")
+    resume = ["train", "--resume=out", "--update-code", "--no-memory-check"]
+    for flag in ("--set=cluster.slurm.partition=typo", "--set=model=nets.py:other"):
+        outcome = lab.dlctl(*resume, flag, "--set=training.epochs=3", cwd=project)
+        assert outcome.code == 2, outcome
+        assert [path.read_bytes() for path in kept] == before
+        assert lab.dlctl("status", "out", "--json", cwd=project).json["status"] == "succeeded"
+
+
+def test_a_folder_that_is_gone_from_the_login_node(lab, folder):
+    flags = ["--slurm", "--set=cluster.slurm.login=hpc", "--run-dir=out", "--detach"]
+    assert lab.dlctl("train", "a.py", *flags, "--", 0, cwd=folder).code == 0
+    wait_until(lambda: not lab.queue(), 60)
+    shutil.rmtree(lab.servers["hpc"].home / ".cache/dlctl/runs")
+    assert "folder on the login node is gone" in lab.dlctl("status", "out", cwd=folder).stdout
+    assert lab.dlctl("train", "--resume=out", cwd=folder).code == 0

@@ -44,6 +44,13 @@ def run_status(folder: RunFolder, connector: Connector | None) -> RunState:
     return state
 
 
+def with_results(folder: RunFolder, connector: Connector) -> RunFolder:
+    """Return the folder, after fetching any results that wait on a Slurm login node."""
+    if (job := SlurmJob.of(folder)) and job.remote_folder and not job.outcome:
+        run_status(folder, connector)
+    return folder
+
+
 def _status_on_slurm(folder: RunFolder, job: SlurmJob, connector: Connector | None) -> RunState:
     problem = None
     if connector or not job.remote_folder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -78,11 +79,17 @@ class Allocation:
 
     def fit(self, config: Config) -> Config:
         """Return the settings with the job's nodes and GPUs in place of those that they ask for."""
-        cluster = config.cluster
+        cluster, job = config.cluster, self.job
+        changes: dict[str, object] = {}
+        if self._settings_digest:  # a later --resume then asks for a job like this one
+            limit = job.time_limit if 60 <= job.time_limit < math.inf else None
+            changes = {"gpus_per_node": self._gpus or None, "time": limit}
+            changes |= {"partition": job.partition, "account": job.account}
+        jobs = cluster.jobs
         if cluster.takes_any_nodes:
-            nodes = len(self._nodes)
-            slurm = (cluster.slurm or SlurmSettings()).model_copy(update={"nodes": nodes})
-            cluster = cluster.model_copy(update={"slurm": slurm, "jobs": jobs_for_any_nodes(nodes)})
+            changes["nodes"], jobs = len(self._nodes), jobs_for_any_nodes(len(self._nodes))
+        slurm = (cluster.slurm or SlurmSettings()).model_copy(update=changes)
+        cluster = cluster.model_copy(update={"slurm": slurm, "jobs": jobs})
         fitted: Config = config.model_copy(update={"cluster": cluster})  # type: ignore[assignment]
         return with_worker_for_each_gpu(fitted, self._gpus)
 
@@ -108,7 +115,12 @@ class Allocation:
     def watching(self, folder: RunFolder) -> Iterator[EventListener]:
         """Stop the launch in this block before the time limit, and then queue the job again."""
         if self._settings_digest:
-            SlurmJob(self.job.id, is_own=False, settings_digest=self._settings_digest).save(folder)
+            SlurmJob(
+                self.job.id,
+                is_submitted_by_dlctl=False,
+                settings_digest=self._settings_digest,
+                restarts=self.job.restarts,
+            ).save(folder)
         try:
             yield self._on_event
         except StoppedError as stop:
@@ -134,7 +146,8 @@ class Allocation:
         if not self.job.is_batch:
             problem = "it is not a batch job"
         elif not self._has_progressed:
-            problem = "the run saved nothing new in it; raise cluster.slurm.time"
+            problem = "the run saved nothing new in it; "
+            problem += "raise cluster.slurm.time, or name a script's --outputs"
         else:
             try:
                 self._slurm.requeue(self.job.id)

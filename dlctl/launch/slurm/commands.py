@@ -24,7 +24,10 @@ _ENDED_STATES = (
 _NEVER_STARTS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|\w*PerJob(Limit)?"
 )
-_FIELDS = ("State", "Reason", "NodeList", "TimeLeft", "TimeLimit", "RestartCnt", "BatchFlag")
+_FIELDS = (
+    *("State", "Reason", "NodeList", "TimeLeft", "TimeLimit"),
+    *("RestartCnt", "BatchFlag", "Partition", "Account"),
+)
 _SLURM_IS_DOWN = re.compile(r"(?i)unable to contact|timed out|configuration source|config file")
 
 
@@ -40,6 +43,8 @@ class JobState:
     time_limit: float = math.inf
     restarts: int = 0
     is_batch: bool = False
+    partition: str | None = None
+    account: str | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -67,15 +72,26 @@ class Slurm:
     def submit(self, cluster: ClusterConfig, name: str, folder: str, script: str) -> str:
         """Queue a job that runs `script` in the run folder, and return the job's ID."""
         log = f"{folder}/logs/slurm.log".replace("%", "%%")
-        own = ["--parsable", f"--chdir={folder}", f"--output={log}", "--open-mode=append"]
-        command = ["sbatch", f"--job-name={name}", "--requeue", *_request(cluster), *own]
+        own = [f"--chdir={folder}", f"--output={log}", "--open-mode=append"]
+        command = [
+            "sbatch",
+            "--parsable",
+            f"--job-name={name}",
+            "--requeue",
+            *_request(cluster),
+            *own,
+        ]
         result = self._run(command, script)
         if result["code"] not in (0, NOT_FOUND) and not _SLURM_IS_DOWN.search(result["stderr"]):
             lines = (line.removeprefix("sbatch: ") for line in result["stderr"].splitlines())
             reason = "; ".join(line.removeprefix("error: ") for line in lines)
             raise SpecError(f"Slurm refused the job: {reason}", SETTINGS_HINT)
         # A site's plugin may print lines before the ID, and a federation adds its cluster's name.
-        return self._output_of(command, result).strip().rpartition("\n")[2].partition(";")[0]
+        job = self._output_of(command, result).strip().rpartition("\n")[2].partition(";")[0]
+        if not job.isdecimal():
+            problem = f"sbatch printed no job ID, but {job[:200]!r}"
+            raise HostError(problem, "check `squeue` for a job that it may have queued")
+        return job
 
     def job(self, job: str) -> JobState:
         columns = ",".join(f"{field}:|" for field in _FIELDS)
@@ -83,9 +99,18 @@ class Slurm:
         result = self._run(command, "")
         if "Invalid job id" in result["stderr"] or not self._output_of(command, result).strip():
             return JobState(job)
-        state, reason, nodes, left, limit, restarts, batch, _ = result["stdout"].split("|", 7)
+        found = dict(zip(_FIELDS, result["stdout"].split("|"), strict=False))
         return JobState(
-            job, state, reason, nodes, _seconds(left), _seconds(limit), int(restarts), batch == "1"
+            job,
+            state=found["State"],
+            reason=found["Reason"],
+            node_list=found["NodeList"],
+            seconds_left=_seconds(found["TimeLeft"]),
+            time_limit=_seconds(found["TimeLimit"]),
+            restarts=int(found["RestartCnt"]),
+            is_batch=found["BatchFlag"] == "1",
+            partition=found["Partition"],
+            account=None if found["Account"] in ("", "(null)") else found["Account"],
         )
 
     def nodes(self, job: JobState) -> list[str]:

@@ -13,10 +13,11 @@ from pathlib import Path
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError, StoppedError
 from dlctl.launch.launcher import Launcher, LaunchOptions
-from dlctl.launch.resume import load_resumed
+from dlctl.launch.resume import load_staged
 from dlctl.launch.slurm.allocation import Allocation
+from dlctl.launch.slurm.follow import RESUME_HERE
 from dlctl.launch.slurm.login_node import JobPaths
-from dlctl.protocol.events import EndStatus
+from dlctl.protocol.events import EndEvent, EndStatus
 from dlctl.records.event_log import read_state
 from dlctl.records.event_writer import EventWriter
 from dlctl.records.folder import RunFolder
@@ -34,26 +35,32 @@ def job_script(paths: JobPaths, options: LaunchOptions) -> str:
 
 
 def main(path: str, options: str) -> None:
-    folder, allocation, error = RunFolder(Path(path)), None, None
-    if read_state(folder).status == "succeeded":  # it was requeued just as it finished
+    folder = RunFolder(Path(path))
+    before = read_state(folder)
+    if before.status == "succeeded":  # it was requeued just as it finished
         return
-    launches = len(read_state(folder).launches)
     try:
         allocation = Allocation(os.environ["SLURM_JOB_ID"])
-        file, previous = load_resumed(folder.path, False, flags=[])
-        launcher = Launcher(
-            file, previous, run_dir=None, allocation=allocation, **json.loads(options)
-        )
-        launcher.train(Connector())
-    except DlctlError as failure:
-        error = failure
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if error:
+        file, previous = load_staged(folder)
+        flags = json.loads(options)
+        Launcher(file, previous, run_dir=None, allocation=allocation, **flags).train(Connector())
+    except DlctlError as error:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print(f"dlctl: {error}", file=sys.stderr, flush=True)
-        if (
-            len(read_state(folder).launches) == launches
-        ):  # a resume that never began records nothing
-            status: EndStatus = "stopped" if isinstance(error, StoppedError) else "failed"
-            with contextlib.closing(EventWriter(folder)) as writer:
-                writer.write({"type": "end", "status": status, "error": error.to_record()})
-    sys.exit(error.exit_code if error and not isinstance(error, StoppedError) else 0)
+        # A resume records nothing until its tasks start.
+        if read_state(folder).launches == before.launches:
+            _record_failure_to_start(folder, error, before.last_end)
+        sys.exit(0 if isinstance(error, StoppedError) else error.exit_code)
+
+
+def _record_failure_to_start(folder: RunFolder, error: DlctlError, last: EndEvent | None) -> None:
+    """A run that had succeeded keeps that outcome, as it does on other hosts."""
+    status: EndStatus = "stopped" if isinstance(error, StoppedError) else "failed"
+    error.hints.append(f"to try again: {RESUME_HERE}")
+    with contextlib.closing(EventWriter(folder)) as writer:
+        writer.write({"type": "end", "status": status, "error": error.to_record()})
+        if last and last["status"] == "succeeded":
+            writer.write(
+                {"type": "warning", "text": f"the last --resume did not start: {error.message}"}
+            )
+            writer.write({"type": "end", "status": "succeeded", "error": last["error"]})

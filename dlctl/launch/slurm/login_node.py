@@ -76,8 +76,9 @@ class LoginNode:
     def update(self, folder: RunFolder, job: SlurmJob, tasks: list[str]) -> None:
         """Bring the run folder's events, and these tasks' logs, up to date."""
 
-    def fetch(self, folder: RunFolder, job: SlurmJob) -> None:
-        """Bring the whole run folder up to date, once the job has ended."""
+    def fetch(self, folder: RunFolder, job: SlurmJob) -> bool:
+        """Bring the whole run folder up to date. Returns false if the job's folder is gone."""
+        return True
 
     def forget(self, job: SlurmJob) -> None:
         """Delete what was kept for the job outside the run folder."""
@@ -157,27 +158,31 @@ class RemoteLoginNode(LoginNode):
         return JobPaths(python, f"{path}/{_LIBRARY}", path)
 
     def request_stop(self, folder: RunFolder, job: SlurmJob) -> None:
-        self._open_run(job)
-        self._shell(f'touch "{_RUN}/$1"', folder.stop_request.name)
+        if self._has_run(job):
+            self._open_run(job)
+            self._shell(f'touch "{_RUN}/$1"', folder.stop_request.name)
 
     def update(self, folder: RunFolder, job: SlurmJob, tasks: list[str]) -> None:
         self._open_run(job)
         for path in [*map(folder.log, tasks), folder.events]:
             self._append_new(folder, path)
 
-    def fetch(self, folder: RunFolder, job: SlurmJob) -> None:
+    def fetch(self, folder: RunFolder, job: SlurmJob) -> bool:
+        if not self._has_run(job):
+            return False
         self._open_run(job)
-        left_out = " ".join(f"--exclude=./{n}" for n in (_LIBRARY, "code", folder.slurm_job.name))
+        left_out = " ".join(f"--exclude=./{n}" for n in (_LIBRARY, folder.slurm_job.name))
         self._shell(f"mkdir -p out && tar -cf out/run.tar --format=posix {left_out} -C {_RUN}/ .")
         with tempfile.TemporaryDirectory(prefix=".fetching-", dir=folder.path) as temporary:
             archive, files = Path(temporary, "run.tar"), Path(temporary, "files")
             download(self._host.client, list_remote(self._host.client, "out")["run.tar"], archive)
             with tarfile.open(archive) as tar:
-                tar.extractall(files, filter="data")
+                tar.extractall(files, filter=_if_safe)
             for path in sorted(files.iterdir(), key=lambda path: path.name == folder.events.name):
                 if path.is_dir():
                     remove_tree(folder.path / path.name)
                 shutil.move(path, folder.path / path.name)
+        return True
 
     def forget(self, job: SlurmJob) -> None:
         if job.remote_folder:
@@ -219,6 +224,9 @@ class RemoteLoginNode(LoginNode):
             )
         return result["stdout"]
 
+    def _has_run(self, job: SlurmJob) -> bool:
+        return not self._run(["test", "-d", f"../../runs/{job.remote_folder}"], "")["code"]
+
     def _open_run(self, job: SlurmJob) -> str:
         """Link the run's folder into the agent's, where calls can reach it. Returns its path."""
         if self._host and self._linked[0] != job.remote_folder:
@@ -247,3 +255,10 @@ def login_node_for(
 
 def _without_bytecode(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     return None if "__pycache__" in member.name else member
+
+
+def _if_safe(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:
+    """Skip a link that leads out of the run folder. The user made it here, and it stays."""
+    with contextlib.suppress(tarfile.FilterError):
+        return tarfile.data_filter(member, destination)
+    return None

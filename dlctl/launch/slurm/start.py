@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import time
 from pathlib import Path
 from typing import Any
 
 from dlctl.backends.connector import Connector
 from dlctl.errors import SpecError
 from dlctl.launch.detached.status import run_status
-from dlctl.launch.launcher import Launcher
+from dlctl.launch.launcher import Launcher, Plan
 from dlctl.launch.resume import PreviousRun, load_resumed
 from dlctl.launch.slurm.allocation import Allocation, current_job_id, with_worker_for_each_gpu
-from dlctl.launch.slurm.submit import submit_and_follow
+from dlctl.launch.slurm.submit import assumed_cluster, submit_and_follow
+from dlctl.records.event_log import read_state
 from dlctl.records.event_writer import AlreadySupervisedError, EventListener
 from dlctl.records.folder import RunFolder, is_run_folder
 from dlctl.records.result import RunResult
 from dlctl.records.slurm_job import SlurmJob
+from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.spec_file import AnyFile, PathLike
 
 
@@ -28,6 +31,24 @@ class SubmittingLauncher(Launcher):
         self, connector: Connector, *listeners: EventListener, detach: bool = False
     ) -> RunResult:
         return submit_and_follow(self, connector, listeners, detach)
+
+    def plan(self, assumed: ClusterConfig | None = None) -> Plan:
+        cluster = self.config.cluster
+        return super().plan(assumed or assumed_cluster(cluster, cluster.defaults.memory))
+
+
+class FinishedLauncher(Launcher):
+    """A launcher for a run that succeeded before its job was requeued. It only reports that."""
+
+    def train(
+        self, connector: Connector, *listeners: EventListener, detach: bool = False
+    ) -> RunResult:
+        assert self._previous
+        state = read_state(self._previous.folder)
+        for listener in listeners:
+            listener({"type": "attached", "time": time.time()}, state)
+        state.raise_failure()
+        return state.result()
 
 
 def make_launcher(
@@ -60,6 +81,8 @@ def make_launcher(
     # A requeued job runs the same command again, which must go on with the same run.
     if allocation.job.restarts and (earlier := _run_of_job(job_id, digest, run_dir)):
         (file, previous), run_dir = load_resumed(earlier.path, False, flags=[]), None
+        if read_state(earlier).status == "succeeded":
+            return FinishedLauncher(file, previous, run_dir=None, **options)
     return Launcher(file, previous, run_dir=run_dir, allocation=allocation, **options)
 
 

@@ -13,7 +13,9 @@ from dlctl.spec.limits import MAX_RUN_TASKS
 from dlctl.spec.units import parse_duration
 
 _SLURM_TIME = re.compile(r"(?:([0-9]{1,4})-)?([0-9]{1,6}):([0-9]{2}):([0-9]{2})")
-_REFUSED_OPTIONS = re.compile(r"--(wrap|array|wait|test-only|help|usage|version)(=|$)|-[aWhV]")
+_REFUSED_OPTIONS = re.compile(
+    r"--(wrap|array|wait|test-only|help|usage|version|quiet|clusters?)(=|$)|-[aWhVQM]"
+)
 
 
 def parse_slurm_time(text: str) -> float | None:
@@ -44,7 +46,7 @@ def _option(text: str) -> str:
         raise InvalidValue(f"{text} is not an option", "write each as one item, like --qos=high")
     if _REFUSED_OPTIONS.match(text):
         raise InvalidValue(
-            f"{text} cannot be used, as dlctl submits one job of its own", "remove it"
+            f"{text} cannot be used, as dlctl submits and follows the job", "remove it"
         )
     return text
 
