@@ -71,7 +71,7 @@ def test_specs(text):
     if "on" in data:
         script = data["jobs"]["train"]["steps"][2]["run"].replace("\\\n", "")
         assert_parses(script[script.index("dlctl train") :])
-    elif "jobs" in data:
+    elif data.keys() & {"jobs", "slurm"}:
         ClusterConfig.model_validate(data)
     else:
         RunConfig.model_validate({"model": "a.py:b", "data": {"eval": "a.py:c"}} | data)

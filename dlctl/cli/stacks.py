@@ -6,7 +6,6 @@ import dataclasses
 
 from dlctl.cli.options import JsonOption, RunArgument, VerboseOption
 from dlctl.cli.render.console import make_console, plain, print_json
-from dlctl.spec.units import pluralize
 
 _MAX_NAMES = 8
 
@@ -20,6 +19,7 @@ def stacks(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = 
     from dlctl.cli.prompts import make_connector
     from dlctl.launch.stacks import read_stacks
     from dlctl.records.folder import RunFolder
+    from dlctl.spec.units import pluralize
 
     tasks = read_stacks(RunFolder.find(run), make_connector())
     if json:

@@ -122,7 +122,7 @@ def train(
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
     flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), args)
     connector = make_connector(accept_new_host_keys)
-    if resume is not None:
+    if resume is not None and run_file is None:
         refuse_if_queued(resume, connector)
     file, previous = load_run(
         run_file, resume, update_code, module, no_python, flags=flags, slurm=slurm, **changes

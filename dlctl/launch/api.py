@@ -57,7 +57,7 @@ def train(
     paths = [outputs] if isinstance(outputs, str | os.PathLike) else outputs
     try:
         connector = Connector(accept_new_keys=accept_new_host_keys)
-        if resume is not None:
+        if resume is not None and run_file is None:
             refuse_if_queued(resume, connector)
         file, previous = load_run(
             run_file,

@@ -34,7 +34,7 @@ def estimate_of(request):
 def run_file(tmp_path, monkeypatch):
     """The launcher's trace is made in this process, which spares an import of torch."""
     local = "dlctl.memory.client.EstimatorClient"
-    monkeypatch.setattr(f"{local}._ensure_started", lambda self: None)
+    monkeypatch.setattr("dlctl.memory.process.TracingProcess.start", lambda self: None)
     monkeypatch.setattr(f"{local}.estimate", lambda self, request: estimate_of(request))
     (tmp_path / "run.yaml").write_text(RUN_FILE)
     return tmp_path / "run.yaml"
