@@ -114,7 +114,7 @@ def collective_counts() -> dict[str, int]:
 def has_pending_collective() -> bool:
     """Return whether the flight recorder holds a collective that has started and not finished.
 
-    It records gloo's collectives from torch 2.9. No call here queries a CUDA event, which would
+    torch 2.8 records none of gloo's collectives. No call here queries a CUDA event, which would
     break the capture of a CUDA graph.
     """
     bindings: Any = torch._C._distributed_c10d
