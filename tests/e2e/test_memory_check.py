@@ -5,6 +5,7 @@ import torch
 
 from dlctl.launch.memory_report import memory_report
 from dlctl.spec.parse.yaml_io import load_yaml
+from tests.support import command
 from tests.support.command import dlctl, events_of
 
 pytestmark = pytest.mark.slow
@@ -105,3 +106,10 @@ def test_evaluation_data_that_only_the_host_has_is_traced_there(folder, lab):
     [event] = events_of(folder / "run", "memory")
     assert "traced on h1, because data.eval cannot be built here" in event["report"]["assumptions"]
     assert is_on_a_host(lab, marker)
+
+
+def test_a_budget_gates_a_run_file(project):
+    train = ["train", "run.yaml", "--dry-run"]
+    refused = command.dlctl(*train, "--budget=1MiB", cwd=project)
+    assert (refused.code, "and has 1.0 MiB" in refused.stderr) == (3, True), refused
+    assert command.dlctl(*train, "--budget=64GiB", cwd=project).code == 0

@@ -167,8 +167,10 @@ def test_inside_a_users_job_that_is_requeued(lab, folder):
 
 def test_a_waiting_job_shows_its_reason_and_can_be_stopped(lab, folder):
     flags = ["--slurm", "--set=cluster.slurm.options=[--begin=now+1hour]", "--run-dir=out"]
+    flags.append("--set=cluster.slurm.account=team")
     launcher = lab.start("train", "a.py", *flags, "--", 0, cwd=folder)
     job = job_of(folder / "out")
+    assert lab.slurm("squeue", "-h", "-j", job, "-o", "%a") == "team"
     assert any(f"Slurm job {job} is PENDING (BeginTime)" in line for line in launcher.stdout)
     assert lab.dlctl("stop", "out", "--json", cwd=folder).json["status"] == "stopped"
     assert command.finish(launcher).code == 143
