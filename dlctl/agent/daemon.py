@@ -162,6 +162,7 @@ class Agent:
     def _serve_supervisor(self, channel: _Channel, hello: Hello) -> None:
         previous, self._channel = self._channel, channel
         self._lease, self._last_seen, self._is_disconnected = hello, time.monotonic(), False
+        self._handlers.key = hello.get("key", self._handlers.key)
         if previous:
             previous.close()
         offset = hello["offsets"].get(self._spool_id, 0)

@@ -8,12 +8,12 @@ import os
 import socket
 import struct
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..protocol.keyed_socket import KeyedListener, KeyedSocket, WrongKeyError
 from .probe.hardware import machine_id
 
 if TYPE_CHECKING:
@@ -121,59 +121,41 @@ def listen(address: str, port: int) -> socket.socket:
     return listener
 
 
-class Beacon:
-    """A listener that peers connect to in order to test their link to this host.
+def open_beacon(listener: socket.socket, key: str) -> KeyedListener:
+    """Start a beacon: a listener that peers connect to in order to test their link to this host.
 
-    It answers with a token, which proves that the address leads here and not to another host. It
-    then discards whatever it is sent, so that the link's speed can be measured.
+    Its key proves that the address leads here and not to another host. It discards whatever a
+    holder of the key sends, so that the link's speed can be measured.
     """
-
-    def __init__(self, listener: socket.socket, token: str) -> None:
-        self._listener = listener
-        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
-        self.address, self.port = self._listener.getsockname()[:2]
-        threading.Thread(target=self._accept, args=(token.encode(),), daemon=True).start()
-
-    def _accept(self, token: bytes) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
-                threading.Thread(target=_answer, args=(connection, token), daemon=True).start()
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that is in accept()
-        self._listener.close()
+    return KeyedListener(listener, key, _discard)
 
 
-def _answer(connection: socket.socket, token: bytes) -> None:
-    with connection, contextlib.suppress(OSError):
-        connection.settimeout(_SILENCE_SECONDS)
-        connection.sendall(token)
-        if connection.recv(1):
-            sink = bytearray(_BLOCK_BYTES)
-            while connection.recv_into(sink):
-                pass
+def _discard(connection: KeyedSocket) -> None:
+    connection.link.settimeout(_SILENCE_SECONDS)
+    if connection.link.recv(1):
+        sink = bytearray(_BLOCK_BYTES)
+        while connection.link.recv_into(sink):
+            pass
 
 
-def measure_bytes_per_second(beacon: tuple[str, int, str], seconds: float) -> float:
-    with socket.create_connection((beacon[0], beacon[1]), _SILENCE_SECONDS) as connection:
-        connection.recv(len(beacon[2]))
+def measure_bytes_per_second(beacon: tuple[str, int], key: str, seconds: float) -> float:
+    with KeyedSocket.connect(beacon, key, _SILENCE_SECONDS).link as link:
         block, sent, began = bytes(_BLOCK_BYTES), 0, time.monotonic()
         while time.monotonic() < began + seconds:
-            sent += connection.send(block)
-        connection.shutdown(socket.SHUT_WR)
-        connection.recv(1)  # the beacon closes once it has received everything
+            sent += link.send(block)
+        link.shutdown(socket.SHUT_WR)
+        link.recv(1)  # the beacon closes once it has received everything
         return sent / (time.monotonic() - began)
 
 
-def why_unreachable(beacon: tuple[str, int, str], seconds: float) -> str | None:
+def why_unreachable(beacon: tuple[str, int], key: str, seconds: float) -> str | None:
     """Return why a beacon cannot be reached from here, or None if it can."""
-    address, port, token = beacon
     try:
-        with socket.create_connection((address, port), seconds) as connection:
-            return None if connection.recv(len(token)) == token.encode() else "another host answers"
+        KeyedSocket.connect(beacon, key, seconds).close()
+    except WrongKeyError:
+        return "another host answers"
     except TimeoutError:
         return f"no answer in {seconds:g} s"
     except OSError as error:
         return str(error.strerror or error).lower()
+    return None

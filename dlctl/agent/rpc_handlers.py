@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+import os
 import shutil
 import socket
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from ..protocol import checkpoint_layout, file_tree, files, rpc
+from ..protocol.keyed_socket import KeyedListener, derive_key
 from ..protocol.output_names import is_event_file
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
 from ..protocol.rpc import Call, Reply
@@ -57,13 +59,15 @@ class RpcHandlers:
     """The handlers of all calls, and the state that they share. Each call has its own thread."""
 
     def __init__(self, folder: Path, tasks: TaskManager, redactor: Redactor) -> None:
+        self.key = os.urandom(32).hex()
+        """The run's key. Until a launcher sends it, this is one that no one else has."""
         self._folder = folder
         self._tasks = tasks
         self._redactor = redactor
         self._login: login.Login | None = None
         self._gpu_uuids: dict[str, str] = {}
         self._gpu_locks = GpuLocks()
-        self._beacon: network.Beacon | None = None
+        self._beacon: KeyedListener | None = None
         self._reserved_ports: dict[str, socket.socket] = {}
         self._workdir = ScriptWorkdir(folder)
         self._copying: list[CopyReceiver | OutputCopier] = []
@@ -209,7 +213,7 @@ class RpcHandlers:
     @_handles(rpc.OpenBeacon)
     def open_beacon(self, address: str, token: str) -> tuple[str, int]:
         self.close_beacon()
-        self._beacon = network.Beacon(network.listen(address, 0), token)
+        self._beacon = network.open_beacon(network.listen(address, 0), self._key_for(token))
         return self._beacon.address, self._beacon.port
 
     @_handles(rpc.CloseBeacon)
@@ -223,12 +227,15 @@ class RpcHandlers:
     ) -> list[str | None]:
         from concurrent.futures import ThreadPoolExecutor  # not needed until the agent has started
 
+        def why_unreachable(beacon: rpc.BeaconAddress) -> str | None:
+            return network.why_unreachable(beacon[:2], self._key_for(beacon[2]), seconds)
+
         with ThreadPoolExecutor(_MAX_PARALLEL_DIALS) as pool:
-            return list(pool.map(lambda beacon: network.why_unreachable(beacon, seconds), beacons))
+            return list(pool.map(why_unreachable, beacons))
 
     @_handles(rpc.MeasureLink)
     def measure_link(self, beacon: rpc.BeaconAddress, seconds: float) -> float:
-        return network.measure_bytes_per_second(beacon, seconds)
+        return network.measure_bytes_per_second(beacon[:2], self._key_for(beacon[2]), seconds)
 
     @_handles(rpc.ReservePort)
     def reserve_port(self, task: str, address: str, port: int) -> int:
@@ -264,8 +271,8 @@ class RpcHandlers:
         variables: Mapping[str, str],
         gpus: Sequence[int] | None = None,
     ) -> None:
-        listener = self._reserved_ports.pop(task, None)
-        self._tasks.start(task, generation, entry, spec, variables, gpus, listener)
+        listener, secret = self._reserved_ports.pop(task, None), self._key_for("tasks")
+        self._tasks.start(task, generation, entry, spec, variables, gpus, listener, secret)
 
     @_handles(rpc.SignalTasks)
     def signal_tasks(self, command: TaskCommand, up_to: int) -> None:
@@ -348,19 +355,19 @@ class RpcHandlers:
     # The modules that copy outputs are imported on first use, as they would slow every start.
 
     @_handles(rpc.ReceiveCopies)
-    def receive_copies(self, source: str, address: str, key: str) -> int:
+    def receive_copies(self, source: str, address: str, token: str) -> int:
         from .scripts.copy_transfer import CopyReceiver, folder_of_copy
 
-        listener = network.listen(address, 0)
+        listener, key = network.listen(address, 0), self._key_for(token)
         self._copying.append(CopyReceiver(listener, key, self._path(folder_of_copy(source))))
         return listener.getsockname()[1]
 
     @_handles(rpc.SendCopies)
-    def send_copies(self, paths: list[str], peer: tuple[str, int], key: str) -> None:
+    def send_copies(self, paths: list[str], peer: tuple[str, int], token: str) -> None:
         from .scripts.output_copier import OutputCopier
 
-        address = peer[0], peer[1]  # JSON has made a list of it
-        copier = OutputCopier(self._folder, self._workdir, paths, address, key, self._tasks.select)
+        key = self._key_for(token)
+        copier = OutputCopier(self._folder, self._workdir, paths, peer, key, self._tasks.select)
         self._copying.append(copier)
 
     @_handles(rpc.ListSnapshot)
@@ -413,6 +420,9 @@ class RpcHandlers:
     def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Return the login shell's variables, overridden by those that the run sets."""
         return {**(self._login or login.current()).variables, **variables}
+
+    def _key_for(self, purpose: str) -> str:
+        return derive_key(self.key, purpose)
 
     def _path(self, name: str) -> Path:
         return files.safe_join(self._folder, name)

@@ -18,6 +18,7 @@ from dlctl import torch_compat
 from dlctl.agent import network
 from dlctl.agent.socket_interface import interface_defaults
 from dlctl.distributed.addresses import listen_host, task_address
+from dlctl.distributed.keyed_store import KeyedStore, KeyedStoreServer
 from dlctl.distributed.p2p import P2PChannel
 from dlctl.distributed.process_groups import (
     destroy_group,
@@ -37,8 +38,9 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 class Server:
     """This is an in-process server for one task of a cluster.
 
-    It runs a TCPStore on the task's address only, and has no authentication. `listener` is a
-    socket that is already listening. Only servers with the same `key_prefix` form groups together.
+    It runs a store on the task's address only. That is a TCPStore, which admits anyone, unless
+    all tasks give the same secret `key`. `listener` is a socket that is already listening. Only
+    servers with the same `key_prefix` form groups together.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Server:
         devices: Sequence[str] | None = None,
         listener: socket.socket | None = None,
         key_prefix: str = "dlctl",
+        key: str | None = None,
     ) -> None:
         if not isinstance(server_def, ServerDef):
             hint = "make one with cluster.server_def(job, task)"
@@ -56,10 +59,11 @@ class Server:
         self.server_def = server_def
         self._devices = devices
         self._listener = listener
-        self._key_prefix = key_prefix
+        self._key_prefix, self._key = key_prefix, key
         self._port = server_def.address.port if server_def.port is None else server_def.port
         self._host = self._bound_host = task_address(server_def.cluster, server_def.task).host
-        self._store: dist.TCPStore | None = None
+        self._store: dist.TCPStore | KeyedStoreServer | None = None
+        self._keyed_clients: list[KeyedStore] = []
         self._groups: dict[tuple[TaskName, ...], dist.ProcessGroup] = {}
         self._channel_counts: Counter[str] = Counter()
         self._default: dist.ProcessGroup | None = None
@@ -85,7 +89,7 @@ class Server:
 
     @property
     def target(self) -> str:
-        """This is `tcp://host:port`, where an ordinary TCPStore client can connect."""
+        """This is `tcp://host:port`, where a TCPStore client can connect if there is no key."""
         if not self._port:
             raise DlctlError(f"{self.server_def.task} has no port until it starts", "call start()")
         return f"tcp://{Address(self._host, self._port)}"
@@ -112,7 +116,10 @@ class Server:
             if self._store is None:
                 listener, self._listener = self._listener or self._listen(), None
                 self._bound_host, self._port = listener.getsockname()[:2]
-                self._store = torch_compat.store_on(listener)
+                if self._key is None:
+                    self._store = torch_compat.store_on(listener)
+                else:
+                    self._store = KeyedStoreServer(listener, self._key)
                 self._stopped.clear()
 
     def stop(self) -> None:
@@ -122,6 +129,10 @@ class Server:
                 destroy_group(self._groups.popitem()[1])
             if self._default is not None and self._default is dist.group.WORLD:
                 dist.destroy_process_group()
+            if isinstance(self._store, KeyedStoreServer):
+                self._store.close()
+            while self._keyed_clients:
+                self._keyed_clients.pop().close()
             self._default = self._store = None
             self._channel_counts.clear()
             self._stopped.set()
@@ -247,7 +258,7 @@ class Server:
         is_first = members[0] == self.server_def.task
         while True:
             with self._lock if is_first else contextlib.nullcontext():
-                if (client := _try_connect(host, port, deadline)) is not None:
+                if (client := self._try_connect(host, port, deadline)) is not None:
                     break
             self._wait_to_retry(
                 deadline, f"{members[0]} to listen on {Address(host, port)}", timeout
@@ -281,14 +292,17 @@ class Server:
         if self._stopped.wait(0.01):
             raise DlctlError(f"the server of {task} was stopped while it waited for {awaited}")
         if time.monotonic() > deadline:
-            hint = "check that each is running, and that no firewall stands between them"
+            has_key = ", that all have the same key" if self._key else ""
+            hint = f"check that each is running{has_key}, and that no firewall stands between them"
             raise HostError(f"{task} waited {timeout:g} s for {awaited}", hint, task=str(task))
 
-
-def _try_connect(host: str, port: int, deadline: float) -> dist.TCPStore | None:
-    # TCPStore's own retries log a stack trace each, and overrun their timeout.
-    seconds = min(2.0, max(0.1, deadline - time.monotonic()))
-    with contextlib.suppress(OSError, dist.DistError):
-        socket.create_connection((host, port), seconds).close()
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
-    return None
+    def _try_connect(self, host: str, port: int, deadline: float) -> dist.Store | None:
+        seconds = min(2.0, max(0.1, deadline - time.monotonic()))
+        with contextlib.suppress(OSError, dist.DistError):
+            if self._key is not None:
+                self._keyed_clients.append(client := KeyedStore((host, port), self._key, seconds))
+                return client
+            # TCPStore's own retries log a stack trace each, and overrun their timeout.
+            socket.create_connection((host, port), seconds).close()
+            return dist.TCPStore(host, port, timeout=timedelta(seconds=_CONNECT_SECONDS))
+        return None

@@ -74,6 +74,7 @@ class Fleet:
         self._close_lock = threading.Lock()
 
         self._lease: Lease = {
+            "key": secrets.token_hex(32),
             "supervisor": secrets.token_hex(8),
             "term": supervisor_epoch,
             "detached": detached,

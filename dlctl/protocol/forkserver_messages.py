@@ -23,6 +23,8 @@ class ForkRequest(TypedDict):
     spec: TaskSpec
     variables: Mapping[str, str]
     gpus: Sequence[int] | None
+    secret: str
+    """The value of `TaskContext.key`."""
 
 
 @final

@@ -27,19 +27,19 @@ def read_frame(receive: Callable[[int], bytes]) -> tuple[Any, bytes]:
 
     `receive(n)` returns up to n bytes, or none at the end of the stream, which raises EOFError.
     """
-    text_length, blob_length = LENGTHS.unpack(_read_exactly(receive, LENGTHS.size))
+    text_length, blob_length = LENGTHS.unpack(read_exactly(receive, LENGTHS.size))
     if text_length + blob_length > MAX_FRAME_BYTES:
         raise BrokenFrame("the stream holds something other than frames")
     try:
-        message = json.loads(_read_exactly(receive, text_length))
+        message = json.loads(read_exactly(receive, text_length))
     except ValueError:
         message = None
     if not isinstance(message, dict):
         raise BrokenFrame("a frame is not a JSON object")
-    return message, _read_exactly(receive, blob_length)
+    return message, read_exactly(receive, blob_length)
 
 
-def _read_exactly(receive: Callable[[int], bytes], count: int) -> bytes:
+def read_exactly(receive: Callable[[int], bytes], count: int) -> bytes:
     data = bytearray()
     while len(data) < count:
         part = receive(min(count - len(data), 1 << 20))

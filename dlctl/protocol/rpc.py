@@ -419,23 +419,23 @@ class ListEventFiles(Call[dict[str, int]], method="list_event_files"):
     paths: list[str]
 
 
-class ReceiveCopies(Call[int], method="receive_copies"):
-    """Listens for copies of the host `source`'s outputs, from holders of `key`. Returns the port.
+class ReceiveCopies(Call[int], method="receive_copies", keys={"token": "key"}):
+    """Listens for copies of the host `source`'s outputs, and returns the port.
 
-    The next `OpenWorkdir` closes the listener.
+    The listener's key is made from the run's and `token`. The next `OpenWorkdir` closes it.
     """
 
     source: str
     address: str
-    key: str
+    token: str
 
 
-class SendCopies(Call[None], method="send_copies"):
+class SendCopies(Call[None], method="send_copies", keys={"token": "key"}):
     """Copies the outputs to `peer` whenever they have settled, until the next `OpenWorkdir`."""
 
     paths: list[str]
     peer: tuple[str, int]
-    key: str
+    token: str
 
 
 class CopyTimes(TypedDict):

@@ -44,6 +44,8 @@ class RelayStatus(TypedDict, total=False):
 
 
 class _OptionalLeaseFields(TypedDict, total=False):
+    key: str
+    """The run's key, by which hosts admit each other. Only the launcher sends it, over SSH."""
     reconnect: float
     """The seconds that an attached run waits for a new channel after its channel has closed."""
     keep: int

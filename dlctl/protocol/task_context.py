@@ -31,8 +31,15 @@ class TaskContext(Generic[Spec]):
     """The argument of a task's entry point: the task's spec, and its socket to the agent."""
 
     def __init__(
-        self, connection: socket.socket, listener: socket.socket | None, folder: Path, spec: Spec
+        self,
+        connection: socket.socket,
+        listener: socket.socket | None,
+        folder: Path,
+        spec: Spec,
+        key: str,
     ) -> None:
+        self.key = key
+        """The secret that all of the launch's tasks share. It is not in `spec`, which travels."""
         self.listener = listener
         """The listening socket that the agent reserved for this task's server."""
         self.folder = folder

@@ -94,7 +94,7 @@ class ScriptTaskSpec(TypedDict):
     neighbour: tuple[str, int] | None
     """The address and port of the next host, which this task probes to detect a partition."""
     token: str
-    """The secret that those probes carry."""
+    """Tells this generation's probes from those of another."""
 
 
 class RemoteCallSpec(TypedDict):

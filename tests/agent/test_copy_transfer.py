@@ -2,12 +2,12 @@
 
 import hashlib
 import socket
-from multiprocessing import AuthenticationError
 
 import pytest
 
 from dlctl.agent import network
 from dlctl.agent.scripts.copy_transfer import CopyReceiver, folder_of_copy, read_copy, send_copy
+from dlctl.protocol.keyed_socket import WrongKeyError
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_file_that_changes_on_the_way_replaces_nothing(send, tmp_path):
 
 def test_a_stranger_changes_nothing(send, tmp_path):
     send({"a": b"whole"})
-    with pytest.raises(AuthenticationError):
+    with pytest.raises(WrongKeyError):
         send({"a": b"planted"}, key="guess")
     with socket.create_connection(send.address) as stranger:
         stranger.sendall(b"\x7f" * 64)

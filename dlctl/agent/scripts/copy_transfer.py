@@ -1,7 +1,7 @@
 """This module has both ends of the connection over which a script's outputs go to the next host.
 
 The sender offers a listing, the receiver asks for the files that it lacks, and the listing replaces
-the earlier one only once all its files are on disk. Both ends first prove that they hold the key.
+the earlier one only once all its files are on disk.
 """
 
 from __future__ import annotations
@@ -12,18 +12,15 @@ import json
 import logging
 import os
 import socket
-import struct
 import threading
 from collections.abc import Mapping
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ...protocol import file_tree
 from ...protocol.files import CHUNK_BYTES, write_atomically
-from ...protocol.frames import MAX_FRAME_BYTES
+from ...protocol.keyed_socket import KeyedListener, KeyedSocket
 from ...protocol.paths import OUTPUT_COPIES
 
 if TYPE_CHECKING:
@@ -31,10 +28,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-TRANSFER_ERRORS = (OSError, EOFError, ValueError, AssertionError, AuthenticationError)
+TRANSFER_ERRORS = (OSError, EOFError, ValueError)
 _LISTING = "listing.json"
 _HANDSHAKE_SECONDS, _SILENCE_SECONDS = 10, 300
-_MAX_CONNECTIONS = 32
 
 
 def folder_of_copy(source: str) -> str:
@@ -56,20 +52,18 @@ def held_copies(agent_folder: Path) -> list[OutputCopy]:
 def send_copy(peer: tuple[str, int], key: str, copy: OutputCopy, files: Mapping[str, Path]) -> int:
     """Send a copy, and return the bytes that the peer lacked. `files` has a path by digest."""
     sent = 0
-    with socket.create_connection(peer, _HANDSHAKE_SECONDS) as link, _open(link) as connection:
-        answer_challenge(connection, key.encode())
-        deliver_challenge(connection, key.encode())
-        _set_timeout(link, _SILENCE_SECONDS)
-        connection.send_bytes(json.dumps(copy).encode())
-        for digest in json.loads(connection.recv_bytes(MAX_FRAME_BYTES)):
+    with contextlib.closing(KeyedSocket.connect(peer, key, _HANDSHAKE_SECONDS)) as connection:
+        connection.link.settimeout(_SILENCE_SECONDS)
+        connection.send(json.dumps(copy).encode())
+        for digest in json.loads(connection.receive()):
             if digest not in files:
                 raise ValueError("it has lost a file of an earlier copy")
             with files[digest].open("rb") as file:
                 while chunk := file.read(CHUNK_BYTES):
-                    connection.send_bytes(chunk)
+                    connection.send(chunk)
                     sent += len(chunk)
-            connection.send_bytes(b"")
-        if problem := connection.recv_bytes(CHUNK_BYTES):
+            connection.send(b"")
+        if problem := connection.receive():
             raise ValueError(problem.decode())
     return sent
 
@@ -78,46 +72,31 @@ class CopyReceiver:
     """Listens for copies of one host's outputs, and keeps the latest whole one in `folder`."""
 
     def __init__(self, listener: socket.socket, key: str, folder: Path) -> None:
-        self._listener, self._key, self._folder = listener, key.encode(), folder
-        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
-        self._slots = threading.Semaphore(_MAX_CONNECTIONS)
+        self._folder = folder
         self._writing, self._is_closed = threading.Lock(), False
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._listener = KeyedListener(listener, key, self._serve)
 
     def close(self) -> None:
         """Take no more copies. One that is on its way is never committed."""
         self._is_closed = True
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that is in accept()
         self._listener.close()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while self._slots.acquire():
-                link = self._listener.accept()[0]
-                threading.Thread(target=self._serve, args=(link,), daemon=True).start()
-
-    def _serve(self, link: socket.socket) -> None:
+    def _serve(self, connection: KeyedSocket) -> None:
+        connection.link.settimeout(_SILENCE_SECONDS)
         try:
-            with link, _open(link) as connection:
-                deliver_challenge(connection, self._key)
-                answer_challenge(connection, self._key)
-                _set_timeout(link, _SILENCE_SECONDS)
-                with self._writing:
-                    connection.send_bytes(self._receive(connection).encode())
+            with self._writing:
+                connection.send(self._receive(connection).encode())
         except TRANSFER_ERRORS as error:
             logger.debug("a copy of outputs was not received: %r", error)
-        finally:
-            self._slots.release()
 
-    def _receive(self, connection: Connection) -> str:
+    def _receive(self, connection: KeyedSocket) -> str:
         """Receive one copy. Returns what went wrong, or nothing."""
-        listing = connection.recv_bytes(MAX_FRAME_BYTES)
+        listing = connection.receive()
         entries = file_tree.parse(json.loads(listing)["entries"]).values()
         digests = {bytes.fromhex(e.content).hex() for e in entries if e.kind == file_tree.FILE}
         self._folder.mkdir(parents=True, exist_ok=True)
         missing = sorted(digests.difference(os.listdir(self._folder)))
-        connection.send_bytes(json.dumps(missing).encode())
+        connection.send(json.dumps(missing).encode())
         problems = [self._receive_file(connection, digest) for digest in missing]
         if problem := "the run has restarted" if self._is_closed else max(problems, default=""):
             for digest in missing:
@@ -128,9 +107,9 @@ class CopyReceiver:
             (self._folder / name).unlink()
         return ""
 
-    def _receive_file(self, connection: Connection, digest: str) -> str:
+    def _receive_file(self, connection: KeyedSocket, digest: str) -> str:
         partial, found = self._folder / f"{digest}.partial", hashlib.sha256()
-        chunks = iter(lambda: connection.recv_bytes(CHUNK_BYTES), b"")
+        chunks = iter(connection.receive, b"")
         try:
             with partial.open("wb") as file:
                 for chunk in chunks:
@@ -148,16 +127,3 @@ class CopyReceiver:
         finally:
             partial.unlink(missing_ok=True)
         return ""
-
-
-def _open(link: socket.socket) -> Connection:
-    link.setblocking(True)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    _set_timeout(link, _HANDSHAKE_SECONDS)
-    return Connection(os.dup(link.fileno()))
-
-
-def _set_timeout(link: socket.socket, seconds: int) -> None:
-    """A `Connection` reads the descriptor itself, so only the kernel can time it out."""
-    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-        link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...protocol.events import HeartbeatMessage, MetricsEvent
+from ...protocol.keyed_socket import derive_key
 from ...protocol.paths import CODE
 from ...protocol.stack_dumps import stack_file
 from ...protocol.task_context import TaskContext
@@ -53,6 +54,7 @@ class ScriptWrapper:
 
     def __init__(self, context: TaskContext[ScriptTaskSpec]) -> None:
         self._context, self._spec = context, context.spec
+        self._beacon_key = derive_key(context.key, context.spec["token"])
         self._project = (context.folder / CODE).resolve()
         self._metrics = MetricsFile(context.folder / f"metrics-{os.getpid()}.jsonl")
         self._activity = ActivityMonitor(self._warn)
@@ -75,7 +77,7 @@ class ScriptWrapper:
         emit({"type": "started", "pid": self._script.pid})
         emit({"type": "script", "activity": "running"})
         if self._context.listener:
-            network.Beacon(self._context.listener, self._spec["token"])
+            network.open_beacon(self._context.listener, self._beacon_key)
         forwarder, reporter = _start(self._forward_stderr), _start(self._report_figures)
         reader = _start(self._activity.read_reports)
         for loop in (self._handle_commands, self._send_heartbeats, self._probe_peer):
@@ -178,9 +180,9 @@ class ScriptWrapper:
             self._context.emit(metrics)
 
     def _probe_peer(self) -> None:
-        peer, token = self._spec["neighbour"], self._spec["token"]
+        peer, key = self._spec["neighbour"], self._beacon_key
         while True:
-            problem = network.why_unreachable((*peer, token), _PROBE_SECONDS) if peer else None
+            problem = network.why_unreachable(peer, key, _PROBE_SECONDS) if peer else None
             # A refusal shows that the host is reachable: its task has ended, or has yet to start.
             if problem in (None, *network.REFUSALS):
                 self._peer_last_seen = time.monotonic()

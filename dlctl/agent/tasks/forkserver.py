@@ -137,6 +137,6 @@ def _run_task(request: ForkRequest, descriptors: list[int]) -> NoReturn:
     listener = socket.socket(fileno=reserved[0]) if reserved else None
     entry = pkgutil.resolve_name(request["entry"])
     sys.argv[1:] = []  # user code that parses arguments should find none
-    folder = Path.cwd()
-    entry(TaskContext(socket.socket(fileno=connection), listener, folder, request["spec"]))
+    folder, agent = Path.cwd(), socket.socket(fileno=connection)
+    entry(TaskContext(agent, listener, folder, request["spec"], request["secret"]))
     exit_quickly(folder / CODE)

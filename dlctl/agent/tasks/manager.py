@@ -78,8 +78,9 @@ class TaskManager:
         variables: Mapping[str, str],
         gpus: Sequence[int] | None,
         listener: socket.socket | None,
+        secret: str,
     ) -> None:
-        """Carry out `rpc.StartTask`. The task inherits `listener`."""
+        """Carry out `rpc.StartTask`. The task gets `listener` and `secret`."""
         if generation < self._generation:
             raise RuntimeError(f"generation {generation} is over")
         self._generation = generation
@@ -97,6 +98,7 @@ class TaskManager:
             "spec": spec,
             "variables": variables,
             "gpus": gpus,
+            "secret": secret,
         }
         try:
             self._send(request, descriptors)

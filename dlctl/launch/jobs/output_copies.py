@@ -26,14 +26,14 @@ class FoundCopy(NamedTuple):
 def start_copying(
     fleet: Fleet, hosts: Sequence[Host], addresses: Mapping[str, str], paths: list[str]
 ) -> None:
-    """Join the hosts in a ring, under a new key. Call this just before the script starts."""
-    key = secrets.token_hex(32)
+    """Join the hosts in a ring. Call this just before the script starts."""
+    token = secrets.token_hex(8)
     next_host = dict(zip(hosts, [*hosts[1:], hosts[0]], strict=True))
 
     def connect(host: Host) -> None:
         peer, address = next_host[host], addresses[next_host[host].name]
-        port = peer.client.call(rpc.ReceiveCopies(source=host.name, address=address, key=key))
-        host.client.call(rpc.SendCopies(paths=paths, peer=(address, port), key=key))
+        port = peer.client.call(rpc.ReceiveCopies(source=host.name, address=address, token=token))
+        host.client.call(rpc.SendCopies(paths=paths, peer=(address, port), token=token))
 
     fleet.for_each(connect, hosts)
 

@@ -10,6 +10,7 @@ import torch
 from dlctl.distributed.p2p import P2PChannel
 from dlctl.distributed.server import Server
 from dlctl.protocol.events import GenerationMember, Role
+from dlctl.protocol.keyed_socket import derive_key
 from dlctl.protocol.task_context import TaskContext
 from dlctl.protocol.task_specs import TrainingTaskSpec
 from dlctl.spec.cluster.address import TaskName
@@ -78,6 +79,7 @@ class TaskRuntime:
             devices=[spec["device"]],
             listener=self.context.listener,
             key_prefix=spec["key_prefix"],
+            key=derive_key(self.context.key, spec["key_prefix"]),
         )
         self._server.init_process_group(
             *(peer.name.job for peer in self.peers),
