@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from dlctl.protocol.events import ErrorRecord
+    from dlctl.protocol.task_events import ErrorRecord
 
 KeyPath = tuple[str | int, ...]
 

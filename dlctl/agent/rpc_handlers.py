@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from ..protocol import checkpoint_layout, file_tree, files, rpc
+from ..protocol import checkpoint_layout, file_tree, files, rpc, script_rpc
 from ..protocol.keyed_socket import KeyedListener, derive_key
 from ..protocol.output_names import is_event_file
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
@@ -316,45 +316,45 @@ class RpcHandlers:
 
     # A script's working directory and outputs
 
-    @_handles(rpc.OpenWorkdir)
+    @_handles(script_rpc.OpenWorkdir)
     def open_workdir(self, name: str, is_copy: bool) -> bool:
         self._stop_copying()
         cleanup.free_stable_paths([name])
         return self._workdir.open(name, is_copy)
 
-    @_handles(rpc.FindMissingOutputs)
+    @_handles(script_rpc.FindMissingOutputs)
     def find_missing_outputs(self, wanted: file_tree.FileEntries, removed: list[str]) -> list[str]:
         return self._workdir.missing_digests(file_tree.parse(wanted), removed)
 
-    @_handles(rpc.ReceiveOutputs)
+    @_handles(script_rpc.ReceiveOutputs)
     def receive_outputs(self, pack: str, contents: rpc.PackContents) -> None:
         self._workdir.receive(self._path(pack), contents)
 
-    @_handles(rpc.ReplaceOutputs)
+    @_handles(script_rpc.ReplaceOutputs)
     def replace_outputs(
         self, paths: list[str], wanted: file_tree.FileEntries, removed: list[str], keep_local: bool
     ) -> None:
         logger.debug("restoring %d outputs of the script", len(wanted))
         self._workdir.replace_outputs(paths, file_tree.parse(wanted), removed, keep_local)
 
-    @_handles(rpc.BeginAttempt)
-    def begin_attempt(self, paths: list[str], attempt: rpc.ScriptAttempt) -> None:
+    @_handles(script_rpc.BeginAttempt)
+    def begin_attempt(self, paths: list[str], attempt: script_rpc.ScriptAttempt) -> None:
         self._workdir.begin_attempt(paths, attempt)
 
-    @_handles(rpc.ListOutputs)
+    @_handles(script_rpc.ListOutputs)
     def list_outputs(
         self, paths: list[str], most_bytes: int, generation: int
-    ) -> rpc.OutputListing | None:
+    ) -> script_rpc.OutputListing | None:
         return self._workdir.list_outputs(paths, most_bytes, generation)
 
-    @_handles(rpc.ListEventFiles)
+    @_handles(script_rpc.ListEventFiles)
     def list_event_files(self, paths: list[str]) -> dict[str, int]:
         outputs = self._workdir.scan_outputs(paths).items()
         return {name: status.st_size for name, status in outputs if is_event_file(name, status)}
 
     # The modules that copy outputs are imported on first use, as they would slow every start.
 
-    @_handles(rpc.ReceiveCopies)
+    @_handles(script_rpc.ReceiveCopies)
     def receive_copies(self, source: str, address: str, token: str) -> int:
         from .scripts.copy_transfer import CopyReceiver, folder_of_copy
 
@@ -362,7 +362,7 @@ class RpcHandlers:
         self._copying.append(CopyReceiver(listener, key, self._path(folder_of_copy(source))))
         return listener.getsockname()[1]
 
-    @_handles(rpc.SendCopies)
+    @_handles(script_rpc.SendCopies)
     def send_copies(self, paths: list[str], peer: tuple[str, int], token: str) -> None:
         from .scripts.output_copier import OutputCopier
 
@@ -370,10 +370,10 @@ class RpcHandlers:
         copier = OutputCopier(self._folder, self._workdir, paths, peer, key, self._tasks.select)
         self._copying.append(copier)
 
-    @_handles(rpc.ListSnapshot)
+    @_handles(script_rpc.ListSnapshot)
     def list_snapshot(
-        self, paths: list[str], generation: int, lost: rpc.CopyTimes | None
-    ) -> tuple[rpc.OutputListing, str] | None:
+        self, paths: list[str], generation: int, lost: script_rpc.CopyTimes | None
+    ) -> tuple[script_rpc.OutputListing, str] | None:
         from .scripts.snapshots import find_snapshot
 
         self._stop_copying()
@@ -383,8 +383,8 @@ class RpcHandlers:
         listing = self._workdir.list_outputs(paths, 0, generation, snapshot=found[0])
         return (listing, found[1]) if listing else None
 
-    @_handles(rpc.FindCopy)
-    def find_copy(self, source: str) -> tuple[str, rpc.OutputCopy] | None:
+    @_handles(script_rpc.FindCopy)
+    def find_copy(self, source: str) -> tuple[str, script_rpc.OutputCopy] | None:
         from .scripts.copy_transfer import folder_of_copy, read_copy
 
         self._stop_copying()

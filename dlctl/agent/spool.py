@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..protocol.events import TaskEvent
+    from ..protocol.task_events import TaskEvent
 
 WINDOW_BYTES = 1 << 18
 """How far the tasks and the channel may run ahead of what the launcher has acknowledged."""

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from dlctl.errors import error_from_record
 from dlctl.model.seeding import never_seed_in_this_thread
 from dlctl.model.tracebacks import to_dlctl_error
-from dlctl.protocol.events import ErrorRecord
+from dlctl.protocol.task_events import ErrorRecord
 
 Request = TypeVar("Request")
 Item = TypeVar("Item")

@@ -18,7 +18,7 @@ from typing import Any
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
 from dlctl.hosts.bootstrap import AgentGoneError
-from dlctl.protocol.events import HeartbeatBatch, TaskEvent
+from dlctl.protocol.events import HeartbeatBatch
 from dlctl.protocol.frames import encode_frame, read_frame
 from dlctl.protocol.rpc import Call, ReadClock, Reply
 from dlctl.protocol.session import (
@@ -31,6 +31,7 @@ from dlctl.protocol.session import (
     SpoolOffsets,
     SupervisorFrame,
 )
+from dlctl.protocol.task_events import TaskEvent
 from dlctl.transport.stream import Stream
 
 logger = logging.getLogger(__name__)

@@ -19,9 +19,10 @@ from dlctl.hosts.bootstrap import PYTHON_HINT, open_channel
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.sync.manifest import dlctl_manifest
 from dlctl.protocol import rpc
-from dlctl.protocol.events import TaskEvent, is_task_event
+from dlctl.protocol.events import is_task_event
 from dlctl.protocol.host_facts import HostFacts
 from dlctl.protocol.session import Lease, SpoolOffsets
+from dlctl.protocol.task_events import TaskEvent
 from dlctl.protocol.task_specs import TaskSpec
 from dlctl.spec.cluster.config import HostSettings
 from dlctl.spec.placement.resources import Resources

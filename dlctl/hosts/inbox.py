@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import cast
 
 from dlctl.errors import HostError
-from dlctl.protocol.events import HeartbeatBatch, InboxMessage, TaskEvent
+from dlctl.protocol.events import HeartbeatBatch, InboxMessage
+from dlctl.protocol.task_events import TaskEvent
 
 
 class Inbox:

@@ -13,8 +13,8 @@ from typing import Any
 from dlctl.errors import HostError, TrainingError, error_from_record
 from dlctl.hosts.host import Host
 from dlctl.protocol import rpc
-from dlctl.protocol.events import FailureEvent, RemoteCallResultEvent, TaskEvent
 from dlctl.protocol.task_context import CALL_PREFIX
+from dlctl.protocol.task_events import FailureEvent, RemoteCallResultEvent, TaskEvent
 from dlctl.protocol.task_specs import RemoteCallSpec
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 from dlctl.memory.accounting import TaskBudget
 from dlctl.memory.footprint import WorkerFootprint
 from dlctl.memory.input_tracking import TraceInputs
-from dlctl.protocol.events import ErrorRecord
+from dlctl.protocol.task_events import ErrorRecord
 from dlctl.spec.run.activations import CacheSettings
 from dlctl.spec.run.example import Example
 from dlctl.spec.run.script import ScriptSettings

@@ -1,53 +1,35 @@
 """Run events: what tasks send, what the launcher records, and what events.jsonl holds.
 
-An event is a JSON object whose `type` says which class below describes it. The `type` values and
-all keys are frozen: users read them, and so does a newer release that resumes an older run.
+An event is a JSON object whose `type` says which class describes it, here or in
+task_events.py. The `type` values and all keys are frozen: users read them, and so does a newer
+release that resumes an older run.
 
-A sender fills in the fields of the event's own class. The optional fields of `_Recorded` and
+A sender fills in the fields of the event's own class. The optional fields of `Recorded` and
 `_FromTask` are added on the way, so a reader can always index them.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, TypeGuard, final
+from typing import Any, Literal, TypedDict, TypeGuard
 
-Role = Literal["worker", "ps", "evaluator"]
+from .task_events import (
+    CheckpointFields,
+    ErrorRecord,
+    Heartbeat,
+    Recorded,
+    Role,
+    TaskEvent,
+    WarningEvent,
+)
+
 EndStatus = Literal["succeeded", "failed", "stopped"]
 RestartReason = Literal["saving", "stopping", "growing"]
 
 ModelDump = dict[str, Any]
 """The JSON form of a model that a higher layer declares, such as the settings or a report."""
 
-CheckpointFields = Sequence[int]
-"""The three numbers that identify a checkpoint: its generation, its step and its sync point."""
-
-PEER_LOSS_PATTERN = re.compile(
-    r"gloo/transport|Connection (reset|closed) by peer|NCCL error|Gloo connect"
-)
-"""Matches the message of a secondary failure: an error that another task's failure caused."""
-
 
 # Values inside events
-
-
-class _SettingErrorFields(TypedDict, total=False):
-    key: list[str | int]
-    problem: str
-
-
-class ErrorRecord(_SettingErrorFields):
-    """A `DlctlError` as JSON. Only a `SettingError` has `key` and `problem`."""
-
-    kind: str
-    exit_code: int
-    message: str
-    hints: list[str]
-    task: str | None
-    host: str | None
-    traceback: str | None
-    others: list[ErrorRecord]
 
 
 class _RunFileMemberFields(TypedDict, total=False):
@@ -93,286 +75,10 @@ class DataPreview(TypedDict):
     splits: dict[str, SplitSummary]
 
 
-class TrainingPosition(TypedDict):
-    """How far training has come."""
-
-    step: int
-    epoch: int
-    examples: int
-
-
-# Fields that are added on the way
-
-
-class _Recorded(TypedDict, total=False):
-    time: float
-    """The sender's wall clock, until the recorder replaces it with the launcher's."""
-
-
-class _FromTask(_Recorded, total=False):
-    task: str
-    generation: int
-    host: str
-    spool: tuple[str, int]
-    """The ID of the agent's spool, and the offset in it just after this event."""
-    host_time: float
-    """The `time` that the task sent, which the recorder moves here."""
-
-
-# Events from tasks
-
-
-class StartedEvent(_FromTask):
-    """The task's process, or the script that it wraps, has started."""
-
-    type: Literal["started"]
-    pid: int
-
-
-class StatusEvent(_FromTask):
-    """What one task is doing, and its totals so far. The last `activity` is `finished`."""
-
-    type: Literal["status"]
-    activity: str
-    step: int
-    clock: float
-    """The host's monotonic clock."""
-    examples: int
-    peak_bytes: int
-    seconds: dict[str, float]
-    """The time spent in each kind of span, such as compute or communication."""
-
-
-class PlanEvent(_FromTask):
-    """Training is about to begin, at `start`. A streamed data set leaves a total unknown."""
-
-    type: Literal["plan"]
-    steps: int | None
-    epochs: int | None
-    parameters: int
-    start: TrainingPosition
-    metrics: dict[str, float]
-
-
-class ExampleEvent(_FromTask):
-    """The shapes and dtypes of the first batch, as the run file's `example` setting."""
-
-    type: Literal["example"]
-    example: Any
-
-
-class ProgressEvent(_FromTask):
-    """The position of the whole run. `loss` and `seconds` cover the steps since the last one."""
-
-    type: Literal["progress"]
-    step: int
-    epoch: int
-    examples: int
-    loss: float | None
-    learning_rate: float | None
-    seconds: float
-
-
-class MetricsEvent(_FromTask):
-    """Metrics from an epoch, an evaluation, a hook or a script, as `source` says."""
-
-    type: Literal["metrics"]
-    source: str
-    step: int
-    epoch: int
-    values: dict[str, float]
-
-
-class SpansEvent(_FromTask):
-    """Profiling spans, each as its kind, its start on the host's monotonic clock and its length."""
-
-    type: Literal["spans"]
-    spans: list[tuple[str, float, float]]
-
-
-class SavingEvent(_FromTask):
-    """The task is saving a checkpoint before it exits, and should not be killed yet."""
-
-    type: Literal["saving"]
-
-
-class SavedEvent(_FromTask):
-    """One part of a checkpoint is on the host's disk."""
-
-    type: Literal["saved"]
-    checkpoint: str
-    part: str
-    bytes: int
-
-
-class ScriptEvent(_FromTask):
-    """A user's script is running, or has exited with code 0."""
-
-    type: Literal["script"]
-    activity: Literal["running", "finished"]
-
-
-class _OptionalFailureFields(_FromTask, total=False):
-    place: str
-    """Where the task was, such as `at step 12`."""
-    committed: CheckpointFields | None
-    """The last state that the task had committed."""
-    is_script: bool
-    is_timeout: bool
-    """True if a script gave up waiting for its peers."""
-
-
-class FailureEvent(_OptionalFailureFields):
-    """The task raised an exception. A remote call's failure has no `place` or `committed`."""
-
-    type: Literal["failure"]
-    error: ErrorRecord
-    echo: bool
-    """True for a secondary failure, which another task's failure has probably caused."""
-    certain: bool
-    """True for an error that dlctl diagnosed itself, and that a restart would not cure."""
-    lacks_file: bool
-    """True if the cause may be a file that was not shipped."""
-
-
-class WarningEvent(_FromTask):
-    """A warning for the user. The launcher records these too, without a task."""
-
-    type: Literal["warning"]
-    text: str
-
-
-class RemoteCallResultEvent(_FromTask):
-    """The return value of a remote call."""
-
-    type: Literal["answer"]
-    result: Any
-
-
-class ListeningEvent(_FromTask):
-    """A serving replica is listening on its socket."""
-
-    type: Literal["listening"]
-
-
-# Events that an agent makes for a task
-
-
-class OutputEvent(_FromTask):
-    """Text that a task printed. It goes to the task's log, and not to events.jsonl."""
-
-    type: Literal["output"]
-    text: str
-
-
-class _OptionalExitFields(_FromTask, total=False):
-    is_script: bool
-
-
-class ExitEvent(_OptionalExitFields):
-    """The task's process has ended. A negative `code` is the signal that killed it."""
-
-    type: Literal["exit"]
-    code: int
-    reason: str | None
-    """The agent's explanation, if the task did not end by itself."""
-    out_of_memory: bool
-
-
-# Messages from a task that its agent consumes
-
-
-@final
-class WatcherReport(TypedDict):
-    """What the watcher in a script tells its wrapper. Times are the host's monotonic clock."""
-
-    steps: int
-    last_step_at: float | None
-    """It is None before the first step, and once steps can no longer be seen."""
-    collectives: dict[str, int]
-    """How many collectives the script has started in each process group."""
-    waits_in: str | None
-    """The call in which the script is waiting for its peers, such as `all_reduce`."""
-    unmoved_since: float
-    """Since when the main thread has been at the same instruction."""
-
-
-@final
-class WatcherError(TypedDict):
-    """The watcher could not load, or has failed. The script goes on."""
-
-    error: str
-
-
-class ScriptActivity(TypedDict):
-    """What a watched script is doing, as part of its heartbeat."""
-
-    collectives: dict[str, int]
-    waits_in: str | None
-    unmoved: float
-    """For how many seconds the main thread has been at the same instruction."""
-    since_step: float | None
-
-
-class _HeartbeatFields(TypedDict, total=False):
-    role: Role
-    script: ScriptActivity
-    waited: float
-    """For how many seconds the task has been waiting for its peers."""
-    step: int
-    still: float
-    """The seconds since the task last made progress. For a script, that is a step or collective."""
-    # A script's heartbeat has none of the fields below.
-    phase: str
-    """One of setup, step, round, evaluation, epoch and end."""
-    busy: bool
-    """Whether the task has used the CPU during those seconds."""
-    longest: float | None
-    """The longest that work has taken in this phase, or None on the first pass through it."""
-    longest_wait: float
-
-
-class _ScriptHeartbeatFields(TypedDict, total=False):
-    frozen: float
-
-
-class HeartbeatMessage(_HeartbeatFields, _ScriptHeartbeatFields, _Recorded):
-    """A task's heartbeat, sent a few times a second. The agent keeps only the latest."""
-
-    type: Literal["pulse"]
-
-
-class ScriptEndedMessage(_Recorded):
-    """The script has exited, so the agent reads its remaining output without flow control."""
-
-    type: Literal["script_ended"]
-
-
-class ScriptExitCodeMessage(_Recorded):
-    """The script's exit code, which the agent reports in place of the wrapper's."""
-
-    type: Literal["outcome"]
-    code: int
-
-
-class Heartbeat(_HeartbeatFields):
-    """A task's latest heartbeat, as its agent passes it on.
-
-    Until the task has sent its first heartbeat, this has only the four fields below.
-    """
-
-    task: str
-    generation: int
-    mute: float
-    """The seconds since the agent received the heartbeat."""
-    frozen: float
-    """For how many seconds a signal has kept the process stopped, or 0."""
-
-
 # Events from the launcher
 
 
-class _OptionalRunFields(_Recorded, total=False):
+class _OptionalRunFields(Recorded, total=False):
     run_file: str | None
     require: list[str]
     is_copy: bool
@@ -391,7 +97,7 @@ class RunEvent(_OptionalRunFields):
     """The settings that the advice and the summary depend on."""
 
 
-class SupervisorEvent(_Recorded):
+class SupervisorEvent(Recorded):
     """A process has become the run's supervisor."""
 
     type: Literal["supervisor"]
@@ -400,20 +106,20 @@ class SupervisorEvent(_Recorded):
     pid: int
 
 
-class DetachedEvent(_Recorded):
+class DetachedEvent(Recorded):
     """From here on, the run continues without a terminal."""
 
     type: Literal["detached"]
 
 
-class PhaseEvent(_Recorded):
+class PhaseEvent(Recorded):
     """What the launcher is doing, in words for the user."""
 
     type: Literal["phase"]
     phase: str
 
 
-class SlurmEvent(_Recorded):
+class SlurmEvent(Recorded):
     """The run's Slurm job has changed its state. Only its start is recorded."""
 
     type: Literal["slurm"]
@@ -421,14 +127,14 @@ class SlurmEvent(_Recorded):
     text: str
 
 
-class PreviewEvent(_Recorded):
+class PreviewEvent(Recorded):
     """The launcher has read and tokenized the run's text data."""
 
     type: Literal["preview"]
     preview: DataPreview
 
 
-class HostEvent(_Recorded):
+class HostEvent(Recorded):
     """A host has been provisioned for the first time in this launch."""
 
     type: Literal["host"]
@@ -441,14 +147,14 @@ class HostEvent(_Recorded):
     resources: ModelDump
 
 
-class HostProvisionedEvent(_Recorded):
+class HostProvisionedEvent(Recorded):
     """A host that had lost its agent has been provisioned again."""
 
     type: Literal["equipped"]
     host: str
 
 
-class ClockEvent(_Recorded):
+class ClockEvent(Recorded):
     """`offset` is what to add to a host's monotonic clock to get the launcher's time."""
 
     type: Literal["clock"]
@@ -456,14 +162,14 @@ class ClockEvent(_Recorded):
     offset: float
 
 
-class MemoryEvent(_Recorded):
+class MemoryEvent(Recorded):
     """The memory report, without its per-layer rows."""
 
     type: Literal["memory"]
     report: ModelDump
 
 
-class DataEvent(_Recorded):
+class DataEvent(Recorded):
     """A host has received the exported data set."""
 
     type: Literal["data"]
@@ -472,7 +178,7 @@ class DataEvent(_Recorded):
     shipped_bytes: int
 
 
-class GenerationEvent(_Recorded):
+class GenerationEvent(Recorded):
     """The tasks of a generation are about to start."""
 
     type: Literal["generation"]
@@ -482,13 +188,13 @@ class GenerationEvent(_Recorded):
     """The name of the checkpoint that they resume from."""
 
 
-class RunningEvent(_Recorded):
+class RunningEvent(Recorded):
     """All tasks of the generation have been started."""
 
     type: Literal["running"]
 
 
-class FaultEvent(_Recorded):
+class FaultEvent(Recorded):
     """The supervisor has found the root cause of a failure."""
 
     type: Literal["fault"]
@@ -499,7 +205,7 @@ class FaultEvent(_Recorded):
     goes_on: bool
 
 
-class RestartingEvent(_Recorded):
+class RestartingEvent(Recorded):
     """The generation is ending: after a fault, to stop the run, or to take hosts back in."""
 
     type: Literal["regrouping"]
@@ -508,14 +214,14 @@ class RestartingEvent(_Recorded):
     """Whether this counts against `recovery.max_restarts`."""
 
 
-class GrowingEvent(_Recorded):
+class GrowingEvent(Recorded):
     """These hosts are back, and the next generation will include them."""
 
     type: Literal["growing"]
     hosts: list[str]
 
 
-class _WaitingReason(_Recorded, total=False):
+class _WaitingReason(Recorded, total=False):
     reason: str
     """Why the run cannot go on with fewer workers, though `recovery.min_workers` allows it."""
 
@@ -528,14 +234,14 @@ class WaitingEvent(_WaitingReason):
     seconds: float
 
 
-class OutageEvent(_Recorded):
+class OutageEvent(Recorded):
     """No host answers the launcher or, with `over`, the hosts answer again."""
 
     type: Literal["outage"]
     over: bool
 
 
-class CheckpointFetchedEvent(_Recorded):
+class CheckpointFetchedEvent(Recorded):
     """The run folder now has this complete checkpoint."""
 
     type: Literal["fetched"]
@@ -544,7 +250,7 @@ class CheckpointFetchedEvent(_Recorded):
     examples: int
 
 
-class _OptionalBestFields(_Recorded, total=False):
+class _OptionalBestFields(Recorded, total=False):
     metrics: dict[str, float]
 
 
@@ -557,7 +263,7 @@ class BestWeightsEvent(_OptionalBestFields):
     step: int | None
 
 
-class OutputsFetchedEvent(_Recorded):
+class OutputsFetchedEvent(Recorded):
     """The run folder now has a host's changes to these outputs of a script."""
 
     type: Literal["outputs"]
@@ -565,14 +271,14 @@ class OutputsFetchedEvent(_Recorded):
     names: list[str]
 
 
-class OutputsUnfetchedEvent(_Recorded):
+class OutputsUnfetchedEvent(Recorded):
     """This host holds the only copy of some outputs."""
 
     type: Literal["unfetched"]
     host: str
 
 
-class EndEvent(_Recorded):
+class EndEvent(Recorded):
     """The launch has ended."""
 
     type: Literal["end"]
@@ -580,7 +286,7 @@ class EndEvent(_Recorded):
     error: ErrorRecord | None
 
 
-class AttachedEvent(_Recorded):
+class AttachedEvent(Recorded):
     """Tells a watcher that it has caught up with a running run. It is never recorded."""
 
     type: Literal["attached"]
@@ -607,30 +313,6 @@ class NetworkProbeResult(TypedDict):
 
 
 # Unions
-
-SentEvent = (
-    StartedEvent
-    | StatusEvent
-    | PlanEvent
-    | ExampleEvent
-    | ProgressEvent
-    | MetricsEvent
-    | SpansEvent
-    | SavingEvent
-    | SavedEvent
-    | ScriptEvent
-    | FailureEvent
-    | WarningEvent
-    | RemoteCallResultEvent
-    | ListeningEvent
-)
-"""The events that a task sends for the launcher."""
-
-TaskMessage = SentEvent | HeartbeatMessage | ScriptEndedMessage | ScriptExitCodeMessage
-"""Everything that a task may send to its agent."""
-
-TaskEvent = SentEvent | OutputEvent | ExitEvent
-"""The events that an agent spools, each labelled with its task and generation."""
 
 LauncherEvent = (
     RunEvent

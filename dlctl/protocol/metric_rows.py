@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .events import MetricsEvent
+from .task_events import MetricsEvent
 
 MetricRow = tuple[int, dict[str, float]]
 """A step, and the values that were reported for it."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
-from .events import ErrorRecord
+from .task_events import ErrorRecord
 
 
 class TensorSignature(TypedDict):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, final
 
 if TYPE_CHECKING:
-    from .events import Heartbeat
+    from .task_events import Heartbeat
 
 SpoolOffsets = dict[str, int]
 """How many bytes of each spool the supervisor has handled, by the spool's ID."""

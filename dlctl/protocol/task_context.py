@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 if TYPE_CHECKING:  # the agent imports this module, and starts sooner without compiling these
     from .commands import TaskCommand
-    from .events import TaskMessage
+    from .task_events import TaskMessage
     from .task_specs import TaskSpec
 
 HALT_ACK_SECONDS = 2

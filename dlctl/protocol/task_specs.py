@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, TypedDict, final
 
-from .events import DataPreview, GenerationMember, Role
+from .events import DataPreview, GenerationMember
+from .task_events import Role
 
 
 class ClusterDump(TypedDict):

@@ -12,7 +12,8 @@ from typing import cast
 from urllib.parse import quote, unquote
 
 from dlctl.errors import HostError
-from dlctl.protocol.events import Event, OutputEvent
+from dlctl.protocol.events import Event
+from dlctl.protocol.task_events import OutputEvent
 from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.records.result import strict_json

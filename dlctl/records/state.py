@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from dlctl.errors import error_from_record
-from dlctl.protocol import events
+from dlctl.protocol import events, task_events
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE, CheckpointId
 from dlctl.records.bottlenecks import find_bottleneck
 from dlctl.records.result import RunResult, Status, error_summary
@@ -105,7 +105,7 @@ class RunState:
     best: events.BestWeightsEvent | None = None
     warnings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
-    failure: events.ErrorRecord | None = None
+    failure: task_events.ErrorRecord | None = None
     """The error that ended the run."""
     _metric_ranks: dict[str, float] = field(default_factory=dict)
     """For each of a script's metrics, the lowest rank that has reported it in this generation."""
@@ -170,7 +170,7 @@ class RunState:
             case "end":
                 self._end_launch(event)
 
-    def _apply_task_event(self, event: events.TaskEvent, task: TaskState) -> None:
+    def _apply_task_event(self, event: task_events.TaskEvent, task: TaskState) -> None:
         match event["type"]:
             case "plan":
                 self._start_training(event)
@@ -194,7 +194,7 @@ class RunState:
             case "exit" if task.activity != "finished":
                 task.activity = "failed" if task.has_failed else "ended"
 
-    def _apply_script_metrics(self, event: events.MetricsEvent, task: TaskState) -> None:
+    def _apply_script_metrics(self, event: task_events.MetricsEvent, task: TaskState) -> None:
         rank = math.inf if task.rank is None else task.rank
         for name in event["values"]:
             if rank <= self._metric_ranks.get(name, math.inf):
@@ -226,7 +226,7 @@ class RunState:
         self._metric_ranks = {}
         self.starts += 1
 
-    def _start_training(self, event: events.PlanEvent) -> None:
+    def _start_training(self, event: task_events.PlanEvent) -> None:
         self.total_steps, self.total_epochs = event["steps"], event["epochs"]
         start = event["start"]
         self.step, self.epoch, self.examples = start["step"], start["epoch"], start["examples"]
@@ -238,7 +238,7 @@ class RunState:
         self._recent.clear()
         self._recent.append(_Totals(self.training_seconds, self.step, self.examples))
 
-    def _advance(self, event: events.ProgressEvent) -> None:
+    def _advance(self, event: task_events.ProgressEvent) -> None:
         self.trained_examples += event["examples"] - self.examples
         self.step, self.epoch, self.examples = event["step"], event["epoch"], event["examples"]
         self.training_seconds += event["seconds"]
@@ -297,7 +297,7 @@ class RunState:
         of_best = self.best_result["metrics"] if self.best_result else {}
         return self.metrics | {f"best.{name}": value for name, value in of_best.items()}
 
-    def run_metrics_in(self, event: events.MetricsEvent) -> dict[str, float]:
+    def run_metrics_in(self, event: task_events.MetricsEvent) -> dict[str, float]:
         """Return the values that count as the run's: rank 0's and the evaluator's.
 
         Of a script's values, each counts from the lowest rank that reports it.

@@ -12,9 +12,9 @@ import torch
 
 from dlctl.hf.hub import use_shipped_model
 from dlctl.model.factories import enter_project
-from dlctl.protocol.events import Role
 from dlctl.protocol.paths import CODE
 from dlctl.protocol.task_context import TaskContext
+from dlctl.protocol.task_events import Role
 from dlctl.protocol.task_specs import RemoteCallSpec, TrainingTaskSpec
 from dlctl.training.checkpoints.manager import CheckpointManager
 from dlctl.training.evaluation.evaluator_task import run_evaluator

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dlctl.protocol.events import Event, MetricsEvent, ProgressEvent, StatusEvent
+from dlctl.protocol.events import Event
+from dlctl.protocol.task_events import MetricsEvent, ProgressEvent, StatusEvent
 from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 

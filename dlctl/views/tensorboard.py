@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlctl.protocol.events import Event, MetricsEvent, ProgressEvent
+from dlctl.protocol.events import Event
+from dlctl.protocol.task_events import MetricsEvent, ProgressEvent
 from dlctl.records.state import RunState
 from dlctl.views.tfevents import encode_record
 

@@ -16,8 +16,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dlctl import torch_compat
-from dlctl.protocol.events import WatcherError, WatcherReport
 from dlctl.protocol.stack_dumps import StackDumps
+from dlctl.protocol.task_events import WatcherError, WatcherReport
 from dlctl.watcher.steps import StepCounter
 
 _INTERVAL_SECONDS = 0.25

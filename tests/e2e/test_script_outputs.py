@@ -10,7 +10,7 @@ import pytest
 import dlctl
 from dlctl.hosts.agent_client import AgentClient
 from dlctl.launch.jobs import output_merger
-from dlctl.protocol.rpc import ReplaceOutputs
+from dlctl.protocol.script_rpc import ReplaceOutputs
 from tests.support import command, wait_until
 
 REPORTS_WHAT_IT_FINDS = """

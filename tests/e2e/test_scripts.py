@@ -8,7 +8,7 @@ import pytest
 
 import dlctl
 from dlctl.hosts.agent_client import AgentClient
-from dlctl.protocol.rpc import ListOutputs
+from dlctl.protocol.script_rpc import ListOutputs
 from tests.support import command, wait_until
 from tests.support.command import events_of
 

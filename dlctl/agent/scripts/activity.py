@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...protocol.events import HeartbeatMessage, ProgressEvent, WatcherError, WatcherReport
+from ...protocol.task_events import HeartbeatMessage, ProgressEvent, WatcherError, WatcherReport
 
 _STALE_SECONDS = 2
 """A report that is older than this is out of date, as it is when the script holds the GIL."""

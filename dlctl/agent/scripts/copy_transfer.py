@@ -24,7 +24,7 @@ from ...protocol.keyed_socket import KeyedListener, KeyedSocket
 from ...protocol.paths import OUTPUT_COPIES
 
 if TYPE_CHECKING:
-    from ...protocol.rpc import OutputCopy
+    from ...protocol.script_rpc import OutputCopy
 
 logger = logging.getLogger(__name__)
 

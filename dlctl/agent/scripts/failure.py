@@ -6,7 +6,7 @@ import errno
 import re
 import signal
 
-from ...protocol.events import PEER_LOSS_PATTERN, FailureEvent
+from ...protocol.task_events import PEER_LOSS_PATTERN, FailureEvent
 
 _MAX_MESSAGE_LINES = 20
 """A traceback with more lines than this after it did not end the script."""

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ...protocol.events import MetricsEvent
 from ...protocol.metric_rows import (
     MAX_NAME_LENGTH,
     MAX_NAMES,
@@ -16,6 +15,7 @@ from ...protocol.metric_rows import (
     MetricRow,
     metrics_events,
 )
+from ...protocol.task_events import MetricsEvent
 
 _READ_BYTES = 1 << 22
 _MAX_LINE_BYTES = 1 << 16

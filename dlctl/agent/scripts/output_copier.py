@@ -23,7 +23,7 @@ from .settled_outputs import SettledOutputs
 from .snapshots import Snapshot, Snapshots
 
 if TYPE_CHECKING:
-    from ...protocol.rpc import OutputCopy
+    from ...protocol.script_rpc import OutputCopy
 
 logger = logging.getLogger(__name__)
 

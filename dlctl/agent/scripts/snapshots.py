@@ -25,7 +25,7 @@ from .settled_outputs import Change
 from .torn_files import find_torn
 
 if TYPE_CHECKING:
-    from ...protocol.rpc import CopyTimes, ScriptAttempt
+    from ...protocol.script_rpc import CopyTimes, ScriptAttempt
 
 _FOLDER, _INDEX = f"{OUTPUT_COPIES}/own", "index.json"
 _LATE_SECONDS = 2

@@ -16,11 +16,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...protocol.events import HeartbeatMessage, MetricsEvent
 from ...protocol.keyed_socket import derive_key
 from ...protocol.paths import CODE
 from ...protocol.stack_dumps import stack_file
 from ...protocol.task_context import TaskContext
+from ...protocol.task_events import HeartbeatMessage, MetricsEvent
 from ...protocol.task_specs import ScriptTaskSpec
 from .. import network
 from ..probe.nvidia_smi import narrow_visible

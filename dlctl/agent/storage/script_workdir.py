@@ -29,7 +29,8 @@ from . import stable_workdir
 from .blob_store import BlobStore
 
 if TYPE_CHECKING:
-    from ...protocol.rpc import OutputListing, PackContents, ScriptAttempt
+    from ...protocol.rpc import PackContents
+    from ...protocol.script_rpc import OutputListing, ScriptAttempt
 
 _MAX_LINK_CHAIN = 8
 _MAX_OTHER_FILES = 100

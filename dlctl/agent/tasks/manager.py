@@ -24,8 +24,8 @@ from . import process_tree
 from .monitor import TaskMonitor
 
 if TYPE_CHECKING:
-    from ...protocol.events import Heartbeat
     from ...protocol.forkserver_messages import ForkRequest, ForkServerReport, ForkServerRequest
+    from ...protocol.task_events import Heartbeat
     from ...protocol.task_specs import TaskSpec
 
 logger = logging.getLogger(__name__)

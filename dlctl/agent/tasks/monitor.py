@@ -22,7 +22,13 @@ from ..spool import Spool
 
 if TYPE_CHECKING:
     from ...protocol.commands import TaskCommand
-    from ...protocol.events import ExitEvent, Heartbeat, HeartbeatMessage, TaskEvent, TaskMessage
+    from ...protocol.task_events import (
+        ExitEvent,
+        Heartbeat,
+        HeartbeatMessage,
+        TaskEvent,
+        TaskMessage,
+    )
 
 logger = logging.getLogger(__name__)
 

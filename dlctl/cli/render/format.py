@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from dlctl.protocol.events import MetricsEvent, ModelDump
+from dlctl.protocol.events import ModelDump
+from dlctl.protocol.task_events import MetricsEvent
 from dlctl.records.state import RunState
 from dlctl.spec.units import format_duration, format_size
 

@@ -13,9 +13,9 @@ from dlctl.errors import DlctlError, HostError
 from dlctl.hosts.agent_client import SpoolReader
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.host import Host
-from dlctl.protocol.events import Heartbeat, TaskEvent
 from dlctl.protocol.frames import encode_frame, read_frame
 from dlctl.protocol.session import Peek, SpoolFrame
+from dlctl.protocol.task_events import Heartbeat, TaskEvent
 from dlctl.records.state import RunState
 from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.run.script import AnyConfig

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dlctl.errors import HostError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
-from dlctl.protocol import rpc
+from dlctl.protocol import script_rpc
 from dlctl.protocol.file_tree import parents_of
 from dlctl.protocol.output_names import is_log, numbers_in, pattern_of
 
@@ -20,7 +20,7 @@ class FoundCopy(NamedTuple):
 
     holder: Host
     folder: str
-    listing: rpc.OutputCopy
+    listing: script_rpc.OutputCopy
 
 
 def start_copying(
@@ -32,8 +32,10 @@ def start_copying(
 
     def connect(host: Host) -> None:
         peer, address = next_host[host], addresses[next_host[host].name]
-        port = peer.client.call(rpc.ReceiveCopies(source=host.name, address=address, token=token))
-        host.client.call(rpc.SendCopies(paths=paths, peer=(address, port), token=token))
+        port = peer.client.call(
+            script_rpc.ReceiveCopies(source=host.name, address=address, token=token)
+        )
+        host.client.call(script_rpc.SendCopies(paths=paths, peer=(address, port), token=token))
 
     fleet.for_each(connect, hosts)
 
@@ -42,7 +44,7 @@ def find_copy(source: str, generation: int, hosts: Iterable[Host]) -> FoundCopy 
     """Return the copy of what `source` wrote in this generation, if one of the hosts has it."""
     for host in (host for host in hosts if host.is_reachable):
         with contextlib.suppress(HostError):  # the agent of an older release has no such call
-            found = host.client.call(rpc.FindCopy(source=source))
+            found = host.client.call(script_rpc.FindCopy(source=source))
             if found and found[1]["attempt"]["generation"] == generation:
                 return FoundCopy(host, *found)
     return None

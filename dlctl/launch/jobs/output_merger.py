@@ -14,7 +14,7 @@ from dlctl.launch.jobs.output_store import OutputStore, check_names
 from dlctl.protocol import file_tree
 from dlctl.protocol.file_tree import FileEntries, FileEntry
 from dlctl.protocol.files import is_within
-from dlctl.protocol.rpc import OutputListing
+from dlctl.protocol.script_rpc import OutputListing
 from dlctl.records.event_writer import EventWriter
 
 

@@ -20,7 +20,7 @@ from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol import rpc
 from dlctl.protocol.checkpoint_layout import CheckpointId
 from dlctl.protocol.commands import TaskCommand
-from dlctl.protocol.events import MetricsEvent
+from dlctl.protocol.task_events import MetricsEvent
 from dlctl.protocol.task_specs import ScriptTaskSpec
 from dlctl.records.event_writer import EventWriter
 from dlctl.spec.cluster.address import Address

@@ -18,10 +18,10 @@ from dlctl.hosts.sync.transfer import read_chunks, upload
 from dlctl.launch.jobs.output_copies import FoundCopy, find_copy
 from dlctl.launch.jobs.output_merger import OutputMerger
 from dlctl.launch.jobs.output_store import Manifest, OutputStore
-from dlctl.protocol import rpc
+from dlctl.protocol import script_rpc
 from dlctl.protocol.file_tree import FOLDER, FileEntry
 from dlctl.protocol.files import is_within
-from dlctl.protocol.rpc import OutputListing
+from dlctl.protocol.script_rpc import OutputListing
 from dlctl.records.event_writer import EventWriter
 from dlctl.spec.units import format_size
 
@@ -95,8 +95,8 @@ class ScriptOutputs:
             with self._explaining_disk_errors():
                 manifest = fleet.result_of(run_in_thread(self._store.load))
                 fleet.for_each(lambda host: self._send(host, manifest), hosts)
-        attempt = rpc.ScriptAttempt(generation=generation, id=secrets.token_hex(8))
-        begin = rpc.BeginAttempt(paths=self._paths, attempt=attempt)
+        attempt = script_rpc.ScriptAttempt(generation=generation, id=secrets.token_hex(8))
+        begin = script_rpc.BeginAttempt(paths=self._paths, attempt=attempt)
         fleet.for_each(lambda host: host.client.call(begin), hosts)
         self._skipped_hosts -= {host.name for host in hosts}
         self._listings, self._lost, self._partly_fetched = {}, {}, set()
@@ -157,14 +157,14 @@ class ScriptOutputs:
             return None
         times = [copy.listing["times"] for copy in self._lost.values() if copy]
         oldest = min(times, key=lambda each: each["current_at"], default=None)
-        call = rpc.ListSnapshot(paths=self._paths, generation=state.generation, lost=oldest)
+        call = script_rpc.ListSnapshot(paths=self._paths, generation=state.generation, lost=oldest)
         with contextlib.suppress(CallFailed):  # the agent of an older release has no such call
             return host.client.call(call)
         return None
 
     def _list_outputs(self, host: Host) -> OutputListing | None:
         generation = self._writer.state.generation
-        call = rpc.ListOutputs(
+        call = script_rpc.ListOutputs(
             paths=self._paths, most_bytes=AUTO_FETCH_BYTES, generation=generation
         )
         try:
@@ -211,22 +211,22 @@ class ScriptOutputs:
     def _open_workdir(self, host: Host, run_id: str) -> bool:
         state = self._writer.state
         name, is_copy = agent_name(run_id, host.name), state.launches != state.local_launches
-        return host.client.call(rpc.OpenWorkdir(name=name, is_copy=is_copy))
+        return host.client.call(script_rpc.OpenWorkdir(name=name, is_copy=is_copy))
 
     def _send(self, host: Host, manifest: Manifest) -> None:
         """Make a host's outputs the same as the run folder's, uploading only what it lacks."""
         client, files = host.client, self._store.files_by_digest(manifest)
         wanted, removed = manifest.entries, manifest.removed
-        if missing := client.call(rpc.FindMissingOutputs(wanted=wanted, removed=removed)):
+        if missing := client.call(script_rpc.FindMissingOutputs(wanted=wanted, removed=removed)):
             logger.info("sending %d of the script's outputs to %s", len(missing), host.name)
             pack = f"pack-{secrets.token_hex(4)}"
             upload(client, pack, (chunk for each in missing for chunk in read_chunks(files[each])))
             contents = [(digest, files[digest].stat().st_size) for digest in missing]
-            client.call(rpc.ReceiveOutputs(pack=pack, contents=contents))
+            client.call(script_rpc.ReceiveOutputs(pack=pack, contents=contents))
         # Files that were too large to fetch are newer than the run folder's.
         keep_local = host.name in self._listings and self._listings[host.name]["too_large"]
         client.call(
-            rpc.ReplaceOutputs(
+            script_rpc.ReplaceOutputs(
                 paths=self._paths, wanted=wanted, removed=removed, keep_local=keep_local
             )
         )

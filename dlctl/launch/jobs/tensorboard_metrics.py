@@ -11,11 +11,11 @@ from pathlib import PurePosixPath
 
 from dlctl.errors import HostError
 from dlctl.hosts.host import Host
-from dlctl.protocol import file_tree, files, rpc
-from dlctl.protocol.events import MetricsEvent
+from dlctl.protocol import file_tree, files, rpc, script_rpc
 from dlctl.protocol.metric_rows import MetricNames, MetricRow, metrics_events
 from dlctl.protocol.output_names import is_event_file
 from dlctl.protocol.paths import CODE
+from dlctl.protocol.task_events import MetricsEvent
 from dlctl.records.folder import RunFolder
 from dlctl.views.tfevents import HEADER_BYTES, record_size, scalars_in
 
@@ -55,7 +55,7 @@ class TensorBoardMetrics:
             while not stopped.wait(pause):
                 began = time.monotonic()
                 with contextlib.suppress(HostError), self._lock:
-                    sizes = host.client.call(rpc.ListEventFiles(paths=self._paths))
+                    sizes = host.client.call(script_rpc.ListEventFiles(paths=self._paths))
                     pause = max(_POLL_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began))
                     for event in self._read_new(sizes, read, stopped):
                         on_event(event)

@@ -16,8 +16,9 @@ from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError, HostError, SpecError, StoppedError, TrainingError
 from dlctl.launch.slurm.commands import SETTINGS_HINT, JobState
 from dlctl.launch.slurm.login_node import LoginNode, login_node_for
-from dlctl.protocol.events import EndEvent, EndStatus, ErrorRecord, Event
+from dlctl.protocol.events import EndEvent, EndStatus, Event
 from dlctl.protocol.files import remove_tree
+from dlctl.protocol.task_events import ErrorRecord
 from dlctl.records.event_log import EventReader, read_state
 from dlctl.records.event_writer import AlreadySupervisedError, EventListener, EventWriter
 from dlctl.records.folder import RunFolder

@@ -12,7 +12,7 @@ from dlctl.errors import DlctlError, HostError, SpecError, TrainingError, error_
 from dlctl.launch.supervisor.membership import TaskSlot
 from dlctl.launch.supervisor.script_stalls import Stall, find_stall
 from dlctl.protocol.checkpoint_layout import CheckpointId
-from dlctl.protocol.events import ExitEvent, FailureEvent, Heartbeat, TaskEvent
+from dlctl.protocol.task_events import ExitEvent, FailureEvent, Heartbeat, TaskEvent
 from dlctl.spec.run.recovery import RecoverySettings
 from dlctl.spec.units import format_duration
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dlctl.protocol.events import Heartbeat
+from dlctl.protocol.task_events import Heartbeat
 from dlctl.spec.units import format_duration
 
 _MIN_SECONDS = 0.5

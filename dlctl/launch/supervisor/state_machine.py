@@ -32,12 +32,13 @@ from dlctl.launch.supervisor.failure_detector import FailureDetector, Fault
 from dlctl.launch.supervisor.membership import Membership, TaskSlot
 from dlctl.launch.supervisor.restart_policy import RestartBudget
 from dlctl.protocol.checkpoint_layout import CheckpointId
-from dlctl.protocol.events import Event, Heartbeat, RestartReason, WaitingEvent, is_task_event
+from dlctl.protocol.events import Event, RestartReason, WaitingEvent, is_task_event
 from dlctl.protocol.task_context import (
     DETACHED_TIMEOUT_SECONDS,
     HALT_ACK_SECONDS,
     SAVE_TIMEOUT_SECONDS,
 )
+from dlctl.protocol.task_events import Heartbeat
 from dlctl.spec.run.recovery import RecoverySettings
 from dlctl.spec.run.strategy import StrategySettings
 from dlctl.spec.units import format_duration

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dlctl.errors import DlctlError, HostError, LostPeerError
 from dlctl.model.tracebacks import to_dlctl_error
-from dlctl.protocol.events import PEER_LOSS_PATTERN, FailureEvent
+from dlctl.protocol.task_events import PEER_LOSS_PATTERN, FailureEvent
 
 _MISSING_FILE = re.compile(
     r"no such file|not found|does not exist|can.?t (find|open)", re.IGNORECASE

@@ -13,9 +13,9 @@ import torch.distributed
 
 import dlctl.distributed
 from dlctl.distributed import collectives
-from dlctl.protocol.events import Role
 from dlctl.protocol.stack_dumps import StackDumps, stack_file
 from dlctl.protocol.task_context import TaskContext
+from dlctl.protocol.task_events import Role
 from dlctl.protocol.task_specs import TrainingTaskSpec
 from dlctl.training.runtime.reporter import Reporter
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from dlctl.protocol.events import SentEvent
 from dlctl.protocol.task_context import TaskContext
+from dlctl.protocol.task_events import SentEvent
 from dlctl.protocol.task_specs import TrainingTaskSpec
 from dlctl.training.progress import Progress
 from dlctl.training.runtime.allocator import peak_bytes

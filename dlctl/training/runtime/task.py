@@ -9,9 +9,10 @@ import torch
 
 from dlctl.distributed.p2p import P2PChannel
 from dlctl.distributed.server import Server
-from dlctl.protocol.events import GenerationMember, Role
+from dlctl.protocol.events import GenerationMember
 from dlctl.protocol.keyed_socket import derive_key
 from dlctl.protocol.task_context import TaskContext
+from dlctl.protocol.task_events import Role
 from dlctl.protocol.task_specs import TrainingTaskSpec
 from dlctl.spec.cluster.address import TaskName
 from dlctl.spec.cluster.config import ServerDef
