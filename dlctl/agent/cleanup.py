@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from ..protocol.files import remove_tree
 from ..protocol.frames import encode_frame
 from ..protocol.paths import (
+    JOURNAL,
     LOCK,
     PERSISTENT_DIRS,
     SAVED_WORKDIR,
@@ -25,6 +26,7 @@ from ..protocol.paths import (
     agents_folder,
     blob_store_folder,
 )
+from .journal_files import JournalFiles
 from .storage import build_cache, stable_workdir
 from .storage.script_workdir import inherit_workdir, preserve_workdir
 
@@ -65,7 +67,7 @@ def inherit_files(destination: Path, names: Sequence[str], seconds: float) -> bo
     deadline = time.monotonic() + seconds
     earlier = [each for each in agents_folder().iterdir() if each.name in names]
     earlier.sort(key=lambda folder: names.index(folder.name))
-    inherited = [name for name in PERSISTENT_DIRS if name != SAVED_WORKDIR]
+    inherited = [name for name in PERSISTENT_DIRS if name not in (JOURNAL, SAVED_WORKDIR)]
     for folder in earlier:
         while is_running(folder):
             if time.monotonic() > deadline:
@@ -99,7 +101,9 @@ def remove_agent_folders(names: Collection[str]) -> None:
             _remove(folder)
 
 
-def clean_host(current: Path, spared: Collection[str]) -> CleanResult:
+def clean_host(
+    current: Path, spared: Collection[str], unfetched: Collection[str] = ()
+) -> CleanResult:
     """Carry out `rpc.CleanHost` for the agent whose folder is `current`."""
     result: CleanResult = {"removed": 0, "running": 0, "bytes": 0}
     free_stable_paths()
@@ -109,6 +113,8 @@ def clean_host(current: Path, spared: Collection[str]) -> CleanResult:
     for folder in sorted(f for f in agents_folder().iterdir() if not f.name.startswith(launch)):
         is_new = not (folder / LOCK).exists() and _age(folder) < _STARTING_SECONDS
         is_spared = folder.name.partition("-")[0] in spared_launches
+        if folder.name in unfetched and (vote := JournalFiles(folder).vote):
+            is_spared |= vote["host"] is not None
         if is_spared or is_running(folder) or (is_new and not any(folder.glob("*"))):
             result["running"] += 1
         else:

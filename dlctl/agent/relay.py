@@ -34,9 +34,13 @@ def main(name: str, create: bool, task_socket: str | None) -> None:
         agent = socket.socket(socket.AF_UNIX)  # made after the fork, so the agent has no copy
         agent.connect(task_socket or SOCKET)
     except OSError as error:
+        from .journal_files import JournalFiles
+
         is_gone = not create and isinstance(error, FileNotFoundError | ConnectionRefusedError)
         reason = f"{folder}: {error.strerror}"
-        _report({"gone": reason} if is_gone else {"refused": reason})
+        _report(
+            {"gone": reason, "vote": JournalFiles(folder).vote} if is_gone else {"refused": reason}
+        )
         sys.exit(1)
     _report({"attached": True})
     threading.Thread(target=_forward_stdin, args=(agent,), daemon=True).start()

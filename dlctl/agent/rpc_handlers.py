@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from ..protocol import checkpoint_layout, file_tree, files, rpc, script_rpc
+from ..protocol import checkpoint_layout, failover, file_tree, files, rpc, script_rpc
 from ..protocol.keyed_socket import KeyedListener, derive_key
 from ..protocol.output_names import is_event_file
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
@@ -23,6 +23,7 @@ from .commands import run_command
 from .gpu_locks import GpuLocks
 from .probe import hardware, login, nvidia_smi, packages
 from .redaction import Redactor
+from .standby import Standby, SupervisorSetup
 from .storage import build_cache, python_env
 from .storage.blob_store import KEEP_SECONDS, BlobStore
 from .storage.script_workdir import ScriptWorkdir
@@ -58,7 +59,9 @@ def _handles(
 class RpcHandlers:
     """The handlers of all calls, and the state that they share. Each call has its own thread."""
 
-    def __init__(self, folder: Path, tasks: TaskManager, redactor: Redactor) -> None:
+    def __init__(
+        self, folder: Path, tasks: TaskManager, redactor: Redactor, standby: Standby
+    ) -> None:
         self.key = os.urandom(32).hex()
         """The run's key. Until a launcher sends it, this is one that no one else has."""
         self._folder = folder
@@ -74,6 +77,9 @@ class RpcHandlers:
         self._build_cache = build_cache.BuildCache()
         self._cached_trees: dict[str, Path] = {}
         self._python = python_env.PythonEnv(self._build_cache)
+        self._supervisor_python = self._python
+        self._task_variables: Mapping[str, str] | None = None
+        self._standby = standby
 
     def handle(self, call: Call[Reply]) -> Reply:
         return _HANDLERS[type(call)](self, **vars(call))
@@ -82,6 +88,7 @@ class RpcHandlers:
         """Kill the installer and all tasks, and prune the host's caches."""
         self._stop_copying()
         self._python.close()
+        self._supervisor_python.close()
         self._tasks.close()
         for folder in build_cache.evict_unused(KEEP_SECONDS):
             shutil.rmtree(folder, ignore_errors=True)
@@ -136,11 +143,19 @@ class RpcHandlers:
 
     @_handles(rpc.InstallPackages)
     def install_packages(
-        self, spec: rpc.InstallSpec, pip: str | None, variables: Mapping[str, str]
+        self,
+        spec: rpc.InstallSpec,
+        pip: str | None,
+        variables: Mapping[str, str],
+        for_supervisor: bool = False,
     ) -> None:
         project, shipped_pip = self._folder / CODE, self._cached_trees.get(pip or "")
+        python = self._python
+        if for_supervisor:  # the script is running, and would find files in its folder
+            self._supervisor_python = python = python.copy()
+            project = self._folder
         try:
-            self._python.install(spec, project, shipped_pip, self._environment(variables))
+            python.install(spec, project, shipped_pip, self._environment(variables))
         except RuntimeError as error:
             raise RuntimeError(self._redactor(str(error))) from None
 
@@ -257,7 +272,9 @@ class RpcHandlers:
     def start_fork_server(
         self, library: str, modules: list[str], variables: Mapping[str, str]
     ) -> None:
-        environment = self._python.task_variables(self._environment(variables))
+        # A later supervisor may lack the secrets among the variables.
+        self._task_variables = self._task_variables or variables
+        environment = self._python.task_variables(self._environment(self._task_variables))
         code = self._cached_trees[library]
         self._tasks.start_fork_server(self._python.path, code, modules, environment)
 
@@ -332,10 +349,15 @@ class RpcHandlers:
 
     @_handles(script_rpc.ReplaceOutputs)
     def replace_outputs(
-        self, paths: list[str], wanted: file_tree.FileEntries, removed: list[str], keep_local: bool
+        self,
+        paths: list[str],
+        wanted: file_tree.FileEntries,
+        removed: list[str],
+        keep_local: bool,
+        attempt: script_rpc.ScriptAttempt | None = None,
     ) -> None:
         logger.debug("restoring %d outputs of the script", len(wanted))
-        self._workdir.replace_outputs(paths, file_tree.parse(wanted), removed, keep_local)
+        self._workdir.replace_outputs(paths, file_tree.parse(wanted), removed, keep_local, attempt)
 
     @_handles(script_rpc.BeginAttempt)
     def begin_attempt(self, paths: list[str], attempt: script_rpc.ScriptAttempt) -> None:
@@ -395,6 +417,27 @@ class RpcHandlers:
         while self._copying:
             self._copying.pop().close()
 
+    # Failover
+
+    @_handles(failover.StandBy)
+    def stand_by(self, host: str, address: str, run_file: str, library: str, seconds: float) -> int:
+        def python() -> tuple[str, dict[str, str]]:
+            variables = self._environment(self._task_variables or {})
+            return self._supervisor_python.path, self._supervisor_python.task_variables(variables)
+
+        setup = SupervisorSetup(
+            host, run_file, self._cached_trees[library], seconds, self._key_for("agents"), python
+        )
+        return self._standby.open(address, setup)
+
+    @_handles(failover.ReadJournalStatus)
+    def read_journal_status(self) -> failover.JournalStatus:
+        return self._standby.status()
+
+    @_handles(failover.WriteJournalHead)
+    def write_journal_head(self, head: failover.JournalHead, sync: bool) -> None:
+        self._standby.journal.write_head(head, sync)
+
     # Other agents on the same host
 
     @_handles(rpc.InheritFiles)
@@ -412,8 +455,8 @@ class RpcHandlers:
         cleanup.remove_agent_folders(agents)
 
     @_handles(rpc.CleanHost)
-    def clean_host(self, spared: list[str]) -> rpc.CleanResult:
-        result = cleanup.clean_host(self._folder, spared)
+    def clean_host(self, spared: list[str], unfetched: Sequence[str] = ()) -> rpc.CleanResult:
+        result = cleanup.clean_host(self._folder, spared, unfetched)
         logger.info("removed %(removed)d agents' folders and %(bytes)d bytes", result)
         return result
 

@@ -49,6 +49,10 @@ class Backend(ABC):
     def open(self, host: str, settings: HostSettings, command: str) -> Stream:
         """Run a shell command on the host, and return a stream to its stdin and stdout."""
 
+    def open_agent(self, host: str) -> Stream | None:
+        """Return a stream straight to the host's agent, or None if `open` must run a relay."""
+        return None
+
     def release(self, launch_id: str) -> None:
         """Give back the launch's hosts, and cancel an `allocate` that is still waiting.
 

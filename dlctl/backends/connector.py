@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from dlctl.backends.base import Backend, LoginOptions
 from dlctl.backends.local import LocalBackend
+from dlctl.backends.peers import PeerBackend
 from dlctl.backends.slurm import SlurmBackend
 from dlctl.backends.ssh import SshBackend
 from dlctl.spec.cluster.config import HostSettings
@@ -46,6 +47,10 @@ class Connector:
     def use_allocation(self, job: str, nodes: Mapping[str, str]) -> None:
         """Reach these hosts as steps of a Slurm job. `nodes` has the node of each host."""
         self._backends.insert(0, SlurmBackend(self._login, job, nodes))
+
+    def use_peers(self, peers: Mapping[str, tuple[str, int]], key: str) -> None:
+        """Reach all hosts at their agents' own addresses, as a supervisor on a host must."""
+        self._backends = [PeerBackend(self._login, peers, key)]
 
     def backend_for(self, host: str, settings: HostSettings) -> Backend:
         return next(backend for backend in self._backends if backend.handles(host, settings))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dlctl.cli.options import RunArgument
-from dlctl.cli.render.console import make_console, print_warning, shell_path
+from dlctl.cli.render.console import make_console, print_warning
 from dlctl.errors import SpecError, did_you_mean
 
 
@@ -24,7 +24,8 @@ def logs(
 ) -> None:
     """Print the output of a run's tasks.
 
-    RUN is a run folder, or its name under runs/.
+    RUN is a run folder, or its name under runs/. If the run has no supervisor on this machine, the
+    newest output comes from its hosts.
     """
     from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.display import print_task_output
@@ -32,35 +33,44 @@ def logs(
     from dlctl.launch.detached.status import run_status
     from dlctl.protocol.events import Event
     from dlctl.records.event_log import read_state
+    from dlctl.records.event_writer import text_for_log
     from dlctl.records.folder import RunFolder
     from dlctl.records.logs import LogReader
     from dlctl.records.slurm_job import SlurmJob
 
     folder, console = RunFolder.find(run), make_console(stderr=False)
+    connector = make_connector()
     if (job := SlurmJob.of(folder)) and not job.outcome:
-        run_status(folder, connector := make_connector())  # this brings a mirror up to date
+        run_status(folder, connector)  # this brings a mirror up to date
     known = list(LogReader(folder).tasks())
     name = task and task.removeprefix("/job:").replace("/task:", ":")
     is_queued = job and not job.outcome and not known
     if name is not None and name not in known and not is_queued:
         hint = did_you_mean(name, known) or f"its tasks are {', '.join(known[:20])}"
         raise SpecError(f"the run has no task {task}", hint)
-    reader = LogReader(folder, name)
-    if job and not job.outcome and follow:
+    reader, state = LogReader(folder, name), read_state(folder)
 
-        def print_new(event: Event, _: object) -> None:
-            for task_name, text in reader if event["type"] in ("attached", "output") else ():
-                print_task_output(console, None if name else task_name, text)
+    def print_new(event: Event | None = None, _: object = None) -> None:
+        for task_name, text in (
+            reader if not event or event["type"] in ("attached", "output") else ()
+        ):
+            print_task_output(console, None if name else task_name, text)
 
+    def print_from_hosts(event: Event) -> None:
+        if (logged := text_for_log(event)) and logged[1] and name in (None, logged[0]):
+            print_task_output(console, None if name else logged[0], logged[1])
+
+    is_on_hosts = not job and not state.has_ended and (state.detached or state.standbys)
+    if follow and ((job and not job.outcome) or (is_on_hosts and state.detached)):
         follow_run(folder, print_new, connector)
     while True:
         is_supervised = folder.is_supervised
-        for task_name, text in reader:
-            print_task_output(console, None if name else task_name, text)
+        print_new()
         if not (follow and is_supervised):
             break
         time.sleep(0.1)
-    if not is_supervised and (state := read_state(folder)).detached and not state.has_ended:
-        print_warning(
-            f"the run has no supervisor; `dlctl attach {shell_path(folder.path)}` gets the rest"
-        )
+    if is_on_hosts and not is_supervised:
+        known_warnings = read_state(folder).warnings
+        for text in run_status(folder, connector, print_from_hosts).warnings:
+            if text not in known_warnings:
+                print_warning(text)

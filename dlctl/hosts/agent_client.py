@@ -64,6 +64,10 @@ class ReplacedError(HostError):
     """The agent has a newer supervisor."""
 
 
+class ReplacedByHostError(ReplacedError):
+    """That supervisor is on one of the hosts, so the launcher may take the run back."""
+
+
 class SpoolReader:
     """Parses the spool that an agent streams into events, each marked with its offset."""
 
@@ -165,6 +169,11 @@ class AgentClient:
         self._channel.send({"detach": True})
         self.call(ReadClock())  # any reply proves that the frame before it has arrived
 
+    def resign(self) -> Future[float]:
+        """Tell the agent that the channel will close, but not because the launcher has exited."""
+        self._channel.send({"resign": True})
+        return self.call_async(ReadClock())
+
     def shut_down(self, keep: bool = False) -> None:
         """Tell the agent to kill its tasks and exit. With `keep`, checkpoints and outputs stay."""
         logger.debug("%s: shutting the agent down (keep files: %s)", self.host, keep)
@@ -190,8 +199,7 @@ class AgentClient:
 
     def _on_frame(self, frame: AgentFrame, blob: bytes) -> None:
         if "replaced" in frame:
-            problem = f"another supervisor has taken the run over on {self.host}"
-            self._give_up(ReplacedError(problem, "watch it from there", host=self.host))
+            self._give_up(self._replaced_by(frame.get("host")))
             return
         for line in frame.get("logs", ()):
             self._log_agent_line(line)
@@ -199,6 +207,11 @@ class AgentClient:
             self._on_response(frame, blob)
         else:
             self._on_spool_frame(frame, blob)
+
+    def _replaced_by(self, host: str | None) -> ReplacedError:
+        problem = f"another supervisor has taken the run over on {self.host}"
+        kind = ReplacedByHostError if host else ReplacedError
+        return kind(problem, "watch it from there", host=self.host)
 
     def _log_agent_line(self, line: LogLine) -> None:
         delay = f" ({line['age']:.0f} s ago)" if line["age"] >= 1 else ""
@@ -261,7 +274,10 @@ class AgentClient:
         try:
             stream = self._dial()
         except AgentGoneError as error:
-            self._give_up(error)
+            vote = error.vote  # the hosts may have finished the run, and ended their agents
+            is_newer = vote and vote["supervisor"] != self._lease["supervisor"]
+            is_newer = vote and is_newer and vote["term"] >= self._lease["term"]
+            self._give_up(self._replaced_by(vote["host"]) if vote and is_newer else error)
             return
         except HostError:
             time.sleep(_HEARTBEAT_SECONDS)

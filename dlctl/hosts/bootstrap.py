@@ -20,6 +20,7 @@ import dlctl
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
+from dlctl.protocol.failover import Vote
 from dlctl.protocol.frames import read_frame
 from dlctl.protocol.session import RelayArguments, RelayStatus
 from dlctl.spec.cluster.config import HostSettings
@@ -40,6 +41,12 @@ _PACKAGE = Path(dlctl.__file__).parent
 class AgentGoneError(HostError):
     """The host is reachable, but the agent is no longer running there."""
 
+    def __init__(self, host: str, vote: Vote | None = None) -> None:
+        hint = "it may have been restarted, or have been without the launcher for too long"
+        super().__init__(f"{host} is up, but the run's processes there are gone", hint, host=host)
+        self.vote = vote
+        """The agent's last supervisor, if that is known."""
+
 
 def open_channel(
     connector: Connector,
@@ -54,6 +61,13 @@ def open_channel(
 
     With `task_socket`, the stream leads to that Unix socket of one of the agent's tasks.
     """
+    try:
+        if direct := connector.backend_for(host, settings).open_agent(host):
+            return direct
+    except ConnectionRefusedError:
+        raise AgentGoneError(host) from None
+    except OSError as error:
+        raise HostError(f"cannot reach {host}: {error.strerror or error}", host=host) from None
     stream = connector.open(host, settings, _COMMAND)
     is_local = connector.backend_for(host, settings).is_local
     python = settings.python or (sys.executable if is_local else "")
@@ -120,10 +134,7 @@ def _start_relay(stream: Stream, host: str, python: str, arguments: RelayArgumen
             host=host,
         ) from None
     if "gone" in status:
-        hint = "it may have been restarted, or have been without the launcher for too long"
-        raise AgentGoneError(
-            f"{host} is up, but the run's processes there are gone", hint, host=host
-        )
+        raise AgentGoneError(host, status.get("vote"))
     if "refused" in status:
         raise HostError(
             f"{host}: the agent cannot use {status['refused']}",

@@ -10,16 +10,19 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, combine_errors
+from dlctl.hosts.agent_client import LinkDownError, ReplacedError
+from dlctl.hosts.bootstrap import AgentGoneError
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.host import Host
 from dlctl.hosts.inbox import Inbox
 from dlctl.protocol.events import InboxMessage
+from dlctl.protocol.failover import ReadJournalStatus
 from dlctl.protocol.session import Lease, SpoolOffsets
 from dlctl.records.debug_log import add_secrets
 from dlctl.signals import Interrupts
@@ -29,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_SHUTDOWN_SECONDS = 6
+_SHUTDOWN_SECONDS, _RESIGN_SECONDS = 6, 1
 
 
 def new_launch_id() -> str:
@@ -37,11 +40,21 @@ def new_launch_id() -> str:
     return secrets.token_hex(6)
 
 
+def first_lease(patience: float = 600) -> Lease:
+    """Return the lease of a supervisor that no other will follow, with a new key."""
+    return {
+        "supervisor": secrets.token_hex(8),
+        "term": 0,
+        "detached": False,
+        "patience": patience,
+        "key": secrets.token_hex(32),
+    }
+
+
 class Fleet:
     """The hosts of one launch. Closing the fleet ends their agents and releases the hosts.
 
-    The keyword arguments make up the agents' `Lease`, which protocol/session.py describes. It tells
-    an agent who its supervisor is, and what to do while that supervisor is away.
+    `lease` tells an agent who its supervisor is, and what to do while that supervisor is away.
     """
 
     def __init__(
@@ -52,12 +65,7 @@ class Fleet:
         interrupts: Interrupts,
         launch_id: str | None = None,
         *,
-        supervisor_epoch: int = 0,
-        detached: bool = False,
-        launcher_timeout: float = 600,
-        keep_checkpoints: int | None = None,
-        reconnect_timeout: float | None = None,
-        discard_output: bool = False,
+        lease: Lease | None = None,
     ) -> None:
         self.launch_id = launch_id or new_launch_id()
         self.hosts = {
@@ -73,19 +81,7 @@ class Fleet:
         self._leaves_agents_running = False
         self._close_lock = threading.Lock()
 
-        self._lease: Lease = {
-            "key": secrets.token_hex(32),
-            "supervisor": secrets.token_hex(8),
-            "term": supervisor_epoch,
-            "detached": detached,
-            "patience": launcher_timeout,
-        }
-        if keep_checkpoints is not None:
-            self._lease["keep"] = keep_checkpoints
-        if reconnect_timeout is not None:
-            self._lease["reconnect"] = reconnect_timeout
-        if discard_output:
-            self._lease["discards_output"] = True
+        self.lease = lease or first_lease()
         add_secrets(requirements.secret_values())
 
     def allocate(self) -> None:
@@ -98,10 +94,36 @@ class Fleet:
         """Connect to a host's agent, and send the agent's messages to the inbox."""
         when_taken = functools.partial(self.inbox.when_taken, host.name)
         host.connect(
-            self._lease, offsets or {}, self.inbox.put, create=create, when_handled=when_taken
+            self.lease, offsets or {}, self.inbox.put, create=create, when_handled=when_taken
         )
         if self.closed.is_set():  # the fleet was closed during the login, and missed this agent
             self.close()
+
+    def connect_when_reachable(self, host: Host, offsets: SpoolOffsets) -> None:
+        """Keep trying to reach a running run's agent. If it is gone, tell the supervisor."""
+        # The launcher starts an agent where there is none, as the run's results may wait there.
+        create = self.lease.get("has_standbys", False) and "host" not in self.lease
+        while not self.closed.is_set():
+            try:
+                if not host.is_connected:
+                    self.connect(host, create=create, offsets=offsets)
+                if create and host.client.call(ReadJournalStatus())["port"] is None:
+                    raise AgentGoneError(host.name)
+                return None
+            except AgentGoneError as error:
+                return self.inbox.put(error)
+            except HostError as error:
+                if host.is_connected and not isinstance(error, LinkDownError):
+                    return None  # the inbox has this error too
+                self.closed.wait(1)
+        return None
+
+    def raise_if_replaced(self) -> None:
+        """Raise ReplacedError if any agent has turned out to have a newer supervisor."""
+        for host in self.hosts.values():
+            if host.is_connected and isinstance(error := host.client.error, ReplacedError):
+                self.leave_agents_running()
+                raise error
 
     def reachable(self) -> list[Host]:
         return [host for host in self.hosts.values() if host.is_reachable]
@@ -145,18 +167,31 @@ class Fleet:
         """Make `close` only disconnect, so that another supervisor can take the agents over."""
         self._leaves_agents_running = True
 
-    def close(self) -> None:
-        """End the agents, so that no process of the run is left on any host that can be reached."""
+    def resign(self) -> None:
+        """Disconnect, and have the agents wait for their next supervisor."""
+        wait([host.client.resign() for host in self.reachable()], _RESIGN_SECONDS)
+        self.leave_agents_running()
+        self.close()
+
+    def close(self, last: str | None = None) -> None:
+        """End the agents, so that no process of the run is left on any host that can be reached.
+
+        The agent of the host `last` ends after all others have.
+        """
         with self._close_lock:
             was_closed = self.closed.is_set()
             self.closed.set()
             connected = [host for host in self.hosts.values() if host.is_connected]
-            for host in connected:
-                host.is_connected = False
-                if not self._leaves_agents_running:
-                    host.client.shut_down(keep=host.name not in self.safe_to_delete)
-            deadline = time.monotonic() + _SHUTDOWN_SECONDS
-            for host in connected:
-                host.client.close(deadline)
+            self._disconnect([host for host in connected if host.name != last])
+            self._disconnect([host for host in connected if host.name == last])
             if not (was_closed or self._leaves_agents_running):
                 self._connector.release(self.launch_id, self._settings)
+
+    def _disconnect(self, hosts: list[Host]) -> None:
+        for host in hosts:
+            host.is_connected = False
+            if not self._leaves_agents_running:
+                host.client.shut_down(keep=host.name not in self.safe_to_delete)
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        for host in hosts:
+            host.client.close(deadline)

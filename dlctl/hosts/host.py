@@ -234,9 +234,10 @@ class Host:
                 problem = f"{self.name}: the process that imports torch {error.reason}"
                 hint = "check that the host has memory to spare, then run the same command again"
                 raise HostError(problem, hint, host=self.name) from None
+            # A supervisor that took the run over has not probed the host.
+            python = self.facts["python"] if hasattr(self, "facts") else "its Python"
             raise HostError(
-                f"{self.name}: {self.facts['python']} cannot import what a task needs: "
-                f"{error.reason}",
+                f"{self.name}: {python} cannot import what a task needs: {error.reason}",
                 f"repair that installation, or {PYTHON_HINT}",
                 host=self.name,
             ) from None

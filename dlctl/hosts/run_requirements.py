@@ -12,7 +12,12 @@ from pathlib import Path
 from dlctl.errors import SettingError
 from dlctl.hf.hub import TOKEN_VARIABLE
 from dlctl.hf.packages import packages_for
-from dlctl.hosts.environment.requirements import LIBRARIES, TRAINING_VARIABLES, HostRequirements
+from dlctl.hosts.environment.requirements import (
+    LIBRARIES,
+    SCRIPT_MODULES,
+    TRAINING_VARIABLES,
+    HostRequirements,
+)
 from dlctl.hosts.sync.file_selection import FileSelection, select_files
 from dlctl.hosts.sync.manifest import FileManifest
 from dlctl.protocol.files import is_within
@@ -81,9 +86,7 @@ def requirements_for(
         return replace(requirements, variables=TRAINING_VARIABLES | dict(variables))
     # A script that does not import dlctl needs only torch, in any version.
     libraries = LIBRARIES if _any_source_matches(project, files, _IMPORTS_DLCTL) else {"torch": ()}
-    return replace(
-        requirements, libraries=libraries, preload_modules=["dlctl.agent.scripts.wrapper"]
-    )
+    return replace(requirements, libraries=libraries, preload_modules=SCRIPT_MODULES)
 
 
 def _with_hugging_face(requirements: HostRequirements, config: RunConfig) -> HostRequirements:

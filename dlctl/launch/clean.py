@@ -28,10 +28,12 @@ def clean(
         if state.status in ("running", "waiting") or state.has_unfetched_outputs
         for launch_id in state.launches
     ]
+    abandoned = [state.launches[-1] for state in states if state.standbys and not state.has_ended]
 
     def clean_host(host: Host) -> rpc.CleanResult:
         host.client.call(rpc.StopAgents(agents=host.agent_names(ended)))
-        result = host.client.call(rpc.CleanHost(spared=host.agent_names(still_needed)))
+        spared, unfetched = host.agent_names(still_needed), host.agent_names(abandoned)
+        result = host.client.call(rpc.CleanHost(spared=spared, unfetched=unfetched))
         logger.info("%s: cleaned: %s", host.name, result)
         return result
 

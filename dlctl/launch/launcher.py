@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from dlctl.errors import SettingError, SpecError
 from dlctl.hf.hub import pin_model
 from dlctl.hf.packages import check_installed, packages_for
 from dlctl.hosts.environment.requirements import HostRequirements
-from dlctl.hosts.fleet import Fleet, new_launch_id
+from dlctl.hosts.fleet import new_launch_id
 from dlctl.hosts.run_requirements import (
     requirements_for,
     select_project_files,
@@ -39,7 +38,7 @@ from dlctl.launch.resume import PreviousRun
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.script_memory import ScriptMemoryCheck
 from dlctl.launch.slurm.allocation import Allocation
-from dlctl.launch.supervisor.driver import Driver
+from dlctl.launch.supervision import Supervision
 from dlctl.memory.accounting import parse_budget
 from dlctl.memory.argument_check import check_project_factories, start_library_check
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
@@ -56,7 +55,6 @@ from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.load.spec_file import AnyFile
 from dlctl.spec.placement.api import place_offline
-from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import MetricGate
@@ -277,8 +275,9 @@ class Launcher:
         if self._allocation:
             writer.write(self._allocation.describe())
         with contextlib.ExitStack() as cleanup:
-            fleet = become_supervisor(config, self._requirements, connector, writer, interrupts)
-            cleanup.callback(fleet.close)
+            supervision = Supervision(config, self._requirements, connector, writer, interrupts)
+            cleanup.callback(supervision.close)
+            fleet = supervision.open_fleet()
             export = open_data_export(config, project, self._requirements, cleanup)
             # A resumed run keeps its old code and settings until the new ones have begun to train.
             code = folder.new_code if previous and previous.updates_code else folder.code
@@ -302,16 +301,9 @@ class Launcher:
             def can_detach() -> bool:
                 return detach and state.phase == "training" and (state.has_trained or not previous)
 
-            on_event = functools.partial(self._before_event, writer, cluster, inputs)
-            driver = Driver(cluster, inputs, fleet, writer, interrupts, on_event)
-            driver.start()
-            if driver.run(until=can_detach):
-                return True
-            logger.info("detaching from the run")
-            fleet.for_each(lambda host: host.client.detach())
-            fleet.leave_agents_running()
-            writer.write({"type": "detached"})
-            return False
+            supervision.can_detach = can_detach
+            supervision.on_event = functools.partial(self._before_event, writer, cluster, inputs)
+            return supervision.start(cluster, inputs)
 
     def _record_launch(self, writer: EventWriter, project: Path) -> None:
         config, previous = self._file.config, self._previous
@@ -405,29 +397,6 @@ class Launcher:
         if isinstance(memory_check, MemoryCheck):
             return memory_check.check_arguments
         return start_library_check(cast(RunFile, self._file), cleanup)
-
-
-def become_supervisor(
-    config: AnyConfig,
-    requirements: HostRequirements,
-    connector: Connector,
-    writer: EventWriter,
-    interrupts: Interrupts,
-) -> Fleet:
-    """Record this process as the run's supervisor, and return its fleet, not yet connected."""
-    state = writer.state
-    writer.write({"type": "supervisor", "term": state.supervisor_epoch + 1, "pid": os.getpid()})
-    return Fleet(
-        run_hosts(config),
-        requirements,
-        connector,
-        interrupts,
-        state.launches[-1],
-        supervisor_epoch=state.supervisor_epoch,
-        detached=state.detached,
-        launcher_timeout=config.recovery.launcher_timeout,
-        keep_checkpoints=config.checkpoint.keep if isinstance(config, RunConfig) else None,
-    )
 
 
 def open_data_export(

@@ -25,6 +25,8 @@ from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.script_memory import ScriptMemoryCheck
 from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
+from dlctl.protocol import rpc
+from dlctl.protocol.checkpoint_layout import CheckpointId
 from dlctl.protocol.events import HostEvent
 from dlctl.records.event_writer import EventWriter
 from dlctl.signals import POLL_SECONDS, Interrupts
@@ -138,6 +140,10 @@ class _TrainingProvisioner(Provisioner):
         state = self._events.state
         if earlier := state.launches[:-1]:
             self.for_each(lambda host: host.adopt_checkpoints(earlier, state.ended_launches))
+            # The hosts may have started generations that the launcher never heard of.
+            listings = self.for_each(lambda host: host.client.call(rpc.ListCheckpoints()))
+            names = (CheckpointId.parse(name) for each in listings.values() for name in each)
+            state.generation = max([state.generation, *(n.generation for n in names if n)])
 
     def report_hosts(self) -> None:
         for host in self.hosts:

@@ -25,16 +25,21 @@ def reprovision_until_ready(
     torch_version: str | None,
     fleet: Fleet,
     send: Callable[[Event], None],
+    set_up_standby: Callable[[Host], None] | None,
 ) -> None:
     """Retry until the host is ready or the fleet closes. `send` gets the events that result."""
     while not fleet.closed.is_set():
         logger.info("%s: provisioning the host again", host.name)
         try:
             _TrainingReprovisioner(fleet, host, inputs, placement, torch_version).provision()
+            if set_up_standby:
+                set_up_standby(host)
             send({"type": "clock", "host": host.name, "offset": host.clock_offset()})
             send({"type": "equipped", "host": host.name})
             return
         except DlctlError as error:
+            if fleet.closed.is_set():
+                return
             text = f"{host.name} cannot rejoin yet: {error.message}"
             logger.info("%s", text)
             send({"type": "warning", "text": text})

@@ -45,7 +45,8 @@ def read_stacks(folder: RunFolder, connector: Connector) -> list[TaskStack]:
             raise SpecError("stacks cannot be read through slurm.login", "see the run's logs")
         nodes = Slurm().nodes(Slurm().job(job.id))
         connector.use_allocation(job.id, nodes_of_hosts(config.cluster, nodes))
-    snapshots = dict(peek_at_hosts(state, config, connector, stacks=True))
+    offsets = {task.host: state.offsets.get(task.host, {}) for task in state.tasks.values()}
+    snapshots = dict(peek_at_hosts(state, config, connector, offsets, stacks=True))
     errors = [each for each in snapshots.values() if isinstance(each, DlctlError)]
     if len(errors) == len(snapshots):
         raise HostError(errors[0].message, f"see dlctl status {run}", host=errors[0].host)

@@ -97,7 +97,12 @@ class RunEvent(_OptionalRunFields):
     """The settings that the advice and the summary depend on."""
 
 
-class SupervisorEvent(Recorded):
+class _SupervisorHost(Recorded, total=False):
+    on: str
+    """The host that the process runs on, unless it is on the launcher's machine."""
+
+
+class SupervisorEvent(_SupervisorHost):
     """A process has become the run's supervisor."""
 
     type: Literal["supervisor"]
@@ -178,7 +183,12 @@ class DataEvent(Recorded):
     shipped_bytes: int
 
 
-class GenerationEvent(Recorded):
+class _GenerationStandbys(Recorded, total=False):
+    standbys: list[str]
+    """The hosts that hold the journal, and that elect a supervisor if the launcher is away."""
+
+
+class GenerationEvent(_GenerationStandbys):
     """The tasks of a generation are about to start."""
 
     type: Literal["generation"]
@@ -278,6 +288,13 @@ class OutputsUnfetchedEvent(Recorded):
     host: str
 
 
+class FinishedEvent(Recorded):
+    """The run has ended while a host supervised it. Its results wait there for the launcher."""
+
+    type: Literal["finished"]
+    error: ErrorRecord | None
+
+
 class EndEvent(Recorded):
     """The launch has ended."""
 
@@ -337,6 +354,7 @@ LauncherEvent = (
     | BestWeightsEvent
     | OutputsFetchedEvent
     | OutputsUnfetchedEvent
+    | FinishedEvent
     | EndEvent
     | AttachedEvent
     | WarningEvent

@@ -55,13 +55,17 @@ def remove_tree(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Write a file so that, after a crash, it has either its old content or all of the new."""
+def write_atomically(path: Path, data: bytes, *, sync: bool = True) -> None:
+    """Write a file so that, after a crash, it has either its old content or all of the new.
+
+    Without `sync`, that holds for a crash of the process, but maybe not for one of the host.
+    """
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            os.fsync(file.fileno())
     partial.replace(path)
 
 

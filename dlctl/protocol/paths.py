@@ -13,6 +13,9 @@ EXPORTED = "exported"
 """The shards of an exported data set."""
 INCOMING = "incoming"
 """A script's outputs on their way into its working directory."""
+JOURNAL = "journal"
+"""The events from which another supervisor continues, and the agent's vote."""
+JOURNAL_HEAD, JOURNAL_VOTE = f"{JOURNAL}/head.json", f"{JOURNAL}/vote.json"
 LOCK = "agent.lock"
 """The agent holds a lock on this file for as long as it runs."""
 OUTPUTS = "outputs"
@@ -32,7 +35,7 @@ TRAINED = "trained"
 WORKDIR_STATE = "worked-in.json"
 """What the agent needs in order to find a script's changes to its working directory."""
 
-PERSISTENT_DIRS = (CHECKPOINTS, SAVED_WORKDIR, OUTPUT_COPIES, OUTPUTS, TRAINED)
+PERSISTENT_DIRS = (CHECKPOINTS, JOURNAL, SAVED_WORKDIR, OUTPUT_COPIES, OUTPUTS, TRAINED)
 """The folders that outlive the agent, unless the launcher has fetched all that it needs."""
 
 

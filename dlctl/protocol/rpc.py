@@ -116,6 +116,8 @@ class InstallPackages(Call[None], method="install", keys={"spec": "order"}):
     pip: str | None
     """The digest of a cached tree that holds pip, for a Python that has none."""
     variables: Mapping[str, str]
+    for_supervisor: bool = False
+    """Whether only a supervisor on this host runs in it, and the tasks do not."""
 
 
 class ReadInstallProgress(Call[str], method="install_progress"):
@@ -370,3 +372,5 @@ class CleanHost(Call[CleanResult], method="clean"):
 
     spared: list[str]
     """The agents of runs that have not ended. Their folders stay even if the agents have exited."""
+    unfetched: Sequence[str] = ()
+    """The agents of runs whose launchers have died. Theirs stay if a host has carried on since."""

@@ -9,6 +9,13 @@ from .file_tree import FileEntries
 from .rpc import Call, PackContents
 
 
+class ScriptAttempt(TypedDict):
+    """Identifies one start of a script on all of its hosts."""
+
+    generation: int
+    id: str
+
+
 class OpenWorkdir(Call[bool], method="open_workplace", keys={"name": "work_name"}):
     """Moves the working directory to the run's stable path, and restores what a script left there.
 
@@ -44,13 +51,8 @@ class ReplaceOutputs(Call[None], method="replace_outputs", keys={"keep_local": "
     removed: list[str]
     """The shipped files that the script has deleted."""
     keep_local: bool
-
-
-class ScriptAttempt(TypedDict):
-    """Identifies one start of a script on all of its hosts."""
-
-    generation: int
-    id: str
+    attempt: ScriptAttempt | None = None
+    """The start that follows. It is recorded at once, as the supervisor may be lost before it."""
 
 
 class BeginAttempt(Call[None], method="begin_work"):

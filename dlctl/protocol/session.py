@@ -2,12 +2,14 @@
 
 The relay first reports whether it found the agent. The supervisor then sends `Hello`, and after
 it calls and control frames. The agent sends replies, and streams its spool: the tasks' events, as
-lines of JSON (events.py has their types). A frame's kind is known by a key that only it has.
+lines of JSON (task_events.py has their types). A frame's kind is known by a key that only it has.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, final
+
+from .failover import JournalRequest, Vote
 
 if TYPE_CHECKING:
     from .task_events import Heartbeat
@@ -31,11 +33,13 @@ class RelayArguments(TypedDict):
 
 
 class RelayStatus(TypedDict, total=False):
-    """The relay's only frame, with exactly one of these keys."""
+    """The relay's only frame, with one of `attached`, `gone` and `refused`."""
 
     attached: Literal[True]
     gone: str
     """There is no such agent."""
+    vote: Vote | None
+    """The last supervisor of the agent that is gone."""
     refused: str
     """The agent's folder, and why it cannot be used."""
 
@@ -46,6 +50,10 @@ class RelayStatus(TypedDict, total=False):
 class _OptionalLeaseFields(TypedDict, total=False):
     key: str
     """The run's key, by which hosts admit each other. Only the launcher sends it, over SSH."""
+    has_standbys: bool
+    """Whether the hosts elect a supervisor when they have none. See failover.py."""
+    host: str
+    """The host that the supervisor runs on, unless it is the launcher."""
     reconnect: float
     """The seconds that an attached run waits for a new channel after its channel has closed."""
     keep: int
@@ -94,7 +102,7 @@ class Dismiss(TypedDict):
     dismiss: Literal[True]
 
 
-OpeningFrame = Hello | Peek | Dismiss
+OpeningFrame = Hello | Peek | Dismiss | JournalRequest
 
 
 @final
@@ -128,6 +136,13 @@ class Detach(TypedDict):
 
 
 @final
+class Resign(TypedDict):
+    """The launcher has been replaced, so the closing of its channel must not stop the run."""
+
+    resign: Literal[True]
+
+
+@final
 class Shutdown(TypedDict):
     """Tells the agent to kill its tasks and exit. With `keep`, checkpoints and outputs stay."""
 
@@ -135,7 +150,7 @@ class Shutdown(TypedDict):
     keep: bool
 
 
-SupervisorFrame = Request | Acknowledgement | KeepAlive | Detach | Shutdown
+SupervisorFrame = Request | Acknowledgement | KeepAlive | Detach | Resign | Shutdown
 
 
 # From the agent to its supervisor
@@ -194,6 +209,8 @@ class Replaced(TypedDict):
     """The agent refuses this supervisor, because it has a newer one."""
 
     replaced: Literal[True]
+    host: str | None
+    """The host of that supervisor, or None for a launcher. Older agents leave this out."""
 
 
 AgentFrame = Response | SpoolFrame | Replaced

@@ -52,6 +52,8 @@ class TrainingPosition(TypedDict):
 class Recorded(TypedDict, total=False):
     time: float
     """The sender's wall clock, until the recorder replaces it with the launcher's."""
+    journal: tuple[int, int]
+    """If a host recorded the event, its supervisor's epoch and the offset just after the event."""
 
 
 class _FromTask(Recorded, total=False):
@@ -118,7 +120,12 @@ class ProgressEvent(_FromTask):
     seconds: float
 
 
-class MetricsEvent(_FromTask):
+class _OptionalMetricsFields(_FromTask, total=False):
+    file: tuple[str, int]
+    """The script's TensorBoard file that they are from, and how far it has now been read."""
+
+
+class MetricsEvent(_OptionalMetricsFields):
     """Metrics from an epoch, an evaluation, a hook or a script, as `source` says."""
 
     type: Literal["metrics"]

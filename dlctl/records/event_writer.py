@@ -13,7 +13,9 @@ from urllib.parse import quote, unquote
 
 from dlctl.errors import HostError
 from dlctl.protocol.events import Event
+from dlctl.protocol.files import remove_tree
 from dlctl.protocol.task_events import OutputEvent
+from dlctl.records.event_history import EventHistory
 from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.records.result import strict_json
@@ -41,6 +43,10 @@ class EventWriter:
         self, folder: RunFolder, *listeners: EventListener, provisional: bool = False
     ) -> None:
         self.folder = folder
+        self.host: str | None = None
+        """The host that this supervisor runs on, unless it is the launcher."""
+        self.on_record: Callable[[list[Event]], None] | None = None
+        """Gets the events that a supervisor on a host would need."""
         self.has_started_generation = False
         self._listeners = listeners
         self._pending: list[bytes] | None = [] if provisional else None
@@ -51,31 +57,33 @@ class EventWriter:
             self._file.close()
             raise
         reader = EventReader(folder)
-        self.last_generation_events: list[Event] = []
-        """What earlier supervisors recorded of the last generation, without routine reports."""
+        self.history = EventHistory()
         for event in reader:
-            if event["type"] == "generation":
-                self.last_generation_events = []
-            if not _is_routine(event):
-                self.last_generation_events.append(event)
+            self.history.add(event)
         self._file.truncate(reader.offset)  # Drop a last line that a crash cut short.
         self.state = reader.state
 
+    def now(self) -> float:
+        """Return the launcher's time."""
+        return time.time()
+
     def write(self, event: Event) -> None:
+        """Record an event that is new. As hosts' clocks differ, theirs becomes `host_time`."""
+        fields = dict(event)
+        if "time" in fields:
+            fields["host_time"] = fields.pop("time")
+        self.write_as_is(cast(Event, {"time": self.now(), **fields}))
+
+    def write_as_is(self, event: Event) -> None:
         """Write an event, apply it to `state`, and call the listeners.
 
         A task's output goes to its log instead. A warning that was already recorded is dropped.
         """
-        event = _with_launcher_time(event)
         if event["type"] == "warning" and event["text"] in self.state.warnings:
             return
-        if event["type"] == "output":
-            self.log(event["task"], event["text"])
-            self._save_output_offset(event)
-        else:
-            self.has_started_generation |= event["type"] == "generation"
-            self._append(json.dumps(strict_json(event)).encode() + b"\n")
-            self.state.apply(event)
+        if logged := text_for_log(event):
+            self.log(*logged)
+        self._store(event)
         for listener in self._listeners:
             listener(event, self.state)
 
@@ -85,24 +93,24 @@ class EventWriter:
         with self.folder.log(task).open("a", encoding="utf-8", errors="replace") as file:
             file.write(text)
 
-    def offsets(self) -> dict[str, dict[str, int]]:
-        """Return how far the events and logs have got in each spool, by host and spool ID."""
-        offsets = {host: dict(spools) for host, spools in self.state.offsets.items()}
-        for path in self.folder.path.glob(f"{_OUTPUT_OFFSET_PREFIX}*"):
-            with contextlib.suppress(ValueError):
-                spool_id, offset = path.read_text().split()
-                host = unquote(path.name.removeprefix(_OUTPUT_OFFSET_PREFIX))
-                spools = offsets.setdefault(host, {})
-                spools[spool_id] = max(spools.get(spool_id, 0), int(offset))
-        return offsets
-
     def close(self) -> None:
         """Release the lock. If the run has ended, remove the files that only a supervisor needs."""
         if self.state.has_ended:
             offset_files = self.folder.path.glob(f"{_OUTPUT_OFFSET_PREFIX}*")
             for path in [*offset_files, self.folder.stop_request]:
                 path.unlink(missing_ok=True)
+            remove_tree(self.folder.journal)
         self._file.close()
+
+    def _store(self, event: Event) -> None:
+        if event["type"] == "output":
+            self._save_output_offset(event)
+        else:
+            self.has_started_generation |= event["type"] == "generation"
+            self._append(json.dumps(strict_json(event)).encode() + b"\n")
+            self.state.apply(event)
+        if (kept := self.history.add(event)) and self.on_record:
+            self.on_record(kept)
 
     def _append(self, line: bytes) -> None:
         if self._pending is not None:
@@ -135,16 +143,25 @@ class EventWriter:
                 return None  # Some network file systems have no locks.
 
 
-def _with_launcher_time(event: Event) -> Event:
-    """Set `time` from the launcher's clock, as hosts' clocks differ. Theirs becomes `host_time`."""
-    fields = dict(event)
-    if "time" in fields:
-        fields["host_time"] = fields.pop("time")
-    return cast(Event, {"time": time.time(), **fields})
+def spool_offsets(folder: RunFolder, state: RunState) -> dict[str, dict[str, int]]:
+    """Return how far the events and logs have got in each spool, by host and spool ID."""
+    offsets = {host: dict(spools) for host, spools in state.offsets.items()}
+    for path in folder.path.glob(f"{_OUTPUT_OFFSET_PREFIX}*"):
+        with contextlib.suppress(ValueError):
+            spool_id, offset = path.read_text().split()
+            host = unquote(path.name.removeprefix(_OUTPUT_OFFSET_PREFIX))
+            spools = offsets.setdefault(host, {})
+            spools[spool_id] = max(spools.get(spool_id, 0), int(offset))
+    return offsets
 
 
-def _is_routine(event: Event) -> bool:
-    """Return whether this is a periodic report, which a new supervisor need not replay."""
-    if event["type"] == "status":
-        return event["activity"] != "finished"
-    return event["type"] in ("progress", "spans", "metrics", "saved")
+def text_for_log(event: Event) -> tuple[str, str] | None:
+    """Return a task and what this event adds to its log: its output, a traceback or its stack."""
+    if event["type"] == "output":
+        return event["task"], event["text"]
+    # A script has printed its traceback itself, and a secondary failure's would only mislead.
+    if event["type"] == "failure" and not (event["echo"] or event.get("is_script")):
+        return event["task"], event["error"]["traceback"] or f"{event['error']['message']}\n"
+    if event["type"] == "fault" and event["is_hang"] and (task := event["error"]["task"]):
+        return task, event["error"]["traceback"] or ""
+    return None

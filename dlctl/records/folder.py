@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dlctl.errors import SpecError, did_you_mean
 from dlctl.protocol.checkpoint_layout import CheckpointId
-from dlctl.protocol.files import write_atomically
+from dlctl.protocol.files import remove_tree, write_atomically, write_chunk
 from dlctl.spec.cluster.address import TaskName
 from dlctl.spec.run.common import FORMAT
 
@@ -56,6 +56,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.best = path / _BEST
         self.stop_request = path / ".stop"
+        self.journal = path / ".failover"
+        """The run's key and the launcher's part of the journal, until the run ends."""
         self.logs = path / "logs"
         self.supervisor_log = self.logs / "supervisor.log"
         self.slurm_job = path / "slurm.json"
@@ -188,9 +190,18 @@ class RunFolder:
         for path in (self.run_file, self._backup):
             write_atomically(path, text.encode())
 
+    def write_key(self, key: str) -> None:
+        """Keep the run's key for this machine's next supervisor, where no other user can look."""
+        remove_tree(self.journal)
+        self.journal.mkdir(mode=0o700, exist_ok=True)
+        write_chunk(self.journal / "key", 0, key.encode())
+
+    def read_key(self) -> str:
+        return _read_if_exists(self.journal / "key").decode()
+
     def discard(self) -> None:
         """Undo `claim` for a run that never started, so that its command can be tried again."""
-        for folder in (self.code, self.logs):
+        for folder in (self.code, self.logs, self.journal):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.run_file, self._backup, self.stop_request, self.slurm_job, self.events):
             file.unlink(missing_ok=True)

@@ -66,7 +66,22 @@ class RunState:
     """True while no host answers the launcher."""
     supervisor_epoch: int = 0
     """The number of processes that have supervised the run."""
+    launcher_epoch: int = 0
+    """The epoch of the last supervisor that ran on the launcher's machine."""
     supervisor_pid: int | None = None
+    supervisor_host: str | None = None
+    """The host that supervises the run, if it is not the launcher."""
+    on_hosts_at: float = 0
+    """When the hosts last took the run over from the launcher."""
+    standbys: list[list[str]] = field(default_factory=list)
+    """The standby hosts of the last generation that ran, and of any that began to start since."""
+    journal_offsets: dict[int, int] = field(default_factory=dict)
+    """For each epoch of a supervisor on a host, how much of its journal has been recorded."""
+    finished: events.FinishedEvent | None = None
+    """Set if the run has ended on the hosts, and no generation has started since."""
+    clock_offsets: dict[str, float] = field(default_factory=dict)
+    tensorboard_offsets: dict[str, int] = field(default_factory=dict)
+    """How far each of a script's TensorBoard files has been read."""
     detached: bool = False
     has_trained: bool = False
     """True once the latest launch has begun to train."""
@@ -105,6 +120,12 @@ class RunState:
     best: events.BestWeightsEvent | None = None
     warnings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    earlier_faults: int = 0
+    """How many of `faults` came before the current generation."""
+    restart_reason: events.RestartReason | None = None
+    """Why the current generation is ending, if it is."""
+    example: Any = None
+    """The shapes of the first batch, once a task has reported them."""
     failure: task_events.ErrorRecord | None = None
     """The error that ended the run."""
     _metric_ranks: dict[str, float] = field(default_factory=dict)
@@ -116,6 +137,8 @@ class RunState:
     def apply(self, event: events.Event) -> None:
         """Update the state with one event. An event of an unknown type is ignored."""
         self.last_event_at = event["time"]
+        if "journal" in event:
+            self.journal_offsets[event["journal"][0]] = event["journal"][1]
         if event["type"] == "warning":
             self.warnings.append(event["text"])
         if not events.is_task_event(event):
@@ -126,6 +149,8 @@ class RunState:
             self.offsets[event["host"]] = {spool_id: offset}
         if event["type"] == "warning":
             return
+        if event["type"] == "metrics" and "file" in event:
+            self.tensorboard_offsets[event["file"][0]] = event["file"][1]
         if event["generation"] == self.generation and event["task"] in self.tasks:
             self._apply_task_event(event, self.tasks[event["task"]])
 
@@ -134,8 +159,9 @@ class RunState:
             case "run":
                 self._start_launch(event)
             case "supervisor":
-                self.supervisor_epoch, self.supervisor_pid = event["term"], event["pid"]
-                self.is_offline = False
+                self._change_supervisor(event)
+            case "clock":
+                self.clock_offsets[event["host"]] = event["offset"]
             case "detached":
                 self.detached = True
             case "phase":
@@ -151,11 +177,11 @@ class RunState:
             case "generation":
                 self._start_generation(event)
             case "running":
-                self.phase = "training"
+                self.phase, self.standbys = "training", self.standbys[-1:]
             case "fault":
                 self.faults.append(event["error"]["message"])
             case "regrouping":
-                self.phase = event["why"]
+                self.phase = self.restart_reason = event["why"]
                 self.restarts += event["restart"]
             case "waiting":
                 self.status, self.phase = "waiting", f"waiting for {', '.join(event['hosts'][:5])}"
@@ -167,6 +193,8 @@ class RunState:
                 self.fetched = event
             case "best":
                 self.best = event
+            case "finished":
+                self.finished, self.phase = event, "its results wait on the hosts"
             case "end":
                 self._end_launch(event)
 
@@ -174,6 +202,8 @@ class RunState:
         match event["type"]:
             case "plan":
                 self._start_training(event)
+            case "example":
+                self.example = event["example"]
             case "script":
                 task.activity, self.has_trained = event["activity"], True
             case "status":
@@ -204,6 +234,14 @@ class RunState:
         if (loss := values.get(name)) is not None and math.isfinite(loss):
             self.losses.append(loss)
 
+    def _change_supervisor(self, event: events.SupervisorEvent) -> None:
+        if "on" not in event:
+            self.launcher_epoch = event["term"]
+        elif not self.supervisor_host:
+            self.on_hosts_at = event["time"]
+        self.supervisor_epoch, self.supervisor_pid = event["term"], event["pid"]
+        self.supervisor_host, self.is_offline = event.get("on"), False
+
     def _start_launch(self, event: events.RunEvent) -> None:
         self.name, self.project, self.settings = event["name"], event["project"], event["settings"]
         self.run_file = event.get("run_file") or self.run_file
@@ -216,6 +254,7 @@ class RunState:
         self.detached = self.has_trained = False
         self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
         self.min_workers_to_fit = 1
+        self.standbys, self.journal_offsets, self.finished, self.example = [], {}, None, None
 
     def _start_generation(self, event: events.GenerationEvent) -> None:
         self.status, self.phase, self.generation = "running", "starting", event["generation"]
@@ -225,6 +264,9 @@ class RunState:
         self.has_unfetched_outputs = False
         self._metric_ranks = {}
         self.starts += 1
+        self.earlier_faults, self.restart_reason, self.finished = len(self.faults), None, None
+        if "standbys" in event:
+            self.standbys.append(event["standbys"])
 
     def _start_training(self, event: task_events.PlanEvent) -> None:
         self.total_steps, self.total_epochs = event["steps"], event["epochs"]

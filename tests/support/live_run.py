@@ -85,10 +85,49 @@ class LiveRun:
         counts = torch.cat(list(load_file(self.folder / "model.safetensors").values()))
         assert (counts.max() - counts.min() <= 1, counts.sum()) == (True, result["examples"])
 
+    def assert_each_event_recorded_once(self):
+        offsets = [(event["host"], *event["spool"]) for event in self.events() if "spool" in event]
+        assert len(set(offsets)) == len(offsets)
+
     def assert_nothing_left(self):
         wait_until(lambda: not self.lab.processes(), 10, "the hosts' processes to end")
         assert self.lab.agent_folders() == []
         assert list(self.folder.rglob(".*")) == []
+
+
+class RunOnHosts(LiveRun):
+    """This is the same run, as the newest journal on its hosts shows it."""
+
+    def __init__(self, run):
+        vars(self).update(vars(run))
+        self._launch = run.events("run")[-1]["launch"]
+
+    def events(self, type=None):
+        with contextlib.suppress(FileNotFoundError):  # the launcher is replacing the journal
+            paths = [each / "journal/head.json" for each in self.agent_folders()]
+            heads = {
+                path: json.loads(path.read_text())["segments"] for path in paths if path.exists()
+            }
+            newest = max(heads, key=lambda path: heads[path][-1])
+            data = (
+                newest.with_name(f"{term}.jsonl").read_bytes()[:size]
+                for term, size in heads[newest]
+            )
+            events = map(json.loads, b"".join(data).splitlines())
+            return [event for event in events if type in (None, event["type"])]
+        return self.events(type)
+
+    def agent_folders(self):
+        return [each for each in self.lab.agent_folders() if each.name.startswith(self._launch)]
+
+    def wait_for_supervisor(self, other_than=None):
+        """Wait until a host supervises the run, and return its name."""
+
+        def host():
+            name = self.events("supervisor")[-1].get("on")
+            return name != other_than and name
+
+        return wait_until(host, 60, "a supervisor on a host")
 
 
 def is_gone(pid):

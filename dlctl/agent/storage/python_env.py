@@ -59,6 +59,12 @@ class PythonEnv:
         ]
         self.hidden_packages = json.loads((folder / "hidden.json").read_text())
 
+    def copy(self) -> PythonEnv:
+        """Return the same Python, on which layers can be added that this one does not get."""
+        other = PythonEnv(self._cache)
+        other.path, other._site_packages = self.path, list(self._site_packages)
+        return other
+
     def task_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Return these variables, changed so that PYTHONPATH cannot shadow what was installed."""
         return _prepend_to_pythonpath(variables, self._site_packages)

@@ -57,7 +57,7 @@ class _State(TypedDict, total=False):
 class ScriptWorkdir:
     """A script's working directory, and the state file by which the script's changes are found.
 
-    The calls in protocol/rpc.py explain the methods.
+    The calls in protocol/script_rpc.py explain the methods.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -93,7 +93,12 @@ class ScriptWorkdir:
         BlobStore(self._folder / INCOMING).unpack(pack, contents)
 
     def replace_outputs(
-        self, paths: list[str], wanted: FileEntries, removed: Collection[str], keep_local: bool
+        self,
+        paths: list[str],
+        wanted: FileEntries,
+        removed: Collection[str],
+        keep_local: bool,
+        attempt: ScriptAttempt | None = None,
     ) -> None:
         """Carry out `ReplaceOutputs`."""
         with self._lock:
@@ -120,7 +125,7 @@ class ScriptWorkdir:
             remove_tree(incoming)
             file_tree.set_metadata(root, wanted)
             self._digests.remember(root, wanted)
-            self._update({"given": wanted})
+            self._update({"given": wanted, "attempt": attempt})
 
     def begin_attempt(self, paths: list[str], attempt: ScriptAttempt) -> None:
         """Carry out `BeginAttempt`."""

@@ -70,6 +70,8 @@ class RunDisplay:
                 yield plain(f"{state.phase}, for up to {format_duration(event['seconds'])}{reason}")
             case "slurm":
                 yield plain(event["text"])
+            case "supervisor" if "on" in event:
+                yield plain(f"{event['on']} took over supervision while this machine was away")
             case "growing":
                 yield plain(f"{', '.join(event['hosts'])} can take part again")
             case "outage":

@@ -16,7 +16,7 @@ from dlctl.agent.probe.torch_builds import version_numbers
 from dlctl.errors import HostError
 from dlctl.hosts.agent_client import CallFailed
 from dlctl.hosts.bootstrap import PYTHON_HINT
-from dlctl.hosts.environment.requirements import is_torch
+from dlctl.hosts.environment.requirements import SUPERVISOR_LIBRARIES, is_torch
 from dlctl.hosts.environment.torch_selection import check_torch_is_recent
 from dlctl.hosts.environment.torch_versions import (
     COMPANIONS,
@@ -66,6 +66,34 @@ def install(host: Host, torch_version: str | None, on_progress: Callable[[str], 
         _install_layer(host, spec, on_progress)
 
 
+def install_for_supervisor(host: Host) -> None:
+    """Install what a supervisor needs and a script's host may lack. The tasks do not see it."""
+    versions = host.facts["packages"]
+    missing = [
+        f"{name}>={'.'.join(map(str, oldest))}"
+        for name, oldest in SUPERVISOR_LIBRARIES.items()
+        if name not in host.requirements.libraries
+        and version_numbers(versions.get(name.replace(".", "-"), "0")) < oldest
+    ]
+    if not missing:
+        return
+    command = shlex.join([host.facts["python"], "-m", "pip", "install", *missing])
+    hint = f"run {command} there, or set recovery.failover: false"
+    error = HostError(f"{host.name} lacks {' and '.join(missing)}", hint, host=host.name)
+    if not host.requirements.may_install:
+        raise error
+    lines = [*host.requirements.source_lines(), *missing]
+    spec: InstallSpec = {"lines": lines, "constraints": [], "kept": {}, "installs_torch": False}
+    try:
+        pip, variables = _ship_pip(host), host.variables
+        host.client.call(
+            rpc.InstallPackages(spec=spec, pip=pip, variables=variables, for_supervisor=True)
+        )
+    except HostError as failure:
+        logger.info("%s", failure.message)
+        raise error from None
+
+
 def _libraries_spec(host: Host, torch_version: str | None) -> InstallSpec:
     """Return the spec that installs dlctl's libraries and, if the host needs one, a torch."""
     requirements, facts = host.requirements, host.facts
@@ -106,10 +134,7 @@ def _spec_keeping_torch(host: Host, lines: list[str]) -> InstallSpec:
 
 def _install_layer(host: Host, spec: InstallSpec, on_progress: Callable[[str], None]) -> None:
     """Build one virtual environment on top of the host's present one, and probe the host again."""
-    client, pip_digest = host.client, None
-    if "pip" not in host.facts["packages"]:
-        _pip_manifest().ship_to_cache(client)
-        pip_digest = _pip_manifest().digest
+    client, pip_digest = host.client, _ship_pip(host)
     names = [line.partition(" --")[0] for line in spec["lines"] if line[0] != "-"]
     packages = ", ".join(names[:5]) or "the requirements"
     packages += f" and {len(names) - 5} more" if names[5:] else ""
@@ -147,6 +172,14 @@ def _install_layer(host: Host, spec: InstallSpec, on_progress: Callable[[str], N
             traceback=error.reason,
         ) from None
     host.probe()
+
+
+def _ship_pip(host: Host) -> str | None:
+    """Ship pip if the host has none, and then return its digest."""
+    if "pip" in host.facts["packages"]:
+        return None
+    _pip_manifest().ship_to_cache(host.client)
+    return _pip_manifest().digest
 
 
 @functools.cache

@@ -23,6 +23,9 @@ LIBRARIES = {
     "safetensors": (0, 4, 3),
 }
 """The libraries that dlctl's code imports on a host, each with its oldest supported version."""
+SUPERVISOR_LIBRARIES = {name: LIBRARIES[name] for name in ("pydantic", "ruamel.yaml")}
+"""The libraries that a supervisor on a host imports."""
+SCRIPT_MODULES = ("dlctl.agent.scripts.wrapper",)
 # torch._dynamo is preloaded because the first optimizer imports it, which is as slow as torch.
 TRAINING_MODULES = ("torch", "torch._dynamo", "dlctl.training.entry")
 TRAINING_VARIABLES = {

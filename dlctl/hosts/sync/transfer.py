@@ -42,14 +42,14 @@ class RemoteFile:
     digest: str
 
 
-def upload(client: AgentClient, path: str, parts: Iterable[bytes]) -> int:
-    """Write these bytes to a file in the agent's folder, and return how many there were."""
+def upload(client: AgentClient, path: str, parts: Iterable[bytes], offset: int = 0) -> int:
+    """Write these bytes into a file in the agent's folder, and return how many there were."""
     size = 0
 
     def writes() -> Iterator[WriteChunk]:
         nonlocal size
         for chunk in _join_into_chunks(parts):
-            yield WriteChunk(path=path, offset=size, blob=_compress(chunk))
+            yield WriteChunk(path=path, offset=offset + size, blob=_compress(chunk))
             size += len(chunk)
 
     deque(_pipeline(client, writes(), "write chunk"), maxlen=0)

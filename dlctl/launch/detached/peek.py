@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, cast
 
 from dlctl.backends.connector import Connector
@@ -13,14 +13,16 @@ from dlctl.errors import DlctlError, HostError
 from dlctl.hosts.agent_client import SpoolReader
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.host import Host
+from dlctl.launch.failover.election import Election
 from dlctl.protocol.frames import encode_frame, read_frame
-from dlctl.protocol.session import Peek, SpoolFrame
+from dlctl.protocol.session import Peek, SpoolFrame, SpoolOffsets
 from dlctl.protocol.task_events import Heartbeat, TaskEvent
 from dlctl.records.state import RunState
 from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.run.script import AnyConfig
+from dlctl.transport.stream import Stream
 
-_PEEK_SECONDS = 60
+_PEEK_SECONDS, _EXTRA_SECONDS = 60, 1
 
 
 class AgentSnapshot(NamedTuple):
@@ -31,15 +33,35 @@ class AgentSnapshot(NamedTuple):
     stacks: dict[str, str]
 
 
+def open_election(state: RunState, config: AnyConfig, connector: Connector) -> Election:
+    """Where a run's agent has exited, this starts a short-lived one, which reads its journal."""
+    hosts = run_hosts(config)
+
+    def dial(name: str) -> Stream:
+        host = Host(name, hosts[name], state.launches[-1], HostRequirements(), connector)
+        return host.open_agent_stream(create=True)
+
+    return Election(dial, _EXTRA_SECONDS)
+
+
 def peek_at_hosts(
-    state: RunState, config: AnyConfig, connector: Connector, *, stacks: bool = False
+    state: RunState,
+    config: AnyConfig,
+    connector: Connector,
+    offsets: Mapping[str, SpoolOffsets],
+    *,
+    stacks: bool = False,
+    output: bool = False,
 ) -> Iterator[tuple[str, AgentSnapshot | DlctlError]]:
-    """Ask all hosts side by side. Yield each one's name, with its answer or its error."""
-    replies = {}
-    for name, settings in run_hosts(config).items():
-        host = Host(name, settings, state.launches[-1], HostRequirements(), connector)
-        request = Peek(peek=True, offsets=state.offsets.get(name, {}), stacks=stacks)
-        replies[name] = run_in_thread(_peek, host, request)
+    """Ask the hosts in `offsets` side by side. Yield each one's name, with its answer or error.
+
+    The events include the tasks' printed text only with `output`.
+    """
+    replies, hosts = {}, run_hosts(config)
+    for name, spools in offsets.items():
+        host = Host(name, hosts[name], state.launches[-1], HostRequirements(), connector)
+        request = Peek(peek=True, offsets=spools, stacks=stacks)
+        replies[name] = run_in_thread(_peek, host, request, output)
     concurrent.futures.wait(replies.values(), _PEEK_SECONDS)
     for name, reply in replies.items():
         try:
@@ -50,7 +72,7 @@ def peek_at_hosts(
             yield name, HostError(f"{name} gave no answer in {_PEEK_SECONDS} s", host=name)
 
 
-def _peek(host: Host, request: Peek) -> AgentSnapshot:
+def _peek(host: Host, request: Peek, output: bool) -> AgentSnapshot:
     events: list[TaskEvent] = []
     spool = SpoolReader(request["offsets"])
     with contextlib.closing(host.open_agent_stream()) as stream:
@@ -59,7 +81,8 @@ def _peek(host: Host, request: Peek) -> AgentSnapshot:
             while True:
                 message, data = read_frame(stream.receive)
                 frame = cast(SpoolFrame, message)
-                events += (e for e in spool.parse_records(frame, data) if e["type"] != "output")
+                records = spool.parse_records(frame, data)
+                events += (each for each in records if output or each["type"] != "output")
                 if not data:
                     return AgentSnapshot(events, frame["pulses"], frame.get("stacks", {}))
         except (EOFError, OSError):

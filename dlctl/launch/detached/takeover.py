@@ -6,24 +6,18 @@ import contextlib
 import json
 import logging
 import os
-from concurrent.futures import wait
 from pathlib import Path
 
 import dlctl
 from dlctl.backends.connector import Connector
-from dlctl.concurrency import run_in_thread
-from dlctl.errors import DlctlError, HostError
-from dlctl.hosts.bootstrap import AgentGoneError
-from dlctl.hosts.fleet import Fleet
-from dlctl.hosts.host import Host
+from dlctl.errors import DlctlError
 from dlctl.hosts.run_requirements import requirements_for
 from dlctl.hosts.sync.manifest import files_in
-from dlctl.launch.launcher import become_supervisor, open_data_export
+from dlctl.launch.launcher import open_data_export
 from dlctl.launch.outcome import file_writers_for, record_success, recording_failure
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_inputs import RunInputs
-from dlctl.launch.supervisor.driver import Driver
-from dlctl.protocol.session import SpoolOffsets
+from dlctl.launch.supervision import Supervision
 from dlctl.records.debug_log import log_to_file
 from dlctl.records.event_writer import AlreadySupervisedError, EventWriter
 from dlctl.records.folder import RunFolder
@@ -33,9 +27,6 @@ from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.run.script import AnyConfig
 
 logger = logging.getLogger(__name__)
-
-_CONNECT_SECONDS = 3
-"""How long supervision waits for all hosts. Slower ones keep connecting in the background."""
 
 
 def main(path: str, login_options: str) -> None:
@@ -63,49 +54,26 @@ def _take_over(
     config: AnyConfig, connector: Connector, writer: EventWriter, interrupts: Interrupts
 ) -> None:
     state, folder, environment = writer.state, writer.folder, config.environment
-    if not (state.launches and writer.last_generation_events and state.tasks) or (
-        run_hosts(config).keys() - state.hosts.keys()
-    ):
+    if not (state.launches and state.tasks) or (run_hosts(config).keys() - state.hosts.keys()):
         raise DlctlError(f"{folder.events} is damaged, so the run cannot be taken over")
     logger.info("dlctl %s is taking over generation %d", dlctl.__version__, state.generation)
     for name in (name for name in environment.forward if name not in os.environ):
         text = f"{name} is not set here, so a host that has to be set up again will lack it"
         writer.write({"type": "warning", "text": text})
-    variables, offsets = environment.resolve_variables(), writer.offsets()
+    variables = environment.resolve_variables()
     if not state.detached:
         writer.write({"type": "detached"})
     with contextlib.ExitStack() as cleanup:
         requirements = requirements_for(config, variables, folder.code, files_in(folder.code))
-        fleet = become_supervisor(config, requirements, connector, writer, interrupts)
-        cleanup.callback(fleet.close)
+        supervision = Supervision(config, requirements, connector, writer, interrupts)
+        cleanup.callback(supervision.close)
         export = open_data_export(config, Path(state.project), requirements, cleanup)
         inputs = RunInputs(folder.code, folder.outputs, export, state.exported_digest, config)
-        cluster = PreparedCluster.from_state(config, state)
-        driver = Driver(cluster, inputs, fleet, writer, interrupts)
-        hosts = fleet.hosts.values()
-        connecting = [
-            run_in_thread(_connect_to_agent, host, fleet, offsets.get(host.name, {}))
-            for host in hosts
-        ]
-        wait(connecting, _CONNECT_SECONDS)
-        driver.take_over()
         try:
-            driver.run()
+            supervision.take_over(PreparedCluster.from_state(config, state), inputs)
         except DlctlError:
             raise
         except Exception as error:
             # The run itself may be fine. A RuntimeError is not recorded as its end.
-            fleet.leave_agents_running()
+            supervision.leave_agents_running()
             raise RuntimeError("this supervisor gives up, and leaves the run to another") from error
-
-
-def _connect_to_agent(host: Host, fleet: Fleet, offsets: SpoolOffsets) -> None:
-    """Keep trying to reach the host's agent. If it is gone, tell the supervisor."""
-    while not fleet.closed.is_set():
-        try:
-            return fleet.connect(host, create=False, offsets=offsets)
-        except AgentGoneError as error:
-            return fleet.inbox.put(error)
-        except HostError:
-            fleet.closed.wait(1)
-    return None

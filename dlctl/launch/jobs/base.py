@@ -12,10 +12,11 @@ from dlctl.errors import HostError, StoppedError
 from dlctl.hosts.agent_client import LinkDownError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
+from dlctl.launch.failover.journal import Journal
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol.checkpoint_layout import CheckpointId
 from dlctl.protocol.commands import TaskCommand
-from dlctl.protocol.events import Event, GenerationMember
+from dlctl.protocol.events import Event, GenerationEvent, GenerationMember
 from dlctl.records.event_writer import EventWriter
 from dlctl.records.paths import display_path
 from dlctl.spec.cluster.address import Address
@@ -27,8 +28,10 @@ Result = TypeVar("Result")
 class Job(ABC):
     """Everything that differs between training from a run file and running a user's script."""
 
-    def __init__(self, cluster: PreparedCluster, fleet: Fleet, writer: EventWriter) -> None:
-        self._cluster, self._fleet, self._writer = cluster, fleet, writer
+    def __init__(
+        self, cluster: PreparedCluster, fleet: Fleet, writer: EventWriter, journal: Journal | None
+    ) -> None:
+        self._cluster, self._fleet, self._writer, self._journal = cluster, fleet, writer, journal
         self.unfetched_error: HostError | None = None
         """Set if a host of the last generation holds outputs that could not be fetched."""
 
@@ -70,9 +73,12 @@ class Job(ABC):
     ) -> None:
         """Record that a generation is starting, and delete what earlier launches left."""
         writer = self._writer
-        writer.write(
-            {"type": "generation", "generation": generation, "tasks": members, "origin": checkpoint}
+        event = GenerationEvent(
+            type="generation", generation=generation, tasks=members, origin=checkpoint
         )
+        if self._journal:  # no other supervisor can start a generation unless it knows of this one
+            self._journal.commit_generation(event)
+        writer.write(event)
         self._fleet.safe_to_delete = set()
         if earlier := writer.state.local_launches[:-1]:
             for name in {member["host"] for member in members}:

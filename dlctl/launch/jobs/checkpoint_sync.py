@@ -142,6 +142,9 @@ class CheckpointSync:
                 self._fetch(self._fetching, self._closed)
             self._fetching = None
             self._prune_due.set()
+        self._back_off(began)
+
+    def _back_off(self, began: float) -> None:
         self._closed.wait(min(_BACKOFF_FACTOR * (time.monotonic() - began), _MAX_BACKOFF_SECONDS))
 
     def _fetch(self, checkpoint: Checkpoint, cancelled: threading.Event | None) -> bool:

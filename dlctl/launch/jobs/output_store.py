@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,22 @@ class Manifest:
     """The ID of the last start of the script whose changes were merged."""
     ranks: dict[str, int] = field(default_factory=dict)
     """For each name that changed in that attempt, the rank of the host whose change was kept."""
+    base: str = ""
+    """The ID of the last start that is known to have begun with these outputs."""
+    is_rebased: bool = False
+    """Whether another supervisor made that start, so that the entries were taken from the hosts."""
+
+    def rebase(self, attempt: str) -> bool:
+        """Prepare for the changes of this start. Returns false if they are out of date.
+
+        Another supervisor may have restarted the script since these outputs were sent. The hosts'
+        listings then count in full, as they hold the changes of the starts in between.
+        """
+        order, base_order = _order_of(attempt), _order_of(self.base)
+        if order > base_order:
+            self.entries, self.removed, self.outward_links = {}, [], []
+            self.base, self.is_rebased = attempt, True
+        return not (self.is_rebased and order < base_order)
 
     def merge(
         self, attempt: str, rank: int, listed: FileEntries, changed: list[str], removed: list[str]
@@ -107,6 +124,11 @@ class OutputStore:
         manifest.removed = [name for name in manifest.removed if name not in manifest.entries]
         return manifest
 
+    def record_base(self, attempt: str) -> None:
+        """Note that these outputs are about to be sent to the hosts, for this start."""
+        manifest = dataclasses.replace(self.stored_manifest(), base=attempt, is_rebased=False)
+        write_atomically(self._manifest, json.dumps(dataclasses.asdict(manifest)).encode())
+
     def files_by_digest(self, manifest: Manifest) -> dict[str, Path]:
         """Return the path of each file by its digest. `manifest` must be freshly loaded."""
         return {
@@ -158,6 +180,15 @@ class OutputStore:
             (self._committed / _MANIFEST).replace(self._manifest)
         remove_tree(self._downloads)
         remove_tree(self._committed)
+
+
+def new_attempt_id(supervisor_epoch: int, generation: int) -> str:
+    return f"{supervisor_epoch}-{generation}-{secrets.token_hex(8)}"
+
+
+def _order_of(attempt: str) -> list[int]:
+    """A later start compares greater. The IDs of older releases have no numbers, and come first."""
+    return [int(number) for number in attempt.split("-")[:-1]]
 
 
 def check_names(names: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from dlctl.concurrency import run_in_thread
-from dlctl.errors import SpecError
+from dlctl.errors import HostError, SpecError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.hosts.sync.transfer import read_chunks, upload
@@ -42,6 +42,8 @@ def prepare_resume_checkpoint(
     state, folder = writer.state, writer.folder
     is_resume = not state.has_trained  # and not a restart within one launch
     chosen, damage = _select_checkpoint(index, not_after, fleet, folder)
+    if writer.host:
+        _check_launcher_has_no_newer(index, chosen, not_after, writer)
     if damage and is_resume and not chosen:
         hint = "restore the files from a copy, or start a new run"
         raise SpecError("every checkpoint of this run is damaged or incomplete", *damage[:8], hint)
@@ -111,6 +113,23 @@ def _select_checkpoint(
         if name and (not chosen or name >= chosen.name):
             damage.append(_describe_damage(copy, f"{copy.part}.json cannot be read"))
     return chosen, damage
+
+
+def _check_launcher_has_no_newer(
+    index: CheckpointIndex,
+    chosen: Checkpoint | None,
+    not_after: CheckpointId | None,
+    writer: EventWriter,
+) -> None:
+    """Refuse to go back further than the launcher would, as that abandons what the launcher has."""
+    state = writer.state
+    name = CheckpointId.parse(state.fetched["checkpoint"]) if state.fetched else None
+    if not name or index.is_abandoned(name) or (not_after and name > not_after):
+        return
+    if not chosen or chosen.name < name:
+        problem = f"only the launcher still has checkpoint {name}"
+        writer.write({"type": "warning", "text": f"{problem}, so the hosts wait for it"})
+        raise HostError(problem)
 
 
 def _verify(
@@ -219,7 +238,7 @@ def _distribute(
         sources = [copy.location for copy in copies if copy.location != RUN_FOLDER]
         if not sources:
             sources.append(hosts[0])
-            _upload(copies[0], fleet.hosts[hosts[0]], folder)
+            upload_part(copies[0], fleet.hosts[hosts[0]], folder)
         for number, receiver in enumerate([host for host in hosts if host not in sources]):
             # Each receiver becomes a source, so the time grows with the logarithm of the hosts.
             tasks = [first_task_on[sources[number // 2]], first_task_on[receiver]]
@@ -228,7 +247,8 @@ def _distribute(
     return transfers
 
 
-def _upload(copy: PartCopy, host: Host, folder: RunFolder) -> None:
+def upload_part(copy: PartCopy, host: Host, folder: RunFolder) -> None:
+    """Copy a part from the run folder to a host."""
     logger.debug("uploading %s/%s to %s", copy.checkpoint, copy.part, host.name)
     source = data_file(folder.checkpoints, copy.checkpoint, copy.part)
     upload(host.client, f"{CHECKPOINTS}/{copy.checkpoint}/{source.name}", read_chunks(source))

@@ -12,9 +12,11 @@ from dlctl.errors import HostError
 from dlctl.hosts.addresses import reserve_ports
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
+from dlctl.launch.failover.journal import Journal
 from dlctl.launch.jobs.base import Job, dlctl_variables, generation_member
 from dlctl.launch.jobs.checkpoint_sync import CheckpointSync
 from dlctl.launch.jobs.fetch_results import fetch_hook_outputs, fetch_model
+from dlctl.launch.jobs.host_checkpoint_sync import HostCheckpointSync
 from dlctl.launch.jobs.resume_checkpoint import prepare_resume_checkpoint
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.memory.accounting import pooling_if_roomy
@@ -39,16 +41,24 @@ class RunFileJob(Job):
     """Starts each generation with fresh ports, a fresh store and the newest usable checkpoint."""
 
     def __init__(
-        self, config: RunConfig, cluster: PreparedCluster, fleet: Fleet, writer: EventWriter
+        self,
+        config: RunConfig,
+        cluster: PreparedCluster,
+        fleet: Fleet,
+        writer: EventWriter,
+        journal: Journal | None,
     ) -> None:
-        super().__init__(cluster, fleet, writer)
+        super().__init__(cluster, fleet, writer, journal)
         self._config, self._last_clock_sync = config, 0.0
         self._memory = cluster.memory
         if config.pretrained:
             self._memory = {task: pooling_if_roomy(each) for task, each in cluster.memory.items()}
         self._task_config = expand_tasks(config, cluster.resources).to_yaml()
         settings = config.checkpoint.model_copy(update={"best": config.best})
-        self._checkpoints = CheckpointSync(fleet, writer.folder, writer.state, settings)
+        sync = HostCheckpointSync if writer.host else CheckpointSync
+        self._checkpoints = sync(fleet, writer.folder, writer.state, settings)
+        if config.example is None and writer.state.example:  # it came while a host supervised
+            self._save_example()
 
     def start_generation(
         self, generation: int, host_names: Sequence[str], not_after: CheckpointId | None
@@ -117,15 +127,15 @@ class RunFileJob(Job):
 
     def on_event(self, event: Event) -> None:
         if event["type"] == "example":
-            resolved = self._config.to_data() | {"example": event["example"]}
-            self._writer.folder.write_run_file(dump_yaml(resolved))
+            self._save_example()
         elif event["type"] == "saved":
             self._checkpoints.wake()
         elif event["type"] == "plan" and self._writer.state.phase == "training":
             self.set_training(True)
 
     def on_tick(self, now: float) -> None:
-        if self._config.stats and now - self._last_clock_sync > _CLOCK_SYNC_SECONDS:
+        is_due = now - self._last_clock_sync > _CLOCK_SYNC_SECONDS
+        if self._config.stats and is_due and not self._writer.host:
             self._last_clock_sync = now
             run_in_thread(self._record_clock_offsets)
 
@@ -134,6 +144,10 @@ class RunFileJob(Job):
 
     def close(self) -> None:
         self._checkpoints.close()
+
+    def _save_example(self) -> None:
+        resolved = self._config.to_data() | {"example": self._writer.state.example}
+        self._writer.folder.write_run_file(dump_yaml(resolved))
 
     def _prepare_host(
         self, host: Host, tasks: Sequence[PlacedTask], generation: int

@@ -11,6 +11,7 @@ from dlctl.errors import StoppedError
 from dlctl.hosts.addresses import reserve_ports
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
+from dlctl.launch.failover.journal import Journal
 from dlctl.launch.jobs.base import Job, dlctl_variables, generation_member
 from dlctl.launch.jobs.output_copies import start_copying
 from dlctl.launch.jobs.script_outputs import ScriptOutputs
@@ -38,12 +39,19 @@ class ScriptJob(Job):
     """Starts the script anew on every task in each generation. The script saves its own state."""
 
     def __init__(
-        self, config: ScriptConfig, cluster: PreparedCluster, fleet: Fleet, writer: EventWriter
+        self,
+        config: ScriptConfig,
+        cluster: PreparedCluster,
+        fleet: Fleet,
+        writer: EventWriter,
+        journal: Journal | None,
     ) -> None:
-        super().__init__(cluster, fleet, writer)
+        super().__init__(cluster, fleet, writer, journal)
         self._config = config
         self._outputs = ScriptOutputs(config.script.outputs, fleet, writer)
-        self._tensorboard = TensorBoardMetrics(config.script.outputs, writer.folder)
+        self._tensorboard = TensorBoardMetrics(
+            config.script.outputs, writer.folder, writer.state.tensorboard_offsets
+        )
         self._tensorboard_events: queue.SimpleQueue[MetricsEvent] = queue.SimpleQueue()
 
     def start_generation(
@@ -113,7 +121,7 @@ class ScriptJob(Job):
         return "interrupt" if command == "halt" and is_ctrl_c else command
 
     def set_training(self, is_training: bool) -> None:
-        if is_training:
+        if is_training and not self._writer.host:  # the launcher reads the files when it is back
             self._tensorboard.follow(self._outputs.last_hosts[0], self._tensorboard_events.put)
         else:
             self._tensorboard.stop()

@@ -17,7 +17,7 @@ from dlctl.hosts.host import Host, agent_name
 from dlctl.hosts.sync.transfer import read_chunks, upload
 from dlctl.launch.jobs.output_copies import FoundCopy, find_copy
 from dlctl.launch.jobs.output_merger import OutputMerger
-from dlctl.launch.jobs.output_store import Manifest, OutputStore
+from dlctl.launch.jobs.output_store import Manifest, OutputStore, new_attempt_id
 from dlctl.protocol import script_rpc
 from dlctl.protocol.file_tree import FOLDER, FileEntry
 from dlctl.protocol.files import is_within
@@ -79,10 +79,14 @@ class ScriptOutputs:
         with self._explaining_disk_errors():
             run_id = self._store.stored_manifest().run_id or state.launches[0]
         has_run_before = generation or self._store.path.exists()
-        must_copy = has_run_before and (self._paths or not state.has_trained)
+        is_resume = not (state.has_trained or self._writer.host)
+        must_copy = has_run_before and (self._paths or is_resume)
         if must_copy:
             self._writer.write({"type": "phase", "phase": "copying outputs to all hosts"})
             self._fetch_before_restart()
+            if self._writer.host and not self._store.stored_manifest().fetched:
+                self._warn("only the launcher has the script's outputs, so the hosts wait for it")
+                raise HostError("only the launcher has the script's outputs")
         elif generation and hosts[1:]:
             self._warn("with no --outputs, each host goes on from the files that it has itself")
         opened = fleet.for_each(lambda host: self._open_workdir(host, run_id), hosts)
@@ -91,11 +95,13 @@ class ScriptOutputs:
                 f"a copy of this run is using its working directory on {name}, so the script "
                 "runs in another, and absolute paths that it saved are out of date"
             )
+        attempt_id = new_attempt_id(state.supervisor_epoch, generation)
+        attempt = script_rpc.ScriptAttempt(generation=generation, id=attempt_id)
         if must_copy:
             with self._explaining_disk_errors():
+                self._store.record_base(attempt_id)
                 manifest = fleet.result_of(run_in_thread(self._store.load))
-                fleet.for_each(lambda host: self._send(host, manifest), hosts)
-        attempt = script_rpc.ScriptAttempt(generation=generation, id=secrets.token_hex(8))
+                fleet.for_each(lambda host: self._send(host, manifest, attempt), hosts)
         begin = script_rpc.BeginAttempt(paths=self._paths, attempt=attempt)
         fleet.for_each(lambda host: host.client.call(begin), hosts)
         self._skipped_hosts -= {host.name for host in hosts}
@@ -213,7 +219,7 @@ class ScriptOutputs:
         name, is_copy = agent_name(run_id, host.name), state.launches != state.local_launches
         return host.client.call(script_rpc.OpenWorkdir(name=name, is_copy=is_copy))
 
-    def _send(self, host: Host, manifest: Manifest) -> None:
+    def _send(self, host: Host, manifest: Manifest, attempt: script_rpc.ScriptAttempt) -> None:
         """Make a host's outputs the same as the run folder's, uploading only what it lacks."""
         client, files = host.client, self._store.files_by_digest(manifest)
         wanted, removed = manifest.entries, manifest.removed
@@ -227,7 +233,11 @@ class ScriptOutputs:
         keep_local = host.name in self._listings and self._listings[host.name]["too_large"]
         client.call(
             script_rpc.ReplaceOutputs(
-                paths=self._paths, wanted=wanted, removed=removed, keep_local=keep_local
+                paths=self._paths,
+                wanted=wanted,
+                removed=removed,
+                keep_local=keep_local,
+                attempt=attempt,
             )
         )
 

@@ -31,11 +31,16 @@ ReadFile = Callable[[str, int, int], bytes]
 
 
 class TensorBoardMetrics:
-    """Reads each record once: from rank 0's host while the script runs, and then from outputs/."""
+    """Reads each record once: from rank 0's host while the script runs, and then from outputs/.
 
-    def __init__(self, paths: list[str], folder: RunFolder) -> None:
+    `offsets` says how far earlier supervisors have read each file.
+    """
+
+    def __init__(
+        self, paths: list[str], folder: RunFolder, offsets: Mapping[str, int] | None = None
+    ) -> None:
         self._paths, self._folder = paths, folder
-        self._offsets: dict[str, int] = {}
+        self._offsets = dict(offsets or {})
         self._damaged: set[str] = set()
         self._first_file_of: dict[tuple[str, str], PurePosixPath] = {}
         self._names = MetricNames()
@@ -87,7 +92,9 @@ class TensorBoardMetrics:
                 continue
             while (offset := self._offsets.get(name, 0)) < sizes[name] and not stopped.is_set():
                 rows = self._parse(name, read(name, offset, _READ_BYTES))
-                yield from metrics_events(rows)
+                if events := list(metrics_events(rows)):
+                    events[-1]["file"] = name, self._offsets[name]
+                yield from events
                 if self._offsets.get(name, 0) == offset:
                     break
 

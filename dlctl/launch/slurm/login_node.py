@@ -18,7 +18,7 @@ from dlctl.errors import HostError
 from dlctl.hosts.agent_client import CallFailed
 from dlctl.hosts.bootstrap import PYTHON_HINT
 from dlctl.hosts.environment.requirements import LIBRARIES, HostRequirements
-from dlctl.hosts.fleet import Fleet, new_launch_id
+from dlctl.hosts.fleet import Fleet, first_lease, new_launch_id
 from dlctl.hosts.host import Host
 from dlctl.hosts.provision import Provisioner
 from dlctl.hosts.sync.transfer import download, list_remote, read_chunks, upload
@@ -204,7 +204,7 @@ class RemoteLoginNode(LoginNode):
                 HostRequirements(),
                 self._connector,
                 Interrupts(),
-                launcher_timeout=60,
+                lease=first_lease(patience=60),
             )
             fleet.safe_to_delete, self._fleet = {self._name}, fleet
             fleet.connect(fleet.hosts[self._name])

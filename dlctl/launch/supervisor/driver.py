@@ -15,6 +15,9 @@ from dlctl.errors import DlctlError, HostError, StoppedError
 from dlctl.hosts.addresses import unreachable_pairs
 from dlctl.hosts.agent_client import ReplacedError
 from dlctl.hosts.fleet import Fleet
+from dlctl.launch.failover.journal import Journal
+from dlctl.launch.failover.quorum import has_quorum
+from dlctl.launch.failover.standby_setup import StandbySetup
 from dlctl.launch.jobs.base import Job
 from dlctl.launch.jobs.run_file import RunFileJob
 from dlctl.launch.jobs.script import ScriptJob
@@ -23,17 +26,18 @@ from dlctl.launch.rejoin import reprovision_until_ready
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor import commands
 from dlctl.launch.supervisor.commands import SupervisorCommand
-from dlctl.launch.supervisor.membership import TaskSlot
+from dlctl.launch.supervisor.membership import GRACE_SECONDS, TaskSlot
 from dlctl.launch.supervisor.stack_dump import format_stack_dump, user_line
 from dlctl.launch.supervisor.state_machine import Supervisor
 from dlctl.protocol import rpc
 from dlctl.protocol.events import Event, InboxMessage
 from dlctl.records.event_writer import EventWriter
+from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
-from dlctl.records.state import RunState
 from dlctl.signals import Interrupts
 from dlctl.spec.placement.api import resolve_min_workers
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.recovery import RecoverySettings
 from dlctl.spec.run.script import ScriptConfig
 from dlctl.spec.run.strategy import StrategySettings
 
@@ -48,28 +52,36 @@ class Driver:
     """Supervises a run on provisioned hosts, until the run ends or is detached.
 
     Call `start` or `take_over`, and then `run`. `on_event` sees each event from the fleet's inbox
-    before it is recorded, and may amend it.
+    before it is recorded, and may amend it. `journal` is None if the run has no failover.
     """
+
+    _grace_seconds: float = GRACE_SECONDS
 
     def __init__(
         self,
         cluster: PreparedCluster,
-        inputs: RunInputs,
+        inputs: RunInputs | None,
         fleet: Fleet,
         writer: EventWriter,
         interrupts: Interrupts,
         on_event: Callable[[Event], None] = lambda event: None,
+        journal: Journal | None = None,
     ) -> None:
+        self.standby_setup: StandbySetup | None = None
+        """With failover, this also sets up each host that has been provisioned again."""
+        self._journal = journal
         self._cluster, self._inputs, self._fleet = cluster, inputs, fleet
         self._writer, self._interrupts, self._on_event = writer, interrupts, on_event
         interrupts.stop_request = writer.folder.stop_request
-        self._supervisor = _make_supervisor(cluster, writer.state)
+        self._supervisor = self._make_supervisor()
         self._job: Job = (
-            RunFileJob(cluster.config, cluster, fleet, writer)
+            RunFileJob(cluster.config, cluster, fleet, writer, journal)
             if isinstance(cluster.config, RunConfig)
-            else ScriptJob(cluster.config, cluster, fleet, writer)
+            else ScriptJob(cluster.config, cluster, fleet, writer, journal)
         )
         self._provisioning: set[str] = set()
+        self._agents_gone: list[HostError] | None = [] if writer.state.finished else None
+        """Hosts whose agents ended with the run. Fetching results needs no provisioning."""
         self._commands: deque[SupervisorCommand] = deque()
         self._now = self._last_tick = 0.0
         """The supervisor's clock, which stands still while this process is not running."""
@@ -83,11 +95,20 @@ class Driver:
 
     def take_over(self) -> None:
         """Adopt the generation that an earlier supervisor started."""
-        self._commands += self._supervisor.take_over(self._writer.last_generation_events, self._now)
+        for host in self._fleet.reachable():
+            self._supervisor.on_provisioned(host.name, self._now)
+        events = self._writer.history.last_generation
+        self._commands += self._supervisor.take_over(events, self._now)
         self._job.set_training(True)
         # Take a pending stop first, or tasks that have already ended would count as a fault.
-        if stop := self._interrupts.error:
+        if stop := self._stop_request():
             self._commands += self._supervisor.on_stop(stop, self._now)
+
+    def commit_journal(self) -> None:
+        """Wait until the standby hosts know all that has been recorded, if they can be reached."""
+        if self._journal:
+            with contextlib.suppress(HostError):
+                self._journal.commit()
 
     def run(self, until: Callable[[], bool] = lambda: False) -> bool:
         """Return true once the run has succeeded, or false as soon as `until` holds.
@@ -105,8 +126,7 @@ class Driver:
         finish = self._commands[0]
         assert isinstance(finish, commands.Finish)
         logger.info("the run is ending: %s", finish.error.message if finish.error else "success")
-        if self._writer.state.tasks:
-            self._fetch_artifacts()
+        self._end(finish.error)
         if error := finish.error or self._job.unfetched_error:
             raise error
         return True
@@ -124,10 +144,13 @@ class Driver:
         if self._commands or self._now - self._last_tick < _TICK_SECONDS:
             return
         self._last_tick = self._now
-        if stop := self._interrupts.error:
+        self._fleet.raise_if_replaced()
+        if stop := self._stop_request():
             self._commands += self._supervisor.on_stop(stop, self._now)
         self._commands += self._supervisor.on_tick(self._now)
         self._job.on_tick(self._now)
+        if self._journal:
+            self._journal.on_tick()
 
     def _handle(self, message: InboxMessage | HostError) -> list[SupervisorCommand]:
         supervisor, now = self._supervisor, self._now
@@ -135,6 +158,9 @@ class Driver:
             self._fleet.leave_agents_running()
             raise message
         if isinstance(message, HostError):
+            if self._agents_gone is not None:
+                self._agents_gone.append(message)
+                return []
             logger.info("%s has lost its agent: %s", message.host, message.message)
             return supervisor.on_agent_lost(message, now)
         if message["type"] == "pulses":
@@ -149,10 +175,6 @@ class Driver:
 
     def _record(self, event: Event) -> None:
         self._on_event(event)
-        # A script has printed its traceback itself, and a secondary failure's would only mislead.
-        if event["type"] == "failure" and not (event["echo"] or event.get("is_script")):
-            error = event["error"]
-            self._writer.log(event["task"], error["traceback"] or f"{error['message']}\n")
         self._writer.write(event)
         self._job.on_event(event)
 
@@ -197,6 +219,7 @@ class Driver:
         except DlctlError as error:
             if isinstance(error, StoppedError) and error is not self._interrupts.error:
                 raise  # a second signal, which stops at once
+            self._fleet.raise_if_replaced()
             logger.info("generation %d did not start: %s", command.number, error.message)
             self._commands += self._supervisor.on_start_failed(error, self._now)
         else:
@@ -213,6 +236,7 @@ class Driver:
 
     def _provision(self, name: str) -> None:
         self._provisioning.add(name)
+        assert self._inputs
         recorded = self._writer.state.hosts.get(name)
         run_in_thread(
             reprovision_until_ready,
@@ -222,6 +246,7 @@ class Driver:
             recorded["torch"] if recorded else None,
             self._fleet,
             self._fleet.inbox.put,
+            self.standby_setup.set_up if self.standby_setup else None,
         )
 
     def _report_fault(self, command: commands.ReportFault) -> None:
@@ -229,7 +254,6 @@ class Driver:
         logger.info("fault: %s", error.message)
         if fault.is_hang and error.task:
             self._add_stack(error)
-            self._writer.log(error.task, error.traceback or "")
         self._writer.write(
             {
                 "type": "fault",
@@ -257,8 +281,29 @@ class Driver:
         except StoppedError:
             raise
         except DlctlError as failure:
+            self._fleet.raise_if_replaced()
             error = failure
         self._commands += self._supervisor.on_results_fetched(error, self._now)
+        if isinstance(error, HostError):  # the run restarts, so it needs its hosts after all
+            gone, self._agents_gone = self._agents_gone or [], None
+            self._commands += [command for each in gone for command in self._handle(each)]
+
+    def _end(self, error: DlctlError | None) -> None:
+        if isinstance(error, HostError) and self._hosts_may_go_on():
+            self._fleet.leave_agents_running()
+            raise left_running(error, self._writer.folder)
+        if self._writer.state.tasks:
+            self._fetch_artifacts()
+
+    def _hosts_may_go_on(self) -> bool:
+        """Return whether the hosts that do not answer could elect a supervisor, and train."""
+        state, fleet = self._writer.state, self._fleet
+        has_limit = self._cluster.config.recovery.launcher_timeout != "auto" and not state.detached
+        silent = [host.name for host in fleet.hosts.values() if not host.is_reachable]
+        if has_limit or state.finished or not state.standbys:
+            return False
+        could_elect = has_quorum(state.standbys[-1:], silent, is_launcher=False)
+        return could_elect and self._supervisor.could_train_on(silent)
 
     def _fetch_artifacts(self) -> None:
         """Fetch the last checkpoint, outputs and events, before the hosts delete their copies."""
@@ -269,32 +314,55 @@ class Driver:
         ):
             time.sleep(_TICK_SECONDS)
         safe_to_delete = self._job.fetch_artifacts()
-        for message in fleet.drain_messages():
-            if isinstance(message, HostError):
-                continue
-            if message["type"] == "pulses" or message["type"] == "probed":
-                continue
-            self._writer.write(message)
+        fleet.raise_if_replaced()
+        self._record_last_events()
         for name in (host.name for host in fleet.hosts.values() if not host.is_reachable):
             text = f"{name} cannot be reached; once it can, `dlctl clean` ends what is left there"
             self._writer.write({"type": "warning", "text": text})
         fleet.safe_to_delete = safe_to_delete
 
+    def _record_last_events(self) -> None:
+        for message in self._fleet.drain_messages():
+            if isinstance(message, HostError):
+                continue
+            if message["type"] == "pulses" or message["type"] == "probed":
+                continue
+            self._writer.write(message)
 
-def _make_supervisor(cluster: PreparedCluster, state: RunState) -> Supervisor:
-    config = cluster.config
-    is_script = isinstance(config, ScriptConfig)
-    # A script's ps tasks serve until they are killed, as TensorFlow's do.
-    slots = {
-        str(task.name): TaskSlot(task.host, task.role, not (is_script and task.role == "ps"))
-        for task in cluster.placement().tasks
-    }
-    return Supervisor(
-        slots,
-        resolve_min_workers(config, cluster.resources),
-        config.recovery,
-        config.strategy if isinstance(config, RunConfig) else StrategySettings(),
-        last_generation=state.generation,
-        detached=state.detached,
-        min_workers_to_fit=state.min_workers_to_fit,
-    )
+    # What a supervisor on a host does differently
+
+    def _stop_request(self) -> StoppedError | None:
+        return self._interrupts.error
+
+    def _recovery_settings(self) -> RecoverySettings:
+        return self._cluster.config.recovery
+
+    def _make_supervisor(self) -> Supervisor:
+        cluster, config, state = self._cluster, self._cluster.config, self._writer.state
+        is_script = isinstance(config, ScriptConfig)
+        # A script's ps tasks serve until they are killed, as TensorFlow's do.
+        slots = {
+            str(task.name): TaskSlot(task.host, task.role, not (is_script and task.role == "ps"))
+            for task in cluster.placement().tasks
+        }
+        return Supervisor(
+            slots,
+            resolve_min_workers(config, cluster.resources),
+            self._recovery_settings(),
+            config.strategy if isinstance(config, RunConfig) else StrategySettings(),
+            last_generation=state.generation,
+            detached=state.detached,
+            min_workers_to_fit=state.min_workers_to_fit,
+            is_quorum=self._journal.has_quorum if self._journal else lambda hosts: True,
+            grace_seconds=self._grace_seconds,
+        )
+
+
+def left_running(error: DlctlError, folder: RunFolder) -> ReplacedError:
+    """Return the error with which the launcher gives up on a run that its hosts may carry on."""
+    run = shlex.quote(display_path(folder.path))
+    hints = [
+        f"the hosts may be going on with the run; once they answer: dlctl attach {run}",
+        f"if they are down for good: dlctl train --resume {run} --hosts OTHERS",
+    ]
+    return ReplacedError(error.message, *error.hints, *hints, host=error.host)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from dlctl.spec.placement.roles import Role
 
-_GRACE_SECONDS = 15
+GRACE_SECONDS = 15
 """How long the other hosts get to reconnect, once the launcher itself is back online."""
 
 
@@ -29,8 +29,14 @@ class Membership:
     """
 
     def __init__(
-        self, slots: Mapping[str, TaskSlot], min_workers: int, host_timeout: float
+        self,
+        slots: Mapping[str, TaskSlot],
+        min_workers: int,
+        host_timeout: float,
+        grace_seconds: float,
+        is_quorum: Callable[[Collection[str]], bool],
     ) -> None:
+        self._grace_seconds, self._is_quorum = grace_seconds, is_quorum
         self.slots = slots
         self.unprovisioned: set[str] = set()
         """Hosts that are up, but have lost their agent and have no new one that is ready."""
@@ -46,7 +52,7 @@ class Membership:
 
     def note_heartbeat(self, host: str, now: float) -> None:
         if self.is_launcher_offline(now):
-            self._grace_ends = now + _GRACE_SECONDS
+            self._grace_ends = now + self._grace_seconds
         self._last_seen[host] = self._any_last_seen = now
 
     def end_grace_period(self) -> None:
@@ -74,14 +80,24 @@ class Membership:
             return True
         return now < self._grace_ends and not all(self.is_alive(host, now) for host in with_agent)
 
+    def has_quorum(self, now: float) -> bool:
+        """Return whether so many hosts answer that the others cannot have their own supervisor."""
+        return self._is_quorum(self.alive_hosts(now))
+
     def choose_hosts(self, now: float) -> tuple[str, ...] | None:
         """Return the hosts for a new generation, or None if too few are alive and connected."""
+        if not self.has_quorum(now):
+            return None
         hosts = self._connected_group(self.alive_hosts(now))
+        return hosts if self.is_enough(hosts) else None
+
+    def is_enough(self, hosts: Collection[str]) -> bool:
+        """Return whether these hosts have all the tasks that a generation needs."""
         available, total = self._count_roles(hosts), self._count_roles(self.hosts)
         if self._min_workers == total["worker"]:
-            return hosts if hosts == self.hosts else None
+            return len(hosts) == len(self.hosts)
         has_ps_if_needed = available["ps"] or not total["ps"]
-        return hosts if available["worker"] >= self._min_workers and has_ps_if_needed else None
+        return available["worker"] >= self._min_workers and bool(has_ps_if_needed)
 
     def _count_roles(self, hosts: Collection[str]) -> Counter[Role]:
         count: Counter[Role] = Counter()

@@ -11,10 +11,11 @@ are killed, and a new generation resumes from the newest complete checkpoint.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from typing import cast
 
-from dlctl.errors import DlctlError, HostError
+from dlctl.errors import DlctlError, HostError, error_from_record
 from dlctl.launch.supervisor.commands import (
     FetchResults,
     Finish,
@@ -29,7 +30,7 @@ from dlctl.launch.supervisor.commands import (
     WarnOfStall,
 )
 from dlctl.launch.supervisor.failure_detector import FailureDetector, Fault
-from dlctl.launch.supervisor.membership import Membership, TaskSlot
+from dlctl.launch.supervisor.membership import GRACE_SECONDS, Membership, TaskSlot
 from dlctl.launch.supervisor.restart_policy import RestartBudget
 from dlctl.protocol.checkpoint_layout import CheckpointId
 from dlctl.protocol.events import Event, RestartReason, WaitingEvent, is_task_event
@@ -38,7 +39,7 @@ from dlctl.protocol.task_context import (
     HALT_ACK_SECONDS,
     SAVE_TIMEOUT_SECONDS,
 )
-from dlctl.protocol.task_events import Heartbeat
+from dlctl.protocol.task_events import ErrorRecord, Heartbeat
 from dlctl.spec.run.recovery import RecoverySettings
 from dlctl.spec.run.strategy import StrategySettings
 from dlctl.spec.units import format_duration
@@ -87,11 +88,15 @@ class Supervisor:
         last_generation: int = -1,
         detached: bool = False,
         min_workers_to_fit: int = 1,
+        is_quorum: Callable[[Collection[str]], bool] = lambda hosts: True,
+        grace_seconds: float = GRACE_SECONDS,
     ) -> None:
         self.phase, self.generation = Phase.WAITING, last_generation
         self._settings, self._strategy, self._detached = settings, strategy, detached
         needed = max(min_workers, min_workers_to_fit)
-        self._membership = Membership(slots, needed, settings.host_timeout)
+        self._membership = Membership(
+            slots, needed, settings.host_timeout, grace_seconds, is_quorum
+        )
         self._why_no_fewer = None
         if min_workers_to_fit > min_workers:
             fewest = f"fewer than {min_workers_to_fit} workers"
@@ -113,6 +118,9 @@ class Supervisor:
         self._finished_at: float | None = None
         self._watch_generation(())
 
+    def could_train_on(self, hosts: Collection[str]) -> bool:
+        return self._membership.is_enough(hosts)
+
     def start(self, now: float) -> list[SupervisorCommand]:
         """Begin a launch whose hosts have all just been provisioned."""
         for host in self._membership.hosts:
@@ -128,7 +136,14 @@ class Supervisor:
         self._enter(Phase.RUNNING, now)
         self._has_started_tasks = True
         types = {event["type"] for event in events}
-        if "running" in types and "regrouping" not in types:
+        for event in events:
+            is_last = event["type"] == "finished" or (
+                event["type"] == "fault" and not event["goes_on"]
+            )
+            if is_last and (error := event.get("error")):
+                self._cause, self._is_ending = error_from_record(cast(ErrorRecord, error)), True
+        is_running = "running" in types and "regrouping" not in types
+        if (is_running or "finished" in types) and not self._is_ending:
             return [command for event in events for command in self.on_event(event, now)]
         # The earlier supervisor died while it was starting or ending the generation.
         self._enter(Phase.SAVING, now)
@@ -136,6 +151,9 @@ class Supervisor:
             self.on_event(event, now)
             if event["type"] == "fault" and event["not_after"]:
                 self._not_after = CheckpointId(*event["not_after"])
+        if "finished" in types:  # its tasks are gone
+            self._enter(Phase.WAITING, now)
+            return []
         return [SignalTasks("halt", self.generation)]
 
     # What the hosts report
@@ -167,7 +185,7 @@ class Supervisor:
         self._membership.unprovisioned.add(host)
         fault = self._detector.on_agent_lost(error)
         # An agent exits by itself when the launcher has been offline for this long.
-        timed_out = now - (self._offline_since or math.inf) > self._settings.launcher_timeout
+        timed_out = now - (self._offline_since or math.inf) > self._settings.launcher_seconds
         if fault and timed_out:
             fault = Fault(error, fault.culprits, is_uncounted=True)
         if fault and self.phase is not Phase.RUNNING and not timed_out:
@@ -272,13 +290,13 @@ class Supervisor:
         if missing and not self._has_recorded_waiting:
             self._has_recorded_waiting = True
             event: WaitingEvent = {"type": "waiting", "hosts": missing, "seconds": timeout}
-            if self._why_no_fewer:
-                event["reason"] = self._why_no_fewer
+            if reason := self._why_waiting(now):
+                event["reason"] = reason
             yield RecordEvent(event)
         if membership.partitions:
             yield from self._probe_if_due(membership.alive_hosts(now), now)
         if now - self._waiting_since >= timeout:
-            self._cause, self._is_ending = self._return_timeout_error(missing), True
+            self._cause, self._is_ending = self._return_timeout_error(missing, now), True
 
     def _tick_running(self, now: float) -> Iterator[SupervisorCommand]:
         """Watch for the end of training, for a fault, and for a lost host that has returned."""
@@ -355,7 +373,7 @@ class Supervisor:
             yield RecordEvent({"type": "outage", "over": False})
         elif self.phase in (Phase.WAITING, Phase.RUNNING):
             offline = now - self._offline_since
-            lease = DETACHED_TIMEOUT_SECONDS if self._detached else self._settings.launcher_timeout
+            lease = DETACHED_TIMEOUT_SECONDS if self._detached else self._settings.launcher_seconds
             if offline > lease + 3 * EXIT_SECONDS:  # by now the agents have halted their tasks
                 problem = f"no host has answered for {format_duration(offline)}"
                 hint = "check this machine's network, and that the hosts are up"
@@ -445,12 +463,20 @@ class Supervisor:
         is_moving = any(b["still"] + b["mute"] < _STEP_SECONDS + pace for b in stepping)
         return is_moving and waited < _ROUND_SECONDS
 
-    def _return_timeout_error(self, missing: list[str]) -> DlctlError:
+    def _why_waiting(self, now: float) -> str | None:
+        """Say why the run cannot shrink, though `recovery.min_workers` allows it."""
+        membership = self._membership
+        if not membership.has_quorum(now) and membership.is_enough(membership.alive_hosts(now)):
+            return "the missing hosts are a majority, which may go on alone (recovery.failover)"
+        return self._why_no_fewer
+
+    def _return_timeout_error(self, missing: list[str], now: float) -> DlctlError:
         error = self._cause or HostError(f"{missing[0]} does not answer", host=missing[0])
         waited = format_duration(self._settings.return_timeout)
         error.hints += [
             f"waited {waited} for {', '.join(missing[:5]) or 'it'} (recovery.return_timeout)",
-            self._why_no_fewer or "with recovery.min_workers, a run goes on without a lost host",
+            self._why_waiting(now)
+            or "with recovery.min_workers, a run goes on without a lost host",
         ]
         return error
 

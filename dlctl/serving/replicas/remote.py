@@ -18,7 +18,7 @@ from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
 from dlctl.hosts.environment.requirements import HostRequirements
-from dlctl.hosts.fleet import Fleet
+from dlctl.hosts.fleet import Fleet, first_lease
 from dlctl.hosts.gpu_claims import claim_on_host
 from dlctl.hosts.host import Host
 from dlctl.hosts.sync.transfer import upload
@@ -51,15 +51,10 @@ def serving_fleet(
     interrupts: Interrupts,
 ) -> Fleet:
     """Return a fleet whose agents exit soon after the server, as they hold nothing to keep."""
-    fleet = Fleet(
-        hosts,
-        requirements,
-        connector,
-        interrupts,
-        launcher_timeout=60,
-        reconnect_timeout=1,
-        discard_output=True,  # a server runs for months, and reads its replicas' output only once
-    )
+    lease = first_lease(patience=60)
+    lease["reconnect"] = 1
+    lease["discards_output"] = True  # a server runs for months, and reads the output only once
+    fleet = Fleet(hosts, requirements, connector, interrupts, lease=lease)
     fleet.safe_to_delete = set(hosts)
     return fleet
 

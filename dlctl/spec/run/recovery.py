@@ -18,6 +18,12 @@ def _auto_or_duration(value: Any) -> str | float:
     return "auto" if str(value).strip().lower() == "auto" else parse_duration(value)
 
 
+def _auto_or_a_second_or_more(value: Any) -> str | float:
+    if isinstance(seconds := _auto_or_duration(value), float) and seconds < 1:
+        raise InvalidValue("must be at least 1 s", "write auto, or a duration like 10m")
+    return seconds
+
+
 def _every(value: Any) -> str | float | int:
     text = str(value).strip().lower().removesuffix("steps").strip()
     if text.isascii() and text.isdigit() and int(text):
@@ -71,5 +77,16 @@ class RecoverySettings(Settings):
         PlainValidator(_auto_or_duration, float | str),
         PlainSerializer(_format_seconds),
     ] = "auto"
-    launcher_timeout: Annotated[Seconds, Field(ge=1)] = 600.0
+    launcher_timeout: Annotated[
+        Literal["auto"] | float,
+        PlainValidator(_auto_or_a_second_or_more, float | str),
+        PlainSerializer(_format_seconds),
+    ] = "auto"
     return_timeout: Seconds = 300.0
+    failover: bool = True
+    """Whether the hosts supervise the run while the launcher is away."""
+
+    @property
+    def launcher_seconds(self) -> float:
+        """This is how long the hosts of an attached run wait when no one supervises them."""
+        return 600.0 if self.launcher_timeout == "auto" else self.launcher_timeout
