@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import command, wait_until
-from tests.support.live_run import LiveRun
+from tests.support.live_run import LiveRun, RunOnHosts
 
 SETTINGS = {
     "data": {"train": {"factory": "sets.py:points", "args": {"count": 400}}},
@@ -30,6 +30,10 @@ FAULTS = {
     "crash a host": 4,
     "kill the supervisor": 8,
     "stop and resume": 4,
+    "partition the hosts": 3,
+    "cut the launcher off, and kill a worker": 4,
+    "cut the launcher off, and kill the hosts' supervisor": 3,
+    "cut the launcher off, and partition the hosts": 2,
 }
 TIMEOUT_SECONDS = 180
 
@@ -87,7 +91,7 @@ def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None
     follower, done = EventFollower(run.folder / "events.jsonl"), Counter()
     faults = rng.sample(list(FAULTS), len(FAULTS))
     faults += rng.choices(list(FAULTS), list(FAULTS.values()), k=count)
-    while done.total() < count:
+    while done.total() < count or len(done.keys() & FAULTS) < len(FAULTS):
         fault, rank = faults.pop(0), rng.randrange(2)
         # Half of the kills do not wait for a step, so they hit tasks that load or pass checkpoints.
         is_early = fault.startswith("kill a") and rng.random() < 0.5
@@ -95,7 +99,7 @@ def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None
         time.sleep(rng.uniform(0, 0.4))
         generation, host = follower.generation + 1, f"h{rank + 1}"
         worker, fork_server, agent = chains[rank]
-        is_double = rng.random() < 0.15 and fault != "stop and resume"
+        is_double = rng.random() < 0.15 and not fault.startswith(("stop", "cut the"))
         tell(f"{done.total() + 1}: {fault}, {host}{', and kill the other worker' * is_double}")
         done.update([fault, *["kill the other worker too"] * is_double])
         if is_double:
@@ -113,6 +117,13 @@ def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None
                     lambda waits=waits: follower.poll().counts["waiting"] > waits, TIMEOUT_SECONDS
                 )
                 lab.mend(host) if fault == "cut a host off" else lab.boot(host)
+            case "partition the hosts":
+                waits = follower.poll().counts["waiting"]
+                lab.part("h1", "h2")
+                wait_until(
+                    lambda waits=waits: follower.poll().counts["waiting"] > waits, TIMEOUT_SECONDS
+                )
+                lab.part("h1", "h2", "delete")
             case "kill the supervisor":
                 kill(psutil.Process(follower.poll().last["supervisor"]["pid"]))
                 kill(worker)
@@ -123,12 +134,15 @@ def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None
                 resumed = run.dlctl("train", "--resume=out", "--no-memory-check", "--detach")
                 assert resumed.code == 0, resumed
                 watcher = watch(run)
+            case _:
+                generation = without_the_launcher(run, fault, rng)
     follower.workers(generation, stepping=True)
     run.end_mark.touch()
     assert watcher.wait(TIMEOUT_SECONDS) == 0, (run.project.parent / "attach.log").read_text()[
         -2000:
     ]
     run.assert_nothing_left()
+    run.assert_each_event_recorded_once()
     result = run.dlctl("status", "out", "--json").json
     tell(json.dumps({"faults": done, "steps": result["steps"], "restarts": result["restarts"]}))
 
@@ -141,6 +155,32 @@ def run_with_faults(lab, project, count, seed, ballast=1, tell=lambda text: None
         torch.testing.assert_close(*weights, rtol=0, atol=0)
     outputs, expected = ({p.name for p in (r.folder / "outputs").iterdir()} for r in (run, calm))
     assert expected - outputs == set()
+
+
+def without_the_launcher(run, fault, rng):
+    """Inject a fault while a host supervises. Return the generation that must follow."""
+    lab, hosts = run.lab, RunOnHosts(run)
+    supervisors = len(hosts.events("supervisor"))
+    lab.cut("head")
+    wait_until(lambda: len(hosts.events("supervisor")) > supervisors, TIMEOUT_SECONDS)
+    hosts.wait_for_steps(hosts.generation, TIMEOUT_SECONDS)
+    generation, worker = hosts.generation + 1, hosts.pid_of(f"worker:{rng.randrange(2)}")
+    if "partition" in fault:
+        lab.part("h1", "h2")
+        time.sleep(rng.uniform(0, 6))
+    with contextlib.suppress(psutil.NoSuchProcess):  # it may have saved and exited by now
+        psutil.Process(worker).kill()
+    if "partition" in fault:
+        lab.part("h1", "h2", "delete")
+    elif "supervisor" in fault:
+        time.sleep(rng.uniform(0, 0.3))  # so that it dies in the middle of the restart
+        kill(psutil.Process(hosts.events("supervisor")[-1]["pid"]))
+    # Half of the time, the launcher comes back before the hosts have recovered.
+    if rng.random() < 0.5:
+        hosts.wait_for_steps(generation, TIMEOUT_SECONDS)
+    lab.mend("head")
+    wait_until(lambda: "on" not in hosts.events("supervisor")[-1], TIMEOUT_SECONDS)
+    return generation
 
 
 def watch(run):
