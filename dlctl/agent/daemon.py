@@ -29,9 +29,9 @@ from .storage.script_workdir import preserve_workdir
 from .tasks.manager import TaskManager
 
 if TYPE_CHECKING:
-    from ..protocol.failover import JournalRequest
     from ..protocol.session import (
         Hello,
+        JournalRequest,
         Lease,
         OpeningFrame,
         Peek,

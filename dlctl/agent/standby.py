@@ -17,8 +17,8 @@ from . import network
 from .journal_files import JournalFiles
 
 if TYPE_CHECKING:
-    from ..protocol.failover import HostSupervisorSpec, JournalStatus
-    from ..protocol.session import Lease
+    from ..protocol.failover import JournalStatus
+    from ..protocol.session import HostSupervisorSpec, Lease
 
 logger = logging.getLogger(__name__)
 

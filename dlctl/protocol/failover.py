@@ -7,13 +7,10 @@ launcher's. The later ones are those of hosts, and hold all that the launcher ha
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, TypedDict, final
+from typing import TypedDict
 
 from .paths import JOURNAL
 from .rpc import Call
-
-if TYPE_CHECKING:
-    from .session import Lease
 
 
 class JournalHead(TypedDict):
@@ -37,7 +34,7 @@ class Vote(TypedDict):
 
 
 class JournalStatus(TypedDict):
-    """An agent's answer to a `JournalRequest`."""
+    """An agent's answer to a `session.JournalRequest`."""
 
     vote: Vote | None
     head: JournalHead | None
@@ -45,20 +42,6 @@ class JournalStatus(TypedDict):
     """Where the agent listens for its peers. It is None unless the host is provisioned."""
     is_supervised: bool
     """Whether the agent has heard from its supervisor just now."""
-
-
-class _OptionalRequestFields(TypedDict, total=False):
-    vote_for: Lease
-    """Asks the agent to leave its supervisor for this one."""
-    read: tuple[int, int, int]
-    """Asks for bytes of a segment, by its epoch, an offset and a size."""
-
-
-@final
-class JournalRequest(_OptionalRequestFields):
-    """A channel's first frame, after which only more of its kind may come."""
-
-    journal: Literal[True]
 
 
 class StandBy(Call[int], method="stand_by"):
@@ -84,16 +67,6 @@ class WriteJournalHead(Call[None], method="write_journal_head"):
     head: JournalHead
     sync: bool
     """Whether the journal must be on the disk before the reply."""
-
-
-class HostSupervisorSpec(TypedDict):
-    """What an agent tells the supervisor that it starts. It comes on stdin, as it holds the key."""
-
-    host: str
-    run_file: str
-    key: str
-    lease: Lease
-    """The last supervisor's lease, whose limits the new one keeps."""
 
 
 def segment_path(term: int) -> str:

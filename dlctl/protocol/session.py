@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, final
 
-from .failover import JournalRequest, Vote
-
 if TYPE_CHECKING:
+    from .failover import Vote
     from .task_events import Heartbeat
 
 SpoolOffsets = dict[str, int]
@@ -100,6 +99,30 @@ class Dismiss(TypedDict):
     """A first frame by which another agent on the host makes this one exit."""
 
     dismiss: Literal[True]
+
+
+class _OptionalRequestFields(TypedDict, total=False):
+    vote_for: Lease
+    """Asks the agent to leave its supervisor for this one."""
+    read: tuple[int, int, int]
+    """Asks for bytes of a segment, by its epoch, an offset and a size."""
+
+
+@final
+class JournalRequest(_OptionalRequestFields):
+    """A channel's first frame, after which only more of its kind may come."""
+
+    journal: Literal[True]
+
+
+class HostSupervisorSpec(TypedDict):
+    """What an agent tells the supervisor that it starts. It comes on stdin, as it holds the key."""
+
+    host: str
+    run_file: str
+    key: str
+    lease: Lease
+    """The last supervisor's lease, whose limits the new one keeps."""
 
 
 OpeningFrame = Hello | Peek | Dismiss | JournalRequest

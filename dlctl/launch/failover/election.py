@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
-from dlctl.protocol.failover import JournalRequest, JournalStatus
+from dlctl.protocol.failover import JournalStatus
 from dlctl.protocol.files import CHUNK_BYTES
 from dlctl.protocol.frames import encode_frame, read_frame
-from dlctl.protocol.session import Lease
+from dlctl.protocol.session import JournalRequest, Lease
 from dlctl.signals import POLL_SECONDS
 from dlctl.transport.stream import Stream
 

@@ -31,10 +31,10 @@ from dlctl.launch.failover.host_driver import HostDriver, HostEventWriter
 from dlctl.launch.failover.journal import ROUTINE_PREFIX, Journal
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol.events import Event
-from dlctl.protocol.failover import HostSupervisorSpec, JournalHead, segment_path
+from dlctl.protocol.failover import JournalHead, segment_path
 from dlctl.protocol.files import remove_tree, write_chunk
 from dlctl.protocol.paths import JOURNAL_HEAD
-from dlctl.protocol.session import Lease
+from dlctl.protocol.session import HostSupervisorSpec, Lease
 from dlctl.records.folder import RunFolder
 from dlctl.signals import Interrupts
 from dlctl.spec.cluster.config import HostSettings
