@@ -9,12 +9,14 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "CacheMode": "dlctl.spec.run.activations",
     "ClusterConfig": "dlctl.spec.cluster.config",
+    "Comparison": "dlctl.views.comparison",
     "DlctlError": "dlctl.errors",
     "DoesNotFitError": "dlctl.errors",
     "ExportResult": "dlctl.export.api",
     "Hook": "dlctl.training.hooks",
     "HookContext": "dlctl.training.hooks",
     "HostError": "dlctl.errors",
+    "HostUsage": "dlctl.launch.gpu_queue.ps",
     "InferenceError": "dlctl.errors",
     "MemoryReport": "dlctl.memory.report",
     "ParallelInference": "dlctl.serving.parallel_inference",
@@ -26,13 +28,18 @@ _MODULE_OF = {
     "ServerDef": "dlctl.spec.cluster.config",
     "SpecError": "dlctl.errors",
     "StoppedError": "dlctl.errors",
+    "SweepResult": "dlctl.sweeps.result",
     "TaskStack": "dlctl.launch.stacks",
     "TrainingError": "dlctl.errors",
     "UnavailableError": "dlctl.errors",
+    "compare": "dlctl.views.comparison",
     "export_model": "dlctl.export.api",
     "memory_report": "dlctl.launch.memory_report",
+    "ps": "dlctl.launch.gpu_queue.ps",
+    "runs": "dlctl.launch.list_runs",
     "set_cache_mode": "dlctl.model.activations.policy",
     "stacks": "dlctl.launch.stacks",
+    "sweep": "dlctl.sweeps.api",
     "train": "dlctl.launch.api",
 }
 __all__ = list(_MODULE_OF)
@@ -52,6 +59,9 @@ if TYPE_CHECKING:
     from dlctl.export.api import ExportResult as ExportResult
     from dlctl.export.api import export_model as export_model
     from dlctl.launch.api import train as train
+    from dlctl.launch.gpu_queue.ps import HostUsage as HostUsage
+    from dlctl.launch.gpu_queue.ps import ps as ps
+    from dlctl.launch.list_runs import runs as runs
     from dlctl.launch.memory_report import memory_report as memory_report
     from dlctl.launch.stacks import TaskStack as TaskStack
     from dlctl.launch.stacks import stacks as stacks
@@ -62,11 +72,15 @@ if TYPE_CHECKING:
     from dlctl.spec.cluster.config import ClusterConfig as ClusterConfig
     from dlctl.spec.cluster.config import ServerDef as ServerDef
     from dlctl.spec.run.activations import CacheMode as CacheMode
+    from dlctl.sweeps.api import sweep as sweep
+    from dlctl.sweeps.result import SweepResult as SweepResult
     from dlctl.training.hooks import Hook as Hook
     from dlctl.training.hooks import HookContext as HookContext
     from dlctl.training.strategies.parameter_server.trainer import (
         ParameterServerTrainer as ParameterServerTrainer,
     )
+    from dlctl.views.comparison import Comparison as Comparison
+    from dlctl.views.comparison import compare as compare
 
 
 def __getattr__(name: str) -> Any:

@@ -196,7 +196,7 @@ class Agent:
             self._lease, self._last_seen, self._is_disconnected = lease, time.monotonic(), False
             self._is_only_elected = is_only_elected
             self._stops_with_channel = not (is_only_elected or "host" in lease)
-            self._handlers.key = lease.get("key", self._handlers.key)
+            self._handlers.on_new_supervisor(lease)
             self._standby.on_new_supervisor(lease)
         if previous and previous is not channel:
             previous.close()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from ..protocol import checkpoint_layout, failover, file_tree, files, rpc, script_rpc
+from ..protocol import checkpoint_layout, failover, file_tree, files, gpu_usage, rpc, script_rpc
 from ..protocol.keyed_socket import KeyedListener, derive_key
 from ..protocol.output_names import is_event_file
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
@@ -32,6 +32,7 @@ from .tasks.manager import TaskManager
 if TYPE_CHECKING:
     from ..protocol.commands import TaskCommand
     from ..protocol.host_facts import HostFacts
+    from ..protocol.session import Lease
     from ..protocol.task_specs import TaskSpec
     from .scripts.copy_transfer import CopyReceiver
     from .scripts.output_copier import OutputCopier
@@ -62,7 +63,7 @@ class RpcHandlers:
     def __init__(
         self, folder: Path, tasks: TaskManager, redactor: Redactor, standby: Standby
     ) -> None:
-        self.key = os.urandom(32).hex()
+        self._key = os.urandom(32).hex()
         """The run's key. Until a launcher sends it, this is one that no one else has."""
         self._folder = folder
         self._tasks = tasks
@@ -84,12 +85,17 @@ class RpcHandlers:
     def handle(self, call: Call[Reply]) -> Reply:
         return _HANDLERS[type(call)](self, **vars(call))
 
+    def on_new_supervisor(self, lease: Lease) -> None:
+        self._key = lease.get("key", self._key)
+        self._gpu_locks.claimant = lease.get("claimant", self._gpu_locks.claimant)
+
     def close(self) -> None:
         """Kill the installer and all tasks, and prune the host's caches."""
         self._stop_copying()
         self._python.close()
         self._supervisor_python.close()
         self._tasks.close()
+        self._gpu_locks.close()
         for folder in build_cache.evict_unused(KEEP_SECONDS):
             shutil.rmtree(folder, ignore_errors=True)
         if blob_store_folder().exists():
@@ -165,8 +171,12 @@ class RpcHandlers:
         return self._redactor(output[-1]) if output else ""
 
     @_handles(rpc.ClaimGpus)
-    def claim_gpus(self, devices: list[str]) -> list[str]:
-        taken = [each for each in devices if not self._gpu_locks.acquire(self._gpu_uuids[each])]
+    def claim_gpus(self, devices: list[str], skips_queue: bool = False) -> list[str]:
+        locks, uuids = self._gpu_locks, self._gpu_uuids
+        taken = [
+            each for each in devices if not locks.acquire(uuids[each], skips_queue=skips_queue)
+        ]
+        locks.announce()
         logger.debug("locking the GPUs %s; held by other runs: %s", devices, taken)
         return taken
 
@@ -174,6 +184,16 @@ class RpcHandlers:
     def release_gpus(self, devices: list[str]) -> None:
         for device in self._gpu_uuids.keys() & devices:
             self._gpu_locks.release(self._gpu_uuids[device])
+
+    @_handles(gpu_usage.ReadGpuUsage)
+    def read_gpu_usage(self, variables: Mapping[str, str]) -> list[gpu_usage.GpuUsage]:
+        from .probe.gpu_usage import read  # most agents need not compile this
+
+        return read(self._environment(variables))
+
+    @_handles(gpu_usage.PostClaim)
+    def post_claim(self, claim: gpu_usage.Claim | None, uuids: list[str]) -> gpu_usage.ClaimListing:
+        return self._gpu_locks.post(claim, uuids)
 
     @_handles(rpc.RunCommand)
     def run_command(
@@ -465,7 +485,7 @@ class RpcHandlers:
         return {**(self._login or login.current()).variables, **variables}
 
     def _key_for(self, purpose: str) -> str:
-        return derive_key(self.key, purpose)
+        return derive_key(self._key, purpose)
 
     def _path(self, name: str) -> Path:
         return files.safe_join(self._folder, name)

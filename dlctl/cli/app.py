@@ -14,10 +14,12 @@ import dlctl
 from dlctl.cli.attach import attach
 from dlctl.cli.clean import clean
 from dlctl.cli.cluster import cluster
+from dlctl.cli.compare import compare
 from dlctl.cli.export import export
 from dlctl.cli.init import init
 from dlctl.cli.logs import logs
 from dlctl.cli.memory_report import memory_report
+from dlctl.cli.ps import ps
 from dlctl.cli.render import github
 from dlctl.cli.render.console import print_error, print_json
 from dlctl.cli.report import report
@@ -27,6 +29,7 @@ from dlctl.cli.serve import serve
 from dlctl.cli.stacks import stacks
 from dlctl.cli.status import status
 from dlctl.cli.stop import stop
+from dlctl.cli.sweep import sweep
 from dlctl.cli.train import train
 from dlctl.cli.usage import usage_error
 from dlctl.errors import DlctlError, StoppedError
@@ -35,10 +38,13 @@ from dlctl.records.result import RunResult
 _COMMANDS = (
     init,
     train,
+    sweep,
     memory_report,
     serve,
     export,
+    ps,
     runs,
+    compare,
     status,
     logs,
     stacks,
@@ -92,7 +98,7 @@ def main() -> NoReturn:
     sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     arguments = sys.argv[1:] or ["--help"]
     script_args: list[str] = []
-    if arguments[0] in ("train", "memory-report") and "--" in arguments:
+    if arguments[0] in ("train", "sweep", "memory-report") and "--" in arguments:
         dashes = arguments.index("--")
         arguments, script_args = arguments[:dashes], arguments[dashes + 1 :]
     # The locale's encoding may lack characters that occur in the user's names and paths.

@@ -50,19 +50,25 @@ def logs(
         raise SpecError(f"the run has no task {task}", hint)
     reader, state = LogReader(folder, name), read_state(folder)
 
-    def print_new(event: Event | None = None, _: object = None) -> None:
-        for task_name, text in (
-            reader if not event or event["type"] in ("attached", "output") else ()
-        ):
+    def print_new() -> None:
+        for task_name, text in reader:
             print_task_output(console, None if name else task_name, text)
+
+    def print_if_output(event: Event, _: object) -> None:
+        if event["type"] in ("attached", "output"):
+            print_new()
 
     def print_from_hosts(event: Event) -> None:
         if (logged := text_for_log(event)) and logged[1] and name in (None, logged[0]):
             print_task_output(console, None if name else logged[0], logged[1])
 
     is_on_hosts = not job and not state.has_ended and (state.detached or state.standbys)
-    if follow and ((job and not job.outcome) or (is_on_hosts and state.detached)):
-        follow_run(folder, print_new, connector)
+    if follow and is_on_hosts and not state.detached:
+        state = run_status(folder, connector)  # a host may have taken over from a dead launcher
+    goes_on_alone = is_on_hosts and (state.detached or state.supervisor_host)
+    if follow and ((job and not job.outcome) or goes_on_alone):
+        follow_run(folder, print_if_output, connector)
+        is_on_hosts = False
     while True:
         is_supervised = folder.is_supervised
         print_new()

@@ -42,6 +42,16 @@ NprocOption = Annotated[
         help="Use N workers on each host, or one for each GPU or core.",
     ),
 ]
+GpusOption = Annotated[
+    int | None,
+    typer.Option(
+        "--gpus", metavar="N", help="Take N free GPUs, on as few of the hosts as possible."
+    ),
+]
+WaitOption = Annotated[
+    str | None,
+    typer.Option("--wait", metavar="DURATION|forever", help="Queue for GPUs that are in use."),
+]
 ModuleOption = Annotated[
     bool, typer.Option("--module", "-m", help="Treat the script's name as a module's name.")
 ]
@@ -71,6 +81,51 @@ AcceptKeysOption = Annotated[
     typer.Option(
         "--accept-new-host-keys",
         help="Trust hosts that are not in known_hosts, and add their keys.",
+    ),
+]
+DryRunOption = Annotated[
+    bool, typer.Option("--dry-run", help="Check the run and show the plan. Connect to no host.")
+]
+RequireFitOption = Annotated[
+    bool, typer.Option("--require-fit", help="Start only if the run is known to fit in memory.")
+]
+BudgetOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="Exit with 3 unless each worker fits in this much, like 24GiB."
+    ),
+]
+RequireOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="'METRIC>=NUMBER'", help="Exit with 5 unless the result meets this condition."
+    ),
+]
+MaxRestartsOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="Restart up to N times after faults. "
+        "The default is 3 for a run file, and 0 for a script.",
+    ),
+]
+NoPythonOption = Annotated[
+    bool, typer.Option("--no-python", help="Run the script as a program, without Python.")
+]
+OutputsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATH",
+        help="Name a file or folder that the script writes. "
+        "It is copied to another host as the script runs, and is fetched at the end.",
+    ),
+]
+ModeOption = Annotated[
+    str | None,
+    typer.Option(
+        "--mode",
+        metavar="min|max",
+        help="Say whether the lowest or the highest value is best. The default follows its name.",
     ),
 ]
 JsonOption = Annotated[

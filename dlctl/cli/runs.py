@@ -2,46 +2,41 @@
 
 from __future__ import annotations
 
-import time
+from typing import Annotated
 
-from dlctl.cli.options import JsonOption
-from dlctl.cli.render.console import make_console, plain, print_json
+import typer
 
-_MAIN_METRICS = ("eval_accuracy", "eval_loss", "loss")
-"""The table shows the first of these that a run has."""
+from dlctl.cli.options import JsonOption, ModeOption
+from dlctl.cli.render.console import make_console, print_json
 
 
-def runs(json: JsonOption = False) -> None:
+def runs(
+    tag: Annotated[
+        list[str] | None, typer.Option(metavar="TAG", help="List only runs that have this tag.")
+    ] = None,
+    status: Annotated[
+        list[str] | None,
+        typer.Option(metavar="STATUS", help="List only runs with this status, like succeeded."),
+    ] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="Sort by this metric, the best first.")
+    ] = None,
+    mode: ModeOption = None,
+    json: JsonOption = False,
+) -> None:
     """List the runs under runs/.
 
-    The most recently active run comes last. This command connects to no host.
+    The most recently active run comes last. This command connects to no host, but may ask Slurm.
     """
-    from rich.table import Table
+    from dlctl.cli.render.run_list import print_runs
+    from dlctl.launch.list_runs import list_runs
 
-    from dlctl.cli.render.format import STATUS_STYLES, format_metrics
-    from dlctl.launch.detached.status import run_status
-    from dlctl.records.folder import RunFolder
-
-    states = [run_status(folder, None) for folder in RunFolder.all()]
+    found = list_runs(tag or [], status or [], sort, mode)
     if json:
-        return print_json([state.result().to_json() for state in states])
-    console = make_console(stderr=False)
-    if not states:
-        return console.print("There are no runs under runs/. `dlctl train` makes one.")
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in ("run", "status", "steps", "last seen", "result"):
-        justify = "right" if name == "steps" else "left"
-        table.add_column(name, no_wrap=name != "result", justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for state in states:
-        main = next((name for name in _MAIN_METRICS if name in state.metrics), None)
-        shown: dict[str, float] = {main: state.metrics[main]} if main else {}
-        if best := state.best:
-            shown[f"best.{best['metric']}"] = best["value"]
-        table.add_row(
-            plain(state.folder.name),
-            plain(state.status, STATUS_STYLES[state.status]),
-            "" if state.script else f"{state.step:,}",
-            time.strftime("%m-%d %H:%M", time.localtime(state.last_event_at)),
-            plain(format_metrics(shown)),
-        )
-    return console.print(table)
+        print_json([run.result.to_json() for run in found])
+    elif found:
+        print_runs(make_console(stderr=False), found, sort)
+    elif tag or status:
+        make_console(stderr=False).print("No run matches. `dlctl runs` lists them all.")
+    else:
+        make_console(stderr=False).print("There are no runs under runs/. `dlctl train` makes one.")

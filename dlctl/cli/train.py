@@ -9,15 +9,24 @@ import typer
 
 from dlctl.cli.options import (
     AcceptKeysOption,
+    BudgetOption,
     ClusterOption,
+    DryRunOption,
     EnvOption,
+    GpusOption,
     HostsOption,
     JsonOption,
+    MaxRestartsOption,
     ModuleOption,
     NoMemoryCheckOption,
+    NoPythonOption,
     NprocOption,
+    OutputsOption,
+    RequireFitOption,
+    RequireOption,
     SetOption,
     VerboseOption,
+    WaitOption,
 )
 from dlctl.cli.render import github
 from dlctl.cli.render.console import make_console, print_json
@@ -34,6 +43,8 @@ def train(
     cluster: ClusterOption = None,
     hosts: HostsOption = None,
     nproc_per_node: NprocOption = None,
+    gpus: GpusOption = None,
+    wait: WaitOption = None,
     overrides: SetOption = None,
     env: EnvOption = None,
     run_dir: Annotated[
@@ -54,45 +65,15 @@ def train(
     slurm: Annotated[
         bool, typer.Option("--slurm", help="Run in the current Slurm job, or else submit one.")
     ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the run and show the plan. Connect to no host.")
-    ] = False,
+    dry_run: DryRunOption = False,
     no_memory_check: NoMemoryCheckOption = False,
-    require_fit: Annotated[
-        bool, typer.Option("--require-fit", help="Start only if the run is known to fit in memory.")
-    ] = False,
-    budget: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE", help="Exit with 3 unless each worker fits in this much, like 24GiB."
-        ),
-    ] = None,
-    require: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="'METRIC>=NUMBER'", help="Exit with 5 unless the result meets this condition."
-        ),
-    ] = None,
-    max_restarts: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            help="Restart up to N times after faults. "
-            "The default is 3 for a run file, and 0 for a script.",
-        ),
-    ] = None,
+    require_fit: RequireFitOption = False,
+    budget: BudgetOption = None,
+    require: RequireOption = None,
+    max_restarts: MaxRestartsOption = None,
     module: ModuleOption = False,
-    no_python: Annotated[
-        bool, typer.Option("--no-python", help="Run the script as a program, without Python.")
-    ] = False,
-    outputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PATH",
-            help="Name a file or folder that the script writes. "
-            "It is copied to another host as the script runs, and is fetched at the end.",
-        ),
-    ] = None,
+    no_python: NoPythonOption = False,
+    outputs: OutputsOption = None,
     accept_new_host_keys: AcceptKeysOption = False,
     json: JsonOption = False,
     verbose: VerboseOption = False,
@@ -132,6 +113,8 @@ def train(
         previous,
         slurm=slurm,
         detach=detach,
+        gpus=gpus,
+        wait=wait,
         run_dir=run_dir,
         memory_check=not no_memory_check,
         require_fit=require_fit,

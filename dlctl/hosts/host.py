@@ -64,6 +64,7 @@ class Host:
         self.requirements = requirements
         self.agent_name = agent_name(launch_id, name)
         self.variables = NVIDIA_SMI_ORDER | dict(requirements.variables) | settings.variables
+        self.reserved_gpus: Sequence[str] = ()
         self.is_connected = False
         self.connect_seconds = 0.0
         """How long `connect` took to log in and reach the agent."""
@@ -163,7 +164,7 @@ class Host:
 
     @property
     def resources(self) -> Resources:
-        return Resources(**self.facts["resources"])
+        return Resources(**self.facts["resources"], reserved=self.reserved_gpus)
 
     @property
     def gpu_report(self) -> GpuReport:

@@ -45,6 +45,8 @@ class Provisioner:
     must match.
     """
 
+    _skips_queue = False
+
     def __init__(
         self,
         fleet: Fleet,
@@ -135,7 +137,7 @@ class Provisioner:
     def claim_gpus(self) -> None:
         """Claim all of `gpus`, or none."""
         claims = {host: self.gpus.get(host.name, ()) for host in self.hosts}
-        claim_all_or_none(claims, self.for_each)
+        claim_all_or_none(claims, self.for_each, skips_queue=self._skips_queue)
 
     def report_hosts(self) -> None:
         """Tell the user, or the run's record, what was found on the hosts."""
@@ -174,6 +176,8 @@ class Provisioner:
 
 class Reprovisioner(Provisioner):
     """Provisions one host again after it has lost its agent, with the torch that it had before."""
+
+    _skips_queue = True  # a waiter may need this run's other GPUs too, and would block it for ever
 
     def __init__(
         self,

@@ -48,6 +48,8 @@ def train(
     nproc_per_node: int | str | None = None,
     max_restarts: int | None = None,
     outputs: PathLike | Sequence[PathLike] = (),
+    gpus: int | None = None,
+    wait: float | str | None = None,
 ) -> RunResult:
     """Train as `dlctl train` does, without printing. `overrides` corresponds to --set.
 
@@ -77,6 +79,8 @@ def train(
             previous,
             slurm=slurm,
             detach=detach,
+            gpus=gpus,
+            wait=wait,
             run_dir=None if run_dir is None else Path(run_dir),
             memory_check=memory_check,
             require_fit=require_fit,

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, cast
@@ -29,9 +29,11 @@ from dlctl.hosts.sync.file_selection import FileSelection
 from dlctl.hosts.sync.manifest import copy_files, files_in
 from dlctl.hosts.sync.missing_file_hints import missing_file_hints
 from dlctl.launch.data_export import DataExport
+from dlctl.launch.detached.peek import record_missed_events
 from dlctl.launch.detached.spawn import spawn_supervisor
 from dlctl.launch.fine_tuning import Inspection, Inspector
-from dlctl.launch.outcome import file_writers_for, record_success, recording_failure
+from dlctl.launch.gpu_queue.queue import GpuQueue
+from dlctl.launch.outcome import file_writers_for, record_success, record_unsent, recording_failure
 from dlctl.launch.preflight import AnyMemoryCheck, prepare_cluster
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.resume import PreviousRun
@@ -59,6 +61,7 @@ from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import MetricGate
 from dlctl.spec.run.script import AnyConfig, ScriptConfig
+from dlctl.views.trackers.listener import check_trackers_installed
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +74,15 @@ class Plan:
     selection: FileSelection
     memory_check: MemoryCheckResult
     preview: DataPreview | None = None
+
+    @property
+    def required_gpu_bytes(self) -> int:
+        """The most that a task needs of its GPU, or 0 if that is not known."""
+        tasks = self.memory_check.report.tasks if self.memory_check.report else []
+        needs = [task.required_bytes for task in tasks if task.budget.device != "cpu"]
+        # The check has passed, so these GPUs will do, even if only just.
+        sizes = [task.device_bytes for task in self.placement.tasks if task.device_bytes]
+        return min([max(needs, default=0), *sizes])
 
     def result(self) -> RunResult:
         report = self.memory_check.report
@@ -95,7 +107,8 @@ class Launcher:
     """Launches a run file or a script. Pass the previous run to resume it.
 
     The constructor makes the checks that need no host. Then call `plan` or `train`. With an
-    `allocation`, the run takes the nodes of that Slurm job.
+    `allocation`, the run takes the nodes of that Slurm job. `is_staged` says that `staged` has
+    put the previous run in its folder, so that even a launch that fails is recorded.
     """
 
     def __init__(
@@ -109,7 +122,12 @@ class Launcher:
         require: Iterable[str] = (),
         budget: int | str | None = None,
         allocation: Allocation | None = None,
+        is_staged: bool = False,
+        knows_workers: bool = True,
     ) -> None:
+        self.gpu_queue: GpuQueue | None = None
+        """If this is set, `train` waits for the queue's GPUs, and runs on those."""
+        self._is_staged = is_staged
         self._require = list(require)
         for text in self._require:
             MetricGate.parse(text)
@@ -128,6 +146,7 @@ class Launcher:
         config, project = allocation.fit(file.config) if allocation else file.config, file.project
         with file.locating_errors():
             _check_has_data(config)
+            check_trackers_installed(config.track)
             if isinstance(config, RunConfig):
                 check_project_factories(cast(RunFile, file))
                 if config.pretrained:
@@ -142,7 +161,8 @@ class Launcher:
                 files = self._selection.files
             if isinstance(config, ScriptConfig):
                 config = with_all_jobs_inferred(config, project, files)
-            self._placement = place_offline(config)
+            # With --gpus, the number of workers is not known yet.
+            self._placement = place_offline(config if knows_workers else _without_minimum(config))
             self._requirements = requirements_for(config, file.variables(), project, files)
         self._file, self._project_files = dataclasses.replace(file, config=config), files
 
@@ -159,6 +179,11 @@ class Launcher:
         return self._requirements
 
     @property
+    def project_files(self) -> Collection[str]:
+        """The files that hosts get, by their paths in the project."""
+        return self._project_files
+
+    @property
     def options(self) -> LaunchOptions:
         return {
             "memory_check": self._checks_memory,
@@ -167,14 +192,25 @@ class Launcher:
             "budget": self._budget,
         }
 
-    def plan(self, assumed: ClusterConfig | None = None) -> Plan:
+    def with_cluster(self, cluster: ClusterConfig) -> Launcher:
+        """Return a plain launcher for the same run on another cluster."""
+        other = Launcher.__new__(Launcher)
+        vars(other).update(vars(self))
+        config = self.config.model_copy(update={"cluster": cluster})
+        other._file = dataclasses.replace(self._file, config=config)
+        return other
+
+    def plan(
+        self, assumed: ClusterConfig | None = None, placement: Placement | None = None
+    ) -> Plan:
         """Make a dry run, which connects to no host and creates no run folder.
 
         `assumed` is the cluster with the devices and memory that its hosts will turn out to have.
+        `placement` says the same more exactly, where the hosts have been probed.
         """
-        placement = self._placement
         if assumed:
             placement = place_offline(self.config.model_copy(update={"cluster": assumed}))
+        placement = placement or self._placement
         result = MemoryCheckResult(report=None, warnings=[], config=self._file.config)
         with self._file.locating_errors(), contextlib.ExitStack() as cleanup:
             memory_check = self._start_memory_check(cleanup)
@@ -200,12 +236,16 @@ class Launcher:
             if self._allocation:
                 self._allocation.connect(config.cluster, connector)
             folder = self._claim_folder()
+            if previous:
+                record_missed_events(folder, config, connector)
             all_listeners = [*listeners, *file_writers_for(config, folder)]
             if self._allocation:
                 all_listeners.append(on_slurm.enter_context(self._allocation.watching(folder)))
             else:
                 folder.slurm_job.unlink(missing_ok=True)
-            writer = EventWriter(folder, *all_listeners, provisional=bool(previous))
+            is_provisional = bool(previous) and not self._is_staged
+            writer = EventWriter(folder, *all_listeners, provisional=is_provisional)
+            writer.has_started_generation = self._is_staged
             try:
                 with (
                     log_to_file(folder.debug_log),
@@ -215,6 +255,7 @@ class Launcher:
                     if self._launch(connector, writer, interrupts, detach):
                         record_success(writer)
             finally:
+                record_unsent(config, writer)
                 writer.close()
                 self._clean_up_folder(writer)
         if not writer.state.has_ended:
@@ -274,10 +315,24 @@ class Launcher:
         self._record_launch(writer, project)
         if self._allocation:
             writer.write(self._allocation.describe())
+        if queue := self.gpu_queue:
+            queue.wait(interrupts, lambda text: writer.write({"type": "queued", "text": text}))
+            self._file = dataclasses.replace(self._file, config=(config := queue.config))
+            for error in queue.pool.errors:
+                writer.write({"type": "warning", "text": f"left out: {error.message}"})
         with contextlib.ExitStack() as cleanup:
-            supervision = Supervision(config, self._requirements, connector, writer, interrupts)
+            supervision = Supervision(
+                config,
+                self._requirements,
+                connector,
+                writer,
+                interrupts,
+                queue.claim_id if queue else None,
+            )
             cleanup.callback(supervision.close)
             fleet = supervision.open_fleet()
+            for name, gpus in ((queue.reserved if queue else None) or {}).items():
+                fleet.hosts[name].reserved_gpus = gpus
             export = open_data_export(config, project, self._requirements, cleanup)
             # A resumed run keeps its old code and settings until the new ones have begun to train.
             code = folder.new_code if previous and previous.updates_code else folder.code
@@ -289,6 +344,8 @@ class Launcher:
             cluster = prepare_cluster(
                 config, inputs, copying, checking, memory_check, fleet, writer, interrupts
             )
+            if queue:  # the run's own agents hold the GPUs now
+                run_in_thread(queue.pool.close)
             for warning in self._allocation.warnings(state) if self._allocation else ():
                 writer.write({"type": "warning", "text": warning})
             if previous:
@@ -319,6 +376,7 @@ class Launcher:
                 "run_file": None if previous else Path(self._file.document.name).name,
                 "settings": recorded_settings(config),
                 "require": self._require,
+                "tags": config.tags,
                 "is_copy": bool(previous and self._run_dir),
             }
         )
@@ -406,6 +464,11 @@ def open_data_export(
     if not isinstance(config, RunConfig) or config.data.delivery != "export":
         return None
     return cleanup.enter_context(contextlib.closing(DataExport(config, project, requirements)))
+
+
+def _without_minimum(config: AnyConfig) -> AnyConfig:
+    recovery = config.recovery.model_copy(update={"min_workers": None})
+    return config.model_copy(update={"recovery": recovery})
 
 
 def _check_has_data(config: AnyConfig) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dlctl.errors import DlctlError, SpecError, StoppedError
 from dlctl.hosts.agent_client import ReplacedError
 from dlctl.protocol.checkpoint_layout import TRAIN_STATE
-from dlctl.protocol.events import EndStatus
+from dlctl.protocol.events import EndEvent, EndStatus
 from dlctl.records.event_writer import EventListener, EventWriter
 from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
@@ -18,14 +18,25 @@ from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import check_metric_gates
 from dlctl.spec.run.script import AnyConfig
 from dlctl.views.tensorboard import TensorBoardWriter
+from dlctl.views.trackers.listener import TrackerStarter, wait_for_trackers
 
 logger = logging.getLogger(__name__)
 
 
 def file_writers_for(config: AnyConfig, folder: RunFolder) -> list[EventListener]:
-    """Return the listeners that write the run's events to other files, such as TensorBoard's."""
-    is_wanted = isinstance(config, RunConfig) and config.tensorboard
-    return [TensorBoardWriter(folder.tensorboard)] if is_wanted else []
+    """Return the listeners that write the run's events to TensorBoard's files and to trackers."""
+    listeners: list[EventListener] = [TrackerStarter(config.track, folder)]
+    if isinstance(config, RunConfig) and config.tensorboard:
+        listeners.append(TensorBoardWriter(folder.tensorboard))
+    return listeners
+
+
+def record_unsent(config: AnyConfig, writer: EventWriter) -> None:
+    """Once a run has ended, wait briefly for its trackers, and warn of any that lacks a part."""
+    if writer.state.has_ended and writer.state.tasks:
+        with contextlib.suppress(OSError):
+            for text in list(wait_for_trackers(config.track, writer.folder)):
+                writer.write({"type": "warning", "text": text})
 
 
 def record_success(writer: EventWriter) -> None:
@@ -61,6 +72,18 @@ def recording_failure(writer: EventWriter) -> Iterator[None]:
         raise
 
 
+def record_failure_to_start(folder: RunFolder, error: DlctlError, last: EndEvent | None) -> None:
+    """Record the end of a staged run whose launch recorded nothing. A success stays one."""
+    status: EndStatus = "stopped" if isinstance(error, StoppedError) else "failed"
+    with contextlib.closing(EventWriter(folder)) as writer:
+        writer.write({"type": "end", "status": status, "error": error.to_record()})
+        if last and last["status"] == "succeeded":
+            writer.write(
+                {"type": "warning", "text": f"the last --resume did not start: {error.message}"}
+            )
+            writer.write({"type": "end", "status": "succeeded", "error": last["error"]})
+
+
 def _add_resume_hints(error: DlctlError, folder: RunFolder) -> None:
     """Say how to resume, unless there is no checkpoint or the error has its own remedy."""
     has_remedy = error.exit_code == 2 or any("--resume" in hint for hint in error.hints)
@@ -76,6 +99,7 @@ def _record_end(writer: EventWriter, status: EndStatus, error: DlctlError | None
     from dlctl.views.run_report import write_report  # importing jinja2 would slow the start
 
     logger.info("the run has %s", status)
-    writer.write({"type": "end", "status": status, "error": error.to_record() if error else None})
+    end: EndEvent = {"type": "end", "status": status, "error": error.to_record() if error else None}
+    writer.write({**end, "result": writer.state.result_after(end).to_json() | {"run_dir": None}})
     with contextlib.suppress(OSError):  # `dlctl report` can write it later
         write_report(writer.folder)

@@ -108,7 +108,8 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyF
     """Return the run's stored settings with `changes` applied, and the run as it was."""
     folder = RunFolder.find(run)
     state = read_state(folder)
-    if folder.is_supervised or (state.detached and state.launches and not state.has_ended):
+    is_detached = state.detached and state.launches and not state.is_left_running
+    if folder.is_supervised or (is_detached and not state.has_ended):
         hint = "watch it with `dlctl attach`, or first end it with `dlctl stop`"
         raise AlreadySupervisedError(f"{folder.path.name} is running", hint)
     folder.read_run_file()

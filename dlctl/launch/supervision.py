@@ -16,12 +16,12 @@ from dlctl.errors import HostError
 from dlctl.hosts.agent_client import ReplacedByHostError, ReplacedError
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.fleet import Fleet
+from dlctl.hosts.gpu_claims import new_claimant
 from dlctl.launch.detached.peek import open_election
 from dlctl.launch.failover import quorum
 from dlctl.launch.failover.catch_up import missed_events
 from dlctl.launch.failover.election import Election, Statuses
 from dlctl.launch.failover.journal import Journal
-from dlctl.launch.failover.standby_setup import StandbySetup
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervisor.driver import Driver, left_running
@@ -57,7 +57,9 @@ class Supervision:
         connector: Connector,
         writer: EventWriter,
         interrupts: Interrupts,
+        claim_id: str | None = None,
     ) -> None:
+        self._claimant = new_claimant("run", writer.folder.path.name, claim_id)
         self.on_event: Callable[[Event], None] = lambda event: None
         """Sees each task event before it is recorded, and may amend it."""
         self.can_detach: Callable[[], bool] = lambda: False
@@ -132,8 +134,12 @@ class Supervision:
         return self._drive(driver, fleet)
 
     def _drive(self, driver: Driver, fleet: Fleet) -> bool:
-        setup = driver.standby_setup
-        if driver.run(until=lambda: self.can_detach() and (not setup or setup.is_done)):
+        def can_detach() -> bool:
+            # The setup may have left a warning in the inbox, which the user should see.
+            is_set_up = not driver.standby_setup or driver.standby_setup.is_done
+            return self.can_detach() and is_set_up and fleet.inbox.empty()
+
+        if driver.run(until=can_detach):
             return True
         logger.info("detaching from the run")
         fleet.for_each(lambda host: host.client.detach(), fleet.reachable())
@@ -154,9 +160,7 @@ class Supervision:
         if self._has_standbys:
             journal = Journal(fleet, writer, writer.folder.journal, head)
             cleanup.callback(journal.close)
-        driver = Driver(cluster, inputs, fleet, writer, self._interrupts, self.on_event, journal)
-        driver.standby_setup = StandbySetup(cluster, fleet, journal) if journal else None
-        return driver
+        return Driver(cluster, inputs, fleet, writer, self._interrupts, self.on_event, journal)
 
     def _new_lease(self, term: int) -> Lease:
         config = self._config
@@ -166,6 +170,7 @@ class Supervision:
             "detached": self._state.detached,
             "patience": config.recovery.launcher_seconds,
             "key": self._key,
+            "claimant": self._claimant,
             "has_standbys": self._has_standbys,
         }
         if isinstance(config, RunConfig):
@@ -201,29 +206,27 @@ class Supervision:
                 # A detached run would train on for ever if the request did not reach its hosts.
                 stop_at = stop_at or waited + recovery.return_timeout * state.detached
                 if waited >= stop_at:
+                    self._writer.write({"type": "left_running"})
                     raise stop
             time.sleep(_RETRY_SECONDS)
             waited += min(time.monotonic() - began, _LONGEST_TRY_SECONDS)  # without any sleep
             if waited > (DETACHED_TIMEOUT_SECONDS if state.detached else recovery.launcher_seconds):
                 problem = f"too few hosts have answered for {format_duration(waited)}"
                 hint = "check this machine's network, and that the hosts are up"
-                raise left_running(HostError(problem, hint), self._writer.folder)
+                raise left_running(HostError(problem, hint), self._writer)
 
     def _hold_election(self, election: Election) -> tuple[Lease, Statuses] | None:
         def is_enough(statuses: Statuses) -> bool:
             return quorum.has_quorum(self._standbys_needed(statuses), statuses, is_launcher=True)
 
-        def is_over(statuses: Statuses) -> bool:
-            is_interrupted = bool(self._interrupts.error) and not self._state.detached
-            return is_enough(statuses) or (is_interrupted and time.monotonic() > give_up_at)
+        def can_stop_polling(statuses: Statuses) -> bool:
+            if is_enough(statuses) or time.monotonic() < slow_at:
+                return is_enough(statuses)
+            self._record_outage(statuses)
+            return bool(self._interrupts.error) and not self._state.detached
 
-        def poll_is_slow(statuses: Statuses) -> bool:
-            if not is_enough(statuses) and time.monotonic() > give_up_at:
-                self._record_outage(statuses)
-            return is_over(statuses)
-
-        give_up_at = time.monotonic() + self._config.recovery.host_timeout
-        polled = election.poll(self._hosts, poll_is_slow)
+        slow_at = time.monotonic() + self._config.recovery.host_timeout
+        polled = election.poll(self._hosts, can_stop_polling)
         if not is_enough(polled):
             self._record_outage(polled)
             return None

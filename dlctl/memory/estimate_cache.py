@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import platform
 import sys
@@ -21,6 +22,7 @@ from dlctl.memory.messages import Estimate, EstimateReply, EstimateRequest, Step
 from dlctl.protocol.paths import cache_folder
 from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.placement.roles import has_several_workers
+from dlctl.spec.run.config import RunConfig
 
 _MOST_ENTRIES = 200
 # Free memory varies between probes, so a plan is reused if it leaves at most this much more of the
@@ -31,10 +33,20 @@ _PLAN_TOLERANCE = 0.02
 _IRRELEVANT_SETTINGS = {
     "name": True,
     "cluster": True,
-    **dict.fromkeys(["stats", "tensorboard", "checkpoint", "recovery"], True),
+    **dict.fromkeys(["stats", "tensorboard", "checkpoint", "recovery", "tags", "track"], True),
     "training": {"epochs", "steps", "threads"},
 }
 _LIBRARY_VARIABLE_PREFIXES = ("PYTHON", "TORCH", "PYTORCH", "ATEN", "ONEDNN", "DNNL", "MKL", "OMP")
+
+
+def memory_settings(config: RunConfig) -> str:
+    """Return the settings that a trace depends on, as text."""
+    settings = config.model_dump(exclude=_IRRELEVANT_SETTINGS)  # type: ignore[arg-type]
+    arguments = settings["optimizer"]["args"]
+    for name in ("lr", "weight_decay"):  # zero may skip work, and less is refused
+        if isinstance(arguments.get(name), float) and 0 < arguments[name] < math.inf:
+            arguments[name] = "positive"
+    return repr(settings)
 
 
 class EstimateCache:
@@ -51,7 +63,7 @@ class EstimateCache:
             name for name in environment if name.startswith(_LIBRARY_VARIABLE_PREFIXES)
         )
         key = [
-            repr(config.model_dump(exclude=_IRRELEVANT_SETTINGS)),  # type: ignore[arg-type]
+            memory_settings(config),
             [environment.get(name) for name in variables],
             [str(run.project), mode, sys.executable, platform.node(), has_several_workers(config)],
             hardware.torch_build().get("version"),

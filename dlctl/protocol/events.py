@@ -81,6 +81,7 @@ class DataPreview(TypedDict):
 class _OptionalRunFields(Recorded, total=False):
     run_file: str | None
     require: list[str]
+    tags: list[str]
     is_copy: bool
     """True if the run was resumed into another folder."""
 
@@ -122,6 +123,13 @@ class PhaseEvent(Recorded):
 
     type: Literal["phase"]
     phase: str
+
+
+class QueuedEvent(Recorded):
+    """The run is waiting for GPUs. `text` says which, and who is ahead."""
+
+    type: Literal["queued"]
+    text: str
 
 
 class SlurmEvent(Recorded):
@@ -295,7 +303,18 @@ class FinishedEvent(Recorded):
     error: ErrorRecord | None
 
 
-class EndEvent(Recorded):
+class LeftRunningEvent(Recorded):
+    """The launcher is exiting, but cannot reach enough hosts to be sure that the run has ended."""
+
+    type: Literal["left_running"]
+
+
+class _EndSummary(Recorded, total=False):
+    result: ModelDump
+    """The run's result, so that `dlctl runs` need read no earlier event."""
+
+
+class EndEvent(_EndSummary):
     """The launch has ended."""
 
     type: Literal["end"]
@@ -336,6 +355,7 @@ LauncherEvent = (
     | SupervisorEvent
     | DetachedEvent
     | PhaseEvent
+    | QueuedEvent
     | SlurmEvent
     | PreviewEvent
     | HostEvent
@@ -355,6 +375,7 @@ LauncherEvent = (
     | OutputsFetchedEvent
     | OutputsUnfetchedEvent
     | FinishedEvent
+    | LeftRunningEvent
     | EndEvent
     | AttachedEvent
     | WarningEvent

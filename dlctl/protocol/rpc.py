@@ -2,8 +2,8 @@
 
 `AgentClient.call(ListFiles(folder="outputs"))` sends a call, and agent/rpc_handlers.py carries it
 out. A path in a call is relative to the agent's folder. session.py has the frames that carry calls,
-and those in which an agent streams events, heartbeats and log lines. script_rpc.py and failover.py
-have more calls.
+and those in which an agent streams events, heartbeats and log lines. script_rpc.py, failover.py
+and gpu_usage.py have more calls.
 
 The method names and JSON keys are frozen, because a newer launcher takes over the agents of older
 releases. The Python names are not.
@@ -125,9 +125,11 @@ class ReadInstallProgress(Call[str], method="install_progress"):
 
 
 class ClaimGpus(Call[list[str]], method="claim_gpus"):
-    """Locks these GPUs until the agent exits. Returns those that another run holds."""
+    """Locks these GPUs until the agent exits. Returns those that others hold or wait for."""
 
     devices: list[str]
+    skips_queue: bool = False
+    """True for a run that had these GPUs before, and is getting its host back."""
 
 
 class ReleaseGpus(Call[None], method="release_gpus"):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, final
 
 if TYPE_CHECKING:
     from .failover import Vote
+    from .gpu_usage import Claimant
     from .task_events import Heartbeat
 
 SpoolOffsets = dict[str, int]
@@ -49,6 +50,8 @@ class RelayStatus(TypedDict, total=False):
 class _OptionalLeaseFields(TypedDict, total=False):
     key: str
     """The run's key, by which hosts admit each other. Only the launcher sends it, over SSH."""
+    claimant: Claimant
+    """Who the agent claims GPUs for."""
     has_standbys: bool
     """Whether the hosts elect a supervisor when they have none. See failover.py."""
     host: str

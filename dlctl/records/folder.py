@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from dlctl.errors import SpecError, did_you_mean
@@ -23,7 +24,7 @@ MODEL = "model.safetensors"
 MODEL_FOLDER = "model"
 NEVER_STARTED_HINT = "its launcher was killed first; run the same `dlctl train` command again"
 _REPORTS = ("report.html", "trace.json", "tensorboard")
-_RUNS = "runs"
+_RUNS, _LATEST = "runs", "latest"
 _BEST = "best.safetensors"
 _BACKUP = "run.backup.yaml"
 _DEBUG_LOG = "debug.log"
@@ -71,13 +72,17 @@ class RunFolder:
 
     @classmethod
     def find(cls, run: str | os.PathLike[str]) -> RunFolder:
-        """Find a run by its path or by its name under runs/, and repair it if it is damaged."""
-        for path in (Path(run), Path(_RUNS, run)):
+        """Find a run by its path, its name under runs/ or as `latest`. Repair it if need be."""
+        for path in itertools.chain([Path(run), Path(_RUNS, run)], _latest(os.fspath(run))):
             if is_run_folder(path):
                 folder = cls(Path(os.path.abspath(path)))
                 folder.repair()
                 _check_format(folder)
                 return folder
+        if os.fspath(run) == _LATEST:
+            raise SpecError(
+                f"there is no run under {_RUNS}/ to be the latest", "`dlctl train` makes one"
+            )
         names = [folder.path.name for folder in cls.all()]
         newest = f"the newest under {_RUNS}/ is {names[-1]}" if names else ""
         hint = did_you_mean(Path(run).name, names) or newest or "`dlctl train` makes one"
@@ -208,6 +213,13 @@ class RunFolder:
         with contextlib.suppress(OSError):
             for folder in self._created_folders:
                 folder.rmdir()
+
+
+def _latest(name: str) -> Iterator[Path]:
+    """Yield the runs by their last start or resume, the latest first. A launch writes run.yaml."""
+    if name == _LATEST:
+        run_files = Path(_RUNS).glob(f"*/{RUN_FILE}")
+        yield from (path.parent for path in sorted(run_files, key=os.path.getmtime, reverse=True))
 
 
 def _read_if_exists(path: Path) -> bytes:

@@ -32,6 +32,13 @@ class RunResult:
     """The memory report, for a dry run."""
     best: dict[str, Any] | None = None
     """The `metric`, `value`, `step` and `metrics` of the best weights, if they are kept."""
+    tags: list[str] = field(default_factory=list)
+
+    @property
+    def all_metrics(self) -> dict[str, float]:
+        """These are `metrics`, and those of the best weights as `best.NAME`."""
+        of_best = self.best["metrics"] if self.best else {}
+        return self.metrics | {f"best.{name}": value for name, value in of_best.items()}
 
     @classmethod
     def never_started(cls, error: DlctlError) -> RunResult:
@@ -51,6 +58,7 @@ class RunResult:
             "error": self.error,
             "warnings": self.warnings,
             "advice": self.advice,
+            "tags": self.tags,
         }
         planned = {"config": self.config, "memory": self.memory} if self.config else {}
         return strict_json(document | planned)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -48,6 +49,7 @@ class RunState:
     settings: events.ModelDump = field(default_factory=dict)
     """The settings that the advice and the summary depend on."""
     require: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
     status: Status = "running"
     phase: str = "starting"
     started_at: float = 0
@@ -79,6 +81,8 @@ class RunState:
     """For each epoch of a supervisor on a host, how much of its journal has been recorded."""
     finished: events.FinishedEvent | None = None
     """Set if the run has ended on the hosts, and no generation has started since."""
+    is_left_running: bool = False
+    """True if the launcher has exited without the hosts' knowledge, so they may have gone on."""
     clock_offsets: dict[str, float] = field(default_factory=dict)
     tensorboard_offsets: dict[str, int] = field(default_factory=dict)
     """How far each of a script's TensorBoard files has been read."""
@@ -166,6 +170,8 @@ class RunState:
                 self.detached = True
             case "phase":
                 self.phase = event["phase"]
+            case "queued":
+                self.status, self.phase = "waiting", event["text"]
             case "host":
                 self.hosts[event["host"]] = event
             case "memory":
@@ -193,6 +199,8 @@ class RunState:
                 self.fetched = event
             case "best":
                 self.best = event
+            case "left_running":
+                self.is_left_running = True
             case "finished":
                 self.finished, self.phase = event, "its results wait on the hosts"
             case "end":
@@ -236,7 +244,9 @@ class RunState:
 
     def _change_supervisor(self, event: events.SupervisorEvent) -> None:
         if "on" not in event:
-            self.launcher_epoch = event["term"]
+            self.launcher_epoch, self.is_left_running = event["term"], False
+            if not self.tasks:  # it has left the queue
+                self.status = "running"
         elif not self.supervisor_host:
             self.on_hosts_at = event["time"]
         self.supervisor_epoch, self.supervisor_pid = event["term"], event["pid"]
@@ -249,7 +259,7 @@ class RunState:
         self.launches.append(event["launch"])
         earlier = [] if event.get("is_copy") else self.local_launches
         self.local_launches = [*earlier, event["launch"]]
-        self.require = event.get("require", [])
+        self.require, self.tags = event.get("require", []), event.get("tags", [])
         self.status, self.failure = "running", None
         self.detached = self.has_trained = False
         self.hosts, self.memory, self.warnings, self.tasks = {}, {}, [], {}
@@ -336,8 +346,7 @@ class RunState:
     @property
     def requirable_metrics(self) -> dict[str, float]:
         """These are the metrics that `--require` can name."""
-        of_best = self.best_result["metrics"] if self.best_result else {}
-        return self.metrics | {f"best.{name}": value for name, value in of_best.items()}
+        return self.result().all_metrics
 
     def run_metrics_in(self, event: task_events.MetricsEvent) -> dict[str, float]:
         """Return the values that count as the run's: rank 0's and the evaluator's.
@@ -393,4 +402,11 @@ class RunState:
             warnings=list(self.warnings),
             advice=self.advice,
             best=self.best_result,
+            tags=list(self.tags),
         )
+
+    def result_after(self, end: events.EndEvent) -> RunResult:
+        """Return the result that the run will have once this event is recorded."""
+        ended = copy.copy(self)
+        ended._end_launch(end)
+        return ended.result()

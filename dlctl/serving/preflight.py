@@ -161,7 +161,9 @@ def prepare_replicas(
     lines = [line for line in requirements.lines if line != DATASETS]
     lines += SERVING if is_generative(config) else ()
     requirements = dataclasses.replace(requirements, lines=lines, preload_modules=PRELOAD_MODULES)
-    fleet = serving_fleet(config.cluster.host_settings(), requirements, connector, Interrupts())
+    fleet = serving_fleet(
+        config.cluster.host_settings(), requirements, connector, Interrupts(), config.name
+    )
     cleanup.callback(fleet.close)
     code = LazyManifest(file.project)
     model = None
@@ -228,7 +230,7 @@ def _prepare_in_process(
 ) -> PreparedReplicas:
     """Prepare replicas that are threads of the server. They need no agent and no provisioning."""
     variables = _variables_here(file.config)
-    gpus = LocalGpus(variables)
+    gpus = LocalGpus(variables, file.config.name)
     placement = place_replicas(file.config.cluster, {LOCALHOST: gpus.resources}, settings)
     with _suggesting_the_cpu():
         gpus.claim(gpus_to_claim(placement)[LOCALHOST])

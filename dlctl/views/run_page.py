@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dlctl.spec.units import format_duration, format_size, pluralize
 from dlctl.views.charts import Axis, line_chart, share_boxes, span_boxes
-from dlctl.views.history import RunHistory
+from dlctl.views.history import Point, RunHistory
 from dlctl.views.pages import render
 
 _KIND_COLOURS = {
@@ -19,7 +19,7 @@ _KIND_COLOURS = {
     "evaluation": "#8a7fa8",
     "checkpoint": "#667085",
 }
-_LINE_COLOURS = ("#3b6fc2", "#d9822b", "#3f9463", "#c2453d", "#8a7fa8", "#2aa3a3")
+LINE_COLOURS = ("#3b6fc2", "#d9822b", "#3f9463", "#c2453d", "#8a7fa8", "#2aa3a3")
 _MAX_TASKS_SHOWN = 64
 _CLOSE_UP_SPANS = 60
 
@@ -34,8 +34,10 @@ def run_page(history: RunHistory) -> str:
         facts=list(_facts(history)),
         advice=state.advice,
         kinds=_KIND_COLOURS,
-        colours=_LINE_COLOURS,
-        curves={name: _curve(name, each) for name, each in history.curves.items() if each},
+        colours=LINE_COLOURS,
+        curves={
+            name: curve_chart(name, {name: each}) for name, each in history.curves.items() if each
+        },
         overview=_overview(history, tasks),
         close_up=_close_up(history, tasks),
         seconds={task: _seconds_of(history, task) for task in tasks},
@@ -48,6 +50,8 @@ def _facts(history: RunHistory) -> Iterator[tuple[str, str]]:
     state = history.state
     work = f"{pluralize(state.step, 'step')}, {pluralize(state.examples, 'example')}"
     yield ("script", state.script) if state.script else ("trained", work)
+    if state.tags:
+        yield "tags", ", ".join(state.tags)
     yield "took", format_duration(state.last_event_at - state.started_at)
     hosts = pluralize(len(set(history.hosts.values())), "host")
     kind = f"{state.settings['strategy']['kind']}, " if "strategy" in state.settings else ""
@@ -56,10 +60,9 @@ def _facts(history: RunHistory) -> Iterator[tuple[str, str]]:
         yield name, "not finite" if value is None else f"{value:.4g}"
 
 
-def _curve(name: str, points: Any) -> dict[str, Any]:
-    x, y, lines = line_chart(
-        {name: points}, from_zero=name in ("examples/s", "steps/s", "learning rate")
-    )
+def curve_chart(metric: str, series: Mapping[str, Sequence[Point]]) -> dict[str, Any]:
+    """Return the lines and ticks of one metric's chart, by step."""
+    x, y, lines = line_chart(series, from_zero=metric in ("examples/s", "steps/s", "learning rate"))
     return {"lines": lines, "x": x.ticks(_format_number, min_step=1), "y": y.ticks(_format_number)}
 
 

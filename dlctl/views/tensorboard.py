@@ -23,7 +23,7 @@ class TensorBoardWriter:
             return
         values = [
             {"tag": tag.encode(errors="replace"), "simple_value": value}
-            for tag, value in _scalars(event, state)
+            for tag, value in scalars_of(event, state)
             if value is not None
         ]
         if not values:
@@ -39,9 +39,10 @@ class TensorBoardWriter:
             )
 
 
-def _scalars(
+def scalars_of(
     event: ProgressEvent | MetricsEvent, state: RunState
 ) -> Iterator[tuple[str, float | None]]:
+    """Yield an event's values, under the names that TensorBoard and the trackers show."""
     if event["type"] == "progress":
         yield "loss", event["loss"]
         yield "learning_rate", event["learning_rate"]

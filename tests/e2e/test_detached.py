@@ -18,8 +18,12 @@ from tests.support.reference import assert_same_weights, train_plainly
 pytestmark = pytest.mark.slow
 
 
-def test_a_detached_run_goes_on_without_its_supervisor(lab, project):
-    run = LiveRun(lab, project, COUNTING | {"checkpoint": {"every": 10, "keep": 1}})
+def test_without_failover_a_detached_run_waits_for_a_supervisor(lab, project):
+    run = LiveRun(
+        lab,
+        project,
+        COUNTING | {"checkpoint": {"every": 10, "keep": 1}, "recovery": {"failover": False}},
+    )
     started = run.dlctl(*run.train, "--hosts=h1,h2", "--detach")
     assert (started.code, started.json["status"]) == (0, "running"), started
     run.wait_for_steps()

@@ -22,6 +22,7 @@ class Card(NamedTuple):
     capability: str
     total_mib: int
     used_mib: int = 500
+    process: tuple[int, str] | None = None  # the pid and the path of a program that uses it
 
 
 P100 = Card("Tesla P100", "6.0", 16384)
@@ -35,11 +36,12 @@ _NVIDIA_SMI = """
 import json, sys
 rows = json.loads(sys.argv[1])
 assert sys.argv[3] == "--format=csv,noheader,nounits"
-fields = sys.argv[2].removeprefix("--query-gpu=").split(",")
+subject, _, fields = sys.argv[2].partition("=")
+fields = fields.split(",")
 for field in (field for field in fields if field not in rows[0]):
     print(f'Field "{field}" is not a valid field to query.')
     sys.exit(2)
-for row in rows:
+for row in (row for row in rows if subject == "--query-gpu" or row["pid"]):
     print(*(row[field] for field in fields), sep=", ")
 """
 
@@ -51,12 +53,18 @@ def write_command(folder, name, body):
     (folder / name).chmod(0o755)
 
 
-def write_nvidia_smi(folder, cards, driver="580.65.06"):
+def write_nvidia_smi(folder, cards, driver="580.65.06", uuids=None):
     """Write an nvidia-smi that answers queries about these GPUs. Return their UUIDs."""
+    uuids = uuids or [f"GPU-test-{secrets.token_hex(6)}" for _ in cards]
     rows = [
         {
             "index": index,
-            "uuid": f"GPU-test-{secrets.token_hex(6)}",
+            "uuid": uuids[index],
+            "gpu_uuid": uuids[index],
+            "utilization.gpu": 97 if card.process else 0,
+            "pid": card.process and card.process[0],
+            "process_name": card.process and card.process[1],
+            "used_memory": card.used_mib,
             "name": card.name,
             "memory.total": card.total_mib,
             "memory.free": card.total_mib - card.used_mib,

@@ -44,7 +44,7 @@ def resources_with(report: GpuReport, build: TorchBuild | None) -> ResourceFacts
         "memory_bytes": available_memory(),
         "gpus": {name: gpu.free_bytes for name, gpu in usable.items()},
         "uuids": {name: gpu.uuid for name, gpu in usable.items()},
-        "busy": [name for name, gpu in usable.items() if _is_busy(gpu)],
+        "busy": [name for name, gpu in usable.items() if is_busy(gpu)],
         "unusable": unusable,
         "gpu_error": error,
     }
@@ -71,7 +71,7 @@ def torch_build() -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def _is_busy(gpu: Gpu) -> bool:
+def is_busy(gpu: Gpu) -> bool:
     if gpu.free_bytes is None or gpu.total_bytes is None:
         return False
     return gpu.total_bytes - gpu.free_bytes > max(_IDLE_GPU_BYTES, gpu.total_bytes // 50)

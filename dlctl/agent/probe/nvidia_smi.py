@@ -65,10 +65,10 @@ def query(environment: Mapping[str, str]) -> GpuReport:
         return GpuReport({})  # the user has hidden all GPUs
     fields: Sequence[str] = _FIELDS
     try:
-        code, output = _run(fields, environment)
+        code, output = run(fields, environment)
         if code and '"compute_cap" is not a valid field' in output:  # an old driver
             fields = [field for field in fields if field != "compute_cap"]
-            code, output = _run(fields, environment)
+            code, output = run(fields, environment)
     except FileNotFoundError:
         if not (devices := sorted(glob.glob(_DEVICE_FILES))):
             return GpuReport({})
@@ -96,10 +96,13 @@ def narrow_visible(environment: Mapping[str, str], indexes: Sequence[int]) -> st
     return ",".join(visible.split(",")[n].strip() if visible else str(n) for n in indexes)
 
 
-def _run(fields: Sequence[str], environment: Mapping[str, str]) -> tuple[int, str]:
+def run(
+    fields: Sequence[str], environment: Mapping[str, str], subject: str = "gpu"
+) -> tuple[int, str]:
+    """Return the exit code and the output of one query."""
     # After a timeout, subprocess.run would wait forever for a process stuck in the driver.
     process = subprocess.Popen(
-        ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"],
+        ["nvidia-smi", f"--query-{subject}={','.join(fields)}", "--format=csv,noheader,nounits"],
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,21 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[mKA]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
+STATUS_STYLES = {
+    "running": "cyan",
+    "waiting": "yellow",
+    "succeeded": "green",
+    "failed": "red",
+    "stopped": "yellow",
+}
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(
+        f"{name} {float('nan') if value is None else value:.4g}" for name, value in metrics.items()
+    )
+
+
 def plain(text: object, style: str = "") -> Text:
     """Make text that is safe to print: it has no markup and no terminal control codes."""
     return Text(without_control_codes(str(text)), style=style)
@@ -29,6 +44,11 @@ def plain(text: object, style: str = "") -> Text:
 def without_control_codes(text: str) -> str:
     """Remove colour codes, and replace other control characters with their escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+
+
+def one_line(text: str) -> str:
+    """Make text safe for a table's cell, where a line break could pass for another row."""
+    return without_control_codes(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def shell_path(path: Path) -> str:

@@ -68,7 +68,7 @@ class RunDisplay:
             case "waiting":
                 reason = f": {event['reason']}" if "reason" in event else ""
                 yield plain(f"{state.phase}, for up to {format_duration(event['seconds'])}{reason}")
-            case "slurm":
+            case "slurm" | "queued":
                 yield plain(event["text"])
             case "supervisor" if "on" in event:
                 yield plain(f"{event['on']} took over supervision while this machine was away")

@@ -2,26 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
+from dlctl.cli.render.console import format_metrics
 from dlctl.protocol.events import ModelDump
 from dlctl.protocol.task_events import MetricsEvent
 from dlctl.records.state import RunState
 from dlctl.spec.units import format_duration, format_size
-
-STATUS_STYLES = {
-    "running": "cyan",
-    "waiting": "yellow",
-    "succeeded": "green",
-    "failed": "red",
-    "stopped": "yellow",
-}
-
-
-def format_metrics(metrics: Mapping[str, float]) -> str:
-    return "  ".join(
-        f"{name} {float('nan') if value is None else value:.4g}" for name, value in metrics.items()
-    )
 
 
 def metrics_line(event: MetricsEvent) -> str:

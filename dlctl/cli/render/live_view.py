@@ -12,8 +12,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from dlctl.cli.render.console import plain
-from dlctl.cli.render.format import format_metrics, format_rate, format_step, format_time_left
+from dlctl.cli.render.console import format_metrics, plain
+from dlctl.cli.render.format import format_rate, format_step, format_time_left
 from dlctl.records.state import RunState
 from dlctl.spec.units import format_duration, format_size
 

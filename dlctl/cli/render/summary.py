@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from dlctl.cli.render.console import (
+    STATUS_STYLES,
+    format_metrics,
     plain,
     print_next_commands,
     print_warning,
@@ -16,14 +18,7 @@ from dlctl.cli.render.console import (
     warning_text,
 )
 from dlctl.cli.render.data_preview import preview_lines
-from dlctl.cli.render.format import (
-    STATUS_STYLES,
-    format_metrics,
-    format_speed,
-    format_step,
-    memory_line,
-    progress_line,
-)
+from dlctl.cli.render.format import format_speed, format_step, memory_line, progress_line
 from dlctl.cli.render.live_view import task_table
 from dlctl.launch.detached.status import NEVER_STARTED
 from dlctl.launch.launcher import Plan
@@ -182,7 +177,7 @@ def print_status(console: Console, state: RunState) -> None:
     if state.script:
         rows = {"script": state.script} | (rows if state.step else {})
     rows |= {"metrics": format_metrics(state.metrics), "restarts": str(state.restarts or "")}
-    rows["best"] = _describe_best(state)
+    rows["best"], rows["tags"] = _describe_best(state), ", ".join(state.tags)
     rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""
     rows["error"] = state.failure["message"] if state.failure and state.status == "failed" else ""
     console.print(Text("\n").join([heading, *_rows(rows)]), soft_wrap=True)
@@ -190,7 +185,8 @@ def print_status(console: Console, state: RunState) -> None:
         console.print(warning_text(warning), soft_wrap=True)
     run = shell_path(state.folder)
     if state.status in ("running", "waiting"):
-        console.print(task_table(state, _MAX_TASKS))
+        if state.tasks:
+            console.print(task_table(state, _MAX_TASKS))
         print_next_commands(
             console, [(f"dlctl attach {run}", "watch it"), (f"dlctl stop {run}", "")]
         )

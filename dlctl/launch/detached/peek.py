@@ -13,10 +13,14 @@ from dlctl.errors import DlctlError, HostError
 from dlctl.hosts.agent_client import SpoolReader
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.host import Host
+from dlctl.launch.failover.catch_up import missed_events
 from dlctl.launch.failover.election import Election
 from dlctl.protocol.frames import encode_frame, read_frame
 from dlctl.protocol.session import Peek, SpoolFrame, SpoolOffsets
 from dlctl.protocol.task_events import Heartbeat, TaskEvent
+from dlctl.records.event_log import read_state
+from dlctl.records.event_writer import EventWriter, spool_offsets
+from dlctl.records.folder import RunFolder
 from dlctl.records.state import RunState
 from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.run.script import AnyConfig
@@ -42,6 +46,25 @@ def open_election(state: RunState, config: AnyConfig, connector: Connector) -> E
         return host.open_agent_stream(create=True)
 
     return Election(dial, _EXTRA_SECONDS)
+
+
+def record_missed_events(folder: RunFolder, config: AnyConfig, connector: Connector) -> None:
+    """Before a resume with these settings, record what its hosts did since the launcher left."""
+    before = read_state(folder)
+    hosts = before.hosts.keys() & run_hosts(config).keys()
+    if not (before.standbys and hosts) or (before.has_ended and not before.is_left_running):
+        return
+    with (
+        contextlib.closing(EventWriter(folder)) as writer,
+        contextlib.closing(open_election(before, config, connector)) as election,
+    ):
+        state, statuses = writer.state, election.poll(hosts, bool)
+        with contextlib.suppress(HostError):  # the resume itself reports a host that is down
+            for event in missed_events(election, statuses, state, spool_offsets(folder, state)):
+                writer.write_as_is(event)
+        if before.has_ended and before.last_end and not state.has_ended:
+            end = before.last_end
+            writer.write({"type": "end", "status": end["status"], "error": end["error"]})
 
 
 def peek_at_hosts(

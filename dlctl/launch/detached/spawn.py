@@ -1,9 +1,11 @@
-"""Starts a supervisor as a background process that outlives the terminal."""
+"""Starts a run's supervisor or launcher as a background process that outlives the terminal."""
 
 from __future__ import annotations
 
 import json
 import logging
+import os
+import select
 import subprocess
 import sys
 import time
@@ -21,30 +23,43 @@ logger = logging.getLogger(__name__)
 # options come through stdin, because they may hold passphrases.
 _START = (
     "import os, sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[2]]; "
-    "login = sys.stdin.read(); os.fork() and os._exit(0); "
-    "from dlctl.launch.detached.takeover import main; main(sys.argv[1], login)"
+    "given = sys.stdin.read(); os.fork() and os._exit(0); "
+    "from {module} import main; main(sys.argv[1], given)"
 )
-_START_SECONDS = 20
+_START_SECONDS = 120
 
 
 def spawn_supervisor(folder: RunFolder, connector: Connector) -> None:
     """Start a background supervisor, and return once the run has one or has ended."""
     logger.info("starting a background supervisor for %s", folder.path)
-    folder.logs.mkdir(exist_ok=True)
+    spawn_in_background(folder, "dlctl.launch.detached.takeover", connector.login_options())
+
+
+def start_daemon(module: str, path: Path, given: object, log_path: Path) -> int:
+    """Call a module's `main(path, given)` in the background, with `given` as JSON.
+
+    Returns a pipe that has an end of file once the process has exited.
+    """
+    exited, alive = os.pipe()
     package_parent = Path(dlctl.__file__).parents[1]
-    with folder.supervisor_log.open("ab") as log:
-        command = [sys.executable, "-c", _START, str(folder.path), str(package_parent)]
-        login = json.dumps(connector.login_options()).encode()
-        subprocess.run(command, input=login, stdout=log, stderr=log, start_new_session=True)
-    deadline = time.monotonic() + _START_SECONDS
-    size = folder.events.stat().st_size
-    while not folder.is_supervised:
-        earlier_size, size = size, folder.events.stat().st_size
-        if size != earlier_size and read_state(folder).has_ended:
-            return
-        if time.monotonic() > deadline:
-            if read_state(folder).has_ended:
+    command = [sys.executable, "-c", _START.format(module=module), str(path), str(package_parent)]
+    log_path.parent.mkdir(exist_ok=True)
+    with log_path.open("ab") as log, open(alive, "wb"):
+        data = json.dumps(given).encode()
+        subprocess.run(
+            command, input=data, stdout=log, stderr=log, start_new_session=True, pass_fds=[alive]
+        )
+    return exited
+
+
+def spawn_in_background(folder: RunFolder, module: str, given: object) -> None:
+    """Start a process that supervises the run, and return once the run has one or has ended."""
+    with open(start_daemon(module, folder.path, given, folder.supervisor_log), "rb") as exited:
+        deadline = time.monotonic() + _START_SECONDS
+        while not folder.is_supervised:
+            has_exited = select.select([exited], [], [], 0.05)[0]
+            if has_exited and (folder.is_supervised or read_state(folder).has_ended):
                 return
-            hint = f"see {folder.supervisor_log}, then try `dlctl attach`"
-            raise DlctlError("the run's supervisor did not start", hint)
-        time.sleep(0.05)
+            if has_exited or time.monotonic() > deadline:
+                hint = f"see {folder.supervisor_log}, then try `dlctl attach`"
+                raise DlctlError("the run's supervisor did not start", hint)

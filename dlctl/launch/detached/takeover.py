@@ -14,7 +14,7 @@ from dlctl.errors import DlctlError
 from dlctl.hosts.run_requirements import requirements_for
 from dlctl.hosts.sync.manifest import files_in
 from dlctl.launch.launcher import open_data_export
-from dlctl.launch.outcome import file_writers_for, record_success, recording_failure
+from dlctl.launch.outcome import file_writers_for, record_success, record_unsent, recording_failure
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.launch.supervision import Supervision
@@ -45,9 +45,12 @@ def main(path: str, login_options: str) -> None:
     ):
         if not writer.state.has_ended:
             writer.has_started_generation = True
-            with recording_failure(writer):
-                _take_over(config, Connector(**json.loads(login_options)), writer, interrupts)
-                record_success(writer)
+            try:
+                with recording_failure(writer):
+                    _take_over(config, Connector(**json.loads(login_options)), writer, interrupts)
+                    record_success(writer)
+            finally:
+                record_unsent(config, writer)
 
 
 def _take_over(

@@ -51,7 +51,7 @@ class HostDriver(Driver):
 
     _grace_seconds = 1.0  # the other hosts are near, and have just been connected to
     _has_given_up = False
-    """Whether a fault has ended the run. Any other error of a host only makes it wait."""
+    """Whether a fault has ended the run. After any other error, the launcher may do better."""
 
     def supervise(self) -> None:
         """Supervise until the run ends, and then end the agents. Return if the quorum is lost."""
@@ -64,8 +64,7 @@ class HostDriver(Driver):
             return
         except DlctlError as failure:
             error = failure
-        is_waiting = isinstance(error, HostError | StoppedError) and not self._has_given_up
-        if error and is_waiting:
+        if error and not self._has_given_up:
             text = f"the hosts saved the run, and left it to the launcher: {error.message}"
             self._writer.write({"type": "warning", "text": text})
         elif not self._writer.state.finished:
@@ -86,6 +85,8 @@ class HostDriver(Driver):
         return settings.model_copy(update={"return_timeout": max(seconds, settings.return_timeout)})
 
     def _stop_request(self) -> StoppedError | None:
+        if self._writer.state.restart_reason == "stopping":
+            return StoppedError("it was being stopped")
         limit, since = (
             self._cluster.config.recovery.launcher_timeout,
             self._writer.state.on_hosts_at,

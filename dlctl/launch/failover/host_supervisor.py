@@ -21,7 +21,7 @@ from pathlib import Path
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
-from dlctl.hosts.bootstrap import open_channel
+from dlctl.hosts.bootstrap import AgentGoneError, open_channel
 from dlctl.hosts.environment.requirements import SCRIPT_MODULES, TRAINING_MODULES, HostRequirements
 from dlctl.hosts.fleet import Fleet
 from dlctl.launch.failover import quorum
@@ -33,8 +33,9 @@ from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol.events import Event
 from dlctl.protocol.failover import JournalHead, segment_path
 from dlctl.protocol.files import remove_tree, write_chunk
+from dlctl.protocol.frames import encode_frame
 from dlctl.protocol.paths import JOURNAL_HEAD
-from dlctl.protocol.session import HostSupervisorSpec, Lease
+from dlctl.protocol.session import Dismiss, HostSupervisorSpec, Lease
 from dlctl.records.folder import RunFolder
 from dlctl.signals import Interrupts
 from dlctl.spec.cluster.config import HostSettings
@@ -46,6 +47,8 @@ from dlctl.transport.stream import Stream
 logger = logging.getLogger(__name__)
 
 _EXTRA_SECONDS, _CONNECT_SECONDS = 0.3, 1
+_GONE_SECONDS = 30
+"""This host ends its agent, and so frees its GPUs, once most others' have been gone this long."""
 _TAIL_BYTES = 4 << 20
 """Routine events are read only from the end of the journal, which may hold days of them."""
 
@@ -73,7 +76,8 @@ class _HostSupervisor:
         self._connector.use_peers(self._peers, spec["key"])
 
     def run(self) -> None:
-        while True:
+        last_hope = time.monotonic()
+        while time.monotonic() < last_hope + _GONE_SECONDS:
             with contextlib.closing(Election(self._dial, _EXTRA_SECONDS)) as election:
                 hosts = {self._host}.union(*self._head["standbys"])
                 statuses = election.poll(hosts, lambda each: quorum.host_can_win(_vacant(each)))
@@ -82,7 +86,15 @@ class _HostSupervisor:
                 self._adopt_newest_head(statuses)
                 if quorum.has_quorum(self._head["standbys"], _vacant(statuses), is_launcher=False):
                     return self._take_over(election, statuses)
+            gone = [
+                host for host, why in election.errors.items() if isinstance(why, AgentGoneError)
+            ]
+            if not quorum.has_quorum(self._head["standbys"][-1:], gone, is_launcher=False):
+                last_hope = time.monotonic()
             time.sleep(random.uniform(0.3, 1))
+        # The others have ended the run while this host was cut off, or they have rebooted.
+        dismiss: Dismiss = {"dismiss": True}
+        return self._dial(self._host).send(encode_frame(dismiss))
 
     def _take_over(self, election: Election, polled: Statuses) -> None:
         lease: Lease = self._spec["lease"].copy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import math
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 ROUTINE_PREFIX = b" "
 """A routine event's line begins with this, so that a reader in a hurry can skip it."""
 _PAUSE_SECONDS = 0.2
-_OFFSETS_SECONDS = 30
+_OFFSETS_SECONDS, _CONFIRM_SECONDS = 30, 10
 
 
 class Journal:
@@ -90,6 +91,21 @@ class Journal:
                 if not self.has_quorum(self._urgent.keys() - self._errors.keys()):
                     raise next(iter(self._errors.values()))
                 self._changed.wait()
+
+    def confirm(self) -> bool:
+        """Return whether a quorum still follows this supervisor, or raise ReplacedError.
+
+        After the launcher has slept, its links are down for a moment before it learns which.
+        """
+        deadline = time.monotonic() + _CONFIRM_SECONDS * (not self._writer.state.is_offline)
+        while True:
+            with contextlib.suppress(HostError):
+                self.commit()
+                return True
+            self._fleet.raise_if_replaced()
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_PAUSE_SECONDS)
 
     def on_tick(self) -> None:
         """Now and then, say how far the launcher has read, so that a host need not read it all."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from concurrent.futures import Future
 
 from dlctl.concurrency import run_in_thread
@@ -14,7 +15,7 @@ from dlctl.launch.failover.journal import Journal
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.protocol.failover import StandBy
 
-_MIN_SILENCE_SECONDS = 3
+_MIN_SILENCE_SECONDS, _INSTALL_SECONDS = 3, 30
 
 
 class StandbySetup:
@@ -23,11 +24,13 @@ class StandbySetup:
     def __init__(self, cluster: PreparedCluster, fleet: Fleet, journal: Journal) -> None:
         self._cluster, self._fleet, self._journal = cluster, fleet, journal
         self._installs: list[Future[None]] = []
+        self._deadline = time.monotonic() + _INSTALL_SECONDS
         self._run_file = cluster.config.to_yaml()
 
     @property
     def is_done(self) -> bool:
-        return all(each.done() for each in self._installs)
+        """Whether the installs have ended, or have taken too long to wait for."""
+        return all(each.done() for each in self._installs) or time.monotonic() > self._deadline
 
     def set_up(self, host: Host) -> None:
         """Open the host's agent to its peers. What it lacks is installed in the background."""

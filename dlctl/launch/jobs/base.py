@@ -89,6 +89,8 @@ class Job(ABC):
     def _record_unfetched(self, host: str, reason: str) -> None:
         """Warn that outputs stay on a host. The run fails, unless it had already lost that host."""
         writer = self._writer
+        if self._journal:  # the link may be down only because the hosts have taken over
+            self._journal.confirm()
         problem = f"the outputs on {host} were not fetched, and are kept there: {reason}"
         run = shlex.quote(display_path(writer.folder.path))
         hint = f"once that is fixed, this fetches them: dlctl train --resume {run}"

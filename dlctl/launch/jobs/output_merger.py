@@ -82,7 +82,7 @@ class OutputMerger:
         if before.fetched.get(host) in (listing_id, self._listing_id(attempt, is_partial=False)):
             return False  # an earlier launcher merged this listing
         after, state = copy.deepcopy(before), self._writer.state
-        if self._paths and not after.rebase(attempt):
+        if self._paths and not after.rebase(attempt, listed):
             return False
         rank = state.last_hosts.index(host)
         after.merge(attempt, rank, listed, changed, removed)

@@ -44,7 +44,7 @@ class Manifest:
     is_rebased: bool = False
     """Whether another supervisor made that start, so that the entries were taken from the hosts."""
 
-    def rebase(self, attempt: str) -> bool:
+    def rebase(self, attempt: str, listed: FileEntries) -> bool:
         """Prepare for the changes of this start. Returns false if they are out of date.
 
         Another supervisor may have restarted the script since these outputs were sent. The hosts'
@@ -52,7 +52,8 @@ class Manifest:
         """
         order, base_order = _order_of(attempt), _order_of(self.base)
         if order > base_order:
-            self.entries, self.removed, self.outward_links = {}, [], []
+            self.entries, self.outward_links = {}, []
+            self.removed = [name for name in self.removed if name not in listed]
             self.base, self.is_rebased = attempt, True
         return not (self.is_rebased and order < base_order)
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from dlctl.concurrency import run_in_thread
-from dlctl.errors import HostError, SpecError
+from dlctl.errors import SpecError, TrainingError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host
 from dlctl.hosts.sync.transfer import read_chunks, upload
@@ -127,9 +127,7 @@ def _check_launcher_has_no_newer(
     if not name or index.is_abandoned(name) or (not_after and name > not_after):
         return
     if not chosen or chosen.name < name:
-        problem = f"only the launcher still has checkpoint {name}"
-        writer.write({"type": "warning", "text": f"{problem}, so the hosts wait for it"})
-        raise HostError(problem)
+        raise TrainingError(f"only the launcher still has checkpoint {name}")
 
 
 def _verify(

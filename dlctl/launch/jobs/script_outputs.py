@@ -85,8 +85,7 @@ class ScriptOutputs:
             self._writer.write({"type": "phase", "phase": "copying outputs to all hosts"})
             self._fetch_before_restart()
             if self._writer.host and not self._store.stored_manifest().fetched:
-                self._warn("only the launcher has the script's outputs, so the hosts wait for it")
-                raise HostError("only the launcher has the script's outputs")
+                raise TrainingError("only the launcher has the script's outputs")
         elif generation and hosts[1:]:
             self._warn("with no --outputs, each host goes on from the files that it has itself")
         opened = fleet.for_each(lambda host: self._open_workdir(host, run_id), hosts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shlex
@@ -13,13 +12,12 @@ from pathlib import Path
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError, StoppedError
 from dlctl.launch.launcher import Launcher, LaunchOptions
+from dlctl.launch.outcome import record_failure_to_start
 from dlctl.launch.resume import load_staged
 from dlctl.launch.slurm.allocation import Allocation
 from dlctl.launch.slurm.follow import RESUME_HERE
 from dlctl.launch.slurm.login_node import JobPaths
-from dlctl.protocol.events import EndEvent, EndStatus
 from dlctl.records.event_log import read_state
-from dlctl.records.event_writer import EventWriter
 from dlctl.records.folder import RunFolder
 
 # This avoids `python -m`, which would let the run folder's files shadow the standard library.
@@ -49,18 +47,6 @@ def main(path: str, options: str) -> None:
         print(f"dlctl: {error}", file=sys.stderr, flush=True)
         # A resume records nothing until its tasks start.
         if read_state(folder).launches == before.launches:
-            _record_failure_to_start(folder, error, before.last_end)
+            error.hints.append(f"to try again: {RESUME_HERE}")
+            record_failure_to_start(folder, error, before.last_end)
         sys.exit(0 if isinstance(error, StoppedError) else error.exit_code)
-
-
-def _record_failure_to_start(folder: RunFolder, error: DlctlError, last: EndEvent | None) -> None:
-    """A run that had succeeded keeps that outcome, as it does on other hosts."""
-    status: EndStatus = "stopped" if isinstance(error, StoppedError) else "failed"
-    error.hints.append(f"to try again: {RESUME_HERE}")
-    with contextlib.closing(EventWriter(folder)) as writer:
-        writer.write({"type": "end", "status": status, "error": error.to_record()})
-        if last and last["status"] == "succeeded":
-            writer.write(
-                {"type": "warning", "text": f"the last --resume did not start: {error.message}"}
-            )
-            writer.write({"type": "end", "status": "succeeded", "error": last["error"]})

@@ -1,4 +1,4 @@
-"""Decides how a launch gets its hosts: over SSH, in the current Slurm job, or in a new one."""
+"""Decides how a launch gets its hosts: as they are named, from the GPU queue, or from Slurm."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any
 from dlctl.backends.connector import Connector
 from dlctl.errors import SpecError
 from dlctl.launch.detached.status import run_status
+from dlctl.launch.gpu_queue.request import GpuRequest
+from dlctl.launch.gpu_queue.start import QueuedLauncher
 from dlctl.launch.launcher import Launcher, Plan
 from dlctl.launch.resume import PreviousRun, load_resumed
 from dlctl.launch.slurm.allocation import Allocation, current_job_id, with_worker_for_each_gpu
@@ -22,6 +24,7 @@ from dlctl.records.result import RunResult
 from dlctl.records.slurm_job import SlurmJob
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.spec_file import AnyFile, PathLike
+from dlctl.spec.placement.tasks import Placement
 
 
 class SubmittingLauncher(Launcher):
@@ -32,7 +35,9 @@ class SubmittingLauncher(Launcher):
     ) -> RunResult:
         return submit_and_follow(self, connector, listeners, detach)
 
-    def plan(self, assumed: ClusterConfig | None = None) -> Plan:
+    def plan(
+        self, assumed: ClusterConfig | None = None, placement: Placement | None = None
+    ) -> Plan:
         cluster = self.config.cluster
         return super().plan(assumed or assumed_cluster(cluster, cluster.defaults.memory))
 
@@ -58,17 +63,26 @@ def make_launcher(
     slurm: bool,
     detach: bool,
     run_dir: Path | None,
+    gpus: int | None = None,
+    wait: float | str | None = None,
     **options: Any,
 ) -> Launcher:
     """Return the launcher for a loaded run. A run that was on Slurm is resumed there."""
-    settings = file.config.cluster.slurm
+    settings, request = file.config.cluster.slurm, GpuRequest.parse(gpus, wait)
     was_on_slurm = previous and (
         file.config.cluster.takes_any_nodes or SlurmJob.of(previous.folder)
     )
     if not (settings and (slurm or was_on_slurm)):
         if file.config.cluster.takes_any_nodes:
             raise SpecError("the cluster has `slurm` settings, and no jobs", "add --slurm")
+        if request:
+            return QueuedLauncher(file, previous, request, run_dir=run_dir, **options)
         return Launcher(file, previous, run_dir=run_dir, **options)
+    if request:
+        problem = (
+            f"{'--gpus' if request.gpus else '--wait'} is not for Slurm, which has its own queue"
+        )
+        raise SpecError(problem, "ask for GPUs with --set cluster.slurm.gpus_per_node=N")
     if settings.login or not (job_id := current_job_id()):
         config = with_worker_for_each_gpu(file.config, settings.gpus_per_node)
         file = dataclasses.replace(file, config=config)

@@ -32,7 +32,6 @@ from dlctl.launch.supervisor.state_machine import Supervisor
 from dlctl.protocol import rpc
 from dlctl.protocol.events import Event, InboxMessage
 from dlctl.records.event_writer import EventWriter
-from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
 from dlctl.signals import Interrupts
 from dlctl.spec.placement.api import resolve_min_workers
@@ -67,8 +66,7 @@ class Driver:
         on_event: Callable[[Event], None] = lambda event: None,
         journal: Journal | None = None,
     ) -> None:
-        self.standby_setup: StandbySetup | None = None
-        """With failover, this also sets up each host that has been provisioned again."""
+        self.standby_setup = StandbySetup(cluster, fleet, journal) if journal and inputs else None
         self._journal = journal
         self._cluster, self._inputs, self._fleet = cluster, inputs, fleet
         self._writer, self._interrupts, self._on_event = writer, interrupts, on_event
@@ -290,8 +288,9 @@ class Driver:
 
     def _end(self, error: DlctlError | None) -> None:
         if isinstance(error, HostError) and self._hosts_may_go_on():
+            self._fleet.raise_if_replaced()
             self._fleet.leave_agents_running()
-            raise left_running(error, self._writer.folder)
+            raise left_running(error, self._writer)
         if self._writer.state.tasks:
             self._fetch_artifacts()
 
@@ -314,7 +313,8 @@ class Driver:
         ):
             time.sleep(_TICK_SECONDS)
         safe_to_delete = self._job.fetch_artifacts()
-        fleet.raise_if_replaced()
+        if self._journal and not self._journal.confirm():
+            self._writer.write({"type": "left_running"})
         self._record_last_events()
         for name in (host.name for host in fleet.hosts.values() if not host.is_reachable):
             text = f"{name} cannot be reached; once it can, `dlctl clean` ends what is left there"
@@ -358,9 +358,11 @@ class Driver:
         )
 
 
-def left_running(error: DlctlError, folder: RunFolder) -> ReplacedError:
-    """Return the error with which the launcher gives up on a run that its hosts may carry on."""
-    run = shlex.quote(display_path(folder.path))
+def left_running(error: DlctlError, writer: EventWriter) -> ReplacedError:
+    """Record that the launcher gives up on a run that its hosts may carry on. Return the error."""
+    writer.write({"type": "left_running"})
+    writer.write({"type": "warning", "text": f"the launcher gave up: {error.message}"})
+    run = shlex.quote(display_path(writer.folder.path))
     hints = [
         f"the hosts may be going on with the run; once they answer: dlctl attach {run}",
         f"if they are down for good: dlctl train --resume {run} --hosts OTHERS",

@@ -13,7 +13,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
-from typing import cast
 
 from dlctl.errors import DlctlError, HostError, error_from_record
 from dlctl.launch.supervisor.commands import (
@@ -39,7 +38,7 @@ from dlctl.protocol.task_context import (
     HALT_ACK_SECONDS,
     SAVE_TIMEOUT_SECONDS,
 )
-from dlctl.protocol.task_events import ErrorRecord, Heartbeat
+from dlctl.protocol.task_events import Heartbeat
 from dlctl.spec.run.recovery import RecoverySettings
 from dlctl.spec.run.strategy import StrategySettings
 from dlctl.spec.units import format_duration
@@ -136,12 +135,11 @@ class Supervisor:
         self._enter(Phase.RUNNING, now)
         self._has_started_tasks = True
         types = {event["type"] for event in events}
-        for event in events:
-            is_last = event["type"] == "finished" or (
-                event["type"] == "fault" and not event["goes_on"]
-            )
-            if is_last and (error := event.get("error")):
-                self._cause, self._is_ending = error_from_record(cast(ErrorRecord, error)), True
+        for event in events:  # a `finished` overrules a launcher that gave up while it was cut off
+            if event["type"] == "finished" or (event["type"] == "fault" and not event["goes_on"]):
+                error = event["error"]
+                self._cause = error_from_record(error) if error else None
+                self._is_ending = error is not None
         is_running = "running" in types and "regrouping" not in types
         if (is_running or "finished" in types) and not self._is_ending:
             return [command for event in events for command in self.on_event(event, now)]
@@ -161,7 +159,9 @@ class Supervisor:
     def on_event(self, event: Event, now: float) -> list[SupervisorCommand]:
         if not is_task_event(event) or event.get("generation") != self.generation:
             return []
-        return list(self._on_fault(self._detector.on_event(event, now), now))
+        fault = self._detector.on_event(event, now)
+        # A script's ps tasks are killed once its workers have finished.
+        return [] if self._all_finished() else list(self._on_fault(fault, now))
 
     def on_heartbeats(
         self, host: str, heartbeats: Iterable[Heartbeat], now: float

@@ -19,7 +19,7 @@ from dlctl.concurrency import run_in_thread
 from dlctl.errors import HostError
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.fleet import Fleet, first_lease
-from dlctl.hosts.gpu_claims import claim_on_host
+from dlctl.hosts.gpu_claims import claim_on_host, new_claimant
 from dlctl.hosts.host import Host
 from dlctl.hosts.sync.transfer import upload
 from dlctl.launch.supervisor.failure_detector import describe_exit
@@ -49,10 +49,11 @@ def serving_fleet(
     requirements: HostRequirements,
     connector: Connector,
     interrupts: Interrupts,
+    name: str = "ParallelInference",
 ) -> Fleet:
     """Return a fleet whose agents exit soon after the server, as they hold nothing to keep."""
     lease = first_lease(patience=60)
-    lease["reconnect"] = 1
+    lease["reconnect"], lease["claimant"] = 1, new_claimant("server", name)
     lease["discards_output"] = True  # a server runs for months, and reads the output only once
     fleet = Fleet(hosts, requirements, connector, interrupts, lease=lease)
     fleet.safe_to_delete = set(hosts)
@@ -137,7 +138,7 @@ class RemoteLauncher(ReplicaLauncher):
                 self._hosts_without_agent.discard(host.name)
             folder = self._upload_weights(host, version)
         if slot.device in self._claims.get(host.name, ()):
-            claim_on_host(host, [slot.device])
+            claim_on_host(host, [slot.device], skips_queue=True)
         spec = ReplicaTaskSpec(
             model_source=self._model_source,
             files={name: f"{folder}/{name}" for name in version.weights.files},

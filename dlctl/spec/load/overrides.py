@@ -26,7 +26,9 @@ class Override:
     """This is the flag as the user typed it, for error messages."""
 
 
-def parse_overrides(given: Iterable[str] | Mapping[str, Any]) -> list[Override]:
+def parse_overrides(
+    given: Iterable[str] | Mapping[str, Any], option: str = "--set"
+) -> list[Override]:
     """Parse `KEY=VALUE` strings, or a mapping of dotted keys to values."""
     if isinstance(given, Mapping):
         return [Override(_split(key), value, f"--set {key}") for key, value in given.items()]
@@ -37,10 +39,10 @@ def parse_overrides(given: Iterable[str] | Mapping[str, Any]) -> list[Override]:
     is_long = sum(len(text.partition("=")[2]) for text in texts) > LONG_TEXT
     for text in texts:
         key, equals, value = text.partition("=")
-        flag = f"--set {text}"
+        flag = f"{option} {text}"
         if not equals:
             raise SpecError(f"{flag} has no value", "write it like --set training.epochs=3")
-        overrides.append(Override(_split(key.strip()), _value(value, flag, is_long), flag))
+        overrides.append(Override(_split(key.strip(), option), _value(value, flag, is_long), flag))
     check_aliases([each.value for each in overrides], sum(map(len, texts)), "--set")
     return overrides
 
@@ -55,12 +57,12 @@ def _value(text: str, flag: str, is_long: bool) -> Any:
         ) from None
 
 
-def _split(key: str) -> tuple[str, ...]:
+def _split(key: str, option: str = "--set") -> tuple[str, ...]:
     parts = key.split(".")
     if len(parts) > MAX_DEPTH:
-        raise too_deep(f"--set {key}")
+        raise too_deep(f"{option} {key}")
     if not all(parts) or len(key) > MAX_SETTING_LENGTH:
-        raise SpecError(f"--set {key}: not a key", "write it like --set training.epochs=3")
+        raise SpecError(f"{option} {key}: not a key", f"write it like {option} training.epochs=3")
     # Layer patterns and host names contain dots, which do not separate keys.
     if parts[:2] == ["cache", "layers"] and parts[2:]:
         return ("cache", "layers", ".".join(parts[2:]).strip("\"'"))

@@ -41,6 +41,8 @@ class CliOverrides:
     flags: Sequence[Override] = ()
     """These come from dedicated flags such as --max-restarts, rather than from --set."""
     slurm: bool = False
+    varied: Sequence[Override] = ()
+    """These are the values of one variant of a sweep."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def build_spec_file(
 
     A cluster spec's path is relative to `folder`. `check` checks the files of the project.
     """
-    overrides = [*parse_overrides(changes.overrides), *changes.flags]
+    overrides = [*parse_overrides(changes.overrides), *changes.flags, *changes.varied]
     apply_overrides(document, (change for change in overrides if not _is_in_cluster(change)))
     cluster, cluster_folder = _choose_cluster(document, folder, changes.cluster, changes.hosts)
     if changes.slurm and isinstance(cluster.data, dict):

@@ -34,6 +34,8 @@ class Resources:
     """This maps each GPU that the host's torch cannot use to the reason."""
     gpu_error: Sequence[str] = ()
     """If the host has GPUs and none can be used, this holds the cause and then the remedies."""
+    reserved: Sequence[str] = ()
+    """If the queue has given the run these GPUs, it uses no others."""
 
     def with_settings(self, settings: HostSettings) -> Resources:
         """Return a copy in which the spec's `memory` and `device_memory` replace probed values."""
@@ -45,6 +47,8 @@ class Resources:
     def gpus_by_preference(self) -> list[str]:
         """Return free GPUs first, then busy ones by most free memory, then claimed ones."""
         gpus = self.gpus or {}
+        if self.reserved:
+            return [gpu for gpu in self.reserved if gpu in gpus]
 
         def order(gpu: str) -> tuple[bool, bool, int]:
             is_busy = gpu in self.busy

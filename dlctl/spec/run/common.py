@@ -4,18 +4,35 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from dlctl.spec.base import Count, InvalidValue, Settings
+from dlctl.spec.base import Count, InvalidValue, Settings, one_of
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.parse.yaml_io import dump_yaml, load_yaml
 from dlctl.spec.run.environment import EnvironmentSettings
 from dlctl.spec.run.recovery import RecoverySettings
 
 FORMAT = 1
+_MAX_TAGS, _MAX_TAG_LENGTH = 100, 64
 Config = TypeVar("Config", bound="LaunchConfig")
+
+
+def _tag(value: Any) -> str:
+    text = str(value).strip()
+    if type(value) not in (str, int) or not 0 < len(text) <= _MAX_TAG_LENGTH:
+        hint = f"write up to {_MAX_TAG_LENGTH} characters, in quotes if they look like a number"
+        raise InvalidValue(f"{value!r} is not a tag", hint)
+    return text
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if type(value) in (str, int) else [] if value is None else value
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
 
 
 class LaunchConfig(Settings):
@@ -23,6 +40,17 @@ class LaunchConfig(Settings):
 
     format: Count = FORMAT
     name: str = "run"
+    tags: Annotated[
+        list[Annotated[str, BeforeValidator(_tag)]],
+        BeforeValidator(_as_list),
+        AfterValidator(_distinct),
+        Field(max_length=_MAX_TAGS),
+    ] = []
+    track: Annotated[
+        list[Annotated[Literal["mlflow", "wandb"], one_of("mlflow", "wandb")]],
+        BeforeValidator(_as_list),
+        AfterValidator(_distinct),
+    ] = []
     cluster: ClusterConfig = Field(
         default_factory=lambda: ClusterConfig(jobs={"worker": {0: "localhost"}})
     )
@@ -57,7 +85,7 @@ class LaunchConfig(Settings):
     def to_data(self) -> dict[str, Any]:
         """Return every setting with its value, as a run file writes them."""
         data = self.model_dump() | {"cluster": self.cluster.to_data()}
-        last = {key: data.pop(key) for key in ("recovery", "environment")}
+        last = {key: data.pop(key) for key in ("recovery", "environment", "tags", "track")}
         return data | last
 
     def to_yaml(self) -> str:

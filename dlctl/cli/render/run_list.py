@@ -1,0 +1,50 @@
+"""Prints the table of `dlctl runs`. rich's own tables take a second for a thousand rows."""
+
+from __future__ import annotations
+
+import time
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+from dlctl.cli.render.console import STATUS_STYLES, format_metrics, one_line
+from dlctl.records.listing import ListedRun, main_metric
+
+_STATUS, _STEPS = 1, 2
+
+
+def print_runs(console: Console, runs: list[ListedRun], sorted_by: str | None) -> None:
+    has_tags = any(run.result.tags for run in runs)
+    rows = [["run", "status", "steps", "last seen", "result", "tags" * has_tags]]
+    rows += ([one_line(cell) for cell in _cells(run, sorted_by)] for run in runs)
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    segments = []
+    for row in rows:
+        for column, cell in enumerate(row):
+            padding = " " * (widths[column] - cell_len(cell))
+            text = padding + cell if column == _STEPS else cell + padding
+            style = "dim" if row is rows[0] else STATUS_STYLES[cell] if column == _STATUS else ""
+            if any(row[column:]):
+                text = f"{text}  " if any(row[column + 1 :]) else text.rstrip()
+                segments.append(Segment(text, Style.parse(style) if style else None))
+        segments.append(Segment.line())
+    console.print(Segments(segments), soft_wrap=True)
+
+
+def _cells(run: ListedRun, sorted_by: str | None) -> list[str]:
+    result = run.result
+    assert result.run_dir
+    names = [sorted_by or main_metric(result.metrics)]
+    if result.best and not sorted_by:
+        names.append(f"best.{result.best['metric']}")
+    metrics = result.all_metrics
+    return [
+        result.run_dir.name,
+        result.status,
+        f"{result.steps:,}" if result.steps else "",
+        time.strftime("%m-%d %H:%M", time.localtime(run.last_event_at)),
+        format_metrics({name: metrics[name] for name in names if name and name in metrics}),
+        ", ".join(result.tags),
+    ]

@@ -1,0 +1,1 @@
+"""Finds free GPUs on shared hosts, and waits in line for them: `--gpus`, `--wait` and `ps`."""

@@ -1,0 +1,122 @@
+"""Loads and validates a sweep's variants, and names their run folders."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dlctl.errors import DlctlError
+from dlctl.launch.api import load_run
+from dlctl.launch.launcher import Launcher
+from dlctl.protocol.files import digest_of
+from dlctl.records.folder import RunFolder
+from dlctl.spec.load.overrides import Override, parse_overrides
+from dlctl.spec.load.script import is_script
+from dlctl.spec.load.spec_file import AnyFile, PathLike, as_run_name
+from dlctl.spec.run.script import ScriptConfig
+from dlctl.sweeps import grid
+from dlctl.sweeps.grid import Combination
+
+
+@dataclass
+class Variant:
+    """One combination of a sweep, with its settings and the folder of its run."""
+
+    combination: Combination
+    file: AnyFile
+    folder: RunFolder
+
+    @property
+    def overrides(self) -> list[str]:
+        return overrides_of(self.combination)
+
+
+def overrides_of(combination: Combination) -> list[str]:
+    return [f"{key}={value}" for key, value in combination.items()]
+
+
+def naming_variant(error: DlctlError, combination: Combination) -> DlctlError:
+    error.hints.append(f"this is the variant with {' '.join(overrides_of(combination))}")
+    return error
+
+
+def load_files(
+    run_file: PathLike,
+    combinations: Sequence[Combination],
+    module: bool,
+    no_python: bool,
+    flags: Sequence[Override],
+    **changes: Any,
+) -> list[AnyFile]:
+    """Load the run file or the script once for each combination."""
+    has_script = is_script(run_file, module, no_python)
+    files: list[AnyFile] = []
+    args: list[str] = next((flag.value for flag in flags if flag.key == ("script", "args")), [])
+    for combination in combinations:
+        settings = {
+            k: v for k, v in combination.items() if not has_script or grid.is_script_setting(k)
+        }
+        try:
+            varied = parse_overrides(overrides_of(settings), "--vary")
+            if has_script:
+                arguments = grid.script_arguments(args, combination)
+                varied.insert(0, Override(("script", "args"), arguments, "--vary"))
+            file = load_run(
+                run_file, None, False, module, no_python, flags=flags, varied=varied, **changes
+            )[0]
+        except DlctlError as error:
+            raise naming_variant(error, combination) if files else error from None
+        files.append(file)
+    config = files[0].config
+    if isinstance(config, ScriptConfig) and config.script.path:
+        grid.check_script_flags(files[0].project / config.script.path, args, combinations[0])
+    return files
+
+
+def code_digest(launcher: Launcher) -> str:
+    """Only Python files count, so that a saved result or page does not make a sweep start again."""
+    project, names = launcher.file.project, sorted(launcher.project_files)
+    return _digest([(name, digest_of(project / name)) for name in names if name.endswith(".py")])
+
+
+def name_variants(
+    files: Sequence[AnyFile],
+    combinations: Sequence[Combination],
+    code: str,
+    shape: object,
+    parent: Path,
+) -> tuple[str, list[Variant]]:
+    """Return the sweep's tag and its variants.
+
+    A folder's name follows from the settings and the code, so the same command finds it again.
+    `shape` is all that the cluster and the flags say about one variant's number of workers.
+    """
+    settings = [
+        {k: v for k, v in file.config.to_data().items() if k != "cluster"} for file in files
+    ]
+    shared = {
+        key: value
+        for key, value in settings[0].items()
+        if all(each[key] == value for each in settings)
+    }
+    tag = f"sweep-{_digest([shared, sorted(combinations[0]), code, shape])}"
+    variants: dict[str, Variant] = {}
+    for file, combination, data in zip(files, combinations, settings, strict=True):
+        label = as_run_name(
+            "-".join(f"{k.rpartition('.')[2].lstrip('-')}-{v}" for k, v in combination.items())
+        )
+        digest = _digest([data, code, shape])
+        path = parent.absolute() / f"{file.config.name[:40]}-{label[:40]}-{digest}"
+        config = file.config.model_copy(update={"tags": [*file.config.tags, tag]})
+        variant = Variant(combination, dataclasses.replace(file, config=config), RunFolder(path))
+        variants.setdefault(digest, variant)  # 0.1 and 1e-1 are one variant
+    return tag, list(variants.values())
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:8]
