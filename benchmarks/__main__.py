@@ -9,6 +9,7 @@ NAMES = [
     *("launching.first_step", "launching.footprint", "launching.scaling", "launching.output"),
     *("strategies.step_time", "strategies.slow_links", "strategies.four_workers"),
     *("faults.recovery", "faults.failover", "faults.checkpoint_cost", "faults.chaos"),
+    *("sharing.queue", "sharing.sweep", "sharing.listing"),
     *("memory.accuracy", "memory.split", "memory.process", "memory.planner"),
     *("memory.published", "memory.scale"),
     *("sharding.training", "sharding.memory", "sharding.published"),

@@ -103,7 +103,7 @@ def test_the_training_examples(project, monkeypatch, lab):
     text = (project / "run.yaml").read_text().replace("data:", "data:\n  eval: sets.py:points")
     (project / "run.yaml").write_text(f"{text}hooks: [manual.py:StopWhenGood]")
     names = {"dlctl": dlctl, "build": nets.mlp}
-    exec(block_with("dlctl.train(").replace("gpu", "h"), names)
+    exec(block_with("print(result.metrics").replace("gpu", "h"), names)
     metrics = names["result"].metrics
     assert metrics["error_rate"] == pytest.approx(1 - metrics["eval_accuracy"])
     exec(block_with("load_file(").replace("runs/NAME", str(names["result"].run_dir)), names)
@@ -112,6 +112,17 @@ def test_the_training_examples(project, monkeypatch, lab):
     assert accuracy.item() == pytest.approx(metrics["eval_accuracy"])
     exec(block_with("dlctl.memory_report("), names)
     assert names["report"].fits
+
+
+def test_optuna_drives_training(project, monkeypatch, lab):
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("HOME", str(lab.home))
+    names = {"dlctl": dlctl}
+    exec(block_with("import optuna").replace("gpu1", "h1").replace("=20", "=2"), names)
+    best, other = dlctl.runs(tags="optuna", sort="loss")
+    assert names["study"].best_trial.user_attrs["run"] == str(best.run_dir)
+    rates = dlctl.compare(best.run_dir, other.run_dir).settings["optimizer.args.lr"]
+    assert rates[0] == names["study"].best_params["lr"]
 
 
 def test_the_first_example_of_your_own_model(tmp_path):

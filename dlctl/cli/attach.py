@@ -11,7 +11,7 @@ from dlctl.errors import StoppedError
 def attach(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Watch a detached run until it ends.
 
-    RUN is a run folder, or its name under runs/. If the run has no supervisor, this command starts
+    RUN is a run folder, its name, or `latest`. If the run has no supervisor, this command starts
     one. Ctrl-C leaves the run running.
     """
     from dlctl.cli.prompts import make_connector

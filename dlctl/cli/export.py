@@ -31,7 +31,7 @@ def export(
 ) -> None:
     """Write a run's model into a folder of its own.
 
-    RUN is a run folder, or its name under runs/. DIR must be new or empty. A transformers or peft
+    RUN is a run folder, its name, or `latest`. DIR must be new or empty. A transformers or peft
     model is saved for from_pretrained, and any other as model.safetensors. This executes the run's
     code.
     """

@@ -24,7 +24,7 @@ def logs(
 ) -> None:
     """Print the output of a run's tasks.
 
-    RUN is a run folder, or its name under runs/. If the run has no supervisor on this machine, the
+    RUN is a run folder, its name, or `latest`. If the run has no supervisor on this machine, the
     newest output comes from its hosts.
     """
     from dlctl.cli.prompts import make_connector

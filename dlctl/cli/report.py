@@ -11,7 +11,7 @@ from dlctl.records.paths import display_path
 def report(run: RunArgument, json: JsonOption = False) -> None:
     """Write a run's report as one offline HTML page.
 
-    RUN is a run folder, or its name under runs/. The page shows the run's curves, timeline, memory
+    RUN is a run folder, its name, or `latest`. The page shows the run's curves, timeline, memory
     and faults.
     """
     from dlctl.cli.prompts import make_connector

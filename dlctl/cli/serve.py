@@ -94,7 +94,7 @@ def serve(
 ) -> None:
     """Serve a trained model over HTTP.
 
-    RUN is a run folder, or its name under runs/. A pretrained language model gets OpenAI's API,
+    RUN is a run folder, its name, or `latest`. A pretrained language model gets OpenAI's API,
     and any other model the Open Inference Protocol (KServe v2). The server prints a curl command to
     try. It executes the run's code.
     """

@@ -13,7 +13,7 @@ _MAX_NAMES = 8
 def stacks(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Print the Python stack of every task.
 
-    RUN is a run folder, or its name under runs/. Tasks with equal stacks are grouped, and the
+    RUN is a run folder, its name, or `latest`. Tasks with equal stacks are grouped, and the
     smallest group comes last, as it is usually the one that the others wait for. The run goes on.
     """
     from dlctl.cli.prompts import make_connector

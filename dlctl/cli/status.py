@@ -9,7 +9,7 @@ from dlctl.cli.render.console import make_console, print_json
 def status(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Show a run's status and progress.
 
-    RUN is a run folder, or its name under runs/. If the run has no supervisor, this command asks
+    RUN is a run folder, its name, or `latest`. If the run has no supervisor, this command asks
     the run's hosts.
     """
     from dlctl.cli.prompts import make_connector

@@ -11,7 +11,7 @@ from dlctl.records.result import RunResult
 def stop(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Save a checkpoint, and stop a run.
 
-    RUN is a run folder, or its name under runs/. To continue the run later, use
+    RUN is a run folder, its name, or `latest`. To continue the run later, use
     `dlctl train --resume RUN`.
     """
     from dlctl.cli.prompts import make_connector, spinner

@@ -276,3 +276,18 @@ def test_a_folder_that_is_gone_from_the_login_node(lab, folder):
     shutil.rmtree(lab.servers["hpc"].home / ".cache/dlctl/runs")
     assert "folder on the login node is gone" in lab.dlctl("status", "out", cwd=folder).stdout
     assert lab.dlctl("train", "--resume=out", cwd=folder).code == 0
+
+
+def test_a_sweep_submits_a_job_for_each_variant_and_goes_on_after_ctrl_c(lab, folder):
+    sweep = ["sweep", "a.py", "--slurm", "--vary=n=0,1", "--outputs=count", "--json", "--", "{n}"]
+    process = lab.start(*sweep, cwd=folder)
+    [quick], [held] = (wait_until(lambda n=n: list(folder.glob(f"runs/a-n-{n}-*"))) for n in (0, 1))
+    wait_for_log(held, "start 0")
+    wait_until(lambda: events_of(quick, "end"))
+    process.send_signal(signal.SIGINT)
+    stopped = command.finish(process)
+    assert stopped.code == 130, stopped
+    assert [run["status"] for run in stopped.json["runs"]] == ["succeeded", "stopped"]
+    outcome = lab.dlctl(*sweep, cwd=folder)
+    assert [run["status"] for run in outcome.json["runs"]] == ["succeeded"] * 2, outcome
+    assert [len(events_of(each, "started")) for each in (quick, held)] == [1, 2]
