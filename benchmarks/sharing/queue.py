@@ -13,7 +13,7 @@ REPEATS, WAITERS = 5, 4
 
 
 def measure(hosts, number):
-    """One run frees four GPUs. Return the seconds from its script's exit until the last is taken."""
+    """One run frees four GPUs. Return the seconds from its exit until the last is taken."""
     names, runs = [f"waiter-{number}-{n}" for n in range(WAITERS)], hosts.project / "runs"
     before, holder = len(hosts.starts()), f"holder-{number}"
     launchers = [hosts.train(holder, f"--gpus={WAITERS}", is_held=True)]

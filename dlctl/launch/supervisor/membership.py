@@ -69,9 +69,14 @@ class Membership:
 
     def silent_hosts(self, hosts: Collection[str], now: float) -> list[str]:
         """Return those of `hosts` that missed heartbeats while the launcher was online."""
-        if self.is_launcher_offline(now) or now < self._grace_ends:
+        if self.is_launcher_offline(now):
             return []
-        return [host for host in hosts if not self.is_alive(host, now)]
+        silent = [host for host in hosts if not self.is_alive(host, now)]
+        if now < self._grace_ends:  # only for those that have not answered since the outage
+            return [
+                h for h in silent if self._last_seen[h] + self._grace_seconds >= self._grace_ends
+            ]
+        return silent
 
     def may_reconnect(self, hosts: Collection[str], now: float) -> bool:
         """Return whether one of `hosts` may be silent only because of the launcher's outage."""
