@@ -25,3 +25,10 @@ def note(rank, step):
 class Noting:
     def post_update(self, context):
         note(context.rank, context.step)
+
+
+class Sleeping:
+    """This hook stands in for the time that a step waits for its GPU."""
+
+    def post_update(self, context):
+        time.sleep(0.05)
