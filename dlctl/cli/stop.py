@@ -12,17 +12,25 @@ def stop(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = Fa
     """Save a checkpoint, and stop a run.
 
     RUN is a run folder, its name, or `latest`. To continue the run later, use
-    `dlctl train --resume RUN`.
+    `dlctl train --resume RUN`. A sweep's tag stops that whole sweep.
     """
     from dlctl.cli.prompts import make_connector, spinner
     from dlctl.cli.render.summary import print_status
     from dlctl.launch.detached.attach import follow_run
     from dlctl.launch.detached.status import run_status
+    from dlctl.records import sweep_lock
     from dlctl.records.event_log import read_state
     from dlctl.records.folder import RunFolder
     from dlctl.records.slurm_job import SlurmJob
 
+    if locks := sweep_lock.running_sweeps(str(run)):
+        with spinner("saving and stopping", make_connector()):
+            sweep_lock.stop_sweeps(locks)
+        make_console(stderr=json).print("the sweep has stopped; its command goes on with it")
+        return print_json(RunResult("stopped").to_json()) if json else None
     folder = RunFolder.find(run)
+    if sweep_lock.waits_for_its_sweep(folder):
+        folder.sweep.unlink(missing_ok=True)
     is_supervised, state = folder.is_supervised, read_state(folder)
     is_queued = (job := SlurmJob.of(folder)) and not job.outcome
     if is_supervised or is_queued or (state.tasks and state.launches and not state.has_ended):

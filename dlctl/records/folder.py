@@ -57,6 +57,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.best = path / _BEST
         self.stop_request = path / ".stop"
+        self.sweep = path / ".sweep"
+        """The name of the lock of the sweep that will start this run."""
         self.journal = path / ".failover"
         """The run's key and the launcher's part of the journal, until the run ends."""
         self.logs = path / "logs"

@@ -19,7 +19,10 @@ Mode = Literal["min", "max"]
 
 _TAIL_BYTES = 1 << 15
 _MAIN_METRICS = ("eval_accuracy", "eval_loss", "loss")
-_HIGHER_IS_BETTER = re.compile(r"acc|f1|auc|precision|recall|bleu|rouge|reward|score|iou", re.I)
+_HIGHER_IS_BETTER = re.compile(
+    r"acc|f1|auc|precision|recall|bleu|rouge|reward|score|iou|psnr|dice|top\d|r2\b", re.I
+)
+_HELD_OUT = re.compile(r"val|test|dev", re.I)
 
 
 class ListedRun(NamedTuple):
@@ -42,7 +45,10 @@ def read_summary(folder: RunFolder) -> ListedRun | None:
 def main_metric(names: Iterable[str]) -> str | None:
     """Return the metric that best sums a run up, of those that it has."""
     names = list(names)
-    return next((name for name in _MAIN_METRICS if name in names), None)
+    scores = [name for name in names if "loss" in name.lower() or usual_mode(name) == "max"]
+    scores.sort(key=lambda name: not _HELD_OUT.search(name))
+    usual = [name for name in _MAIN_METRICS if name in names]
+    return next(iter(usual or scores or (names if len(names) == 1 else [])), None)
 
 
 def parse_mode(mode: str | None) -> Mode | None:
@@ -52,7 +58,7 @@ def parse_mode(mode: str | None) -> Mode | None:
 
 
 def usual_mode(metric: str) -> Mode:
-    is_score = _HIGHER_IS_BETTER.search(metric) and not re.search("loss|error", metric, re.I)
+    is_score = _HIGHER_IS_BETTER.search(metric) and not re.search("loss|err", metric, re.I)
     return "max" if is_score else "min"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 from dlctl.agent.probe.hardware import cores
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
-from dlctl.errors import DlctlError, SpecError, StoppedError, TrainingError
+from dlctl.errors import DlctlError, RequirementError, SpecError, StoppedError, TrainingError
 from dlctl.hosts.host import Host
 from dlctl.hosts.sync.manifest import FileManifest, dlctl_manifest
 from dlctl.launch.detached.spawn import start_daemon
@@ -23,7 +24,7 @@ from dlctl.launch.slurm.allocation import current_job_id
 from dlctl.launch.slurm.start import make_launcher
 from dlctl.memory.estimate_cache import memory_settings
 from dlctl.protocol.paths import CODE
-from dlctl.records import listing
+from dlctl.records import listing, sweep_lock
 from dlctl.records.event_log import read_state
 from dlctl.records.folder import is_run_folder
 from dlctl.records.result import RunResult
@@ -44,6 +45,7 @@ States = list[RunState | None]
 """Each variant's state, or None for one that has not started."""
 
 _MAX_TRACES_AT_ONCE = 4
+_START_SECONDS = 30
 
 
 class Sweep:
@@ -73,13 +75,21 @@ class Sweep:
         self._launch_options, config = first.options, files[0].config
         shape = slots.shape_of(config, request, hosts_per_run)
         self.tag, self.variants = name_variants(
-            files, combinations, code_digest(first), shape, self._parent
+            files, combinations, code_digest(first), shape, self._parent, changes["flags"]
         )
         if (goal := config.best if isinstance(config, RunConfig) else None) and not metric:
             self._metric = f"best.{goal.metric}"
         if goal and (self._metric or "").removeprefix("best.") == goal.metric:
             self._mode = self._mode or goal.mode
         self.warnings: list[str] = []
+        self.finished_before = 0
+
+    @property
+    def stop_argument(self) -> str | None:
+        """This is what `dlctl stop` takes to stop the sweep. On Slurm, it stops only runs."""
+        if self._is_on_slurm:
+            return None
+        return self.tag if self._parent == Path("runs") else os.path.join(self._parent, self.tag)
 
     def plan(self) -> SweepResult:
         """Check every variant without connecting to a host."""
@@ -120,7 +130,9 @@ class Sweep:
         elif (schedule := self._prepare(connector, on_phase, detach)) and detach:
             given = {"schedule": schedule, "login": connector.login_options()}
             log = self._parent / f"{self.tag}.log"
+            (lock := Path(schedule["lock"])).touch()
             os.close(start_daemon(scheduler.__name__, self._parent, given, log))
+            sweep_lock.wait_until_held(lock, _START_SECONDS)
         else:
             stop = Scheduler(schedule, connector).run(update)
         result = self.result(states)
@@ -174,12 +186,13 @@ class Sweep:
             "runs": {str(variant.folder.path): 0 for variant in self.variants},
             "slots": [],
             "options": self._launch_options,
-            "owner": str(self._parent.absolute() / f".{self.tag}"),
+            "lock": os.path.abspath(self._parent / f".{self.tag}.{secrets.token_hex(4)}"),
         }
         is_new = {
             id(v): not is_run_folder(v.folder.path) or v.folder.never_started for v in self.variants
         }
         todo = [v for v in self.variants if is_new[id(v)] or not has_finished(read_state(v.folder))]
+        self.finished_before = len(self.variants) - len(todo)
         if not todo:
             return schedule
         launchers = {
@@ -266,6 +279,9 @@ def _raise_unless_complete(result: SweepResult, stop: StoppedError | None, detac
     if not any(run.status == "succeeded" for run in result.runs):
         cause = next((run.error["message"] for run in result.runs if run.error), None)
         raise TrainingError("no variant has succeeded", *(cause or "").splitlines()[:1])
+    errors = [run.error for run in result.runs if run.status == "succeeded"]
+    if all(errors) and errors[0]:
+        raise RequirementError("no variant has met --require", errors[0]["message"] or "")
     if result.metric:
         try:
             listing.check_reported("--metric", result.metric, result.runs)

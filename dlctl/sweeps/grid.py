@@ -117,8 +117,8 @@ def _split_at_commas(text: str) -> Iterator[str]:
             quote = "" if character == quote else quote
         elif character in "'\"" and (depth or not text[start:position].strip()):
             quote = character
-        elif character in "[{]}":
-            depth += 1 if character in "[{" else -1
+        elif character in "([{}])":
+            depth += 1 if character in "([{" else -1
         elif character == "," and depth <= 0:
             yield text[start:position]
             start = position + 1

@@ -40,11 +40,11 @@ class SweepResult:
 
     @property
     def ranked(self) -> list[Path]:
-        """The folders of the runs that succeeded and have the metric, the best first."""
+        """The folders of the runs that have the metric and met `--require`, the best first."""
         scores = {
             run.run_dir: listing.sort_key(run.all_metrics, self.metric or "", self.mode)
             for run in self.runs
-            if run.status == "succeeded" and run.run_dir
+            if run.status == "succeeded" and run.run_dir and not run.error
         }
         return sorted((run for run in scores if scores[run] < math.inf), key=scores.__getitem__)
 
@@ -66,4 +66,4 @@ class SweepResult:
 
 def _usual_metric(runs: Sequence[RunResult]) -> str | None:
     names = list(dict.fromkeys(name for run in runs for name in run.metrics))
-    return listing.main_metric(names) or next(iter(names), None)
+    return listing.main_metric(names)

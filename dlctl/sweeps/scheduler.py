@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import json
-import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,14 +17,19 @@ from dlctl.errors import HostError, StoppedError
 from dlctl.launch.launcher import LaunchOptions
 from dlctl.launch.outcome import record_failure_to_start
 from dlctl.launch.staged import StagedJob, spawn_staged
+from dlctl.protocol.files import write_atomically
 from dlctl.records.event_log import EventReader
+from dlctl.records.event_writer import AlreadySupervisedError
 from dlctl.records.folder import RunFolder
 from dlctl.records.state import RunState
+from dlctl.records.sweep_lock import owner_of
 from dlctl.signals import Interrupts
 from dlctl.spec.cluster.address import Address
+from dlctl.spec.units import pluralize
 from dlctl.sweeps.slots import Slot
 
 _POLL_SECONDS = 0.1
+_STOPPED = "the sweep was stopped"
 
 
 class Schedule(TypedDict):
@@ -33,8 +39,8 @@ class Schedule(TypedDict):
     """Each variant's folder, with the bytes that it needs on a GPU."""
     slots: list[Slot]
     options: LaunchOptions
-    owner: str
-    """The path of the file that names the one scheduler that may start variants."""
+    lock: str
+    """The path of this scheduler's file, for records/sweep_lock.py."""
 
 
 def has_finished(state: RunState) -> bool:
@@ -51,6 +57,7 @@ class _Run:
         self.slot: Slot | None = None
         self.starting: Future[None] | None = None
         self.is_active = self.folder.is_supervised  # it may have outlived an earlier sweep
+        self.is_taken = False
         self.read_events()
         self.is_pending = not self.is_active and not has_finished(self.state)
 
@@ -70,12 +77,11 @@ class _Run:
 
 
 class Scheduler:
-    """Runs a schedule. A later scheduler for the same sweep takes over from an earlier one."""
+    """Runs a schedule. A later scheduler takes over the variants that it shares with this one."""
 
     def __init__(self, schedule: Schedule, connector: Connector) -> None:
         self._schedule, self._connector = schedule, connector
-        self._owner, self._token = Path(schedule["owner"]), secrets.token_hex(8)
-        self._owner.write_text(self._token)
+        self._lock = Path(schedule["lock"])
         self._runs = [_Run(*each) for each in schedule["runs"].items()]
         hosts = {id(slot): _hosts_of(slot) for slot in schedule["slots"]}
         for run in (run for run in self._runs if run.is_active):
@@ -89,30 +95,47 @@ class Scheduler:
 
         `on_update` gets each variant's state, or None for one that waits for a slot.
         """
-        with Interrupts() as interrupts:
+        for run in (run for run in self._runs if run.is_pending or run.is_active):
+            write_atomically(run.folder.sweep, self._lock.name.encode())
+        with self._lock.open("ab") as lock, Interrupts() as interrupts:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             while True:
-                for run in (run for run in self._runs if run.is_active):
-                    run.update()
-                    if interrupts.error and run.is_active:
-                        run.folder.stop_request.write_text("the sweep was stopped")
-                if not self._is_owner():
-                    return StoppedError("another `dlctl sweep` has taken this sweep over")
-                pending = [run for run in self._runs if run.is_pending and not interrupts.error]
+                stop = interrupts.error or (None if self._lock.exists() else StoppedError(_STOPPED))
+                for run in (run for run in self._runs if run.is_pending or run.is_active):
+                    self._follow(run, is_stopping=stop is not None)
+                pending = [run for run in self._runs if run.is_pending]
                 for run, slot in zip(pending, self._free_slots(), strict=False):
                     self._start(run, slot)
-                on_update([None if run.is_pending else run.state for run in self._runs])
-                if not pending and not any(run.is_active for run in self._runs):
+                on_update([None if r.is_pending or r.is_taken else r.state for r in self._runs])
+                if not any(run.is_pending or run.is_active for run in self._runs):
                     break
                 time.sleep(_POLL_SECONDS)
-        for run in (run for run in self._runs if run.is_pending and not run.state.has_ended):
-            record_failure_to_start(run.folder, StoppedError("the sweep was stopped"), None)
-            run.read_events()
-        on_update([run.state for run in self._runs])
-        self._owner.unlink(missing_ok=True)
-        return interrupts.error
+            self._lock.unlink(missing_ok=True)
+        if taken := sum(run.is_taken for run in self._runs):
+            variants = pluralize(taken, "variant")
+            return stop or StoppedError(f"another `dlctl sweep` has taken over {variants}")
+        return stop
 
-    def _is_owner(self) -> bool:
-        return self._owner.exists() and self._owner.read_text() == self._token
+    def _follow(self, run: _Run, is_stopping: bool) -> None:
+        owner = owner_of(run.folder)  # `dlctl stop` leaves a variant with none
+        if run.is_active:
+            run.update()
+            if run.is_active and is_stopping:
+                run.folder.stop_request.write_text(_STOPPED)
+            elif run.is_active and not owner:
+                run.folder.stop_request.touch()
+        elif owner not in (self._lock, None):
+            run.is_pending, run.is_taken = False, True
+        elif is_stopping or not owner:
+            run.is_pending = False
+            run.read_events()
+            if not run.state.has_ended:
+                with contextlib.suppress(AlreadySupervisedError):
+                    reason = _STOPPED if is_stopping else "stopped before its turn"
+                    record_failure_to_start(run.folder, StoppedError(reason), None)
+                run.read_events()
+        if owner == self._lock and not (run.is_active or run.is_pending):
+            run.folder.sweep.unlink(missing_ok=True)
 
     def _free_slots(self) -> list[Slot]:
         free = list(self._schedule["slots"])

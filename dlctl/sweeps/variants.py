@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlctl.errors import DlctlError
+from dlctl.errors import DlctlError, SpecError
 from dlctl.launch.api import load_run
 from dlctl.launch.launcher import Launcher
 from dlctl.protocol.files import digest_of
@@ -18,7 +20,7 @@ from dlctl.records.folder import RunFolder
 from dlctl.spec.load.overrides import Override, parse_overrides
 from dlctl.spec.load.script import is_script
 from dlctl.spec.load.spec_file import AnyFile, PathLike, as_run_name
-from dlctl.spec.run.script import ScriptConfig
+from dlctl.spec.run.script import AnyConfig, ScriptConfig
 from dlctl.sweeps import grid
 from dlctl.sweeps.grid import Combination
 
@@ -56,8 +58,8 @@ def load_files(
     """Load the run file or the script once for each combination."""
     has_script = is_script(run_file, module, no_python)
     files: list[AnyFile] = []
-    args: list[str] = next((flag.value for flag in flags if flag.key == ("script", "args")), [])
-    for combination in combinations:
+    args = _script_args(flags)
+    for combination in map(_in_order, combinations):
         settings = {
             k: v for k, v in combination.items() if not has_script or grid.is_script_setting(k)
         }
@@ -75,13 +77,41 @@ def load_files(
     config = files[0].config
     if isinstance(config, ScriptConfig) and config.script.path:
         grid.check_script_flags(files[0].project / config.script.path, args, combinations[0])
+    _check_learning_rate(config, combinations[0])
     return files
 
 
+def _script_args(flags: Sequence[Override]) -> list[str]:
+    return next((flag.value for flag in flags if flag.key == ("script", "args")), [])
+
+
+def _in_order(combination: Combination) -> Combination:
+    """The order of the `--vary` flags makes no difference to a variant."""
+    return dict(sorted(combination.items()))
+
+
+def _check_learning_rate(config: AnyConfig, combination: Combination) -> None:
+    if isinstance(config, ScriptConfig) or "optimizer.args.lr" not in combination:
+        return
+    if re.search(r"\b(OneCycle|Cyclic)LR$", str(getattr(config.scheduler, "factory", ""))):
+        raise SpecError(
+            "--vary optimizer.args.lr: this run's scheduler sets the learning rate by itself",
+            "vary scheduler.args.max_lr instead",
+        )
+
+
 def code_digest(launcher: Launcher) -> str:
-    """Only Python files count, so that a saved result or page does not make a sweep start again."""
-    project, names = launcher.file.project, sorted(launcher.project_files)
-    return _digest([(name, digest_of(project / name)) for name in names if name.endswith(".py")])
+    """Digest the code, and the files that a script's command names.
+
+    Other files do not count, so that a saved result or page does not make a sweep start again.
+    """
+    project, config = launcher.file.project, launcher.file.config
+    named: set[str] = set()
+    if isinstance(config, ScriptConfig):
+        words = [str(config.script.path), *config.script.args]
+        named = {os.path.normpath(word.rpartition("=")[2]) for word in words}
+    names = (n for n in launcher.project_files if n in named or n.endswith((".py", ".sh")))
+    return _digest([(name, digest_of(project / name)) for name in sorted(names)])
 
 
 def name_variants(
@@ -90,6 +120,7 @@ def name_variants(
     code: str,
     shape: object,
     parent: Path,
+    flags: Sequence[Override],
 ) -> tuple[str, list[Variant]]:
     """Return the sweep's tag and its variants.
 
@@ -99,16 +130,13 @@ def name_variants(
     settings = [
         {k: v for k, v in file.config.to_data().items() if k != "cluster"} for file in files
     ]
-    shared = {
-        key: value
-        for key, value in settings[0].items()
-        if all(each[key] == value for each in settings)
-    }
-    tag = f"sweep-{_digest([shared, sorted(combinations[0]), code, shape])}"
+    varied = sorted(combinations[0])
+    shared = _without(settings[0], {*varied, "script.args"})
+    tag = f"sweep-{_digest([shared, _script_args(flags), varied, code, shape])}"
     variants: dict[str, Variant] = {}
     for file, combination, data in zip(files, combinations, settings, strict=True):
         label = as_run_name(
-            "-".join(f"{k.rpartition('.')[2].lstrip('-')}-{v}" for k, v in combination.items())
+            "-".join(f"{k.rpartition('.')[2].lstrip('-')}-{combination[k]}" for k in varied)
         )
         digest = _digest([data, code, shape])
         path = parent.absolute() / f"{file.config.name[:40]}-{label[:40]}-{digest}"
@@ -116,6 +144,15 @@ def name_variants(
         variant = Variant(combination, dataclasses.replace(file, config=config), RunFolder(path))
         variants.setdefault(digest, variant)  # 0.1 and 1e-1 are one variant
     return tag, list(variants.values())
+
+
+def _without(data: dict[str, Any], keys: set[str], prefix: str = "") -> dict[str, Any]:
+    """Return the settings without those that have these dotted keys."""
+    return {
+        name: _without(value, keys, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in data.items()
+        if f"{prefix}{name}" not in keys
+    }
 
 
 def _digest(value: object) -> str:

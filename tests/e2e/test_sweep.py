@@ -135,3 +135,59 @@ def test_as_many_variants_run_at_once_as_there_are_gpus_for(tmp_path, flags, tas
         assert [run["status"] for run in outcome.json["runs"]] == ["succeeded"] * 5, outcome
         assert sorted(each[0] for each in hosts.starts()) == sorted("abcde" * tasks)
         assert "SHARED" not in {each[2] for each in hosts.starts()}
+
+
+def test_sweeps_stay_apart_and_stop_reaches_a_waiting_variant_or_a_whole_sweep(script, tmp_path):
+    def dlctl(*arguments):
+        outcome = command.dlctl(*arguments, cwd=script)
+        assert outcome.code == 0, outcome
+        return outcome
+
+    def sweep(values, *flags):
+        arguments = ["--", "--gate", tmp_path / "gate"]
+        return dlctl("sweep", "a.py", f"--vary=x={values}", "--json", *flags, *arguments).json
+
+    def status(folder):
+        return dlctl("status", folder, "--json").json["status"]
+
+    first = sweep("2,3,4", "--detach")
+    try:
+        running, skipped, last = folders(first)
+        wait_until(lambda: events_of(running, "started"))
+        assert sweep("0.5,1")["tag"] == first["tag"]
+        assert (status(skipped), status(last)) == ("waiting", "waiting")
+        dlctl("stop", skipped)
+        wait_until(lambda: events_of(skipped, "end"))
+        dlctl("stop", running)
+        wait_until(lambda: events_of(last, "started"))
+        dlctl("stop", first["tag"])
+        assert [status(each) for each in folders(first)] == ["stopped"] * 3
+        assert not events_of(skipped, "started")
+    finally:
+        (tmp_path / "gate").touch()
+
+
+def test_an_edited_script_or_config_is_trained_anew_and_require_counts(script):
+    (script / "t").write_text('#!/bin/sh\ncat "$1" >> "$DLCTL_METRICS"\n')
+    (script / "t").chmod(0o755)
+
+    def sweep(*flags):
+        arguments = ["t", "--no-python", "--json", *flags, "--", "figures.json"]
+        return command.dlctl("sweep", *arguments, cwd=script)
+
+    (script / "figures.json").write_text('{"epoch": 3, "val_loss": 1}\n')
+    missed = sweep("--vary=x=1", "--vary=y=1", "--require=val_loss<0.7")
+    assert (missed.code, "no variant has met --require" in missed.stderr) == (5, True), missed
+    (script / "figures.json").write_text('{"epoch": 3, "val_loss": 0.5}\n')
+    met = sweep("--vary=x=1", "--vary=y=1", "--require=val_loss<0.7")
+    assert (met.code, "best: val_loss 0.5" in met.stderr) == (0, True), met
+    more = sweep("--vary=y=1", "--vary=x=1,2")
+    assert (more.json["tag"], folders(more.json)[0]) == (met.json["tag"], folders(met.json)[0])
+    assert "1 variant had ended before" in more.stderr
+
+
+def test_a_learning_rate_that_the_scheduler_overwrites_is_refused(project):
+    scheduler = "{factory: 'torch.optim.lr_scheduler:OneCycleLR', interval: step}"
+    flags = [f"--set=scheduler={scheduler}", "--vary=optimizer.args.lr=0.1,0.2"]
+    outcome = command.dlctl("sweep", "run.yaml", *flags, cwd=project)
+    assert (outcome.code, "vary scheduler.args.max_lr" in outcome.stderr) == (2, True), outcome

@@ -67,3 +67,7 @@ def test_a_flag_is_refused_only_if_the_script_cannot_have_it(tmp_path, more, is_
             check_script_flags(script, [], ["rates"])
     else:
         check_script_flags(script, [], ["rates"])
+
+
+def test_a_tuple_is_one_value():
+    assert combinations(["y=(1,2),(3,4)"]) == [{"y": "(1,2)"}, {"y": "(3,4)"}]

@@ -42,7 +42,7 @@ def print_usage(console: Console, hosts: list[HostUsage]) -> None:
     free = sum(gpus.values())
     verdict = f"{free} of {pluralize(len(gpus), 'GPU')} free" if gpus else "no GPU was found"
     take = f"--gpus {free}" if free else "--gpus 1 --wait forever"
-    console.print(f"\n{verdict}" + (f"; `dlctl train` takes {take}" if gpus else ""))
+    console.print(f"\n{verdict}" + (f"\nnext: dlctl train run.yaml {take}" if gpus else ""))
 
 
 def _print_queue(console: Console, hosts: list[HostUsage]) -> None:

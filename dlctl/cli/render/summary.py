@@ -11,6 +11,7 @@ from rich.text import Text
 from dlctl.cli.render.console import (
     STATUS_STYLES,
     format_metrics,
+    one_line,
     plain,
     print_next_commands,
     print_warning,
@@ -177,7 +178,7 @@ def print_status(console: Console, state: RunState) -> None:
     if state.script:
         rows = {"script": state.script} | (rows if state.step else {})
     rows |= {"metrics": format_metrics(state.metrics), "restarts": str(state.restarts or "")}
-    rows["best"], rows["tags"] = _describe_best(state), ", ".join(state.tags)
+    rows["best"], rows["tags"] = _describe_best(state), one_line(", ".join(state.tags))
     rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""
     rows["error"] = state.failure["message"] if state.failure and state.status == "failed" else ""
     console.print(Text("\n").join([heading, *_rows(rows)]), soft_wrap=True)

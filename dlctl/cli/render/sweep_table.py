@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,9 +83,14 @@ def print_sweep(console: Console, sweep: Sweep, result: SweepResult, is_complete
     console.print()
     console.print(_table(result, list(range(len(result.runs))), [None] * len(result.runs)))
     for number, run in enumerate(result.runs, 1):
-        if run.error and run.status == "failed":
+        if run.error and run.status in ("failed", "succeeded"):
             cause = (run.error["message"] or "").partition("\n")[0]
-            console.print(plain(f"#{number} failed: {cause}"), soft_wrap=True)
+            console.print(plain(f"#{number} {run.status}: {cause}"), soft_wrap=True)
+            if run.status == "failed" and run.run_dir:
+                console.print(plain(f"  dlctl logs {shell_path(run.run_dir)}"), soft_wrap=True)
+    if sweep.finished_before:
+        count = pluralize(sweep.finished_before, "variant")
+        console.print(f"{count} had ended before. To train one anew, delete its folder.")
     for warning in sweep.warnings:
         console.print(warning_text(warning), soft_wrap=True)
     statuses = {run.status for run in result.runs}
@@ -98,18 +104,21 @@ def print_sweep(console: Console, sweep: Sweep, result: SweepResult, is_complete
         checked = pluralize(len(result.runs), "variant")
         console.print(f"\n{checked} checked. To train, run the same command without --dry-run.")
     elif statuses & {"running", "waiting"}:
-        console.print(
-            "\nThe sweep goes on without this terminal. To watch or stop it, run the same"
-        )
-        console.print("command without --detach.")
+        console.print("\nThe sweep goes on. To watch it, run the same command without --detach.")
+        if sweep.stop_argument:
+            listing.append((f"dlctl stop {shlex.quote(sweep.stop_argument)}", "stop the sweep"))
         print_next_commands(console, listing)
     elif not (best := result.best):
-        console.print("\nNo run reported a metric by which to choose the best.")
+        names = ", ".join(dict.fromkeys(name for run in result.runs for name in run.metrics))
+        advice = f"To name the best, run the same command with --metric and one of {names}."
+        text = advice if names else "No run reported a metric by which to choose the best."
+        console.print(plain(f"\n{text}"), soft_wrap=True)
         print_next_commands(console, listing)
     else:
         number, run = next((n, run) for n, run in enumerate(result.runs) if run.run_dir == best)
         score, values = _score(run, result.metric, with_name=True), result.overrides[number]
-        verdict = plain(f": {score} with {' '.join(values)}")
+        end = "lowest" if result.mode == "min" else "highest"
+        verdict = plain(f": {score} with {' '.join(values)} (the {end})")
         console.print(Text.assemble("\n", ("best", "bold green"), verdict), soft_wrap=True)
         commands = [(f"dlctl status {shell_path(best)}", "the best run")]
         others = [each for each in result.ranked if each != best]

@@ -21,6 +21,7 @@ from dlctl.records.event_writer import spool_offsets
 from dlctl.records.folder import RunFolder
 from dlctl.records.slurm_job import SlurmJob
 from dlctl.records.state import RunState
+from dlctl.records.sweep_lock import waits_for_its_sweep
 from dlctl.spec.load.stored import parse_stored_config
 from dlctl.spec.placement.roles import run_hosts
 from dlctl.spec.run.script import AnyConfig
@@ -44,6 +45,9 @@ def run_status(
     is_supervised, state = folder.is_supervised, read_state(folder)
     if is_supervised and state.is_offline:
         state.status, state.phase = "waiting", "no host answers"
+    if state.status in ("running", "waiting", "stopped") and waits_for_its_sweep(folder):
+        state.status, state.phase = "waiting", "its sweep will start it"
+        return state
     if is_supervised or state.has_ended:
         return state
     phase, state.phase = state.phase, _UNSUPERVISED
