@@ -41,8 +41,9 @@ def test_a_run_shrinks_grows_and_tells_a_lost_link_from_a_lost_host(lab, project
     assert run.wait_for_steps(1) == ["h2"]
     lab.mend("h1")
     assert run.wait_for_steps(2) == ["h1", "h2"]
+    following = run.generation + 1  # a start that loses its connection uses a number up
     lab.part("h1", "h2")
-    assert run.wait_for_steps(3) == ["h1"]
+    assert run.wait_for_steps(following) == ["h1"]
     run.end_mark.touch()
     outcome = command.finish(launcher)
     assert (outcome.code, outcome.json["restarts"]) == (0, 2), outcome

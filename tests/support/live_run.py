@@ -44,7 +44,8 @@ class LiveRun:
         """Return the task's pid in the newest generation, once its host has reported it."""
 
         def pids():
-            started = (e for e in self.events("started") if e["generation"] == self.generation)
+            newest = self.generation
+            started = (e for e in self.events("started") if e["generation"] == newest)
             return [event["pid"] for event in started if event["task"] == task]
 
         return wait_until(pids)[-1]
