@@ -73,5 +73,6 @@ def test_the_parameter_server_outlasts_the_disk_of_its_host(lab, project):
     run.assert_nothing_left()
 
 
+@pytest.mark.timeout(600)
 def test_one_fault_of_each_kind(lab, project):
     run_with_faults(lab, project, len(FAULTS), seed=0)
