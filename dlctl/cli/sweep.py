@@ -61,8 +61,9 @@ def sweep(
 ) -> None:
     """Train every combination of some settings, and name the best.
 
-    Each variant is an ordinary run on one host, or on --gpus N. As many run at once as the hosts
-    allow. After Ctrl-C, the same command goes on where the sweep stopped.
+    RUN_FILE is a run file or a script, as for `dlctl train`. Each variant is an ordinary run on one
+    host, or on --gpus N. As many run at once as the hosts allow. After Ctrl-C, the same command
+    goes on where the sweep stopped.
 
     \b
     Examples:

@@ -57,6 +57,7 @@ def test_two_hosts_train_the_same_weights_as_one_process(lab, project):
         "warnings": [],
         "advice": [],
         "best": None,
+        "tags": [],
     }
     assert_nothing_left(lab)
 
