@@ -40,6 +40,16 @@ def is_run_folder(path: Path) -> bool:
     return len(found) > 1
 
 
+def is_held(lock: Path) -> bool:
+    """Return whether some process holds an exclusive lock on this file."""
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 class RunFolder:
     """This is the folder on the launcher's machine that holds one run's files."""
 
@@ -129,12 +139,7 @@ class RunFolder:
     @property
     def is_supervised(self) -> bool:
         """True while a supervisor holds the lock on events.jsonl."""
-        try:
-            with self.events.open("rb") as events:
-                fcntl.flock(events, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return is_held(self.events)
 
     @property
     def never_started(self) -> bool:

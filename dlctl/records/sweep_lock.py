@@ -12,18 +12,9 @@ import glob
 import time
 from pathlib import Path
 
-from dlctl.records.folder import RunFolder
+from dlctl.records.folder import RunFolder, is_held
 
 _POLL_SECONDS = 0.1
-
-
-def is_held(lock: Path) -> bool:
-    try:
-        with lock.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def owner_of(folder: RunFolder) -> Path | None:
