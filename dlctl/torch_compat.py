@@ -135,10 +135,10 @@ def has_pending_collective() -> bool:
     return any(not entry["retired"] and not entry["is_p2p"] for entry in entries)
 
 
-def all_gather_single(output: Tensor, own: Tensor) -> None:
+def all_gather_single(output: Tensor, own: Tensor, group: dist.ProcessGroup | None = None) -> None:
     """Gather every rank's tensor into one. Newer releases warn about the older name."""
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    gather(output, own)
+    gather(output, own, group)
 
 
 def ddp_without_broadcasts(module: nn.Module, **options: Any) -> DistributedDataParallel:

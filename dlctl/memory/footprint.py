@@ -52,6 +52,8 @@ class WorkerFootprint:
     saving_bytes: int = 0
     """The largest temporary on the device while weights are written, one tensor at a time."""
     largest_tensor_bytes: int = 0
+    trainable: tuple[int, int, int] = (0, 0, 0)
+    """The fields of `TrainableSizes`."""
     evaluation: EvaluationFootprint | None = None
     shards: int | None = None
     """Under sharding, the workers that share the model. The sizes above are then of one shard."""

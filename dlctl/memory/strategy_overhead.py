@@ -13,7 +13,7 @@ from typing import Protocol
 from dlctl.memory.nccl import nccl_buffer_bytes
 from dlctl.spec.placement.roles import Role, assign_to_shards
 from dlctl.spec.placement.tasks import PlacedTask, Placement
-from dlctl.spec.run.strategy import StrategySettings, WorkerSizes
+from dlctl.spec.run.strategy import StrategySettings, TrainableSizes, WorkerSizes
 
 
 class Footprint(Protocol):
@@ -36,6 +36,8 @@ class Footprint(Protocol):
     @property
     def tensor_bytes(self) -> tuple[int, ...]: ...
     @property
+    def trainable(self) -> tuple[int, int, int]: ...
+    @property
     def shards(self) -> int | None: ...
 
 
@@ -56,6 +58,8 @@ class TaskRole:
     is_first: bool = True
     """Whether the task is rank 0 of its role."""
     workers_on_host: int = 1
+    hosts: int = 1
+    """The number of hosts that have workers."""
 
     @classmethod
     def for_each_task(
@@ -77,6 +81,7 @@ class TaskRole:
                 has_evaluator=has_evaluator,
                 is_first=task.rank == 0,
                 workers_on_host=workers_on[task.host],
+                hosts=len(workers_on),
             )
             for task in placement.tasks
         }
@@ -116,6 +121,8 @@ def in_ram(footprint: Footprint, task: TaskRole) -> dict[str, int]:
     parts = {"snapshots": snapshots * footprint.parameter_bytes}
     if task.role == "worker" and task.shards and footprint.device != "cpu":
         parts["messages"] = _message_bytes(footprint, task)
+    elif task.role == "worker" and footprint.device != "cpu":
+        parts |= task.strategy.traits.ram_beside_gpu(_worker_sizes(footprint, task))
     return parts
 
 
@@ -133,6 +140,9 @@ def _worker_sizes(footprint: Footprint, task: TaskRole) -> WorkerSizes:
         optimizer_state_bytes=footprint.state_bytes,
         message_bytes=_message_bytes(footprint, task) if builds_messages_on_device else 0,
         is_sharded=footprint.shards is not None,
+        trainable=TrainableSizes(*footprint.trainable),
+        hosts=task.hosts,
+        is_on_cpu=footprint.device == "cpu",
     )
 
 

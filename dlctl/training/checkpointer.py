@@ -25,6 +25,8 @@ _HOSTS_WITH_SHARED_PARTS = 2
 # Until a save has been timed, its cost is guessed from this speed.
 _GUESSED_BYTES_PER_SECOND = 500e6
 
+_Snapshot = tuple[TrainState, RankState, dict[str, Any]]
+
 
 class Checkpointer:
     """Saves a worker's state: with the other workers at a sync point, or alone in an emergency."""
@@ -32,7 +34,8 @@ class Checkpointer:
     def __init__(self, worker: WorkerState, strategy: Strategy, state: WorkerStateDict) -> None:
         self._worker, self._strategy, self._state = worker, strategy, state
         self._runtime, self._storage = worker.runtime, worker.checkpoints.storage
-        self._committed: tuple[TrainState, RankState, dict[str, Any]] | None = None
+        self._committed: _Snapshot | None = None
+        self._prepared: _Snapshot | None = None
         self._last_saved: CheckpointId | None = None
         hosts = [peer.host for peer in self._runtime.peers]
         first_ranks = [hosts.index(host) for host in dict.fromkeys(hosts)]
@@ -48,6 +51,7 @@ class Checkpointer:
         size += sum(local_part(each).nbytes for name, each in parameters if name not in left_out)
         worker.checkpoint_interval.restart(worker.progress.step, size / _GUESSED_BYTES_PER_SECOND)
         worker.saver.enable(self._on_commit, self._save_in_emergency)
+        worker.saver.prepare_commit = self._prepare_commit
 
     def at_sync_point(self, save: bool) -> None:
         """Save a checkpoint if `save` is set and the state is new. This is a collective."""
@@ -69,9 +73,15 @@ class Checkpointer:
         progress = self._worker.progress
         return CheckpointId(self._runtime.generation, progress.step, progress.sync_points)
 
+    def _prepare_commit(self) -> None:
+        self._prepared = copy.deepcopy(self._state.snapshot())
+
     def _on_commit(self) -> CheckpointId:
         self._strategy.on_commit()
-        if self._strategy.syncs_in_rounds:  # The steps of the next round will change this state.
+        if self._prepared:  # Only now is it known what all workers had done by that step.
+            self._prepared[0]["progress"] = copy.deepcopy(self._worker.progress.state_dict())
+            self._committed, self._prepared = self._prepared, None
+        elif self._strategy.syncs_in_rounds:  # The steps of the next round will change this state.
             self._committed = copy.deepcopy(self._state.snapshot())
         return self._checkpoint_id()
 
@@ -84,6 +94,8 @@ class Checkpointer:
         train_state, rank_state, sharded_hooks = self._committed or state.snapshot()
         if strategy.syncs_in_rounds:  # Each worker's optimizer has its own state.
             rank_state = {**rank_state, "optimizer": state.optimizer_state()}
+        if own := strategy.rank_state_dict():
+            rank_state = {**rank_state, "strategy": own}
         parts: dict[str, object] = {}
         if any(rank_state.values()):
             parts[self._runtime.name.file_stem] = rank_state

@@ -16,7 +16,7 @@ from dlctl.model.seeding import keep_cudnn_dropout_state
 from dlctl.model.step_function import StepFunction
 from dlctl.protocol.paths import OUTPUTS
 from dlctl.records.folder import MODEL
-from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
+from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER, StrategySettings
 from dlctl.training.checkpointer import Checkpointer
 from dlctl.training.checkpoints.manager import CheckpointManager
 from dlctl.training.checkpoints.weights import unsavable_keys
@@ -30,6 +30,7 @@ from dlctl.training.sharding.build import build_sharded_model, replicas_of
 from dlctl.training.sharding.engine import ShardedEngine
 from dlctl.training.strategies.all_reduce import AllReduceStrategy
 from dlctl.training.strategies.averaging.local_sgd import AveragingStrategy
+from dlctl.training.strategies.averaging.streaming import StreamingStrategy
 from dlctl.training.strategies.base import Strategy
 from dlctl.training.strategies.parameter_server.worker import ParameterServerStrategy
 from dlctl.training.trainer import Trainer
@@ -54,7 +55,7 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
         [loader], eval_loader = build_loaders(runtime, "train"), None
 
     reporter.set_activity("building model")
-    strategy = _STRATEGIES[config.strategy.kind](runtime)
+    strategy = _strategy_class(config.strategy)(runtime)
     engine, checksums = _build_engine(runtime, strategy, loader, checkpoints.rebuilt)
     frozen = FrozenWeights(engine.named_parameters(), checksums, config)
     frozen.keep_only(agreed_by_all_workers(runtime, checksums))
@@ -82,9 +83,10 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     worker = WorkerState(runtime, checkpoints, engine, frozen, loader, output_dir)
     state = WorkerStateDict(worker)
     state.snapshot()  # A hook whose state cannot be saved should fail now, and not hours later.
-    strategy_state = state.restore(checkpoints.resume_point) if checkpoints.resume_point else {}
+    shared, own = state.restore(checkpoints.resume_point) if checkpoints.resume_point else ({}, {})
     strategy.setup(worker)
-    strategy.load_state_dict(strategy_state)
+    strategy.load_state_dict(shared)
+    strategy.load_rank_state_dict(own)
 
     _report_plan(worker)
     Trainer(worker, strategy, evaluator, Checkpointer(worker, strategy, state)).train()
@@ -94,6 +96,10 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
         reporter.set_activity("saving")
         save_final_model(worker)
     worker.hooks.release()
+
+
+def _strategy_class(settings: StrategySettings) -> type[Strategy]:
+    return StreamingStrategy if settings.is_streaming else _STRATEGIES[settings.kind]
 
 
 def _build_engine(

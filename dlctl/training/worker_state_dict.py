@@ -86,8 +86,8 @@ class WorkerStateDict:
         engine = self._worker.engine
         return state_dict.optimizer_state(engine.optimizer, engine.named_parameters())
 
-    def restore(self, checkpoint: ResumePoint) -> dict[str, Any]:
-        """Restore the worker, and return the strategy's saved state.
+    def restore(self, checkpoint: ResumePoint) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Restore the worker, and return the strategy's saved state: the shared, and its own.
 
         Where ps tasks hold the weights and the optimizer state, the ps tasks restore those.
         """
@@ -127,7 +127,8 @@ class WorkerStateDict:
         for shard in shards:
             self._restore_hooks(shard.get("hooks", {}), shard.get("hooks_on_device"))
         worker.hook_context.stop_wanted = train_state["stop_wanted"] and not checkpoint.is_manual
-        return shards[0]["strategy"] if shards else {}
+        own_state = rank_state.get("strategy", {}) if rank_state else {}
+        return shards[0]["strategy"] if shards else {}, own_state
 
     def _restore_rank_state(self, state: RankState, saved_by_this_worker: bool) -> None:
         worker = self._worker

@@ -76,6 +76,8 @@ class Estimator:
         trace = chosen.trace
         if not trace.operators:
             raise TrainingError("the step ran no operator, so there is nothing to report on")
+        if self._training and (tensors := sizer.footprint(trace).trainable[2]):
+            self._config.strategy.check_fragments(tensors)
         larger = sizer.try_trace(self._size + 1, chosen.cache)
         breakdown = Breakdown(trace, larger)
         layers = layer_rows(sizer.model, chosen.cache, trace, breakdown, request.device)

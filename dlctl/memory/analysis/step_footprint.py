@@ -29,6 +29,7 @@ def step_footprint(
     shaped, on_gpu = tracer.shaped_parameters(), tracer.device == "cuda"
     sharded = tracer.workload.sharded
     local = {parameter: local_part(parameter) for parameter in shaped}
+    trainable = [local[each].numel() for each in shaped if each.requires_grad]
     unavoidable, reclaimable = allocator_bytes(trace, tracer.device)
     if sharded and on_gpu:
         reclaimable = max(reclaimable, _reserved_by_streams(trace) - trace.peak_bytes - unavoidable)
@@ -52,6 +53,7 @@ def step_footprint(
         building_bytes=tracer.building_bytes,
         saving_bytes=max((_saving_bytes(local[p], p.requires_grad) for p in shaped), default=0),
         largest_tensor_bytes=max((each.nbytes for each in local.values()), default=0),
+        trainable=(sum(trainable), max(trainable, default=0), len(trainable)),
         shards=len(sharded.groups.ranks) if sharded else None,
     )
 

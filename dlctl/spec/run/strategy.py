@@ -11,9 +11,24 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from dlctl.errors import SettingError
 from dlctl.spec.base import Count, Index, InvalidValue, Number, Positive, Settings, one_of
 
 ALL_REDUCE, AVERAGING, PARAMETER_SERVER = "all-reduce", "parameter-averaging", "parameter-server"
+
+Compression = Literal["none", "bf16", "int8", "int4"]
+BLOCK_SIZE = 64
+"""Under int8 and int4, this many numbers share one bf16 scale."""
+_BYTES_PER_NUMBER = {"none": 4, "bf16": 2, "int8": 1 + 2 / BLOCK_SIZE, "int4": 0.5 + 2 / BLOCK_SIZE}
+
+
+class TrainableSizes(NamedTuple):
+    """The trainable parameters that one worker holds."""
+
+    numbers: int = 0
+    largest: int = 0
+    """The numbers in the largest tensor."""
+    tensors: int = 0
 
 
 class WorkerSizes(NamedTuple):
@@ -29,6 +44,9 @@ class WorkerSizes(NamedTuple):
     """The largest message to a ps task, if messages are built on this device. Otherwise 0."""
     is_sharded: bool = False
     """Whether the sizes are those of a shard. FSDP2's own buffers are then in `step_bytes`."""
+    trainable: TrainableSizes = TrainableSizes()
+    hosts: int = 1
+    is_on_cpu: bool = True
 
 
 class StrategyTraits(ABC):
@@ -71,6 +89,10 @@ class StrategyTraits(ABC):
     def idle_memory(self, sizes: WorkerSizes) -> dict[str, int]:
         """Return the bytes that the strategy keeps on the device between steps, by purpose."""
 
+    def ram_beside_gpu(self, sizes: WorkerSizes) -> dict[str, int]:
+        """Return the bytes that the strategy holds in RAM for a worker on a GPU, by purpose."""
+        return {}
+
     @abstractmethod
     def communication_advice(self, on_one_host: bool) -> str:
         """Say what to try if the workers spend most of their time communicating."""
@@ -111,7 +133,10 @@ class AveragingTraits(StrategyTraits):
     """Parameter averaging (local SGD, or DiLoCo) averages the workers' models after each round."""
 
     kind = AVERAGING
-    setting_names = ("averaging_frequency", "aggregation_depth", "optimizer_state", "outer")
+    setting_names = (
+        *("averaging_frequency", "aggregation_depth", "optimizer_state", "outer"),
+        *("fragments", "overlap"),
+    )
     syncs_in_rounds = True
 
     def optimizer_sharing_hint(self, several_workers: bool) -> str | None:
@@ -140,6 +165,68 @@ class AveragingTraits(StrategyTraits):
     def communication_advice(self, on_one_host: bool) -> str:
         frequency = 4 * self.settings.averaging_frequency
         return f"try --set strategy.averaging_frequency={frequency}{self._compression_advice()}"
+
+
+class StreamingTraits(AveragingTraits):
+    """Streaming averaging sends the model in fragments, in the background, and may quantize it."""
+
+    def validate(self) -> None:
+        settings = self.settings
+        steps, fragments = settings.averaging_frequency, settings.fragments
+        if fragments > steps:
+            problem = f"{fragments} is more than the {steps} steps of a round"
+            hint = f"use {steps} at most, or raise strategy.averaging_frequency"
+            raise InvalidValue(problem, hint, at=["fragments"])
+        if settings.overlap >= (gap := steps // fragments):
+            problem = f"{settings.overlap} is too long, as a fragment leaves every {gap} steps"
+            longer = (settings.overlap + 1) * fragments
+            hint = f"use {gap - 1} at most, or set strategy.averaging_frequency to {longer} or more"
+            raise InvalidValue(problem, hint, at=["overlap"])
+        streaming = "with fragments, overlap, int8 or int4"
+        if settings.optimizer_state != "keep":
+            problem = f"{settings.optimizer_state} needs all workers to stop after each round"
+            raise InvalidValue(problem, f"use keep {streaming}", at=["optimizer_state"])
+        if settings.aggregation_depth > 2:
+            problem = f"has no effect above 2 {streaming}"
+            raise InvalidValue(problem, "use 1 or 2", at=["aggregation_depth"])
+
+    def optimizer_sharing_hint(self, several_workers: bool) -> str | None:
+        hint = "set strategy.optimizer_state: average, without fragments, overlap, int8 or int4"
+        return hint if several_workers else None
+
+    def step_memory(self, sizes: WorkerSizes) -> dict[str, int]:
+        numbers, largest, _ = sizes.trainable
+        fragment = min(numbers, numbers // self.settings.fragments + largest)
+        # Between steps, a tensor is decoded and summed, or a host's workers average a fragment.
+        on_host = fragment if self._senders(sizes) < sizes.workers and not sizes.is_sharded else 0
+        averaging = sizes.parameter_bytes + sizes.optimizer_state_bytes
+        averaging += 4 * max(3 * largest, on_host)
+        in_flight = 0
+        if sizes.is_on_cpu:
+            averaging += self._message_bytes(sizes, numbers)
+            in_flight = self._message_bytes(sizes, fragment) if self.settings.overlap else 0
+        parts = self.idle_memory(sizes)
+        parts["averaging_copies"] += max(in_flight, averaging - sizes.step_bytes)
+        return parts
+
+    def ram_beside_gpu(self, sizes: WorkerSizes) -> dict[str, int]:
+        # Before an evaluation, all fragments are exchanged at once.
+        return {"messages": self._message_bytes(sizes, sizes.trainable.numbers)}
+
+    def communication_advice(self, on_one_host: bool) -> str:
+        settings = self.settings
+        frequency, overlap = 2 * settings.averaging_frequency, 2 * settings.overlap + 1
+        advice = f"--set strategy.averaging_frequency={frequency} --set strategy.overlap={overlap}"
+        is_smallest = settings.compression == "int4"
+        return f"try {advice}" + ("" if is_smallest else " or --set strategy.compression=int4")
+
+    def _senders(self, sizes: WorkerSizes) -> int:
+        by_host = sizes.is_sharded or (sizes.hosts > 1 and self.settings.aggregation_depth > 1)
+        return sizes.hosts if by_host else sizes.workers
+
+    def _message_bytes(self, sizes: WorkerSizes, numbers: int) -> int:
+        senders = self._senders(sizes)
+        return senders * self.settings.sent_bytes(numbers) if senders > 1 else 4 * numbers
 
 
 class ParameterServerTraits(StrategyTraits):
@@ -203,20 +290,45 @@ class StrategySettings(Settings):
     """These settings choose a strategy and tune it. Another strategy's setting is an error."""
 
     kind: Annotated[str, one_of(*STRATEGY_TRAITS)] = ALL_REDUCE
-    compression: Annotated[Literal["none", "bf16"], one_of("none", "bf16")] = "none"
+    compression: Annotated[Compression, one_of("none", "bf16", "int8", "int4")] = "none"
     averaging_frequency: Count = 5
     aggregation_depth: Count = 2
     optimizer_state: Annotated[
         Literal["keep", "average", "reset"], one_of("keep", "average", "reset")
     ] = "keep"
     outer: OuterSettings | None = None
+    fragments: Count = 1
+    overlap: Index = 0
     mode: Annotated[Literal["async", "sync"], one_of("async", "sync")] = "async"
     max_staleness: Index | None = None
     backup_workers: Index = 0
 
     @property
     def traits(self) -> StrategyTraits:
-        return STRATEGY_TRAITS[self.kind](self)
+        return StreamingTraits(self) if self.is_streaming else STRATEGY_TRAITS[self.kind](self)
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether parameter averaging sends fragments, overlaps with training, or quantizes."""
+        return self.fragments > 1 or self.overlap > 0 or self.compression in ("int8", "int4")
+
+    def fragment_sent_after(self, steps: int) -> int | None:
+        """Return the fragment whose turn comes after so many steps. The last one ends a round."""
+        length, count = self.averaging_frequency, self.fragments
+        in_round = (steps - 1) % length + 1
+        fragment = -(-in_round * count // length) - 1
+        return fragment if (fragment + 1) * length // count == in_round else None
+
+    def sent_bytes(self, numbers: int) -> int:
+        """Return the size of so many fp32 numbers under this compression."""
+        return round(numbers * _BYTES_PER_NUMBER[self.compression])
+
+    def check_fragments(self, trainable_tensors: int) -> None:
+        if self.fragments > trainable_tensors:
+            problem = f"{self.fragments} is more than the model's trainable tensors"
+            raise SettingError(
+                ("strategy", "fragments"), problem, f"use {trainable_tensors} at most"
+            )
 
     @property
     def is_async(self) -> bool:
@@ -230,6 +342,10 @@ class StrategySettings(Settings):
                 raise InvalidValue(
                     f"belongs to {kind}, and this run uses {self.kind}", hint, at=[name]
                 )
+        if self.is_streaming and self.kind != AVERAGING:
+            problem = f"{self.compression} belongs to {AVERAGING}, and this run uses {self.kind}"
+            hint = f"use bf16, or set strategy.kind: {AVERAGING}"
+            raise InvalidValue(problem, hint, at=["compression"])
         self.traits.validate()
         return self
 

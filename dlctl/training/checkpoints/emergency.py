@@ -46,6 +46,8 @@ class EmergencySaver:
         """Set on a ps task that must save only when the first ps task tells it to."""
         self.last_commit: CheckpointId | None = None
         self.close_hooks: Callable[[], None] | None = None
+        self.prepare_commit: Callable[[], None] = lambda: None
+        """Call this at a step that will be committed only after some further steps."""
         self._context, self._storage = context, storage
         self._reporter, self._streams = reporter, streams
         self._state_lock = threading.Lock()
@@ -73,6 +75,7 @@ class EmergencySaver:
         """
         with self._state_lock:
             self._on_commit = self._save = self.close_hooks = None
+            self.prepare_commit = lambda: None
 
     @contextlib.contextmanager
     def updating(self, *, commits: bool = True) -> Iterator[None]:

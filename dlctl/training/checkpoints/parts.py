@@ -93,6 +93,8 @@ class _OptionalRankFields(TypedDict, total=False):
     hooked_step: int
     """Under the parameter server, the last step for which the worker has run `post_update`."""
     optimizer: OptimizerState
+    strategy: dict[str, Any]
+    """Under streaming averaging, the worker's own weights."""
 
 
 class RankState(_OptionalRankFields):

@@ -31,6 +31,11 @@ class CudaStreams:
             return None
         return self._training.record_event(torch.cuda.Event(enable_timing=True))
 
+    def synchronize(self) -> None:
+        """Wait for the work that has been queued for training so far."""
+        if self._training is not None:
+            self._training.synchronize()
+
     def is_busy(self) -> bool:
         """Return whether the GPU still has queued work. Any thread may call this."""
         if self._training is None:

@@ -125,6 +125,13 @@ class Strategy(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. In a new run, `state` is empty."""
 
+    def rank_state_dict(self) -> dict[str, Any]:
+        """Return the strategy's state that differs between workers, for a checkpoint."""
+        return {}
+
+    def load_rank_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `rank_state_dict` returned here, or on another worker if that is lost."""
+
     def at_sync_point(self, train_state: Callable[[], TrainState], save: bool) -> None:
         """Inform any other tasks that write parts of checkpoints. This is a collective."""
 

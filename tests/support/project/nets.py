@@ -164,6 +164,17 @@ class Counter(nn.Module):
         )
 
 
+class Drifting(nn.Module):
+    """Has two weights with constant gradients, of which one is 50 times the other."""
+
+    def __init__(self):
+        super().__init__()
+        self.position = nn.Parameter(torch.zeros(2))
+
+    def forward(self, inputs):
+        return (self.position * torch.tensor([1, 0.02])).expand(len(inputs), 2)
+
+
 class Total:
     reduction = "sum"
 

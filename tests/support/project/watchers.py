@@ -111,6 +111,9 @@ class At:
         max(siblings, key=lambda each: (each.create_time(), each.pid)).kill()
         time.sleep(600)
 
+    def poison(self, context):
+        next(context.model.parameters()).detach()[0] = float("inf")
+
     def stop(self, context):
         context.stop()
 
@@ -149,6 +152,26 @@ class Average:
 
     def load_state_dict(self, state):
         self.state = state
+
+
+class CountsSteps:
+    """Counts the steps and sums their learning rates, as state that checkpoints hold."""
+
+    def __init__(self):
+        self.totals = {"steps_seen": 0, "sum_of_rates": 0}
+
+    def pre_update(self, context):
+        self.totals["steps_seen"] += 1
+        self.totals["sum_of_rates"] += context.optimizer.param_groups[0]["lr"]
+
+    def on_end(self, context):
+        context.log(**self.totals)
+
+    def state_dict(self):
+        return self.totals
+
+    def load_state_dict(self, state):
+        self.totals = state
 
 
 class Unsaveable(Average):

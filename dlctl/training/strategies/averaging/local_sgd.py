@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from dlctl import torch_compat
 from dlctl.data.loader import StepBatches
 from dlctl.distributed.collectives import any_rank
-from dlctl.model.step_stats import StepStats
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.sharding.engine import ShardedEngine
 from dlctl.training.strategies.averaging.optimizer_state import average_optimizer_state
 from dlctl.training.strategies.averaging.outer_optimizer import GlobalParams
 from dlctl.training.strategies.averaging.reduce import HierarchicalReducer
+from dlctl.training.strategies.averaging.rounds import RoundSummary
 from dlctl.training.strategies.base import StepOutcome, Strategy, sync_initial_weights
 from dlctl.training.worker_state import WorkerState
-
-
-@dataclass
-class _Round:
-    """What one worker has done in a round, or what all workers have done together."""
-
-    steps: int = 0
-    position: int = 0
-    stats: StepStats = field(default_factory=StepStats)
-    updated: bool = False
-    has_more_data: bool = True
-    wants_sync_point: bool = False
 
 
 class AveragingStrategy(Strategy):
@@ -62,7 +48,7 @@ class AveragingStrategy(Strategy):
 
     def begin_steps(self, until: float) -> None:
         super().begin_steps(until)
-        self._round = _Round(position=self.worker.progress.position)
+        self._round = RoundSummary(position=self.worker.progress.position)
 
     def should_step(self) -> bool:
         return self._round.steps > 0 or super().should_step()
@@ -97,7 +83,7 @@ class AveragingStrategy(Strategy):
         round_length = min(self.settings.averaging_frequency, self._until - progress.step)
         if local.steps >= round_length or not local.has_more_data:
             self._end_round(local)
-            self._round = _Round(position=progress.position)
+            self._round = RoundSummary(position=progress.position)
 
     def on_commit(self) -> None:
         self._global.copy_from_model()
@@ -111,40 +97,66 @@ class AveragingStrategy(Strategy):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._global.load_momentum(state.get("momentum", {}))
 
-    def _end_round(self, local: _Round) -> None:
+    def _end_round(self, local: RoundSummary) -> None:
         """Average the workers' models, and commit the round. This is a collective."""
         worker, runtime, timeline = self.worker, self.runtime, self.worker.timeline
         self._global.check_model_is_finite()
-        local.updated = worker.progress.updated
-        local.wants_sync_point = worker.hook_context.stop_wanted or worker.wants_sync_point(
-            worker.progress.step + local.steps
-        )
+        local.updated, local.changed = worker.progress.updated, self._global.changed()
+        local.wants_sync_point = self._wants_sync_point()
 
         timeline.enter("waiting")
-        total, weights, changed = self._gather_rounds(local)
+        rows = local.gather()
+        total = local.combine(rows)
         self._is_out_of_data = not total.has_more_data
         self._sync_point_requested = total.wants_sync_point
         if not total.steps:
             return
 
         timeline.enter("communication")
-        shares = [weight / (total.stats.weight or 1) for weight in weights]
-        deltas = None
-        # A single replica skips the arithmetic, so that its result is exactly plain PyTorch's.
-        if len(self._replicas) > 1 or self.settings.outer:
-            deltas = self._global.average_deltas(changed, shares, runtime.rank)
+        shares = self._shares([local.combine(rows[ranks]).stats.weight for ranks in self._replicas])
+        deltas = {}
+        if not self._trains_alone:
+            deltas = self._global.average_deltas(total.changed, shares, runtime.rank)
         if self.settings.optimizer_state == "average" and len(self._replicas) > 1:
             average_optimizer_state(worker.engine.optimizer, shares, runtime.rank, self._reducer)
-        if runtime.device.type == "cuda":  # No work that may still be stuck gets committed.
-            torch.cuda.current_stream().synchronize()
+        runtime.streams.synchronize()  # No work that may still be stuck gets committed.
 
         timeline.enter("compute")
-        with worker.saver.updating():
-            if deltas:
-                self._global.outer_step(deltas)
+        with self._committing_round(total):
+            self._global.outer_step(deltas)
             del deltas
-            self._count_round(total)
-            if has_hooks := worker.hooks.has("on_round"):
+            if self.settings.optimizer_state == "reset":
+                self._reset_optimizer_state()
+
+    @property
+    def _trains_alone(self) -> bool:
+        """A single replica skips the arithmetic, so that its result is exactly plain PyTorch's."""
+        return len(self._replicas) == 1 and not self.settings.outer
+
+    def _wants_sync_point(self) -> bool:
+        worker = self.worker
+        step = worker.progress.step + self._round.steps
+        return worker.hook_context.stop_wanted or worker.wants_sync_point(step)
+
+    def _shares(self, replica_weights: Sequence[float]) -> list[float]:
+        """Return each rank's share of a mean, given how much each replica has trained on."""
+        total, shares = sum(replica_weights) or 1, [0.0] * self.runtime.world_size
+        for ranks, weight in zip(self._replicas, replica_weights, strict=True):
+            for rank in ranks:
+                shares[rank] = weight / total
+        return shares
+
+    @contextlib.contextmanager
+    def _committing_round(self, total: RoundSummary, *, run_hooks: bool = True) -> Iterator[None]:
+        """Hold this while changing the weights. It then counts the steps, and runs `on_round`."""
+        worker, timeline = self.worker, self.worker.timeline
+        with worker.saver.updating():
+            yield
+            self._count_steps(total)
+            if total.steps:
+                worker.hook_context.loss = total.stats.loss
+            worker.advance_to(worker.progress.step)
+            if has_hooks := run_hooks and worker.hooks.has("on_round"):
                 worker.saver.require_confirmation()
                 timeline.begin_phase("round")
                 worker.hooks.call("on_round")
@@ -153,32 +165,13 @@ class AveragingStrategy(Strategy):
             self._sync_point_requested |= any_rank(worker.hook_context.stop_wanted)[0]
             worker.saver.confirm()  # That collective shows that all workers finished their hooks.
 
-    def _count_round(self, total: _Round) -> None:
-        worker, progress = self.worker, self.worker.progress
-        if self.settings.optimizer_state == "reset":
-            state = worker.engine.optimizer.state
-            state.clear()
-            state.update(
-                {parameter: copy.deepcopy(s) for parameter, s in self._state_after_reset.items()}
-            )
+    def _count_steps(self, total: RoundSummary) -> None:
+        progress = self.worker.progress
         progress.advance(total.stats, total.steps)
-        progress.position, progress.updated = total.position, total.updated
-        worker.hook_context.loss = total.stats.loss
-        worker.advance_to(progress.step)
+        progress.position = total.position
+        progress.updated |= total.updated
 
-    def _gather_rounds(self, local: _Round) -> tuple[_Round, list[float], list[bool]]:
-        """Return the combined round, each rank's replica's weight, and which tensors changed."""
-        stats, workers = local.stats, self.runtime.world_size
-        row = [stats.examples, stats.weight, stats.weighted_loss, local.steps, local.position]
-        row += [local.updated, local.has_more_data, local.wants_sync_point, *self._global.changed()]
-        table = torch.empty(workers * len(row), dtype=torch.float64)
-        torch_compat.all_gather_single(table, torch.tensor(row, dtype=torch.float64))
-        table = table.view(workers, -1)
-        steps, position, *flags = map(int, table[:, 3:].amax(0).tolist())
-        updated, has_more_data, wants_sync_point, *changed = map(bool, flags)
-        total_stats = StepStats(*table[:, :3].sum(0).tolist())
-        total = _Round(steps, position, total_stats, updated, has_more_data, wants_sync_point)
-        weights = table[:, 1]
-        for ranks in self._replicas:
-            weights[ranks] = weights[ranks].sum()
-        return total, weights.tolist(), changed
+    def _reset_optimizer_state(self) -> None:
+        state = self.worker.engine.optimizer.state
+        state.clear()
+        state.update({each: copy.deepcopy(s) for each, s in self._state_after_reset.items()})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -32,10 +32,13 @@ class GlobalParams:
         """The outer optimizer's velocity for each parameter."""
         self._tensors, self._settings, self._reducer = tensors, settings, reducer
 
-    def track_trainable(self) -> None:
-        """Copy each trainable parameter that has no copy. A hook may unfreeze one at any step."""
+    def track_trainable(self, also: Collection[str] = ()) -> None:
+        """Copy each trainable parameter that has no copy. A hook may unfreeze one at any step.
+
+        `also` names those that are trainable on other workers, or were so earlier.
+        """
         for name, parameter in self._tensors.parameters.items():
-            if parameter.requires_grad and name not in self.values:
+            if (parameter.requires_grad or name in also) and name not in self.values:
                 self.values[name] = parameter.detach().clone()
 
     def changed(self) -> list[bool]:
@@ -44,11 +47,11 @@ class GlobalParams:
         parameters = [name in self.values for name in self._tensors.parameters]
         return parameters + [name in changed_buffers for name in self._tensors.buffers()]
 
-    def check_model_is_finite(self) -> None:
+    def check_model_is_finite(self, names: Collection[str] | None = None) -> None:
         """Fail if this round has put a NaN or an infinity into the model, before it spreads."""
         local = self._local_tensors()
-        for name, value in self.values.items():
-            before = local_part(value)
+        for name in self.values if names is None else names:
+            before = local_part(self.values[name])
             # A sum is the quickest check. But a mask may have held infinities from the start.
             is_suspect = can_be_averaged(before) and not local[name].sum().isfinite()
             if (
@@ -90,18 +93,41 @@ class GlobalParams:
     @torch.no_grad()
     def outer_step(self, deltas: dict[str, Tensor]) -> None:
         """Set the model to the shared weights plus the deltas, with any Nesterov momentum."""
-        tensors, outer = self._tensors.all(), self._settings.outer
+        tensors = self._tensors.all()
         for name, delta in deltas.items():
             local = local_part(tensors[name])
             delta = delta.to(local.device)  # Offloaded weights are in RAM.
             if name not in self.values:  # The parameter is trainable on other workers only.
                 self.values[name] = tensors[name].detach().clone()
-            if outer and name in self._tensors.parameters:
-                if name not in self.momentum:
-                    self.momentum[name] = torch.zeros_like(tensors[name], dtype=delta.dtype)
-                velocity = local_part(self.momentum[name]).mul_(outer.momentum).add_(delta)
-                delta.add_(velocity, alpha=outer.momentum).mul_(outer.lr)
-            local.copy_(delta.add_(self._baseline(name, local)))
+            local.copy_(self._with_momentum(name, delta).add_(self._baseline(name, local)))
+
+    @torch.no_grad()
+    def delta(self, name: str, tensor: Tensor) -> Tensor:
+        """Return how far one of the model's tensors is from its shared value, in fp32 or wider."""
+        local, shared = local_part(tensor), local_part(self.values[name])
+        dtype = torch.promote_types(shared.dtype, torch.float32)
+        if local.shape != shared.shape:  # Such a buffer waits for the next sync point.
+            return torch.zeros_like(shared, dtype=dtype)
+        return local.to(dtype) - self._baseline(name, local)
+
+    @torch.no_grad()
+    def streaming_outer_step(self, name: str, tensor: Tensor, mean: Tensor, sent: Tensor) -> None:
+        """Step a shared value by the mean delta. In the model, that step replaces what was `sent`.
+
+        The model thus keeps the steps that it has taken since, and also whatever compression
+        rounded away. Both go out with its next delta, which makes this error feedback.
+        """
+        local, shared = local_part(tensor), local_part(self.values[name])
+        if local.shape == shared.shape:
+            update = self._with_momentum(name, mean)
+            shared.copy_(update + self._baseline(name, shared))
+            local.add_(update.sub_(sent))
+
+    @torch.no_grad()
+    def copy_to_model(self) -> None:
+        """Give the model's parameters their shared values."""
+        for name in self.values.keys() & self._tensors.parameters.keys():
+            local_part(self._tensors.parameters[name]).copy_(local_part(self.values[name]))
 
     @torch.no_grad()
     def copy_from_model(self) -> None:
@@ -117,6 +143,16 @@ class GlobalParams:
         for name, velocity in saved.items():
             empty = torch.empty_like(self._tensors.parameters[name], dtype=velocity.dtype)
             self.momentum[name] = copy_saved(empty, velocity)
+
+    def _with_momentum(self, name: str, delta: Tensor) -> Tensor:
+        """Turn a mean delta into the outer optimizer's update, in place."""
+        outer, parameters = self._settings.outer, self._tensors.parameters
+        if not outer or name not in parameters:
+            return delta
+        if name not in self.momentum:
+            self.momentum[name] = torch.zeros_like(parameters[name], dtype=delta.dtype)
+        velocity = local_part(self.momentum[name]).mul_(outer.momentum).add_(delta)
+        return delta.add_(velocity, alpha=outer.momentum).mul_(outer.lr)
 
     def _local_tensors(self) -> dict[str, Tensor]:
         return {name: local_part(each) for name, each in self._tensors.all().items()}

@@ -63,8 +63,8 @@ class HierarchicalReducer:
                 [[members[position] for position in group] for group in level]
                 for level in reduction_levels([hosts[rank] for rank in members], depth)
             ]
-            groups = [_new_group(ranks) for level in lower for ranks in level if len(ranks) > 1]
-            top_group = dist.group.WORLD if len(top) == len(hosts) else _new_group(top)
+            groups = [new_group(ranks) for level in lower for ranks in level if len(ranks) > 1]
+            top_group = dist.group.WORLD if len(top) == len(hosts) else new_group(top)
             if dist.get_rank() in members:
                 self.ranks = list(members)
                 """The workers that each sum is over."""
@@ -111,7 +111,7 @@ class HierarchicalReducer:
             dist.broadcast(tensor, group=group, group_src=0)
 
 
-def _new_group(ranks: list[int]) -> dist.ProcessGroup | None:
+def new_group(ranks: list[int]) -> dist.ProcessGroup | None:
     """Create a process group, and return it only if this worker is a member."""
     group = dist.new_group(ranks, PEER_TIMEOUT)
     return group if dist.get_rank() in ranks else None
