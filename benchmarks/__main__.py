@@ -8,6 +8,7 @@ import time
 NAMES = [
     *("launching.first_step", "launching.footprint", "launching.scaling", "launching.output"),
     *("strategies.step_time", "strategies.slow_links", "strategies.four_workers"),
+    *("strategies.streaming", "strategies.plan"),
     *("faults.recovery", "faults.failover", "faults.checkpoint_cost", "faults.chaos"),
     *("sharing.queue", "sharing.sweep", "sharing.listing"),
     *("memory.accuracy", "memory.split", "memory.process", "memory.planner"),

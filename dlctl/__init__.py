@@ -21,6 +21,8 @@ _MODULE_OF = {
     "MemoryReport": "dlctl.memory.report",
     "ParallelInference": "dlctl.serving.parallel_inference",
     "ParameterServerTrainer": "dlctl.training.strategies.parameter_server.trainer",
+    "PlanOption": "dlctl.planning.result",
+    "PlanResult": "dlctl.planning.result",
     "QueueFullError": "dlctl.errors",
     "RequirementError": "dlctl.errors",
     "RunResult": "dlctl.records.result",
@@ -35,6 +37,7 @@ _MODULE_OF = {
     "compare": "dlctl.views.comparison",
     "export_model": "dlctl.export.api",
     "memory_report": "dlctl.launch.memory_report",
+    "plan": "dlctl.planning.api",
     "ps": "dlctl.launch.gpu_queue.ps",
     "runs": "dlctl.launch.list_runs",
     "set_cache_mode": "dlctl.model.activations.policy",
@@ -67,6 +70,9 @@ if TYPE_CHECKING:
     from dlctl.launch.stacks import stacks as stacks
     from dlctl.memory.report import MemoryReport as MemoryReport
     from dlctl.model.activations.policy import set_cache_mode as set_cache_mode
+    from dlctl.planning.api import plan as plan
+    from dlctl.planning.result import PlanOption as PlanOption
+    from dlctl.planning.result import PlanResult as PlanResult
     from dlctl.records.result import RunResult as RunResult
     from dlctl.serving.parallel_inference import ParallelInference as ParallelInference
     from dlctl.spec.cluster.config import ClusterConfig as ClusterConfig

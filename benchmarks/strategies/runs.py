@@ -9,9 +9,24 @@ import sys
 from pathlib import Path
 
 from tests.support import ROOT, command
+from tests.support.namespaces import NetworkLab
 from tests.support.sshd import free_port
 
 _numbers = itertools.count()
+
+
+class OneCoreLab(NetworkLab):
+    """Each host has a core of its own, so that two hosts have twice the compute of one."""
+
+    def inside(self, node):
+        cores, number = sorted(os.sched_getaffinity(0)), list(self.addresses).index(node)
+        pinning = [shutil.which("taskset"), "--cpu-list", str(cores[number % len(cores)])]
+        return [*(pinning if number else ()), *super().inside(node)]
+
+    def set_rate(self, rate):
+        """The burst is small, or a short message would pass as if the link were free."""
+        for host in self.servers:
+            self.network.limit(host, rate, burst="16kb" if rate == "100mbit" else "128kb")
 
 
 def make_project(folder):
@@ -21,14 +36,20 @@ def make_project(folder):
     return project
 
 
-def with_dlctl(lab, project, settings):
+def with_dlctl(lab, project, settings, *flags, run_file="run.yaml"):
     """Returns the run's events."""
     out = project.parent / f"run-{next(_numbers)}"
-    flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
-    launcher = lab.start("train", "run.yaml", "--run-dir", out, *flags, cwd=project)
+    flags += tuple(f"--set={key}={json.dumps(value)}" for key, value in settings.items())
+    launcher = lab.start("train", run_file, "--run-dir", out, *flags, cwd=project)
     outcome = command.finish(launcher, 1800)
     assert outcome.code == 0, outcome
     return command.events_of(out)
+
+
+def step_seconds(events):
+    """Return a run's mean step time. Its first report includes the slow first step."""
+    first, *others = (event for event in events if event["type"] == "progress")
+    return sum(event["seconds"] for event in others) / (others[-1]["step"] - first["step"])
 
 
 def curve_of(events):

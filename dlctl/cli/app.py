@@ -19,6 +19,7 @@ from dlctl.cli.export import export
 from dlctl.cli.init import init
 from dlctl.cli.logs import logs
 from dlctl.cli.memory_report import memory_report
+from dlctl.cli.plan import plan
 from dlctl.cli.ps import ps
 from dlctl.cli.render import github
 from dlctl.cli.render.console import print_error, print_json
@@ -38,6 +39,7 @@ from dlctl.records.result import RunResult
 _COMMANDS = (
     init,
     train,
+    plan,
     sweep,
     memory_report,
     serve,

@@ -131,7 +131,10 @@ def train(
             with run_display(console, connector) as display:
                 result = launcher.train(connector, display, detach=detach)
             if display.state.has_ended:
-                print_result(console, display.state, run_file)
+                given = [("--cluster", cluster), ("--hosts", hosts)]
+                given += [("--set", each) for each in overrides or ()]
+                words = [word for flag, value in given if value for word in (flag, str(value))]
+                print_result(console, display.state, run_file, words)
             else:
                 print_detached(console, display.state)
     except DlctlError as error:

@@ -96,7 +96,9 @@ class EstimateCache:
         if _roles(cached.budgets) != _roles(request.budgets):
             return None
         estimate.measured_peak_bytes = None
-        if cached.budgets == request.budgets and cached.find_max_batch >= request.find_max_batch:
+        has_searched = cached.find_max_batch >= request.find_max_batch
+        has_searched &= cached.find_remedies >= request.find_remedies
+        if cached.budgets == request.budgets and has_searched:
             return estimate
         if estimate.sharding:  # It depends on where the workers are, and on their exact budgets.
             return None

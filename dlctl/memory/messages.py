@@ -62,6 +62,8 @@ class EstimateRequest(_Message):
     budgets: list[TaskBudget]
     find_max_batch: bool = False
     """Whether to search for the largest batch size even if the run's batch size fits."""
+    find_remedies: bool = True
+    """Whether to search for settings with which a run that is too large would fit."""
     verify: bool = False
     """Whether to run real steps too, and measure their peak."""
 

@@ -81,28 +81,38 @@ class MemoryCheck:
         `on_host` lets the trace run on the first host, and `host_torch` is that host's torch
         version.
         """
+        try:
+            estimate = self.estimate(placement, on_host, host_torch)
+        except SettingError:
+            raise
+        except DlctlError as error:
+            return without_estimate(error, self._config, self._require_fit)
+        report = MemoryReport(estimate, task_budgets(placement, self._config, self._budget))
+        require_fitting(report, self._require_fit, self._release_warnings)
+        config = with_estimate(self._config, estimate)
+        return MemoryCheckResult(report, [*report.warnings, *self._release_warnings], config)
+
+    def estimate(
+        self,
+        placement: Placement,
+        on_host: RemoteCall | None,
+        host_torch: str | None,
+        *,
+        find_remedies: bool = True,
+    ) -> Estimate:
+        """Trace the run as `run` does, and return the estimate whether or not it fits."""
         request = EstimateRequest(
             config=self._config.to_yaml(),
             mode=self._mode,
             device=placement.device_type,
             threads=placement.tasks[0].threads,
             budgets=task_budgets(placement, self._config, self._budget),
+            find_remedies=find_remedies,
         )
         try:
-            estimate = self._estimate(request, on_host, host_torch)
-        except SettingError:
-            raise
-        except DlctlError as error:
-            return without_estimate(error, self._config, self._require_fit)
+            return self._estimate(request, on_host, host_torch)
         finally:
             self.close()
-        report = MemoryReport(estimate, request.budgets)
-        require_fitting(report, self._require_fit, self._release_warnings)
-        cache = estimate.plan.cache if estimate.plan else self._config.cache
-        config = self._config.model_copy(update={"example": estimate.example, "cache": cache})
-        if estimate.sharding:
-            config = config.with_sharding(estimate.sharding.over)
-        return MemoryCheckResult(report, [*report.warnings, *self._release_warnings], config)
 
     def close(self) -> None:
         self._client.close()
@@ -139,6 +149,13 @@ class MemoryCheck:
                 host = request.budgets[0].host
                 self._release_warnings = [f"{warning}; on {host}, {error.message}"]
             return estimate
+
+
+def with_estimate(config: RunConfig, estimate: Estimate) -> RunConfig:
+    """Return the settings with `example`, and the `auto` of `cache` and `sharding`, filled in."""
+    cache = estimate.plan.cache if estimate.plan else config.cache
+    config = config.model_copy(update={"example": estimate.example, "cache": cache})
+    return config.with_sharding(estimate.sharding.over) if estimate.sharding else config
 
 
 def require_fitting(report: MemoryReport, needs_budgets: bool, hints: list[str]) -> None:

@@ -71,6 +71,21 @@ class TrainingTaskSpec(TypedDict):
     """The score of the best weights that the run folder already has."""
 
 
+class TrialResult(TypedDict):
+    """What a trial of `dlctl plan` has measured. All of its workers answer with the same times."""
+
+    step_seconds: float
+    peak_bytes: int
+    epoch_examples: int | None
+    """The length of data.train, if it is known."""
+    trainable: list[int]
+    """The number of elements in each trainable tensor, of which sharded workers hold a part."""
+    all_reduce_seconds: float
+    """The time to sum the gradients over all replicas. It is 0 if the steps include that."""
+    latency_seconds: float
+    """The time to sum a single number. It is 0 if the steps include the exchanges."""
+
+
 class ScriptTaskSpec(TypedDict):
     """The spec of the wrapper that runs one rank of a user's script."""
 

@@ -15,6 +15,7 @@ _SPAN_KINDS = ("data", "compute", "communication", "waiting")
 _MIN_SECONDS = 1.0
 """A run that trained for less than this on each worker gets no advice."""
 _STRAGGLER_FACTOR = 1.5
+PLAN_ADVICE = "`dlctl plan` measures which hosts and settings are fastest"
 
 
 def recorded_settings(config: AnyConfig) -> ModelDump:
@@ -39,7 +40,7 @@ def find_bottleneck(tasks: Mapping[str, TaskState], settings: ModelDump) -> list
     if (sync_share := share["communication"] + share["waiting"]) > 0.5:
         finding = f"{sync_share:.0%} of the workers' time went into communication and waiting"
         on_one_host = len({task.host for task in workers.values()}) == 1
-        return [finding, strategy.traits.communication_advice(on_one_host)]
+        return [finding, strategy.traits.communication_advice(on_one_host), PLAN_ADVICE]
     if share["data"] > 0.4:
         finding = f"{share['data']:.0%} of the workers' time went into waiting for data"
         loaders = max(2, 2 * settings["data"]["loaders"])

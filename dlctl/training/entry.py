@@ -33,18 +33,12 @@ _MAIN_OF_ROLE: dict[Role, Callable[[TaskRuntime, CheckpointManager], None]] = {
 
 def train(context: TaskContext[TrainingTaskSpec]) -> None:
     """Run a worker, a ps task or an evaluator until training ends."""
-    spec, project = context.spec, context.folder / CODE
     use_shipped_model(context.folder)
     runtime = TaskRuntime(context)
     checkpoints = CheckpointManager(runtime)
     context.emit({"type": "started", "pid": os.getpid()})
     try:
-        configure_allocator(runtime.device, spec["memory"])
-        torch.set_num_threads(spec["threads"])
-        runtime.connect()
-        checkpoints.start_transfers()
-        enter_project(project)
-
+        start_task(runtime, checkpoints)
         _MAIN_OF_ROLE[runtime.role](runtime, checkpoints)
 
         runtime.timeline.begin_phase("end")
@@ -54,11 +48,21 @@ def train(context: TaskContext[TrainingTaskSpec]) -> None:
         # The server is left to end with the process, because destroying a gloo group can deadlock
         # in torch 2.6.
     except BaseException as error:
-        failure = describe_failure(error, project)
+        failure = describe_failure(error, context.folder / CODE)
         failure["place"] = runtime.reporter.location
         failure["committed"] = checkpoints.saver.last_commit
         context.emit(failure)
         checkpoints.saver.save_and_exit(1)
+
+
+def start_task(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
+    """Set up the process, connect it to its peers, and enter the project."""
+    spec = runtime.context.spec
+    configure_allocator(runtime.device, spec["memory"])
+    torch.set_num_threads(spec["threads"])
+    runtime.connect()
+    checkpoints.start_transfers()
+    enter_project(runtime.folder / CODE)
 
 
 def remote_call(context: TaskContext[RemoteCallSpec]) -> None:

@@ -16,7 +16,7 @@ from dlctl.model.seeding import keep_cudnn_dropout_state
 from dlctl.model.step_function import StepFunction
 from dlctl.protocol.paths import OUTPUTS
 from dlctl.records.folder import MODEL
-from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER, StrategySettings
+from dlctl.spec.run.strategy import ALL_REDUCE, AVERAGING, PARAMETER_SERVER
 from dlctl.training.checkpointer import Checkpointer
 from dlctl.training.checkpoints.manager import CheckpointManager
 from dlctl.training.checkpoints.weights import unsavable_keys
@@ -45,6 +45,26 @@ _STRATEGIES: dict[str, type[Strategy]] = {
 
 
 def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
+    worker, trainer = build_worker(runtime, checkpoints, make_strategy(runtime))
+    _report_plan(worker)
+    trainer.train()
+
+    any_rank(True)  # This is a barrier: the model is saved only if every worker has finished.
+    if runtime.rank == 0 or worker.sharded:
+        runtime.reporter.set_activity("saving")
+        save_final_model(worker)
+    worker.hooks.release()
+
+
+def make_strategy(runtime: TaskRuntime) -> Strategy:
+    settings = runtime.config.strategy
+    return (StreamingStrategy if settings.is_streaming else _STRATEGIES[settings.kind])(runtime)
+
+
+def build_worker(
+    runtime: TaskRuntime, checkpoints: CheckpointManager, strategy: Strategy
+) -> tuple[WorkerState, Trainer]:
+    """Build all that training needs, and restore any checkpoint. This is a collective."""
     config, reporter = runtime.config, runtime.reporter
     has_evaluator_task = bool(runtime.with_role("evaluator"))
 
@@ -55,7 +75,6 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
         [loader], eval_loader = build_loaders(runtime, "train"), None
 
     reporter.set_activity("building model")
-    strategy = _strategy_class(config.strategy)(runtime)
     engine, checksums = _build_engine(runtime, strategy, loader, checkpoints.rebuilt)
     frozen = FrozenWeights(engine.named_parameters(), checksums, config)
     frozen.keep_only(agreed_by_all_workers(runtime, checksums))
@@ -87,19 +106,7 @@ def run_worker(runtime: TaskRuntime, checkpoints: CheckpointManager) -> None:
     strategy.setup(worker)
     strategy.load_state_dict(shared)
     strategy.load_rank_state_dict(own)
-
-    _report_plan(worker)
-    Trainer(worker, strategy, evaluator, Checkpointer(worker, strategy, state)).train()
-
-    any_rank(True)  # This is a barrier: the model is saved only if every worker has finished.
-    if runtime.rank == 0 or worker.sharded:
-        reporter.set_activity("saving")
-        save_final_model(worker)
-    worker.hooks.release()
-
-
-def _strategy_class(settings: StrategySettings) -> type[Strategy]:
-    return StreamingStrategy if settings.is_streaming else _STRATEGIES[settings.kind]
+    return worker, Trainer(worker, strategy, evaluator, Checkpointer(worker, strategy, state))
 
 
 def _build_engine(

@@ -110,6 +110,18 @@ def test_lora_averages_its_loss_by_token(cluster, llama, chat_run, workers, chan
     expected = plain_chat_model(llama, has_lora=True)
     assert_same_logits(folder.model_folder, expected, peft.AutoPeftModelForCausalLM)
     assert saved_weights(folder) == {n for n, p in expected.named_parameters() if p.requires_grad}
+
+
+def test_lora_streams_its_adapters_alone(cluster, llama, chat_run):
+    """With a round of one step and SGD, only int8's rounding differs from one process."""
+    strategy = {"kind": "parameter-averaging", "averaging_frequency": 1, "compression": "int8"}
+    changes = {"strategy": strategy, "checkpoint": {"every": 1, "keep": 100}}
+    folder = finished(cluster.train(2, chat_run | LORA | changes))
+    expected = plain_chat_model(llama, has_lora=True)
+    trained = peft.AutoPeftModelForCausalLM.from_pretrained(folder.model_folder).state_dict()
+    for name, weight in ((n, p) for n, p in expected.named_parameters() if p.requires_grad):
+        assert (trained[name] - weight).abs().max() < 0.02 * weight.abs().max()
+    assert saved_weights(folder) == {n for n, p in expected.named_parameters() if p.requires_grad}
     assert load_file(folder.model).keys() == saved_weights(folder)
     assert transformers.AutoTokenizer.from_pretrained(folder.model_folder).chat_template
 

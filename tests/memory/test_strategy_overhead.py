@@ -2,6 +2,7 @@
 
 import pytest
 
+from dlctl.errors import SettingError
 from tests.memory import mlp_formulas
 from tests.memory.reports import report_for_cluster
 
@@ -25,6 +26,23 @@ def test_averaging_holds_copies_and_the_first_worker_snapshots():
     assert parts["worker:1"]["averaging_copies"] == parts["worker:1"]["outer_momentum"] == WEIGHTS
     assert [each.get("snapshots") for each in parts.values()] == [2 * WEIGHTS, None, WEIGHTS]
     assert "gradient_buckets" not in parts["worker:1"]
+
+
+def test_streaming_holds_a_message_from_each_sender():
+    strategy = {"kind": "parameter-averaging", "compression": "int8", "overlap": 1}
+    message = round(WEIGHTS / 4 * (1 + 2 / 64))
+    copies = parts_of(report_of(strategy))["worker:1"]["averaging_copies"]
+    assert WEIGHTS + 2 * message <= copies <= WEIGHTS + 2 * message + 3 * LARGEST
+
+    settings = mlp_formulas.run_file([10, 20, 27], 2) | {"strategy": strategy}
+    settings |= {"cluster": {"jobs": {"worker": ["a*4", "b*4", "c*4"]}}}
+    report = report_for_cluster(settings | {"training": {"device": "cuda"}}, device="cuda")
+    assert report.tasks[0].requirements[1].parts["messages"] == 3 * message
+
+
+def test_more_fragments_than_tensors_are_refused_before_the_run():
+    with pytest.raises(SettingError, match="use 4 at most"):
+        report_of({"kind": "parameter-averaging", "fragments": 5})
 
 
 def test_ps_tasks_hold_the_optimizers_state_and_workers_do_not():

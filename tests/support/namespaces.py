@@ -44,21 +44,26 @@ class Network:
         """Return the prefix that runs a command on the node."""
         return [shutil.which("ip"), "netns", "exec", self._node(node)]
 
-    def limit(self, node, rate):
-        """Limit the node's eth0 to a rate such as 100mbit, in both directions."""
-        for where, device in ("switch", f"{node}-eth0"), (node, "eth0"):
-            shaping = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "50ms"]
-            ip(
-                "netns",
-                "exec",
-                self._node(where),
-                "tc",
-                "qdisc",
-                "replace",
-                "dev",
-                device,
-                *shaping,
-            )
+    def limit(self, node, rate, burst="256kb"):
+        """Limit the node's eth0 to a rate such as 100mbit, in both directions.
+
+        After a pause, `burst` bytes pass at once. A rate of None removes the limit.
+        """
+        shaping = ["tbf", "rate", rate, "burst", burst, "latency", "50ms"] if rate else ["pfifo"]
+        self._shape("switch", f"{node}-eth0", *shaping)
+        self._shape(node, "eth0", *shaping)
+
+    def delay(self, node, time, rate):
+        """Delay what the node sends by a time such as 50ms. Return False if netem is missing."""
+        try:
+            self._shape(node, "eth0", "netem", "delay", time, "rate", rate, "limit", "10000")
+        except subprocess.CalledProcessError:
+            return False
+        return True
+
+    def _shape(self, node, device, *qdisc):
+        tc = ["tc", "qdisc", "replace", "dev", device, "root", *qdisc]
+        ip("netns", "exec", self._node(node), *tc)
 
     def cut(self, node):
         """Drop the node's packets silently."""

@@ -4,6 +4,7 @@ import os
 import time
 
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 
@@ -22,3 +23,25 @@ def paced_step(seconds, slow_factor):
         return loss
 
     return step
+
+
+def convolutional():
+    def block(before, after):
+        return nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)
+
+    return nn.Sequential(*block(1, 16), *block(16, 32), nn.Flatten(), nn.Linear(32 * 49, 10))
+
+
+class Traffic:
+    """Logs the bytes a step that a host has sent, by its network interface's own count."""
+
+    def post_update(self, context):
+        if context.step == 1:
+            self.at_first = self.sent()
+
+    def on_eval(self, context):
+        context.log(bytes_per_step=(self.sent() - self.at_first) / (context.step - 1))
+
+    def sent(self):
+        with open("/proc/net/dev") as table:
+            return next(int(line.split()[9]) for line in table if "eth0:" in line)

@@ -26,7 +26,7 @@ def print_cluster_check(console: Console, check: ClusterCheck) -> None:
         links = _table("from", "to", "address", "bandwidth")
         addresses = {name: report["address"] for name, report in check.hosts.items() if report}
         for (source, target), speed in check.links.items():
-            cells = source, target, addresses[target], _format_bandwidth(speed)
+            cells = source, target, addresses[target], format_bandwidth(speed)
             links.add_row(*map(plain, cells))
         console.print("", links)
     if strategy := check.strategy:
@@ -95,6 +95,6 @@ def _host_cells(report: HostReport) -> list[str]:
     ]
 
 
-def _format_bandwidth(speed: float) -> str:
+def format_bandwidth(speed: float) -> str:
     gigabits = speed / GIGABIT
     return f"{gigabits:.1f} Gbit/s" if gigabits >= 1 else f"{1000 * gigabits:.3g} Mbit/s"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -23,6 +24,7 @@ from dlctl.cli.render.format import format_speed, format_step, memory_line, prog
 from dlctl.cli.render.live_view import task_table
 from dlctl.launch.detached.status import NEVER_STARTED
 from dlctl.launch.launcher import Plan
+from dlctl.records.bottlenecks import PLAN_ADVICE
 from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
 from dlctl.records.state import RunState
@@ -104,8 +106,10 @@ def _print_script_result(console: Console, state: RunState) -> None:
     console.print(Text("\n").join([Text(), heading, *_rows(rows)]), soft_wrap=True)
 
 
-def print_result(console: Console, state: RunState, run_file: Path | None = None) -> None:
-    """Print the result of a run that has succeeded."""
+def print_result(
+    console: Console, state: RunState, run_file: Path | None = None, flags: Sequence[str] = ()
+) -> None:
+    """Print the result of a run that has succeeded. `flags` gave it its hosts and settings."""
     if state.script:
         _print_script_result(console, state)
         return
@@ -128,10 +132,12 @@ def print_result(console: Console, state: RunState, run_file: Path | None = None
     if advice := state.advice:
         lines += [Text(), plain("\n  ".join(advice), "yellow")]
     console.print(Text("\n").join([Text(), heading, *lines]), soft_wrap=True)
-    print_next_commands(console, _commands_after_success(state, run_file))
+    print_next_commands(console, _commands_after_success(state, run_file, flags))
 
 
-def _commands_after_success(state: RunState, run_file: Path | None) -> list[tuple[str, str]]:
+def _commands_after_success(
+    state: RunState, run_file: Path | None, flags: Sequence[str]
+) -> list[tuple[str, str]]:
     folder = RunFolder(state.folder)
     run = shell_path(folder.path)
     if state.best and state.best["step"] != state.step:
@@ -152,6 +158,8 @@ def _commands_after_success(state: RunState, run_file: Path | None) -> list[tupl
         file = shell_path(run_file)
         if all(task.host == LOCALHOST for task in state.tasks.values()):
             commands.append((f"dlctl train {file} --hosts HOST1,HOST2", "on your machines"))
+        elif PLAN_ADVICE in state.advice:
+            commands.append((f"dlctl plan {file} {shlex.join(flags)}".strip(), "find a faster way"))
         commands.append((f"dlctl memory-report {file}", "see what else fits"))
     if folder.tensorboard.exists():
         commands.append((f"tensorboard --logdir {shell_path(folder.tensorboard)}", ""))

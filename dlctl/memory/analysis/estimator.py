@@ -109,7 +109,7 @@ class Estimator:
         over = sizer.excess(trace)
         if over > 0 or (request.find_max_batch and over > float("-inf")):
             estimate.max_batch_size = sizer.largest_batch(chosen, larger)
-        if over > 0:
+        if over > 0 and request.find_remedies:
             estimate.remedies = find_remedies(sizer, estimate.max_batch_size or 0)
         failures = [each.failure for each in sizer.planners.values() if each.failure]
         estimate.warnings += [f"a cache plan was given up: {why}" for why in failures[:1]]

@@ -34,11 +34,11 @@ class ShardGroups:
         """For each shard, the workers that hold it."""
 
         self.within_replica = split_default_group(replicas, PEER_TIMEOUT)
-        self._between_replicas = None
+        self.between_replicas = None
         if len(replicas) > 1:
-            self._between_replicas = split_default_group(self.holders, PEER_TIMEOUT)
-        if self._between_replicas and replicas_sync:
-            self._step_groups = [self._between_replicas, self.within_replica]
+            self.between_replicas = split_default_group(self.holders, PEER_TIMEOUT)
+        if self.between_replicas and replicas_sync:
+            self._step_groups = [self.between_replicas, self.within_replica]
             self.mesh = DeviceMesh.from_group(
                 self._step_groups, device.type, replicas, mesh_dim_names=("replicate", "shard")
             )
@@ -66,6 +66,6 @@ class ShardGroups:
     ) -> None:
         """Give all workers rank 0's `whole` tensors, and all replicas the first one's `shards`."""
         broadcast_tensors(self.ranks[0], whole, self.within_replica)
-        if self._between_replicas:
+        if self.between_replicas:
             first = self.holders[self.shard][0]
-            broadcast_tensors(first, [*whole, *shards], self._between_replicas)
+            broadcast_tensors(first, [*whole, *shards], self.between_replicas)

@@ -1,0 +1,1 @@
+"""`dlctl plan`: measures a run on its hosts, and lists the ways to run it."""
