@@ -7,17 +7,17 @@ OLDEST := $(abspath $(VENV))/oldest-torch
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # Most other tests start processes, or trace large models.
 FAST_TESTS := tests/launch tests/spec tests/agent tests/hosts tests/protocol tests/records \
-	tests/views tests/model/test_factories.py tests/model/test_trees.py \
+	tests/planning tests/views tests/model/test_factories.py tests/model/test_trees.py \
 	tests/serving/test_batcher.py tests/serving/test_http_limits.py \
 	tests/training/test_sequencer.py tests/test_imports.py
 OLDEST_TORCH_TESTS := tests/distributed tests/memory/test_report.py \
 	tests/serving/test_parallel_inference.py tests/training/test_equivalence.py \
-	tests/training/test_averaging.py tests/training/test_parameter_server.py \
-	tests/training/test_recovery.py
+	tests/training/test_averaging.py tests/training/test_streaming.py \
+	tests/training/test_parameter_server.py tests/training/test_recovery.py
 
 .PHONY: demo test test-slow test-fast test-oldest-torch lint bench
 
-demo: $(INSTALLED)
+demo: $(VENV)/.demo-installed
 	$(BIN)/dlctl train examples/digits/run.yaml
 
 test: $(INSTALLED)
@@ -48,6 +48,11 @@ bench: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) '.[dev]'
+	touch $@ $(VENV)/.demo-installed
+
+$(VENV)/.demo-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) . scikit-learn
 	touch $@
 
 $(OLDEST)/.installed: pyproject.toml constraints.txt | $(INSTALLED)

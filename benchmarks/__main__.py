@@ -6,7 +6,13 @@ import sys
 import time
 
 NAMES = [
-    *("launching.first_step", "launching.footprint", "launching.scaling", "launching.output"),
+    *(
+        "launching.first_step",
+        "launching.warm_start",
+        "launching.footprint",
+        "launching.scaling",
+        "launching.output",
+    ),
     *("strategies.step_time", "strategies.slow_links", "strategies.four_workers"),
     *("strategies.streaming", "strategies.plan"),
     *("faults.recovery", "faults.failover", "faults.checkpoint_cost", "faults.chaos"),
@@ -16,7 +22,7 @@ NAMES = [
     *("sharding.training", "sharding.memory", "sharding.published"),
     *("fine_tuning.training", "fine_tuning.memory", "fine_tuning.serving"),
     *("scripts.hangs", "scripts.overhead", "scripts.memory"),
-    *("serving.throughput", "serving.endurance", "serving.large_requests"),
+    *("serving.throughput", "serving.two_workers", "serving.endurance", "serving.large_requests"),
 ]
 
 

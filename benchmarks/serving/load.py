@@ -24,9 +24,11 @@ BODY = json.dumps(
 )
 _SCRIPT = """
 wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", [=[%s]=], "application/json"
+%s
 function done(summary, latency)
   local errors = summary.errors
   print("figures", summary.requests, errors.status, summary.duration, latency:percentile(50),
+    latency:percentile(99),
     errors.connect + errors.read + errors.write + errors.timeout)
 end
 """
@@ -38,24 +40,27 @@ class Load(NamedTuple):
     broken: int
     seconds: float
     median_ms: float
+    p99_ms: float
 
     @property
     def per_second(self):
         return self.answered / self.seconds
 
 
-def start_wrk(url, connections, seconds, folder):
-    (folder / "post.lua").write_text(_SCRIPT % BODY)
+def start_wrk(url, connections, seconds, folder, rate=None):
+    """With a `rate`, each connection pauses for a random time, so that all send about that many."""
+    pause = f"-math.log(1 - math.random()) * {1000 * connections / rate}" if rate else None
+    delay = f"function delay() return math.floor({pause} + 0.5) end" if rate else ""
+    (folder / "post.lua").write_text(_SCRIPT % (BODY, delay))
     flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", folder / "post.lua"]
     return subprocess.Popen(["wrk", *flags, url], stdout=subprocess.PIPE, text=True)
 
 
 def result_of(wrk):
     figures = re.search("figures(.*)", wrk.communicate()[0])[1].split()
-    requests, refused, microseconds, median, broken = map(float, figures)
-    return Load(
-        int(requests - refused), int(refused), int(broken), microseconds / 1e6, median / 1e3
-    )
+    requests, refused, microseconds, median, p99, broken = map(float, figures)
+    counts = int(requests - refused), int(refused), int(broken)
+    return Load(*counts, microseconds / 1e6, median / 1e3, p99 / 1e3)
 
 
 def trained(folder, kind):

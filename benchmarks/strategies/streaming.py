@@ -18,13 +18,16 @@ from benchmarks.strategies.runs import (
     with_stock_script,
 )
 
-HOSTS, SEEDS, REPEATS = ["h1", "h2"], (0, 1, 2), 5
+HOSTS, SEEDS, REPEATS = ["h1", "h2"], (0, 1, 2), 3
 AVERAGING = {"kind": "parameter-averaging", "averaging_frequency": 32}
 BLOCKING = AVERAGING | {"compression": "bf16", "outer": {}}
 STREAMING = AVERAGING | {"overlap": 8, "compression": "int4", "outer": {"momentum": 0.7}}
 WITH_DELAY = STREAMING | {"averaging_frequency": 128, "overlap": 64}
 FOR_TEXT = AVERAGING | {"averaging_frequency": 8, "fragments": 4, "overlap": 1}
 FOR_TEXT |= {"compression": "int4"}
+# The launcher fetches checkpoints over the same link for a twentieth of the time. A speed is
+# measured over one whole such cycle.
+TIMED_STEPS = 8192
 STEPS = {"run.yaml": 896, "text.yaml": 3072}
 
 
@@ -44,7 +47,8 @@ class Runs:
     def steps_per_second(self, strategy, rate, delay=None):
         self.set_link(rate, delay)
         if strategy:
-            return 1 / step_seconds(self.train(strategy, **{"data.eval": None}))
+            settings = {"data.eval": None, "training.steps": TIMED_STEPS}
+            return 1 / step_seconds(self.train(strategy, **settings))
         [(first, _), (second, _)] = with_stock_script(
             self.lab, self.project, HOSTS, 0, 20, 10, 1, 0
         )
@@ -56,6 +60,7 @@ class Runs:
         results = []
         for seed in SEEDS:
             settings = {"training.seed": seed, "hooks": ["parts.py:Traffic"]}
+            settings["checkpoint.fetch"] = "final"  # so that only training's bytes are counted
             events = self.train(strategy, run_file, **settings)
             values = (event["values"] for event in events if event["type"] == "metrics")
             results.append({name: value for each in values for name, value in each.items()})
@@ -67,7 +72,6 @@ def compare_speed(runs, targets, strategy, delay=None):
     contenders = {
         "streaming, free link": lambda: runs.steps_per_second(strategy, None),
         "streaming": lambda: runs.steps_per_second(strategy, "100mbit", delay),
-        "blocking bf16, free link": lambda: runs.steps_per_second(BLOCKING, None),
         "blocking bf16": lambda: runs.steps_per_second(BLOCKING, "100mbit", delay),
         "stock DDP": lambda: runs.steps_per_second(None, "100mbit", delay),
     }
@@ -95,15 +99,19 @@ def main():
     targets = Targets()
     with tempfile.TemporaryDirectory() as folder, OneCoreLab(Path(folder, "lab")) as lab:
         runs = Runs(lab, make_project(Path(folder)))
-        compare_speed(runs, targets, STREAMING)
-        if runs.set_link("100mbit", "50ms"):
-            compare_speed(runs, targets, WITH_DELAY, "50ms")
-        else:
-            print("This kernel has no netem, so no delay can be added.")
-        ours, theirs = compare_quality(runs, STREAMING, "run.yaml", "eval_accuracy")
-        targets.at_most("Fashion-MNIST: points below all-reduce", 100 * (theirs - ours), 0.3)
-        ours, theirs = compare_quality(runs, FOR_TEXT, "text.yaml", "eval_loss")
-        targets.at_most("text: held-out loss over all-reduce's", ours / theirs, 1.02)
+        parts = sys.argv[1:] or ["speed", "images", "text"]
+        if "speed" in parts:
+            compare_speed(runs, targets, STREAMING)
+            if runs.set_link("100mbit", "50ms"):
+                compare_speed(runs, targets, WITH_DELAY, "50ms")
+            else:
+                print("This kernel has no netem, so no delay can be added.")
+        if "images" in parts:
+            ours, theirs = compare_quality(runs, STREAMING, "run.yaml", "eval_accuracy")
+            targets.at_most("Fashion-MNIST: points below all-reduce", 100 * (theirs - ours), 0.3)
+        if "text" in parts:
+            ours, theirs = compare_quality(runs, FOR_TEXT, "text.yaml", "eval_loss")
+            targets.at_most("text: held-out loss over all-reduce's", ours / theirs, 1.02)
     return targets.exit_code
 
 

@@ -290,13 +290,29 @@ class RpcHandlers:
 
     @_handles(rpc.StartForkServer)
     def start_fork_server(
-        self, library: str, modules: list[str], variables: Mapping[str, str]
+        self,
+        library: str,
+        modules: list[str],
+        variables: Mapping[str, str],
+        warm: rpc.WarmSettings | None = None,
     ) -> None:
         # A later supervisor may lack the secrets among the variables.
         self._task_variables = self._task_variables or variables
         environment = self._python.task_variables(self._environment(self._task_variables))
         code = self._cached_trees[library]
-        self._tasks.start_fork_server(self._python.path, code, modules, environment)
+        self._tasks.start_fork_server(self._python.path, code, modules, environment, warm)
+
+    @_handles(rpc.ListWarmParents)
+    def list_warm_parents(self) -> list[float]:
+        from .tasks.warm_client import seconds_left  # most agents need not load this
+
+        return seconds_left()
+
+    @_handles(rpc.EndWarmParents)
+    def end_warm_parents(self) -> int:
+        from .tasks.warm_client import end_all
+
+        return end_all()
 
     @_handles(rpc.StartTask)
     def start_task(

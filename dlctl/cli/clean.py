@@ -14,7 +14,7 @@ def clean(
     json: JsonOption = False,
     verbose: VerboseOption = False,
 ) -> None:
-    """Remove the files that ended runs left on hosts.
+    """Remove what ended runs left on hosts: files, and the processes of --keep-warm.
 
     SPEC is a cluster spec or a run file. You may name the hosts with --hosts instead. Run
     folders on this machine are never changed.
@@ -30,6 +30,8 @@ def clean(
         line = f"{host}: freed {format_size(result['bytes'])}"
         if result["removed"]:
             line += f", with what {pluralize(result['removed'], 'run')} had left"
+        if result["warm"]:
+            line += "; it is no longer kept warm"
         if result["running"]:
             line += f"; {pluralize(result['running'], 'run')} still going"
         make_console(stderr=json).print(plain(line), soft_wrap=True)

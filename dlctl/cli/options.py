@@ -52,6 +52,14 @@ WaitOption = Annotated[
     str | None,
     typer.Option("--wait", metavar="DURATION|forever", help="Queue for GPUs that are in use."),
 ]
+KeepWarmOption = Annotated[
+    str | None,
+    typer.Option(
+        "--keep-warm",
+        metavar="DURATION",
+        help="Leave torch imported on the hosts for this long, so that the next run starts sooner.",
+    ),
+]
 ModuleOption = Annotated[
     bool, typer.Option("--module", "-m", help="Treat the script's name as a module's name.")
 ]

@@ -46,6 +46,7 @@ def sweep(
     slurm: Annotated[
         bool, typer.Option("--slurm", help="Submit a Slurm job for each variant.")
     ] = False,
+    keep_warm: options.KeepWarmOption = None,
     dry_run: options.DryRunOption = False,
     no_memory_check: options.NoMemoryCheckOption = False,
     require_fit: options.RequireFitOption = False,
@@ -77,7 +78,9 @@ def sweep(
     from dlctl.sweeps.api import Sweep
     from dlctl.sweeps.result import SweepResult
 
-    flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), context.obj or ())
+    flags = script_flag_overrides(
+        nproc_per_node, max_restarts, outputs or (), context.obj or (), keep_warm
+    )
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
     checks = {"memory_check": not no_memory_check, "require_fit": require_fit, "budget": budget}
     planned = Sweep(

@@ -16,6 +16,7 @@ from dlctl.cli.options import (
     GpusOption,
     HostsOption,
     JsonOption,
+    KeepWarmOption,
     MaxRestartsOption,
     ModuleOption,
     NoMemoryCheckOption,
@@ -65,6 +66,7 @@ def train(
     slurm: Annotated[
         bool, typer.Option("--slurm", help="Run in the current Slurm job, or else submit one.")
     ] = False,
+    keep_warm: KeepWarmOption = None,
     dry_run: DryRunOption = False,
     no_memory_check: NoMemoryCheckOption = False,
     require_fit: RequireFitOption = False,
@@ -101,7 +103,7 @@ def train(
     if args and run_file is None and resume is None:  # a file name that starts with a dash
         run_file = Path(args.pop(0))
     changes = {"cluster": cluster, "hosts": hosts, "overrides": overrides or (), "env": env or ()}
-    flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), args)
+    flags = script_flag_overrides(nproc_per_node, max_restarts, outputs or (), args, keep_warm)
     connector = make_connector(accept_new_host_keys)
     if resume is not None and run_file is None:
         refuse_if_queued(resume, connector)

@@ -244,11 +244,19 @@ class Host:
             ) from None
 
     def _request_forkserver(self) -> Future[None]:
+        requirements, warm = self.requirements, None
+        if requirements.warm_modules:
+            warm = rpc.WarmSettings(
+                modules=list(requirements.warm_modules),
+                secret_names=list(requirements.secret_names),
+                keep_seconds=requirements.keep_warm_seconds,
+            )
         return self.client.call_async(
             rpc.StartForkServer(
                 library=dlctl_manifest().digest,
-                modules=list(self.requirements.preload_modules),
+                modules=list(requirements.preload_modules),
                 variables=self.variables,
+                warm=warm,
             )
         )
 

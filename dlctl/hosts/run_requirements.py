@@ -13,8 +13,10 @@ from dlctl.errors import SettingError
 from dlctl.hf.hub import TOKEN_VARIABLE
 from dlctl.hf.packages import packages_for
 from dlctl.hosts.environment.requirements import (
+    FINE_TUNING_MODULES,
     LIBRARIES,
     SCRIPT_MODULES,
+    TRAINING_MODULES,
     TRAINING_VARIABLES,
     HostRequirements,
 )
@@ -83,7 +85,9 @@ def requirements_for(
         requirements = _with_hugging_face(requirements, config)
         variables = requirements.variables
     if isinstance(config, RunConfig):
-        return replace(requirements, variables=TRAINING_VARIABLES | dict(variables))
+        modules = [*TRAINING_MODULES, *(FINE_TUNING_MODULES if config.pretrained else ())]
+        variables = TRAINING_VARIABLES | dict(variables)
+        return replace(requirements, variables=variables, warm_modules=modules)
     # A script that does not import dlctl needs only torch, in any version.
     libraries = LIBRARIES if _any_source_matches(project, files, _IMPORTS_DLCTL) else {"torch": ()}
     return replace(requirements, libraries=libraries, preload_modules=SCRIPT_MODULES)

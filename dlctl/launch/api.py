@@ -50,6 +50,7 @@ def train(
     outputs: PathLike | Sequence[PathLike] = (),
     gpus: int | None = None,
     wait: float | str | None = None,
+    keep_warm: float | str | None = None,
 ) -> RunResult:
     """Train as `dlctl train` does, without printing. `overrides` corresponds to --set.
 
@@ -67,7 +68,7 @@ def train(
             update_code,
             module,
             no_python,
-            flags=script_flag_overrides(nproc_per_node, max_restarts, paths, args),
+            flags=script_flag_overrides(nproc_per_node, max_restarts, paths, args, keep_warm),
             cluster=cluster,
             hosts=hosts,
             overrides=overrides,

@@ -163,7 +163,10 @@ class Launcher:
                 config = with_all_jobs_inferred(config, project, files)
             # With --gpus, the number of workers is not known yet.
             self._placement = place_offline(config if knows_workers else _without_minimum(config))
-            self._requirements = requirements_for(config, file.variables(), project, files)
+            self._requirements = dataclasses.replace(
+                requirements_for(config, file.variables(), project, files),
+                keep_warm_seconds=config.environment.keep_warm or 0,
+            )
         self._file, self._project_files = dataclasses.replace(file, config=config), files
 
     @property

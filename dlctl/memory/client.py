@@ -13,10 +13,14 @@ from dlctl.memory.messages import (
     EstimateRequest,
     StepMode,
 )
-from dlctl.memory.process import TracingProcess, tracing_environment
+from dlctl.memory.process import TracingProcess, tracing_environment, warm_tracer
 from dlctl.spec.load.run_file import RunFile
 
 logger = logging.getLogger(__name__)
+
+_ENTRY = "dlctl.memory.analysis.entry"
+# Only an edit calls for a new trace, and none is made between the variants of a sweep.
+_SHORTEST_WARM_SECONDS = 10
 
 
 class EstimatorClient:
@@ -31,9 +35,12 @@ class EstimatorClient:
         self._is_checked = mode != "training"
         environment = tracing_environment(run.config)
         self._cache = EstimateCache(run, mode, environment)
-        self._process = TracingProcess("dlctl.memory.analysis.entry", run.project, environment)
+        self._warm = warm = warm_tracer(run.config, environment)
+        self._process = TracingProcess(_ENTRY, run.project, environment, warm)
         self._failure: DlctlError | None = None
-        if not (will_trace and self._cache.has_entry):
+        self._keep_warm()
+        # A warm parent may still be importing, so its fork is left to the thread that waits.
+        if not (will_trace and self._cache.has_entry) and not warm.is_running:
             self._process.start()
 
     def check_arguments(self) -> bool:
@@ -74,4 +81,10 @@ class EstimatorClient:
 
     def close(self) -> None:
         """Kill the process and its children. Any thread may call this."""
+        self._keep_warm()
         self._process.close()
+
+    def _keep_warm(self) -> None:
+        seconds = self._config.environment.keep_warm or 0
+        if seconds >= _SHORTEST_WARM_SECONDS:
+            self._warm.keep(seconds)

@@ -34,6 +34,7 @@ _IRRELEVANT_SETTINGS = {
     "name": True,
     "cluster": True,
     **dict.fromkeys(["stats", "tensorboard", "checkpoint", "recovery", "tags", "track"], True),
+    "environment": {"keep_warm"},
     "training": {"epochs", "steps", "threads"},
 }
 _LIBRARY_VARIABLE_PREFIXES = ("PYTHON", "TORCH", "PYTORCH", "ATEN", "ONEDNN", "DNNL", "MKL", "OMP")

@@ -16,15 +16,18 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
+from dlctl.agent.tasks.warm_client import ForkedProcess, WarmClient
 from dlctl.errors import DlctlError, error_from_record
 from dlctl.memory.messages import ErrorReply, Reply, Request, decode_reply, encode
 from dlctl.spec.cluster.address import LOCALHOST
 from dlctl.spec.run.script import AnyConfig
 
 # The working directory is removed from sys.path, or a user's random.py would hide Python's.
-_START_CODE = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[2]]; from {} import main; main()"
-)
+_PATH_CODE = "sys.path[:] = [*filter(None, sys.path), sys.argv[1]]"
+_START_CODE = f"import sys; {_PATH_CODE}; del sys.argv[1]; from {{}} import main; main()"
+_LIBRARY = Path(__file__).parents[2]
+# These are the slow ones of the modules that the process imports before it tracks its inputs.
+_WARM_MODULES = ("torch._dynamo", "dlctl.memory.analysis.estimator")
 _OUTPUT_TAIL_BYTES = 2000
 
 logger = logging.getLogger(__name__)
@@ -37,24 +40,39 @@ def tracing_environment(config: AnyConfig) -> dict[str, str]:
     return {**os.environ, **variables, **(localhost.variables if localhost else {})}
 
 
-class TracingProcess:
-    """A process that runs the `main` of the module `entry`. It starts when it is first needed."""
+def warm_tracer(config: AnyConfig, environment: Mapping[str, str]) -> WarmClient:
+    """Return the warm parent from which this run's tracing process may be forked."""
+    secrets = config.environment.forward
+    return WarmClient(sys.executable, _PATH_CODE, _LIBRARY, _WARM_MODULES, environment, secrets)
 
-    def __init__(self, entry: str, project: Path, environment: Mapping[str, str]) -> None:
+
+class TracingProcess:
+    """A process that runs the `main` of the module `entry`. It starts when it is first needed.
+
+    It is forked from `warm`, if that parent is running.
+    """
+
+    def __init__(
+        self,
+        entry: str,
+        project: Path,
+        environment: Mapping[str, str],
+        warm: WarmClient | None = None,
+    ) -> None:
+        self._warm = warm
         self._entry, self._project, self._environment = entry, project, environment
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self.closed = False
 
     def send(self, request: Request) -> Reply:
         process = self.start()
-        assert process.stdin and process.stdout
         line = b""
         with contextlib.suppress(OSError, ValueError):
-            process.stdin.write(encode(request).encode())
-            process.stdin.flush()
-            line = process.stdout.readline()
+            self._requests.write(encode(request).encode())
+            self._requests.flush()
+            line = self._replies.readline()
         if not line.endswith(b"\n"):
             raise self._exit_error(process)
         reply = decode_reply(line)
@@ -68,31 +86,44 @@ class TracingProcess:
             self.closed = True
             process, self._process = self._process, None
             if process:
-                if process.returncode is None:
+                if process.poll() is None:
                     with contextlib.suppress(OSError):
                         os.killpg(process.pid, signal.SIGKILL)
-                with contextlib.suppress(OSError), process:
-                    pass  # leaving the block closes the pipes and waits for the process
+                for pipe in self._requests, self._replies:
+                    with contextlib.suppress(OSError):
+                        pipe.close()
+                process.wait()
             self._output.close()
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self) -> subprocess.Popen[bytes] | ForkedProcess:
         with self._lock:
             if self.closed:
                 raise DlctlError("the memory check was stopped")
             if self._process is None:
-                code, package_parent = _START_CODE.format(self._entry), Path(__file__).parents[2]
-                self._process = subprocess.Popen(
-                    [sys.executable, "-c", code, str(self._project), str(package_parent)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=self._output,
-                    env=self._environment,
-                    start_new_session=True,
-                )
+                (stdin, requests), (replies, stdout) = os.pipe(), os.pipe()
+                self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
+                try:
+                    self._process = self._spawn(stdin, stdout)
+                finally:
+                    os.close(stdin)
+                    os.close(stdout)
                 logger.debug("started the tracing process, pid %d", self._process.pid)
             return self._process
 
-    def _exit_error(self, process: subprocess.Popen[bytes]) -> DlctlError:
+    def _spawn(self, stdin: int, stdout: int) -> subprocess.Popen[bytes] | ForkedProcess:
+        project, streams = str(self._project), [stdin, stdout, self._output.fileno()]
+        if self._warm and (forked := self._warm.fork(f"{self._entry}:main", [project], streams, 0)):
+            return forked
+        return subprocess.Popen(
+            [sys.executable, "-c", _START_CODE.format(self._entry), _LIBRARY, project],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=self._output,
+            env=self._environment,
+            start_new_session=True,
+        )
+
+    def _exit_error(self, process: subprocess.Popen[bytes] | ForkedProcess) -> DlctlError:
         code = process.wait()
         with self._lock:
             if self.closed:

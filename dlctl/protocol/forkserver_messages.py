@@ -73,3 +73,22 @@ class Ended(_OptionalEndedFields):
 
 
 ForkServerReport = Ready | Forked | Signalled | Ended
+
+
+class WarmRequest(TypedDict):
+    """Tells a warm parent's new child what to run. Its three streams come as file descriptors."""
+
+    entry: str
+    """A function with no arguments, as `module:function`."""
+    arguments: list[str]
+    """What follows the program's name in `sys.argv`."""
+    folder: str
+    variables: Mapping[str, str]
+    """The variables that the parent lacks: the run's secrets, and those of its login."""
+
+
+class WarmReport(TypedDict, total=False):
+    """A warm parent sends its new child's `pid`, and later that child's exit `code`."""
+
+    pid: int
+    code: int

@@ -32,6 +32,8 @@ SOCKET = "agent.sock"
 """Always used as a relative path, because a socket's path may have only about 100 bytes."""
 TRAINED = "trained"
 """The final weights."""
+WARM_EXPIRY = "expires"
+"""In a warm parent's folder, a file whose modification time says when the parent ends."""
 WORKDIR_STATE = "worked-in.json"
 """What the agent needs in order to find a script's changes to its working directory."""
 
@@ -52,6 +54,11 @@ def data_folder() -> Path:
 def agents_folder() -> Path:
     """Return the folder that holds one folder for each agent."""
     return cache_folder() / "agents"
+
+
+def warm_folder() -> Path:
+    """Return the folder that holds one folder for each warm parent."""
+    return cache_folder() / "warm"
 
 
 def work_folder() -> Path:

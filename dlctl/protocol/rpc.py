@@ -263,6 +263,15 @@ class ReleasePorts(Call[None], method="release_ports"):
 # Tasks
 
 
+class WarmSettings(TypedDict):
+    """Which warm parent a run may use, and for how long the run keeps one."""
+
+    modules: list[str]
+    secret_names: list[str]
+    keep_seconds: float
+    """With 0, the run starts no warm parent, and does not prolong one."""
+
+
 class StartForkServer(Call[None], method="warm_up"):
     """Starts the fork server unless it is running, and replies once it has imported `modules`."""
 
@@ -270,6 +279,16 @@ class StartForkServer(Call[None], method="warm_up"):
     """The digest of the cached tree that holds dlctl's code."""
     modules: list[str]
     variables: Mapping[str, str]
+    warm: WarmSettings | None = None
+    """With these, the fork server comes from a warm parent if there is one."""
+
+
+class ListWarmParents(Call[list[float]], method="list_warm"):
+    """Returns the seconds for which each of the host's warm parents will stay."""
+
+
+class EndWarmParents(Call[int], method="end_warm"):
+    """Ends the host's warm parents, and returns their number."""
 
 
 class StartTask(Call[None], method="start_task", keys={"spec": "order"}):

@@ -79,6 +79,8 @@ class OutputReply(TypedDict):
 
     type: Literal["output"]
     structure: OutputStructure
+    seconds: float
+    """How long the model took, without the parsing of any inputs."""
 
 
 class ErrorReply(TypedDict):

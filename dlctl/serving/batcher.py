@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import sys
 import time
 from collections import Counter, deque
@@ -110,6 +111,8 @@ class Batcher:
         """While this is set, new requests are rejected with it as the reason."""
         self.may_split = True
         """False if the model's outputs are known not to have one row for each input row."""
+        self.seconds_per_request = math.inf
+        """The model's time for each request of the last batch, divided among the replicas."""
         self._settings, self._loop = settings, asyncio.get_running_loop()
         self._merges_requests = settings.inference_mode == "batched"
         self._default_limits = _RequestLimits(settings.batch_limit, MAX_ATTEMPTS)
@@ -310,6 +313,7 @@ class Batcher:
         started_at = time.perf_counter()
         try:
             output = await replica.run(concat_rows([job.inputs for job in batch]))
+            self.seconds_per_request = output.seconds / len(batch) / (len(self._rotation) or 1)
             waits = [started_at - job.queued_at for job in batch if job.counts_as_request]
             self.on_batch(
                 BatchReport(rows, replica.last_batch_seconds, len(batch), len(waits), sum(waits))

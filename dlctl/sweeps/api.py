@@ -38,7 +38,14 @@ from dlctl.sweeps import grid, scheduler, slots
 from dlctl.sweeps.on_slurm import run_on_slurm
 from dlctl.sweeps.result import SweepResult
 from dlctl.sweeps.scheduler import Schedule, Scheduler, has_finished
-from dlctl.sweeps.variants import Variant, code_digest, load_files, name_variants, naming_variant
+from dlctl.sweeps.variants import (
+    Variant,
+    code_digest,
+    load_files,
+    name_variants,
+    naming_variant,
+    warm_between_variants,
+)
 
 Result = TypeVar("Result")
 States = list[RunState | None]
@@ -71,6 +78,8 @@ class Sweep:
         self._check_flags()
         combinations = grid.combinations(vary)
         files = load_files(run_file, combinations, **changes)
+        if not self._is_on_slurm:
+            files = [warm_between_variants(file) for file in files]
         first = self._launcher(files[0])
         self._launch_options, config = first.options, files[0].config
         shape = slots.shape_of(config, request, hosts_per_run)
@@ -318,6 +327,7 @@ def sweep(
     outputs: Sequence[PathLike] = (),
     gpus: int | None = None,
     wait: float | str | None = None,
+    keep_warm: float | str | None = None,
 ) -> SweepResult:
     """Train every combination, as `dlctl sweep` does. `vary` maps each key to its values.
 
@@ -332,7 +342,7 @@ def sweep(
         "slurm": slurm,
         "module": module,
         "no_python": no_python,
-        "flags": script_flag_overrides(nproc_per_node, max_restarts, outputs, args),
+        "flags": script_flag_overrides(nproc_per_node, max_restarts, outputs, args, keep_warm),
     }
     options = {"memory_check": memory_check, "require_fit": require_fit, "budget": budget}
     planned = Sweep(

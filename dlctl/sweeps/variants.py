@@ -24,6 +24,8 @@ from dlctl.spec.run.script import AnyConfig, ScriptConfig
 from dlctl.sweeps import grid
 from dlctl.sweeps.grid import Combination
 
+_BETWEEN_VARIANTS_SECONDS = 5.0
+
 
 @dataclass
 class Variant:
@@ -81,6 +83,15 @@ def load_files(
     return files
 
 
+def warm_between_variants(file: AnyFile) -> AnyFile:
+    """Keep the hosts warm for as long as the next variant needs to start, unless the user has."""
+    config = file.config
+    if isinstance(config, ScriptConfig) or config.environment.keep_warm:
+        return file
+    environment = config.environment.model_copy(update={"keep_warm": _BETWEEN_VARIANTS_SECONDS})
+    return dataclasses.replace(file, config=config.model_copy(update={"environment": environment}))
+
+
 def _script_args(flags: Sequence[Override]) -> list[str]:
     return next((flag.value for flag in flags if flag.key == ("script", "args")), [])
 
@@ -127,9 +138,7 @@ def name_variants(
     A folder's name follows from the settings and the code, so the same command finds it again.
     `shape` is all that the cluster and the flags say about one variant's number of workers.
     """
-    settings = [
-        {k: v for k, v in file.config.to_data().items() if k != "cluster"} for file in files
-    ]
+    settings = [_without(f.config.to_data(), {"cluster", "environment.keep_warm"}) for f in files]
     varied = sorted(combinations[0])
     shared = _without(settings[0], {*varied, "script.args"})
     tag = f"sweep-{_digest([shared, _script_args(flags), varied, code, shape])}"

@@ -16,7 +16,7 @@ from dlctl.serving.tensors import RawTensor
 
 POISON = -1
 """A batch that holds this value fails."""
-OUTPUT = {"type": "output", "structure": "0"}
+OUTPUT = {"type": "output", "structure": "0", "seconds": 0}
 
 
 def request(*values, width=1):

@@ -32,10 +32,11 @@ if TYPE_CHECKING:
 _KILL_DESCENDANTS_SECONDS = 3
 
 
-def main(descriptor: int, modules: list[str]) -> None:
-    """Import `modules`, and then serve the agent's requests on the socket `descriptor`."""
-    agent = socket.socket(fileno=descriptor)
-    agent.set_inheritable(False)
+def main() -> None:
+    """Import the modules that the arguments name, and serve the agent, whose socket is stdin."""
+    agent, modules = socket.socket(fileno=os.dup(0)), sys.argv[1:]
+    with open(os.devnull) as devnull:
+        os.dup2(devnull.fileno(), 0)
     process_tree.adopt_orphans()
     gc.disable()  # importing makes many objects and little garbage
     try:

@@ -12,11 +12,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...protocol.frames import encode_frame, read_frame
+from ...protocol.paths import warm_folder
 from ...protocol.task_context import CALL_PREFIX, HALT_ACK_SECONDS, SAVE_TIMEOUT_SECONDS
 from ..redaction import Redactor
 from ..spool import Spool
@@ -25,14 +26,17 @@ from .monitor import TaskMonitor
 
 if TYPE_CHECKING:
     from ...protocol.forkserver_messages import ForkRequest, ForkServerReport, ForkServerRequest
+    from ...protocol.rpc import WarmSettings
     from ...protocol.task_events import Heartbeat
     from ...protocol.task_specs import TaskSpec
+    from .warm_client import ForkedProcess
 
 logger = logging.getLogger(__name__)
 
+_FORK_SERVER = "dlctl.agent.tasks.forkserver"
+_PATH_CODE = "sys.path[0] = sys.argv[1]"
 _RUN_FORK_SERVER = (
-    "import sys; sys.path[0] = sys.argv[1]; from dlctl.agent.tasks.forkserver import main; "
-    "main(int(sys.argv[2]), sys.argv[3:])"
+    f"import sys; {_PATH_CODE}; del sys.argv[1]; from {_FORK_SERVER} import main; main()"
 )
 _KILL_SECONDS = 4
 _STALL_SECONDS = 5
@@ -48,20 +52,26 @@ class TaskManager:
         self._generation = 0
         self._stall_saves: dict[str, int] = {}
         """The step at which each stalled task was last told to save."""
-        self._fork_server: subprocess.Popen[bytes] | None = None
+        self._fork_server: subprocess.Popen[bytes] | ForkedProcess | None = None
+        self._keep_warm: Callable[[], None] = lambda: None
         self._fork_server_log = Path("warm.log").absolute()
         self._send_lock = threading.Lock()
         self._ready_or_dead = threading.Event()
         self._is_ready = False
 
     def start_fork_server(
-        self, python: str, library: Path, modules: list[str], environment: dict[str, str]
+        self,
+        python: str,
+        library: Path,
+        modules: list[str],
+        environment: dict[str, str],
+        warm: WarmSettings | None = None,
     ) -> None:
         """Start the fork server unless it is running, and wait until it has imported `modules`."""
         with self._send_lock:
             if self._fork_server is None or (self._ready_or_dead.is_set() and not self._is_ready):
                 self._ready_or_dead.clear()
-                self._spawn_fork_server(python, library, modules, environment)
+                self._spawn_fork_server(python, library, modules, environment, warm)
         self._ready_or_dead.wait()
         if not self._is_ready and self._fork_server:
             if (code := self._fork_server.wait()) in (-signal.SIGKILL, -signal.SIGTERM):
@@ -169,6 +179,7 @@ class TaskManager:
 
     def close(self) -> None:
         """End the fork server, which first kills all tasks and their descendants."""
+        self._keep_warm()  # Its time counts from the end of the run.
         if self._fork_server:
             self._socket.shutdown(socket.SHUT_WR)
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -177,20 +188,37 @@ class TaskManager:
             self._fork_server.wait()
 
     def _spawn_fork_server(
-        self, python: str, library: Path, modules: list[str], environment: dict[str, str]
+        self,
+        python: str,
+        library: Path,
+        modules: list[str],
+        environment: dict[str, str],
+        warm: WarmSettings | None,
     ) -> None:
         self._socket, server_end = socket.socketpair()
         if sys.platform != "linux":
             modules = []  # macOS's system libraries do not survive a fork
         logger.info("starting the fork server in %s, to import %s", python, modules)
         with server_end, self._fork_server_log.open("wb") as log:
-            self._fork_server = subprocess.Popen(
-                [python, "-u", "-c", _RUN_FORK_SERVER, library, str(server_end.fileno()), *modules],
+            forked = None
+            if warm and (warm["keep_seconds"] or any(warm_folder().glob("*"))):
+                from .warm_client import WarmClient  # most agents need not load this
+
+                imported, seconds = [_FORK_SERVER, *warm["modules"]], warm["keep_seconds"]
+                client = WarmClient(
+                    python, _PATH_CODE, library, imported, environment, warm["secret_names"]
+                )
+                if seconds:
+                    self._keep_warm = lambda: client.keep(seconds)
+                streams = [server_end.fileno(), log.fileno(), log.fileno()]
+                forked = client.fork(f"{_FORK_SERVER}:main", modules, streams, seconds)
+                logger.info("a warm parent has forked it" if forked else "no warm parent suits")
+            self._fork_server = forked or subprocess.Popen(
+                [python, "-u", "-c", _RUN_FORK_SERVER, library, *modules],
                 env=environment,
-                stdin=subprocess.DEVNULL,
+                stdin=server_end.fileno(),
                 stdout=log,
                 stderr=log,
-                pass_fds=[server_end.fileno()],
             )
         threading.Thread(target=self._read_reports, daemon=True).start()
 

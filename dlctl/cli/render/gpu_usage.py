@@ -35,8 +35,12 @@ def print_usage(console: Console, hosts: list[HostUsage]) -> None:
         if on_cpus or not (host.gpus or host.error):
             table.add_row(name, "cpu", "", "", "", plain(", ".join(on_cpus) or "no dlctl run"))
         if host.error:
-            table.add_row(name, "", "", "", "", plain(host.error, "red"))
+            cause = host.error.removeprefix(f"{host.host}: ")
+            table.add_row(name, "", "", "", "", plain(cause, "red"))
     console.print(table)
+    if warm := [host for host in hosts if host.warm]:
+        left = {h.host: format_duration(max(each["seconds_left"] for each in h.warm)) for h in warm}
+        console.print(plain("\nkept warm: " + ", ".join(f"{h} for {t}" for h, t in left.items())))
     _print_queue(console, hosts)
     gpus = {gpu["uuid"]: gpu["free"] for host in hosts for gpu in host.gpus}
     free = sum(gpus.values())

@@ -28,6 +28,7 @@ SUPERVISOR_LIBRARIES = {name: LIBRARIES[name] for name in ("pydantic", "ruamel.y
 SCRIPT_MODULES = ("dlctl.agent.scripts.wrapper",)
 # torch._dynamo is preloaded because the first optimizer imports it, which is as slow as torch.
 TRAINING_MODULES = ("torch", "torch._dynamo", "dlctl.training.entry")
+FINE_TUNING_MODULES = ("datasets", "peft", "dlctl.hf.model", "dlctl.hf.inspection")
 TRAINING_VARIABLES = {
     "PYTHONHASHSEED": "0",  # otherwise a vocabulary built from a set differs between hosts
     # After a fault, NCCL's watchdog would kill the surviving tasks before they save a checkpoint.
@@ -54,6 +55,9 @@ class HostRequirements:
     may_install: bool = True
     preload_modules: Sequence[str] = TRAINING_MODULES
     """The modules that the fork server imports, so that tasks start quickly."""
+    warm_modules: Sequence[str] = ()
+    """The modules of the warm parent that the fork server may come from. With none, it may not."""
+    keep_warm_seconds: float = 0
 
     def secret_values(self) -> list[str]:
         return [self.variables[name] for name in self.secret_names if name in self.variables]

@@ -13,6 +13,7 @@ from dlctl.hosts.agent_client import CallFailed
 from dlctl.hosts.host import Host
 from dlctl.hosts.provision import connected_fleet
 from dlctl.protocol.gpu_usage import GpuUsage, ListedClaim, PostClaim, ReadGpuUsage
+from dlctl.protocol.rpc import ListWarmParents
 from dlctl.spec.cluster.address import LOCALHOST
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.spec_file import PathLike, load_cluster
@@ -29,6 +30,8 @@ class HostUsage:
     """dlctl's runs and servers, on GPUs or not."""
     waiting: list[dict[str, Any]] = field(default_factory=list)
     """The runs that wait for GPUs, in order of arrival."""
+    warm: list[dict[str, Any]] = field(default_factory=list)
+    """What this user's `--keep-warm` has left, each with its `seconds_left`."""
 
 
 def ps(
@@ -78,7 +81,8 @@ def _usage_of(host: Host) -> HostUsage:
             kind = "server" if claim["kind"] == "server" else "run"
             runs[claim["id"]] = entry | {"kind": kind, "devices": held}
     rows = [_gpu_row(gpu, listing["claims"], listing["locked"]) for gpu in gpus]
-    return HostUsage(host.name, error, rows, list(runs.values()), list(waiting.values()))
+    warm = [{"seconds_left": seconds} for seconds in host.client.call(ListWarmParents())]
+    return HostUsage(host.name, error, rows, list(runs.values()), list(waiting.values()), warm)
 
 
 def _gpu_row(gpu: GpuUsage, claims: list[ListedClaim], locked: list[str]) -> dict[str, Any]:

@@ -83,6 +83,9 @@ def make_launcher(
             f"{'--gpus' if request.gpus else '--wait'} is not for Slurm, which has its own queue"
         )
         raise SpecError(problem, "ask for GPUs with --set cluster.slurm.gpus_per_node=N")
+    if file.config.environment.keep_warm:
+        problem = "--keep-warm is not for Slurm, which ends all of a job's processes"
+        raise SpecError(problem, "leave it out, and any environment.keep_warm")
     if settings.login or not (job_id := current_job_id()):
         config = with_worker_for_each_gpu(file.config, settings.gpus_per_node)
         file = dataclasses.replace(file, config=config)

@@ -23,9 +23,11 @@ def script_flag_overrides(
     max_restarts: int | None,
     outputs: Sequence[PathLike],
     args: Sequence[object],
+    keep_warm: float | str | None = None,
 ) -> list[Override]:
-    """Turn the flags that dlctl shares with torchrun into overrides of a script's settings."""
+    """Turn the flags that stand for settings into overrides of a script's settings."""
     flags = [
+        Override(("environment", "keep_warm"), keep_warm, "--keep-warm"),
         Override(("script", "nproc_per_node"), nproc_per_node, "--nproc-per-node"),
         Override(("recovery", "max_restarts"), max_restarts, "--max-restarts"),
         Override(("script", "outputs"), list(map(_relative, outputs)), "--outputs"),
@@ -79,6 +81,9 @@ def check_script(config: ScriptConfig, project: Path) -> Iterator[SettingError]:
     for name in _SET_BY_DLCTL & {*config.environment.variables, *config.environment.forward}:
         problem = f"{name} would have no effect, as each start sets it"
         yield SettingError(("environment",), problem, "leave it out")
+    if config.environment.keep_warm:
+        problem = "is for run files, as a script must import torch itself, after its own set-up"
+        yield SettingError(("environment", "keep_warm"), problem, "leave it out")
     if config.script.path and not (project / config.script.path).is_file():
         yield SettingError(("script", "path"), f"{project} has no {config.script.path}")
 

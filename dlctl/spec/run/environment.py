@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import PlainValidator
+from pydantic import AfterValidator, PlainValidator
 
 from dlctl.errors import SettingError, SpecError
 from dlctl.spec.base import InvalidValue, Settings, VariableName, Variables
 from dlctl.spec.limits import MAX_BYTES
 from dlctl.spec.parse.document import read_text
+from dlctl.spec.run.recovery import Seconds
 from dlctl.spec.units import Size
 
 if TYPE_CHECKING:
@@ -38,6 +39,12 @@ def _file_or_list(value: Any) -> str | list[str]:
     )
 
 
+def _at_most_a_week(seconds: float) -> float:
+    if seconds > 7 * 86400:
+        raise InvalidValue("is more than a week", "write a duration like 30m")
+    return seconds
+
+
 class EnvironmentSettings(Settings):
     """This is the `environment` section: requirements, variables and the project's size limit."""
 
@@ -48,6 +55,7 @@ class EnvironmentSettings(Settings):
     variables: Variables = {}
     forward: list[VariableName] = []
     max_project_size: Size = 4 << 30
+    keep_warm: Annotated[Seconds, AfterValidator(_at_most_a_week)] | None = None
 
     def resolve_variables(self) -> dict[str, str]:
         """Return `variables` plus the forwarded ones. Forwarded values must never be stored."""
