@@ -1,10 +1,11 @@
-"""Runs a function in a daemon thread.
+"""Runs a function in a daemon thread, or only once for all threads.
 
 A ThreadPoolExecutor is not used, because its threads delay the exit of the process.
 """
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -28,3 +29,15 @@ def run_in_thread(
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def computed_once(work: Callable[[], Result]) -> Callable[[], Result]:
+    """Cache a function's result. With `functools.cache` alone, racing threads each compute it."""
+    lock, cached = threading.Lock(), functools.cache(work)
+
+    @functools.wraps(work)
+    def result() -> Result:
+        with lock:
+            return cached()
+
+    return result

@@ -33,7 +33,9 @@ def pytest_collection_finish(session):
 
 
 def pytest_itemcollected(item):
-    if {"lab", "local_cluster", "two_hosts"} & set(item.fixturenames):
+    if {"lab", "local_cluster", "ddp_cluster", "either_cluster", "two_hosts"} & set(
+        item.fixturenames
+    ):
         item.add_marker("processes")
 
 
@@ -83,3 +85,15 @@ def two_hosts(tmp_path_factory, isolated_environment):
             patch.setenv("HOME", str(lab.home))
             cluster = stack.enter_context(LocalCluster(folder, lab.servers))
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def ddp_cluster(tmp_path_factory, isolated_environment):
+    """Return a cluster like `local_cluster`, on which even a small model is wrapped in DDP."""
+    with LocalCluster(tmp_path_factory.mktemp("ddp"), preload=["tests.support.always_ddp"]) as each:
+        yield each
+
+
+@pytest.fixture(params=["local_cluster", "ddp_cluster"], ids=["one buffer", "DDP"])
+def either_cluster(request):
+    return request.getfixturevalue(request.param)

@@ -28,6 +28,7 @@ class Bench:
         self._project = shutil.copytree(Path(__file__).with_name("project"), folder / "project")
         self._ssh = ["ssh", "-F", str(lab.config), "-i", str(lab.home / ".ssh/id_ed25519")]
         self._ssh += ["-o", f"UserKnownHostsFile={lab.known_hosts}"]
+        self.inside = lab.inside("head")
         for server in lab.servers.values():  # torchrunx takes no alias
             lab.add_alias(server.address, server.address, server.port)
 
@@ -36,7 +37,7 @@ class Bench:
         variables = os.environ | {"HOME": str(self._lab.home), "STEPS": str(self._steps)}
         variables["GLOO_SOCKET_IFNAME"] = "eth0"
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        inside, began = self._lab.inside("head"), time.time()
+        inside, began = self.inside, time.time()
         started = [
             subprocess.Popen([*inside, *command], cwd=self._project, env=variables, **options)
             for command in commands
@@ -103,7 +104,7 @@ def main():
         results = in_turns(contenders, REPEATS)
     print_table("Seconds to the first step", results, BARE)
     targets = Targets()
-    targets.at_most("script / bare ssh", ratio(results, "dlctl, script", BARE), 1.25)
+    targets.at_most("script / bare ssh", ratio(results, "dlctl, script", BARE), 1.15)
     for peer in ("torchrun", "torchrunx"):
         targets.at_most(f"script / {peer}", ratio(results, "dlctl, script", peer), 1)
     targets.at_most("run file / torchrun", ratio(results, "dlctl, run file", "torchrun"), 1)

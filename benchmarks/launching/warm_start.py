@@ -6,6 +6,7 @@ but the warm processes.
 
 import itertools
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder, NetworkLab(Path(folder, "lab")) as lab:
         os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
         bench, numbers = Bench(lab, Path(folder)), itertools.count(1)
+        # A user's shell stays in one set of namespaces, and a warm parent serves only its own.
+        shell = subprocess.Popen([*lab.inside("head"), "cat"], stdin=subprocess.PIPE)
+        bench.inside = ["nsenter", f"--target={shell.pid}", "--net", "--uts", "--mount"]
+        bench.inside.append(f"--wd={folder}/project")
 
         def warm(*flags):
             return bench.dlctl("run.yaml", "--keep-warm=30s", *flags)
@@ -39,6 +44,7 @@ def main():
         }
         in_turns(contenders, 1)  # starts the warm processes
         results = in_turns(contenders, REPEATS)
+        shell.communicate()
     print_table("Seconds to the first step", results, BARE)
     for name in "edited code", "another learning rate":
         targets.at_most(f"{name} / bare ssh", ratio(results, name, BARE), 0.35)

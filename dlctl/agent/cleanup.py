@@ -25,6 +25,7 @@ from ..protocol.paths import (
     SOCKET,
     agents_folder,
     blob_store_folder,
+    bytecode_folder,
 )
 from .journal_files import JournalFiles
 from .storage import build_cache, stable_workdir
@@ -121,7 +122,7 @@ def clean_host(
             result["removed"] += 1
             result["bytes"] += _remove(folder)
     if not result["running"]:
-        result["bytes"] += _remove(blob_store_folder())
+        result["bytes"] += _remove(blob_store_folder()) + _remove(bytecode_folder())
         result["bytes"] += sum(map(_remove, build_cache.evict_unused(0)))
     return result
 

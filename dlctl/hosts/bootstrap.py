@@ -6,7 +6,6 @@ agent/bootstrap.py is the other side of this exchange.
 from __future__ import annotations
 
 import concurrent.futures
-import functools
 import json
 import logging
 import secrets
@@ -18,7 +17,7 @@ from pathlib import Path
 
 import dlctl
 from dlctl.backends.connector import Connector
-from dlctl.concurrency import run_in_thread
+from dlctl.concurrency import computed_once, run_in_thread
 from dlctl.errors import HostError
 from dlctl.protocol.failover import Vote
 from dlctl.protocol.frames import read_frame
@@ -155,7 +154,7 @@ def _after_marker(stream: Stream, marker: str) -> str:
     raise EOFError(last_line or "it exited without any output")
 
 
-@functools.cache
+@computed_once
 def _compressed_sources() -> bytes:
     """Return the source of the `agent` and `protocol` packages, for agent/bootstrap.py."""
     sources = {"dlctl.__init__": ""}  # the real one imports the rest of dlctl
@@ -163,4 +162,4 @@ def _compressed_sources() -> bytes:
         for path in (_PACKAGE / package).rglob("*.py"):
             module = ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts)
             sources[module] = path.read_text(encoding="utf-8")
-    return zlib.compress(json.dumps(sources).encode())
+    return zlib.compress(json.dumps(sources).encode(), 1)

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from dlctl.agent.probe.torch_builds import base_version
 from dlctl.backends.connector import Connector
+from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, SpecError
 from dlctl.hosts.checks import check_gpus, host_warnings
 from dlctl.hosts.environment.install import check_installable, install
@@ -25,7 +26,7 @@ from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.gpu_claims import claim_all_or_none
 from dlctl.hosts.host import Host
 from dlctl.hosts.pretrained import PretrainedFiles
-from dlctl.hosts.sync.manifest import LazyManifest
+from dlctl.hosts.sync.manifest import LazyManifest, dlctl_manifest
 from dlctl.protocol.paths import CODE
 from dlctl.signals import Interrupts
 from dlctl.spec.cluster.config import ClusterConfig
@@ -160,6 +161,7 @@ class Provisioner:
 
     def connect_and_probe_host(self, host: Host) -> None:
         self.fleet.connect(host)
+        run_in_thread(dlctl_manifest)  # hashed while the host is probed
         host.probe()
         check_installable(host)
         if not host.missing_packages:  # torch is imported while the later steps run

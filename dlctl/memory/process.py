@@ -43,6 +43,9 @@ def tracing_environment(config: AnyConfig) -> dict[str, str]:
 def warm_tracer(config: AnyConfig, environment: Mapping[str, str]) -> WarmClient:
     """Return the warm parent from which this run's tracing process may be forked."""
     secrets = config.environment.forward
+    if path := environment.get("PYTHONPATH"):  # The parent has another working directory.
+        absolute = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+        environment = {**environment, "PYTHONPATH": absolute}
     return WarmClient(sys.executable, _PATH_CODE, _LIBRARY, _WARM_MODULES, environment, secrets)
 
 

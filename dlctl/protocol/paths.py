@@ -70,5 +70,10 @@ def blob_store_folder() -> Path:
     return cache_folder() / "files"
 
 
+def bytecode_folder() -> Path:
+    """Return the folder that holds the agent's compiled modules, by the hash of their source."""
+    return cache_folder() / "bytecode"
+
+
 def build_cache_folder() -> Path:
     return cache_folder() / "shared"

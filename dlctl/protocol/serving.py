@@ -79,8 +79,6 @@ class OutputReply(TypedDict):
 
     type: Literal["output"]
     structure: OutputStructure
-    seconds: float
-    """How long the model took, without the parsing of any inputs."""
 
 
 class ErrorReply(TypedDict):

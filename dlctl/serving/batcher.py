@@ -1,13 +1,12 @@
 """Dynamic batching: one request queue, from which each free replica takes a batch.
 
-There is no batching delay. A free replica takes whatever is queued at that moment.
+A free replica takes whatever is queued. Only just after a large batch does it wait for more.
 """
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-import math
 import sys
 import time
 from collections import Counter, deque
@@ -34,6 +33,8 @@ MAX_ATTEMPTS = 3
 _MAX_SKIPPED_JOBS = 256
 """The search for jobs that fit a batch stops after this many that do not fit."""
 _FAST_BATCH_SECONDS = 0.05
+_FILL_SHARE, _MAX_FILL_SECONDS, _TIMER_RESOLUTION_SECONDS = 0.6, 0.005, 0.001
+"""After a large batch, a replica waits for as many requests, for this share of its time."""
 _WINDOW_BATCHES = 64
 """A large request has at most this many batches in the queue at a time."""
 _SHUT_DOWN = "serving was shut down before this request ran"
@@ -111,8 +112,6 @@ class Batcher:
         """While this is set, new requests are rejected with it as the reason."""
         self.may_split = True
         """False if the model's outputs are known not to have one row for each input row."""
-        self.seconds_per_request = math.inf
-        """The model's time for each request of the last batch, divided among the replicas."""
         self._settings, self._loop = settings, asyncio.get_running_loop()
         self._merges_requests = settings.inference_mode == "batched"
         self._default_limits = _RequestLimits(settings.batch_limit, MAX_ATTEMPTS)
@@ -123,6 +122,9 @@ class Batcher:
         self._batches_in_flight: Counter[Replica] = Counter()
         self._running: dict[asyncio.Task[None], list[_Job]] = {}
         self._large_requests: set[asyncio.Task[ModelOutput]] = set()
+        self._last_large_batch = 0, 0.0
+        """The number of jobs in the last batch that was half full, and when it was answered."""
+        self._fill_timer: asyncio.TimerHandle | None = None
         self._drain_count = 0
         self._is_dispatch_scheduled = False
         self._fatal_error: DlctlError | None = None
@@ -254,7 +256,9 @@ class Batcher:
         self._is_dispatch_scheduled = False
         if self._fatal_error:
             self.fail_queued(self._fatal_error.message, *self._fatal_error.hints)
-        while self._queue and (replica := self._next_replica()) and (batch := self._take_batch()):
+        while self._queue and (replica := self._next_replica()):
+            if self._waits_to_fill(replica) or not (batch := self._take_batch()):
+                break
             self._rotation.remove(replica)
             self._rotation.append(replica)
             self._batches_in_flight[replica] += 1
@@ -276,6 +280,25 @@ class Batcher:
                 rows = sum([job.rows for job in itertools.islice(self._queue, limit)])
                 return replica if rows >= limit else None
         return None
+
+    def _waits_to_fill(self, replica: Replica) -> bool:
+        """Return whether to wait for more requests, and if so dispatch again in time.
+
+        The clients of a batch come back one by one. A small batch can take half as long as a full
+        one, so a replica that started on the first few would keep the others waiting.
+        """
+        jobs, ended_at = self._last_large_batch
+        seconds = min(_FILL_SHARE * replica.last_batch_seconds, _MAX_FILL_SECONDS)
+        left = ended_at + seconds - time.perf_counter()
+        if len(self._queue) >= jobs or len(self._rotation) == 1 or left < _TIMER_RESOLUTION_SECONDS:
+            return False
+        if not self._fill_timer:
+            self._fill_timer = self._loop.call_later(left, self._stop_filling)
+        return True
+
+    def _stop_filling(self) -> None:
+        self._fill_timer = None
+        self._dispatch()
 
     def _take_batch(self) -> list[_Job]:
         """Dequeue the oldest job, and the later jobs of the same shape that fit in its batch."""
@@ -313,7 +336,6 @@ class Batcher:
         started_at = time.perf_counter()
         try:
             output = await replica.run(concat_rows([job.inputs for job in batch]))
-            self.seconds_per_request = output.seconds / len(batch) / (len(self._rotation) or 1)
             waits = [started_at - job.queued_at for job in batch if job.counts_as_request]
             self.on_batch(
                 BatchReport(rows, replica.last_batch_seconds, len(batch), len(waits), sum(waits))
@@ -334,6 +356,8 @@ class Batcher:
         if output and not self._split_tracker.record(batch[0].key, rows, output) and is_merged:
             output = None  # there is no way to tell which part belongs to which request
             self._retry(batch, max_other_jobs=0)
+        if output and is_merged and 2 * rows >= self._settings.batch_limit:
+            self._last_large_batch = len(batch), time.perf_counter()
         self._on_batch_done(replica)
         self._dispatch()  # first, so that the replica works while the responses go out
         if output is None:

@@ -38,7 +38,6 @@ from dlctl.serving.run_weights import RunWeights
 from dlctl.serving.settings import InferenceSettings
 from dlctl.serving.update_code import project_run_file, with_copied_project
 from dlctl.serving.weights import Weights
-from dlctl.spec.cluster.address import LOCALHOST
 from dlctl.spec.load.spec_file import CliOverrides
 from dlctl.spec.run.config import RunConfig
 
@@ -129,11 +128,7 @@ class ModelServer:
             has_chat = manager.batcher.replicas[0].engine["has_chat_template"]
             show = functools.partial(self.reporter.show_openai_endpoint, name, manager, has_chat)
             return OpenAIRoutes(name, manager, self.endpoint, limits), show
-        # JSON is too bulky to send to other hosts, and another Python may lack its parser.
-        hosts = config.cluster.host_settings()
-        parse = all(host == LOCALHOST and not each.python for host, each in hosts.items())
-        parse &= self.settings.inference_mode == "batched"
-        routes = Routes(name, manager, self.endpoint, limits, self._reload, self._unload, parse)
+        routes = Routes(name, manager, self.endpoint, limits, self._reload, self._unload)
         example = routes.codec.example_inputs()
         manager.set_smoke_test(example, await manager.batcher.submit(example))
         labels = (config.pretrained and config.pretrained.labels) or []

@@ -12,8 +12,6 @@ from dlctl.protocol.serving import BatchFrame, OutputStructure, Reply, ReplyFram
 from dlctl.spec.run.example import TEXT
 
 Bytes = bytes | bytearray | memoryview
-UNPARSED = "json:"
-"""A dtype with this prefix marks data that is still JSON's numbers, each followed by a comma."""
 _FLOAT_FORMATS = {"float16": "e", "float32": "f", "float64": "d"}
 _FINITE_CHECK_VALUES = 10_000
 
@@ -74,8 +72,6 @@ class ModelOutput(NamedTuple):
     tensors: RawTensors
     structure: OutputStructure
     version: int
-    seconds: float = 0
-    """How long the model took for the whole batch."""
 
     def has_rows(self, count: int) -> bool:
         """Whether the first axis of every tensor has this length."""

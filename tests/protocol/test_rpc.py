@@ -54,7 +54,9 @@ FROZEN_CALLS = {
     "start_task": "task generation entry order variables gpus",
     "tell_tasks": "word up_to",
     "unpack": "pack contents",
-    "warm_up": "library modules variables",
+    "warm_up": "library modules variables warm",
+    "list_warm": "",
+    "end_warm": "",
     "write_chunk": "path offset",
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import random
 import struct
+import time
 
 import pytest
 
@@ -16,7 +17,7 @@ from dlctl.serving.tensors import RawTensor
 
 POISON = -1
 """A batch that holds this value fails."""
-OUTPUT = {"type": "output", "structure": "0", "seconds": 0}
+OUTPUT = {"type": "output", "structure": "0"}
 
 
 def request(*values, width=1):
@@ -82,6 +83,29 @@ def batcher_with(count, **settings):
     for replica in replicas:
         batcher.add(replica)
     return batcher, replicas
+
+
+@in_loop
+async def test_after_a_large_batch_a_free_replica_waits_briefly_for_as_many():
+    batcher, [first, second] = batcher_with(2, batch_limit=4)
+    await warm_up(batcher, first)
+    await run_loop(first, second)
+    batcher._last_large_batch = 4, time.perf_counter() + 60  # as if time stood still after one
+    first.batches.clear(), second.batches.clear()
+    for value in (1, 2, 3):
+        batcher.submit(request(value))
+        await run_loop()
+    assert first.batches + second.batches == []
+    batcher.submit(request(4))
+    await run_loop()
+    assert first.batches + second.batches == [[1, 2, 3, 4]]
+
+    batcher._fill_timer.cancel()
+    batcher._fill_timer, batcher._last_large_batch = None, (4, time.perf_counter())
+    alone = batcher.submit(request(5))
+    await asyncio.sleep(0.05)
+    await run_loop(first, second)
+    assert values_in(alone.result().tensors) == [5]
 
 
 @in_loop

@@ -53,7 +53,7 @@ class WideReplica(Replica):
     async def _reply(self, rows):
         await self.may_reply.wait()
         output = RawTensor("float32", (rows, WIDTH), bytes(4 * rows * WIDTH))
-        self.on_reply({"type": "output", "structure": "y", "seconds": 0}, {"y": output})
+        self.on_reply({"type": "output", "structure": "y"}, {"y": output})
 
     def _stop(self):
         pass

@@ -28,10 +28,10 @@ SYNC = {"kind": "parameter-server", "mode": "sync"}
         (2, {"strategy": SYNC}),
     ],
 )
-def test_a_batch_of_none_is_skipped_and_counted(local_cluster, workers, more):
+def test_a_batch_of_none_is_skipped_and_counted(either_cluster, workers, more):
     data = dict.fromkeys(["data.train", "data.eval"], "conventions.py:with_unreadable_rows")
     jobs = {"ps": 1} if more.get("strategy") is SYNC else {}
-    run = local_cluster.train(
+    run = either_cluster.train(
         workers, data | more | {"data.collate": "conventions.py:readable"}, **jobs
     )
     kept = [row for row in conventions.with_unreadable_rows() if row]
@@ -80,8 +80,8 @@ def test_spare_columns_a_label_and_a_tuple_result(local_cluster):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_reentrant_checkpointing_on_several_workers(local_cluster, accumulate):
-    run = local_cluster.train(
+def test_reentrant_checkpointing_on_several_workers(either_cluster, accumulate):
+    run = either_cluster.train(
         2, {"model": "conventions.py:Reentrant", "training.accumulate": accumulate}
     )
     plain = train_plainly(conventions.Reentrant, sets.points(), 8 * accumulate)

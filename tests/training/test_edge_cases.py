@@ -64,9 +64,9 @@ def test_generators_are_made_anew_for_each_pass(local_cluster):
     assert len(run.events("metrics")) == 2
 
 
-def test_fp16_with_a_worker_that_is_idle_from_the_start(local_cluster):
+def test_fp16_with_a_worker_that_is_idle_from_the_start(either_cluster):
     assert (
-        local_cluster.train(2, {"training.precision": "fp16", "data.train.args.count": 3}).error
+        either_cluster.train(2, {"training.precision": "fp16", "data.train.args.count": 3}).error
         is None
     )
 
@@ -114,9 +114,9 @@ def test_what_is_in_an_open_file_outlives_a_failure(local_cluster):
 
 
 @pytest.mark.parametrize("gaps", [False, True])
-def test_a_weight_that_a_hook_gives_new_strides_trains_as_before(local_cluster, gaps):
+def test_a_weight_that_a_hook_gives_new_strides_trains_as_before(either_cluster, gaps):
     hook = {"factory": "watchers.py:ChangesStrides", "args": {"gaps": gaps}}
-    run = local_cluster.train(2, ADAM | {"hooks": [hook]})
+    run = either_cluster.train(2, ADAM | {"hooks": [hook]})
     plain = train_plainly(nets.mlp, sets.points(), 8, optimizer=torch.optim.AdamW)
     assert_same_weights(run.weights, plain)
 

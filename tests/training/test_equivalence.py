@@ -24,8 +24,8 @@ def test_one_worker_is_plain_pytorch_bit_for_bit(local_cluster):
     ("workers", "accumulate", "count"),
     [(2, 1, 37), (3, 1, 37), (3, 1, 31), (1, 3, 37), (2, 3, 37), (3, 2, 53), (4, 1, 2)],
 )
-def test_uneven_data_and_accumulation(local_cluster, workers, accumulate, count):
-    run = local_cluster.train(
+def test_uneven_data_and_accumulation(either_cluster, workers, accumulate, count):
+    run = either_cluster.train(
         workers, {"training.accumulate": accumulate, "data.train.args.count": count}
     )
     plain = train_plainly(nets.mlp, sets.points(count), workers * 4 * accumulate)
@@ -34,15 +34,15 @@ def test_uneven_data_and_accumulation(local_cluster, workers, accumulate, count)
 
 
 @pytest.mark.parametrize(("workers", "accumulate"), [(3, 1), (2, 2)])
-def test_padded_targets_and_tied_weights(local_cluster, workers, accumulate):
-    run = local_cluster.train(workers, TAGGER | {"training.accumulate": accumulate})
+def test_padded_targets_and_tied_weights(either_cluster, workers, accumulate):
+    run = either_cluster.train(workers, TAGGER | {"training.accumulate": accumulate})
     plain = train_plainly(nets.Tagger, sets.sentences(), workers * 4 * accumulate)
     assert_same_weights(run.weights, plain)
     nets.Tagger().load_state_dict(run.weights, strict=True)
 
 
-def test_a_batch_with_every_target_ignored(local_cluster):
-    run = local_cluster.train(2, TAGGER | {"data.train": "sets.py:with_blank_rows"})
+def test_a_batch_with_every_target_ignored(either_cluster):
+    run = either_cluster.train(2, TAGGER | {"data.train": "sets.py:with_blank_rows"})
     assert_same_weights(run.weights, train_plainly(nets.Tagger, sets.with_blank_rows(), 8))
 
 
@@ -67,8 +67,8 @@ def test_a_loss_function_with_its_own_ignore_index(local_cluster):
         ("torch.nn:MultiMarginLoss", nn.MultiMarginLoss()),
     ],
 )
-def test_batches_are_combined_by_the_losses_own_denominator(local_cluster, setting, loss):
-    run = local_cluster.train(3, {"loss": setting})
+def test_batches_are_combined_by_the_losses_own_denominator(either_cluster, setting, loss):
+    run = either_cluster.train(3, {"loss": setting})
     plain = train_plainly(nets.mlp, sets.points(), 12, loss=lambda m, b: loss(m(b[0]), b[1]))
     assert_same_weights(run.weights, plain)
 
@@ -84,8 +84,8 @@ def test_several_inputs(local_cluster):
     assert_same_weights(run.weights, train_plainly(nets.TwoInputs, sets.pairs(), 8))
 
 
-def test_a_custom_step_with_a_weight_and_other_means(local_cluster):
-    run = local_cluster.train(
+def test_a_custom_step_with_a_weight_and_other_means(either_cluster):
+    run = either_cluster.train(
         3, TAGGER | {"step": "nets.py:masked_step", "data.eval": "sets.py:sentences"}
     )
     assert_same_weights(run.weights, train_plainly(nets.Tagger, sets.sentences(), 12))
@@ -104,9 +104,9 @@ def test_collate(local_cluster):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_unused_parameters_get_no_weight_decay_or_momentum(local_cluster, accumulate):
+def test_unused_parameters_get_no_weight_decay_or_momentum(either_cluster, accumulate):
     args = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.9}
-    run = local_cluster.train(
+    run = either_cluster.train(
         2,
         {"model": "nets.py:Branching", "optimizer.args": args, "training.accumulate": accumulate},
     )
@@ -116,13 +116,13 @@ def test_unused_parameters_get_no_weight_decay_or_momentum(local_cluster, accumu
     assert_same_weights(run.weights, plain)
 
 
-def test_frozen_parameters(local_cluster):
-    run = local_cluster.train(2, {"model": "nets.py:half_frozen"})
+def test_frozen_parameters(either_cluster):
+    run = either_cluster.train(2, {"model": "nets.py:half_frozen"})
     assert_same_weights(run.weights, train_plainly(nets.half_frozen, sets.points(), 8))
 
 
-def test_parameters_that_a_hook_thaws_are_synchronised(local_cluster):
-    run = local_cluster.train(2, {"model": "nets.py:half_frozen", "hooks": ["watchers.py:Thaw"]})
+def test_parameters_that_a_hook_thaws_are_synchronised(either_cluster):
+    run = either_cluster.train(2, {"model": "nets.py:half_frozen", "hooks": ["watchers.py:Thaw"]})
     first = train_plainly(nets.half_frozen, sets.points(), 8, epochs=1)
     plain = train_plainly(lambda: first.requires_grad_(True), sets.points(), 8, epochs=1)
     assert_same_weights(run.weights, plain)
@@ -134,18 +134,18 @@ def test_sparse_gradients_with_an_empty_last_batch(local_cluster):
     assert_same_weights(run.weights, plain)
 
 
-def test_lazy_layers(local_cluster):
+def test_lazy_layers(either_cluster):
     def built():
         model = nets.lazy()
         model(torch.zeros(1, 5))
         return model
 
-    run = local_cluster.train(2, {"model": "nets.py:lazy"})
+    run = either_cluster.train(2, {"model": "nets.py:lazy"})
     assert_same_weights(run.weights, train_plainly(built, sets.points(), 8))
 
 
-def test_clipping_acts_on_the_combined_gradient(local_cluster):
-    run = local_cluster.train(3, {"training.clip_norm": 0.05, "hooks": ["watchers.py:Diary"]})
+def test_clipping_acts_on_the_combined_gradient(either_cluster):
+    run = either_cluster.train(3, {"training.clip_norm": 0.05, "hooks": ["watchers.py:Diary"]})
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 12, clip=0.05))
     assert run.notes(2)["norms"] == pytest.approx([0.05] * 8, rel=1e-3)
 
@@ -177,8 +177,8 @@ def test_drop_last(local_cluster):
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 8, drop_last=True))
 
 
-def test_a_stream(local_cluster):
-    run = local_cluster.train(3, {"data.train": "sets.py:Stream"})
+def test_a_stream(either_cluster):
+    run = either_cluster.train(3, {"data.train": "sets.py:Stream"})
     assert_same_weights(run.weights, train_plainly(nets.mlp, sets.points(), 12))
     assert (run.state.step, run.state.examples) == (8, 74)
 
@@ -194,9 +194,11 @@ def test_the_chief_trains_as_rank_0(local_cluster):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp16", 2e-3)])
-def test_mixed_precision(local_cluster, precision, tolerance):
+def test_mixed_precision(either_cluster, precision, tolerance):
     changes = {"training.precision": precision, "step": "nets.py:dtype_step"}
-    run = local_cluster.train(2, changes | {"training.clip_norm": 0.5, "data.train.args.count": 40})
+    run = either_cluster.train(
+        2, changes | {"training.clip_norm": 0.5, "data.train.args.count": 40}
+    )
     plain = train_plainly(nets.mlp, sets.points(40), 8, clip=0.5)
     assert_same_weights(run.weights, plain, tolerance)
     assert run.metrics["bits"] == 16
@@ -209,7 +211,7 @@ def test_compile_keeps_the_weights_and_their_names(local_cluster):
     assert run.metrics["compiled"] == 1
 
 
-def test_the_reported_loss_is_the_last_epochs_mean(local_cluster):
+def test_the_reported_loss_is_the_last_epochs_mean(either_cluster):
     seen = []
 
     def noting(model, batch):
@@ -217,7 +219,7 @@ def test_the_reported_loss_is_the_last_epochs_mean(local_cluster):
         return cross_entropy(model(batch[0]), batch[1])
 
     train_plainly(nets.mlp, sets.points(), 12, loss=noting)
-    run = local_cluster.train(3, {"hooks": ["watchers.py:Diary"]})
+    run = either_cluster.train(3, {"hooks": ["watchers.py:Diary"]})
     assert run.metrics["loss"] == pytest.approx(sum(loss * n for loss, n in seen[4:]) / 37, 1e-5)
     assert run.notes(1)["losses"] == pytest.approx([loss for loss, _ in seen], 1e-5)
 

@@ -59,10 +59,10 @@ def config_with(**overrides):
     ],
 )
 def test_a_step_reads_from_the_device_once_after_its_backward_passes(
-    local_cluster, workers, accumulate, more
+    ddp_cluster, workers, accumulate, more
 ):
     sizes = {"training.accumulate": accumulate, "training.batch_size": 2, "training.steps": 3}
-    run = local_cluster.train(workers, WATCHED | more | sizes)
+    run = ddp_cluster.train(workers, WATCHED | more | sizes)
     for rank in range(workers):
         log = [each for each in run.notes(rank) if each in ("backward", "read")]
         assert log == ["backward"] * accumulate + ["read"]
@@ -79,26 +79,26 @@ def test_the_weight_from_a_custom_step_is_not_read_before_the_backward_pass():
     assert model.head.bias.grad.is_meta
 
 
-def test_buffers_are_not_copied_one_by_one(local_cluster):
+def test_buffers_are_not_copied_one_by_one(ddp_cluster):
     def copies(layers):
         model = {"factory": "nets.py:many_buffers", "args": {"layers": layers}}
-        return local_cluster.train(2, WATCHED | {"model": model}).notes(1).count("copy")
+        return ddp_cluster.train(2, WATCHED | {"model": model}).notes(1).count("copy")
 
     assert copies(40) == copies(1)
 
 
 @pytest.mark.parametrize("compression", ["none", "bf16"])
-def test_sparse_gradients_need_no_sparse_collective(local_cluster, compression):
+def test_sparse_gradients_need_no_sparse_collective(ddp_cluster, compression):
     settings = {"model": {"factory": "nets.py:Tagger", "args": {"sparse": True}}}
     settings |= {"data.train": "sets.py:sentences", "strategy.compression": compression}
     plain = train_plainly(lambda: nets.Tagger(sparse=True), sets.sentences(), 12)
     tolerance = 1e-5 if compression == "none" else 1e-2
-    assert_same_weights(local_cluster.train(3, WATCHED | settings).weights, plain, tolerance)
+    assert_same_weights(ddp_cluster.train(3, WATCHED | settings).weights, plain, tolerance)
 
 
-def test_the_gpus_time_in_the_backward_pass_counts_as_compute(local_cluster):
+def test_the_gpus_time_in_the_backward_pass_counts_as_compute(ddp_cluster):
     slow = {"factory": "gpu_stand_ins.py:SlowBackward", "args": {"seconds": 0.05}}
-    run = local_cluster.train(2, {"hooks": [slow]})
+    run = ddp_cluster.train(2, {"hooks": [slow]})
     for task in run.state.tasks.values():
         assert task.seconds["compute"] >= 0.05 * run.state.step
 
@@ -118,11 +118,11 @@ def test_adam_is_fused_on_cuda_even_for_one_worker(arguments, dtype, fused):
     assert can_fuse(torch.optim.AdamW, config, parameters) == fused
 
 
-def test_an_emergency_save_runs_no_kernel(local_cluster, tmp_path):
+def test_an_emergency_save_runs_no_kernel(ddp_cluster, tmp_path):
     fault = {"call": 4, "mark": str(tmp_path / "mark")}
     settings = {"step": {"factory": "gpu_stand_ins.py:step_that_sticks", "args": fault}}
     settings |= {"hooks": ["gpu_stand_ins.py:KeepsTheOptimizer"], "recovery.max_restarts": 1}
-    run = local_cluster.train(1, settings | {"optimizer": {"factory": "torch.optim:AdamW"}})
+    run = ddp_cluster.train(1, settings | {"optimizer": {"factory": "torch.optim:AdamW"}})
     assert run.starts() == [0, 3]
     plain = train_plainly(nets.mlp, sets.points(), 4, optimizer=torch.optim.AdamW)
     assert_same_weights(run.weights, plain, 0)

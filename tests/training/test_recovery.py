@@ -75,8 +75,8 @@ def undisturbed(local_cluster):
         ("SIGSTOP", 1, "is frozen"),
     ],
 )
-def test_either_worker_killed_or_frozen(local_cluster, undisturbed, tmp_path, do, rank, words):
-    run = local_cluster.train(2, HARD | {"hooks": [AVERAGE]} | in_step(do, rank, 4, tmp_path))
+def test_either_worker_killed_or_frozen(either_cluster, undisturbed, tmp_path, do, rank, words):
+    run = either_cluster.train(2, HARD | {"hooks": [AVERAGE]} | in_step(do, rank, 4, tmp_path))
     assert_identical(run, undisturbed)
     [fault] = run.state.faults
     assert fault.startswith(f"worker:{rank} on localhost {words}")
@@ -107,10 +107,10 @@ def test_three_workers_agree_to_rounding_and_fp16_keeps_its_scale(local_cluster,
     assert run.starts() == [0, 5]
 
 
-def test_a_thawed_layer_stays_thawed(local_cluster, tmp_path):
+def test_a_thawed_layer_stays_thawed(either_cluster, tmp_path):
     changes, thaw = RECOVERS | {"model": "nets.py:half_frozen"}, "watchers.py:Thaw"
-    run = local_cluster.train(2, changes | at("die", tmp_path / "mark", thaw, step=7))
-    assert_identical(run, local_cluster.train(2, changes | {"hooks": [thaw]}))
+    run = either_cluster.train(2, changes | at("die", tmp_path / "mark", thaw, step=7))
+    assert_identical(run, either_cluster.train(2, changes | {"hooks": [thaw]}))
 
 
 def test_averaging_stopped_and_resumed(local_cluster):

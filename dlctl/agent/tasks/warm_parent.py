@@ -68,6 +68,7 @@ class WarmParent:
         modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         # A folder on the path changes when a package is installed into it.
         paths = [*sys.path, *(file for each in modules if (file := each.get("__file__")))]
+        paths = [path for path in paths if not str(path).startswith(str(self._folder))]
         imported = _modification_times(paths)
         while self._clients or not self._is_retired:
             sockets = [wakeup_reader] if self._is_retired else [wakeup_reader, self._listener]

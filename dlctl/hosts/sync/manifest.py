@@ -5,7 +5,6 @@ A host keeps each file that it receives in its blob store, by digest, so only ne
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import logging
@@ -17,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import dlctl
+from dlctl.concurrency import computed_once
 from dlctl.errors import HostError
 from dlctl.hosts.agent_client import AgentClient
 from dlctl.hosts.sync.transfer import read_chunks, upload
@@ -151,7 +151,7 @@ def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
         shutil.copy(source / name, destination / name)
 
 
-@functools.cache
+@computed_once
 def dlctl_manifest() -> FileManifest:
     """Return the manifest of dlctl's own code, so that hosts run the launcher's exact version."""
     package = Path(dlctl.__file__).parent

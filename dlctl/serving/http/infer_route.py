@@ -15,7 +15,6 @@ from dlctl.serving.http.kserve_v2 import JSON_LENGTH_HEADER, InferRequest, KServ
 from dlctl.serving.http.messages import JSON_HEADERS, Request, Response
 from dlctl.serving.http.metrics import Metrics
 from dlctl.serving.http.size_limits import UNCOUNTED_BYTES, SizeLimits
-from dlctl.serving.http.unparsed_numbers import PARSE_SECONDS_PER_BYTE
 from dlctl.serving.replica_manager import ReplicaManager
 from dlctl.serving.tensors import ModelOutput
 from dlctl.spec.units import format_size
@@ -27,7 +26,6 @@ class InferRoute:
     """Decodes an inference request, runs it through the batcher, and encodes the reply.
 
     Large bodies are decoded in short steps, which all requests take in turn under `decode_lock`.
-    With `replicas_parse`, the replicas parse the numbers of small ones while they have spare time.
     """
 
     def __init__(
@@ -37,29 +35,18 @@ class InferRoute:
         limits: SizeLimits,
         metrics: Metrics,
         decode_lock: asyncio.Lock,
-        replicas_parse: bool,
     ) -> None:
-        self._replicas_parse, self._batch_limit = replicas_parse, manager.settings.batch_limit
         self._codec, self._batcher, self._limits = codec, manager.batcher, limits
         self._metrics, self._decode_lock = metrics, decode_lock
 
     async def handle(self, request: Request, version: str | None) -> Response:
         started_at = time.perf_counter()
-        if unparsed := self._decode_without_numbers(request):
-            infer_request = unparsed
-        elif (
-            len(request.raw_body) <= SMALL_JSON_BYTES and "content-encoding" not in request.headers
-        ):
+        if len(request.raw_body) <= SMALL_JSON_BYTES and "content-encoding" not in request.headers:
             infer_request = run_to_completion(self._decode(request))
         else:
             infer_request = await run_cooperatively(self._decode(request), self._decode_lock)
         decoded_at = time.perf_counter()
-        try:
-            output = await self._run_model(infer_request)
-        except (InferenceError, HTTPError):
-            if unparsed:  # If one of its numbers is wrong, this raises the error that says which.
-                run_to_completion(self._decode(request))
-            raise
+        output = await self._run_model(infer_request)
         check_version(version, output.version)
         computed_at = time.perf_counter()
         body, json_length = await self._codec.encode_reply(infer_request, output)
@@ -76,30 +63,11 @@ class InferRoute:
         binary = {"Content-Type": "application/octet-stream", JSON_LENGTH_HEADER: str(json_length)}
         return Response(body, binary)
 
-    def _decode_without_numbers(self, request: Request) -> InferRequest | None:
-        size, headers = len(request.raw_body), request.headers
-        if (
-            not self._replicas_parse
-            or size > UNCOUNTED_BYTES
-            or self._batcher.seconds_per_request > size * PARSE_SECONDS_PER_BYTE
-            or "content-encoding" in headers
-            or _JSON_LENGTH_KEY in headers
-        ):
-            return None
-        if infer_request := self._codec.decode_without_numbers(request.raw_body, self._batch_limit):
-            self._reserve_reply(request, infer_request)
-        return infer_request
-
     def _decode(self, request: Request) -> Steps[InferRequest]:
-        body = yield from request.take_body()
+        body, limits = (yield from request.take_body()), self._limits
         infer_request = yield from self._codec.decode_request(
             body, request.headers.get(_JSON_LENGTH_KEY), request.reserve
         )
-        self._reserve_reply(request, infer_request)
-        return infer_request
-
-    def _reserve_reply(self, request: Request, infer_request: InferRequest) -> None:
-        limits = self._limits
         if (size := self._codec.estimate_reply_bytes(infer_request)) > limits.reply_bytes:
             problem = f"the reply would have about {format_size(size)}"
             limit = f"{format_size(limits.reply_bytes)} (four times --max-request-size)"
@@ -108,6 +76,7 @@ class InferRoute:
             )
         if size > UNCOUNTED_BYTES:
             limits.replies.reserve(request, int(size))
+        return infer_request
 
     async def _run_model(self, infer_request: InferRequest) -> ModelOutput:
         length_ratio = self._codec.length_ratio(infer_request.inputs)

@@ -29,7 +29,7 @@ _MAX_OTHER_VALUES, _MAX_OTHER_BYTES = 250_000, 8 << 20
 """The limits on everything but the number arrays, because that part is parsed in one call."""
 _WHITESPACE = b" \t\r\n"
 # This cannot match inside a string, where the second quote would follow a backslash.
-DATA_KEY, _MAX_KEY_BYTES = re.compile(rb'"data"\s{0,64}:\s{0,64}\['), 136
+_DATA_KEY, _MAX_KEY_BYTES = re.compile(rb'"data"\s{0,64}:\s{0,64}\['), 136
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
 _ALL_BUT_NESTING = bytes(set(range(256)) - set(b"[],"))
 
@@ -58,7 +58,7 @@ class NumberArray(NamedTuple):
                 if not nesting.startswith(found, checked) or _has_missing_value(piece):
                     raise nesting_error(name, shape)
                 piece, checked = piece.translate(_BRACKETS_TO_SPACES), checked + len(found)
-            if not (values := loads(b"[%b]" % piece)) and (decoded or position <= end):
+            if not (values := _loads(b"[%b]" % piece)) and (decoded or position <= end):
                 raise HTTPError(f"the body is not JSON: the data of {name} has a stray comma")
             if decoded + len(values) <= count:
                 data += pack_values(name, datatype, values, first_index=decoded)
@@ -83,7 +83,7 @@ class NumberArray(NamedTuple):
 
 def parse_object(text: Bytes) -> JsonObject:
     """Parse a JSON object in one call."""
-    if type(document := loads(text)) is not dict:
+    if type(document := _loads(text)) is not dict:
         raise HTTPError('the body is not a JSON object; expected {"inputs": [...]}')
     return document
 
@@ -134,7 +134,7 @@ def _find_arrays(body: bytearray, end: int) -> Steps[list[NumberArray]]:
     arrays: list[NumberArray] = []
     position = keys = 0
     while position < end and keys < _MAX_ARRAYS:
-        key = DATA_KEY.search(body, position, min(end, position + _SCAN_BYTES + _MAX_KEY_BYTES))
+        key = _DATA_KEY.search(body, position, min(end, position + _SCAN_BYTES + _MAX_KEY_BYTES))
         if key:
             # An array of numbers ends before the next key, or before the end of its object.
             start, stop, keys = key.end() - 1, end, keys + 1
@@ -153,7 +153,7 @@ def _has_missing_value(piece: bytes) -> bool:
     return any(pair in tight for pair in (b"[,", b",]", b"[]"))
 
 
-def loads(text: Bytes) -> Any:
+def _loads(text: Bytes) -> Any:
     try:
         try:
             return orjson.loads(text)

@@ -27,7 +27,6 @@ from dlctl.serving.http.json_body import (
     parse_large_object,
     parse_object,
 )
-from dlctl.serving.http.unparsed_numbers import parse_without_numbers
 from dlctl.serving.tensors import ModelOutput, RawTensor, RawTensors, count_rows
 from dlctl.spec.run.example import TEXT
 
@@ -189,32 +188,6 @@ class KServeCodec:
             raise HTTPError(f"id is {short_repr(request_id)}; expected text")
         # Binary tensors keep the whole body in memory.
         reserve(decoded, _DECODED, 0 if json_length is None else max(0, len(body) - decoded))
-        return InferRequest(
-            self._ordered_inputs(tensors), self._requested_outputs(document), request_id
-        )
-
-    def decode_without_numbers(self, body: bytearray, most_rows: int) -> InferRequest | None:
-        """Decode a small, plain request, and leave its numbers for a replica to parse.
-
-        Any other request, and any with a mistake, gives None. `decode_request` deals with those.
-        """
-        if not (document := parse_without_numbers(body)):
-            return None
-        tensors: RawTensors = {}
-        for entry in document["inputs"]:
-            spec = self._inputs.get(name) if type(name := entry.get("name")) is str else None
-            if not spec or spec.key in tensors or spec.datatype.dtype == TEXT:
-                return None
-            if "parameters" in entry:
-                return None
-            shape = spec.check(entry)
-            # A request that is larger than a batch is cut into rows, which text cannot be.
-            is_whole = shape[0] <= (1 if self._varying_inputs else most_rows)
-            if not (is_whole and (tensor := entry["data"].to_tensor(spec.datatype, shape))):
-                return None
-            tensors[spec.key] = tensor
-        if not isinstance(request_id := document.get("id"), str | int | None):
-            return None
         return InferRequest(
             self._ordered_inputs(tensors), self._requested_outputs(document), request_id
         )

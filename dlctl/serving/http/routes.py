@@ -48,7 +48,6 @@ class Routes:
         limits: SizeLimits,
         load: Callable[[], Awaitable[object]],
         unload: Callable[[], Awaitable[object]],
-        replicas_parse: bool = False,
     ) -> None:
         assert manager.signature
         self.codec, self.limits = KServeCodec(name, manager.signature), limits
@@ -58,7 +57,7 @@ class Routes:
         self._metrics, self._infer_path = Metrics(manager), f"/v2/models/{name}/infer"
         self._decode_lock = asyncio.Lock()
         self._infer = InferRoute(
-            self.codec, manager, limits, self._metrics, self._decode_lock, replicas_parse
+            self.codec, manager, limits, self._metrics, self._decode_lock
         ).handle
         self._table: dict[str, tuple[str, Route]] = {
             "/v2": ("GET", self._server),

@@ -79,7 +79,7 @@ class Replica(ABC):
         self._send(inputs)
         reply, outputs = _unwrap(await outcome)
         assert reply["type"] == "output"
-        return ModelOutput(outputs, reply["structure"], self.version, reply["seconds"])
+        return ModelOutput(outputs, reply["structure"], self.version)
 
     def close(self, reason: str = "was ended", *, may_blame_batch: bool = True) -> None:
         """Stop the replica. Every batch that it has not answered raises ReplicaLost."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from dlctl.errors import DlctlError, InferenceError, SpecError
 from dlctl.model.tracebacks import to_dlctl_error
 from dlctl.protocol.serving import ModelSignature, OutputReply, OutputStructure, Reply
 from dlctl.serving.errors import CudaContextError, IndexRangeError, error_reply
-from dlctl.serving.tensors import UNPARSED, RawTensor, RawTensors
+from dlctl.serving.tensors import RawTensors
 from dlctl.serving.worker.embedding_index_check import check_embedding_indices
 from dlctl.serving.worker.model_spec import ModelSpec
 from dlctl.serving.worker.signature import NamedValues, infer_signature
@@ -62,20 +61,17 @@ class ModelRunner:
     def run(self, raw_inputs: RawTensors) -> tuple[OutputReply, RawTensors]:
         """Run one batch, and return the reply with its tensors."""
         inputs: NamedValues = {
-            name: text_from_raw(raw) if raw.dtype == TEXT else from_raw(_parsed(raw))
+            name: text_from_raw(raw) if raw.dtype == TEXT else from_raw(raw)
             for name, raw in raw_inputs.items()
         }
         inputs |= {name: inputs[name].bfloat16() for name in self._bfloat16_inputs}
-        began = time.perf_counter()
         with self._checking_cuda_context():
             structure, outputs = self._forward(inputs, with_text=bool(self._text_outputs))
-            raw_outputs = {
+            return {"type": "output", "structure": structure}, {
                 name: to_raw(value) if torch.is_tensor(value) else text_to_raw(value)
                 for name, value in outputs.items()
                 if torch.is_tensor(value) or name in self._text_outputs
             }
-        seconds = time.perf_counter() - began
-        return {"type": "output", "structure": structure, "seconds": seconds}, raw_outputs
 
     @contextlib.contextmanager
     def _checking_cuda_context(self) -> Iterator[None]:
@@ -118,15 +114,6 @@ class ModelRunner:
             if self._is_for_http and tensor.dtype == torch.bfloat16:  # few clients can read it
                 outputs[name] = tensor.float()
         return structure, outputs | text
-
-
-def _parsed(raw: RawTensor) -> RawTensor:
-    if not raw.dtype.startswith(UNPARSED):
-        return raw
-    # Only replicas in the server's own Python get such inputs. Other hosts may lack orjson.
-    from dlctl.serving.http.unparsed_numbers import parse_numbers
-
-    return parse_numbers(raw)
 
 
 def reply_or_error(work: Callable[[], tuple[Reply, RawTensors]]) -> tuple[Reply, RawTensors]:

@@ -19,6 +19,11 @@ from dlctl.model.step_stats import BatchLoss, StepStats, sum_losses, values_to_r
 from dlctl.model.tensors import FlatCopy, ModelTensors
 from dlctl.training.sharding.engine import ShardedEngine
 from dlctl.training.strategies.base import StepOutcome, Strategy, sync_initial_weights
+from dlctl.training.strategies.flat_all_reduce import (
+    BUCKET_MEBIBYTES,
+    all_reduce_gradients,
+    fits_one_buffer,
+)
 from dlctl.training.worker_state import WorkerState
 
 # A step's sums begin with its examples, weight and weighted loss, whether the loss is a sum, and
@@ -40,6 +45,8 @@ class AllReduceStrategy(Strategy):
         self._engine, self._tensors = worker.engine, ModelTensors(worker.engine.model)
         self._has_step_hooks = worker.hooks.has("pre_update", "post_update")
         self._ddp: DistributedDataParallel | None = None
+        is_dense = not _sparse_weights(worker.engine.model)
+        self._may_skip_ddp = is_dense and self.settings.compression == "none"
         self._ddp_strides: list[tuple[int, ...] | None] = []
         self._is_reentrant: bool | None = None
         """Whether the model uses reentrant checkpointing. It is None until a backward pass."""
@@ -59,7 +66,7 @@ class AllReduceStrategy(Strategy):
             local = total = self._engine.forward_backward(microbatches)
             self._sync_point_requested = worker.wants_sync_point(worker.progress.step)
         else:
-            local, total = self._forward_backward_with_ddp(microbatches)
+            local, total = self._forward_backward_together(microbatches)
         # Streams may differ in length, so the epoch ends at the first step that no worker can fill.
         if not total.examples:
             self._engine.model.zero_grad()
@@ -93,8 +100,42 @@ class AllReduceStrategy(Strategy):
     def committed_tensors(self) -> Mapping[str, Tensor]:
         return self._buffers.tensors()
 
-    def _forward_backward_with_ddp(self, batches: Sequence[Batch]) -> tuple[StepStats, StepStats]:
+    def _forward_backward_together(self, batches: Sequence[Batch]) -> tuple[StepStats, StepStats]:
         """Leave all workers' gradient in the parameters. Return the local and the total sums."""
+        timeline = self.worker.timeline
+        trainable = [each for each in self._tensors.parameters.values() if each.requires_grad]
+        if self._may_skip_ddp and self._ddp is None and fits_one_buffer(trainable):
+            local, sums = self._with_one_buffer(batches, trainable)
+        else:
+            local, sums = self._with_ddp(batches)
+        # The last worker to reach the previous all-reduce did not wait in it. Any time beyond that
+        # worker's was spent waiting.
+        timeline.count_as_waiting(self._last_all_reduce_seconds - min(sums[_FIXED_SUMS:]))
+        self._last_all_reduce_seconds = timeline.enter("compute")
+
+        examples, weight, weighted_loss, summed, sync_point_requests = sums[:_FIXED_SUMS]
+        self._sync_point_requested = bool(sync_point_requests)
+        total = StepStats(round(examples), weight, weighted_loss, bool(summed))
+        self._engine.normalize_gradients(total, averaged_over=self.runtime.world_size)
+        return local, total
+
+    def _with_one_buffer(
+        self, batches: Sequence[Batch], trainable: Sequence[nn.Parameter]
+    ) -> tuple[StepStats, list[float]]:
+        engine = self._engine
+        losses: list[BatchLoss] = []
+        for batch in batches:
+            with engine.microbatch(batch):
+                if (objective := engine.forward_loss(batch, losses)) is not None:
+                    objective.backward()
+                del objective
+        local_sums = self._local_sums(losses)
+        self.worker.timeline.enter("communication")
+        sums = all_reduce_gradients(trainable, local_sums)
+        broadcast_tensors(0, self._tensors.buffers().values())
+        return sum_losses(losses, engine.read(values_to_read(losses))), sums
+
+    def _with_ddp(self, batches: Sequence[Batch]) -> tuple[StepStats, list[float]]:
         engine, timeline, workers = self._engine, self.worker.timeline, self.runtime.world_size
         ddp = self._current_ddp()
         losses: list[BatchLoss] = []
@@ -122,16 +163,7 @@ class AllReduceStrategy(Strategy):
 
         if self._backward_done and all_reduce_done:
             timeline.trim_communication(self._backward_done.elapsed_time(all_reduce_done) / 1000)
-        # The last worker to reach the previous all-reduce did not wait in it. Any time beyond that
-        # worker's was spent waiting.
-        timeline.count_as_waiting(self._last_all_reduce_seconds - min(sums[_FIXED_SUMS:]))
-        self._last_all_reduce_seconds = timeline.enter("compute")
-
-        examples, weight, weighted_loss, summed, sync_point_requests = sums[:_FIXED_SUMS]
-        self._sync_point_requested = bool(sync_point_requests)
-        total = StepStats(round(examples), weight, weighted_loss, bool(summed))
-        engine.normalize_gradients(total, averaged_over=workers)
-        return local, total
+        return local, sums
 
     def _backward_without_sync(self, objective: Tensor) -> None:
         """Run a backward pass. The first one shows whether the model uses reentrant checkpointing.
@@ -185,7 +217,7 @@ class AllReduceStrategy(Strategy):
             self._ddp = torch_compat.ddp_without_broadcasts(
                 module,
                 find_unused_parameters=True,
-                bucket_cap_mb=25,
+                bucket_cap_mb=BUCKET_MEBIBYTES,
             )
             if self.settings.compression == "bf16":
                 self._ddp.register_comm_hook(module.sums, _average_bucket_in_bf16)
@@ -208,11 +240,7 @@ class _LossModule(nn.Module):
         self.never_used = nn.Parameter(zeros[0].clone())
         self.model = engine.model
         self._engine = engine
-        self.sparse_weights = [
-            layer.weight
-            for layer in engine.model.modules()
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
-        ]
+        self.sparse_weights = _sparse_weights(engine.model)
 
     def begin_step(self) -> None:
         """Give `never_used` a gradient, as if from an earlier batch of the step.
@@ -240,6 +268,11 @@ class _LossModule(nn.Module):
         means, self.sums.grad, self.never_used.grad = self.sums.grad, None, None
         assert means is not None
         return means
+
+
+def _sparse_weights(model: nn.Module) -> list[Tensor]:
+    layers = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return [layer.weight for layer in layers if layer.sparse]
 
 
 def _graph_leaves(tensor: Tensor) -> set[Tensor]:
