@@ -22,9 +22,9 @@ HOSTS = [f"node{number}" for number in range(40)]
 TALKING = "import sys\nfor n in range(int(sys.argv[1])): print(f'step {n:9} ' * 5)"
 
 
-def cost_of(lab, project, *arguments):
+def cost_of(lab, project, *arguments, verb="train"):
     """Return the launcher's wall and CPU seconds and its peak MB, without its children."""
-    began, launcher, cpu, peak = time.monotonic(), lab.start("train", *arguments, cwd=project), 0, 0
+    began, launcher, cpu, peak = time.monotonic(), lab.start(verb, *arguments, cwd=project), 0, 0
     finishing = threading.Thread(target=command.finish, args=[launcher, 600])
     finishing.start()
     with contextlib.suppress(psutil.Error, OSError, TypeError):
@@ -40,16 +40,35 @@ def cost_of(lab, project, *arguments):
     return time.monotonic() - began, cpu, peak / 1000
 
 
-def with_files(lab, project, count):
+def with_files(lab, project, count, size=50_000):
     """Add files with new contents each time, so that all are shipped."""
     (project / "files").mkdir()
     for number in range(count):
-        (project / f"files/{number}").write_bytes(os.urandom(50_000))
+        (project / f"files/{number}").write_bytes(os.urandom(size))
     try:
         return cost_of(lab, project, "talk.py", "--hosts=node0,node1", "--", 1)
     finally:
         for name in ("files", "runs"):
             shutil.rmtree(project / name)
+
+
+def with_checkpoint(lab, project, megabytes):
+    model = f"--set=model={{factory: nets.py:WithBallast, args: {{count: {250_000 * megabytes}}}}}"
+    flags = ["--hosts=node0,node1", "--no-memory-check", "--set=checkpoint.save_frozen=true"]
+    streaming = "--set=strategy={kind: parameter-averaging, overlap: 1, compression: int4}"
+    try:
+        return cost_of(lab, project, "run.yaml", model, streaming, *flags)
+    finally:
+        shutil.rmtree(project / "runs")
+
+
+def with_variants(lab, project, count):
+    vary = f"--vary=training.seed={','.join(map(str, range(count)))}"
+    flags = ["--hosts=node0,node1", "--no-memory-check"]
+    try:
+        return cost_of(lab, project, "run.yaml", vary, *flags, verb="sweep")
+    finally:
+        shutil.rmtree(project / "runs")
 
 
 def main():
@@ -74,7 +93,11 @@ def main():
                 lambda n: cost_of(lab, project, *steps, f"--set=training.epochs={n}"),
             ),
             "files of 50 kB": (200, lambda n: with_files(lab, project, n)),
+            "MB in one data file": (20, lambda n: with_files(lab, project, 1, n * 10**6)),
+            "MB in a checkpoint": (20, lambda n: with_checkpoint(lab, project, n)),
+            "variants of a sweep": (2, lambda n: with_variants(lab, project, n)),
         }
+        kinds = {k: v for k, v in kinds.items() if any(w in k for w in sys.argv[1:] or [""])}
         print(f"{'':38}{'seconds':26}{'CPU seconds':26}MB")
         for kind, (usual, measure) in kinds.items():
             found = []

@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from huggingface_hub import constants, snapshot_download
+
 from benchmarks.figures import Targets
 from benchmarks.strategies.runs import OneCoreLab, make_project, step_seconds, with_dlctl
 from tests.support import ROOT, command
@@ -25,6 +27,7 @@ MODELS = {
 }
 RATES = ("100mbit", "1gbit", None)
 EXAMPLES = ("digits", "fashion-mnist", "distilgpt2")
+MODEL_FILES = ["*.json", "*.txt", "model.safetensors"]
 RUN_SECONDS, FEWEST_STEPS = 4, 5
 
 
@@ -65,10 +68,13 @@ def time_examples(lab, folder, targets):
     lab.set_rate("1gbit")
     for name in EXAMPLES:
         project = shutil.copytree(ROOT / "examples" / name, folder / name)
-        if name == "distilgpt2":  # A download is no part of the plan's own time.
-            with_dlctl(lab, project, {"training.steps": 1}, "--hosts=h1,h2", "--no-memory-check")
+        flags = []
+        if name == "distilgpt2":  # The hosts have no route to the Hub, so they share this cache.
+            snapshot_download("distilbert/distilgpt2", allow_patterns=MODEL_FILES)
+            flags = [f"--env=HF_HUB_CACHE={constants.HF_HUB_CACHE}", "--env=HF_HUB_OFFLINE=1"]
         began = time.monotonic()
-        printed = plan(lab, project, "run.yaml")
+        printed = plan(lab, project, "run.yaml", *flags)
+        print(printed)
         targets.at_most(f"seconds to plan {name}", time.monotonic() - began, 60)
         if name == EXAMPLES[0]:
             _, *words = shlex.split(printed.splitlines()[-1])

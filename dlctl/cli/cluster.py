@@ -57,6 +57,10 @@ def show(
     match format:
         case "table":
             _print_table(config, selected)
+            if config.slurm and not selected:
+                settings = config.slurm.model_dump(exclude_none=True).items()
+                text = ", ".join(f"{k} {_format_setting(k, v)}" for k, v in settings if v != [])
+                make_console(stderr=False).print(plain(f"\nslurm: {text}"), soft_wrap=True)
         case "yaml":
             print(dump_yaml(config.to_data()), end="")
         case "json":

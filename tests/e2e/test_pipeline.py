@@ -75,4 +75,9 @@ def test_cluster_show_and_schema(project):
     }
     absent = dlctl("cluster", "show", "run.yaml", "--format=pbtxt", "--task=worker:1", cwd=project)
     assert (absent.code, "has no worker:1" in absent.stderr) == (2, True)
+    (project / "slurm.yaml").write_text("slurm: {nodes: 2, partition: gpu}")
+    assert (
+        "slurm: nodes 2, partition gpu"
+        in dlctl("cluster", "show", "slurm.yaml", cwd=project).stdout
+    )
     assert "jobs" in json.loads(dlctl("schema", "cluster", cwd=project).stdout)["required"]

@@ -20,9 +20,14 @@ def print_runs(console: Console, runs: list[ListedRun], sorted_by: str | None) -
     rows = [["run", "status", "steps", "last seen", "result", "tags" * has_tags]]
     rows += ([one_line(cell) for cell in _cells(run, sorted_by)] for run in runs)
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    # A name must stay whole, so that it can be pasted. A narrow terminal gives it its own line.
+    is_narrow = console.is_terminal and sum(n + 2 for n in widths if n) > console.width + 2
     segments = []
     for row in rows:
         for column, cell in enumerate(row):
+            if is_narrow and not column:
+                segments.append(Segment("  " if row is rows[0] else f"{cell}\n  "))
+                continue
             padding = " " * (widths[column] - cell_len(cell))
             text = padding + cell if column == _STEPS else cell + padding
             style = "dim" if row is rows[0] else STATUS_STYLES[cell] if column == _STATUS else ""
