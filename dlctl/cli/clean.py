@@ -14,10 +14,10 @@ def clean(
     json: JsonOption = False,
     verbose: VerboseOption = False,
 ) -> None:
-    """Remove what ended runs left on hosts: files, and the processes of --keep-warm.
+    """Remove what ended runs left on hosts.
 
-    SPEC is a cluster spec or a run file. You may name the hosts with --hosts instead. Run
-    folders on this machine are never changed.
+    SPEC is a cluster spec or a run file. You may name the hosts with --hosts instead. This also
+    ends the processes of --keep-warm. Run folders on this machine are never changed.
     """
     from dlctl.cli.prompts import make_connector
     from dlctl.launch.clean import clean as clean_hosts

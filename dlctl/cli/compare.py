@@ -19,7 +19,7 @@ def compare(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Show the settings in which runs differ, beside their results.
+    """Show how runs differ in their settings and results.
 
     Each RUN is a run folder, its name under runs/, or `latest`.
     """

@@ -21,7 +21,7 @@ def plan(
     json: options.JsonOption = False,
     verbose: options.VerboseOption = False,
 ) -> None:
-    """Measure the ways to run on your hosts, and list the fastest first.
+    """Measure which way to run is the fastest on your hosts.
 
     This times a few steps of RUN_FILE's model on one host and on several, and the links between
     them. It keeps nothing, and ends on the command to type.

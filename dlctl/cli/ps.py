@@ -15,7 +15,7 @@ def ps(
     json: JsonOption = False,
     verbose: VerboseOption = False,
 ) -> None:
-    """Show each host's GPUs, who is using them, and who is waiting.
+    """Show who is using the hosts' GPUs, and who is waiting.
 
     SPEC is a cluster spec or a run file. You may name the hosts with --hosts instead. With neither,
     this shows this machine.

@@ -60,7 +60,7 @@ def sweep(
     json: options.JsonOption = False,
     verbose: options.VerboseOption = False,
 ) -> None:
-    """Train every combination of some settings, and name the best.
+    """Train every combination of some settings.
 
     RUN_FILE is a run file or a script, as for `dlctl train`. Each variant is an ordinary run on one
     host, or on --gpus N. As many run at once as the hosts allow. After Ctrl-C, the same command

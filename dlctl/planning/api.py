@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -37,7 +38,7 @@ from dlctl.spec.load.run_file import load_run_file
 from dlctl.spec.load.script import is_script
 from dlctl.spec.load.spec_file import PathLike
 from dlctl.spec.placement.resources import Resources
-from dlctl.spec.placement.roles import run_hosts, worker_jobs
+from dlctl.spec.placement.roles import roles_of_jobs, run_hosts, worker_jobs
 from dlctl.spec.placement.task_counts import expand_tasks
 from dlctl.spec.run.config import RunConfig
 
@@ -66,6 +67,8 @@ class Planner:
         if file.config.cluster.takes_any_nodes:
             problem = "the cluster has `slurm` settings, and no hosts to measure on"
             raise SpecError(problem, "name hosts with --hosts")
+        environment = file.config.environment.model_copy(update={"keep_warm": None})
+        file = replace(file, config=file.config.model_copy(update={"environment": environment}))
         self._launcher = Launcher(
             file, run_dir=None, memory_check=True, require_fit=False, knows_workers=False
         )
@@ -118,6 +121,8 @@ class Planner:
         self._hosts = PlanProvisioner(
             self._fleet, config, self._inputs, run_in_thread(inspect), self._fit, self._on_phase
         )
+        if "evaluator" in roles_of_jobs(config):
+            self._hosts.warnings.append("the options have no evaluator job, so workers evaluate")
         self._hosts.provision()
 
     def _fit(self) -> None:
@@ -127,6 +132,8 @@ class Planner:
         unknown = {name: Resources(machine=name) for name in run_hosts(self._config)}
         listed = _workers_on(expand_tasks(self._config, unknown | resources))
         training = self._config.training
+        if isinstance(training.nproc_per_node, str):  # A missing host's count is not known.
+            listed = Counter({name: listed[name] for name in hosts})
         self._global_batch = listed.total() * training.batch_size * training.accumulate
         offers = [
             HostOffer(
@@ -138,10 +145,8 @@ class Planner:
             )
             for name, host in hosts.items()
         ]
-        # Ready-made batches cannot be split, so a layout then deals out whole batches.
-        unit = training.batch_size if self._config.data.prebatched else 1
         layouts = candidate_layouts(
-            offers, self._global_batch // unit, several_hosts=self._hosts.can_reach_each_other
+            offers, self._global_batch, several_hosts=self._hosts.can_reach_each_other
         )
         factory = CandidateFactory(
             self._run_file, self._overrides, self._env, self._config, resources, gpus
@@ -149,7 +154,7 @@ class Planner:
         self._fitter = self._cleanup.enter_context(contextlib.closing(Fitter(factory, hosts)))
 
         def search(layout: Layout) -> list[Candidate]:
-            examples = unit * round(self._global_batch / unit / sum(layout.values()))
+            examples = round(self._global_batch / sum(layout.values()))
             return self._fitter.search(layout, examples)
 
         at_once = min(cores() + 1, _MAX_TRACES_AT_ONCE)

@@ -94,7 +94,9 @@ class CandidateFactory:
         overrides = kept + [f"{key}={_as_yaml(value)}" for key, value in changes.items()]
 
         file = load_run_file(self.run_file, hosts=hosts, overrides=overrides, env=self.env)
-        known = file.config.model_copy(update={"model": config.model, "data": config.data})
+        known = file.config.model_copy(
+            update={"model": config.model, "data": config.data, "environment": config.environment}
+        )
         placement = place_tasks(known, self.resources)
         file = dataclasses.replace(file, config=known)
         return Candidate(layout, dict(settings), hosts, overrides, file, placement)

@@ -83,15 +83,14 @@ class Fitter:
         self, layout: Layout, examples: int, settings: Mapping[str, Any]
     ) -> Candidate:
         """Take a step in one batch if that fits, and otherwise accumulate the fewest batches."""
-        config = self._factory.config
-        size = config.training.batch_size if config.data.prebatched else examples
+        size = examples
         while True:
-            batch = {"training.batch_size": size, "training.accumulate": max(1, examples // size)}
+            batch = {"training.batch_size": size, "training.accumulate": examples // size}
             candidate = self._traced(layout, {**settings, **batch})
             most = candidate.estimate.max_batch_size if candidate.estimate else None
             # If no batch fits, the nearest miss is the smallest batch with recomputing.
             is_hopeless = not most and not settings["cache"]
-            if candidate.fits or is_hopeless or size == 1 or config.data.prebatched:
+            if candidate.fits or is_hopeless or size == 1:
                 return candidate
             most = min(size - 1, most or 1)
             size = next(size for size in range(most, 0, -1) if examples % size == 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ class CandidateTimer:
         self, trials: TrialRunner, fitter: Fitter, links: Mapping[tuple[str, str], float]
     ) -> None:
         self._trials, self._fitter = trials, fitter
-        self._slowest_link = min(links.values(), default=math.inf)
+        self._links = links
 
     def time(self, candidate: Candidate) -> Iterator[Timed]:
         config = candidate.config
@@ -45,6 +44,13 @@ class CandidateTimer:
             alone = self._trials.time_compute_and_link(candidate)
             yield self._all_reduce(candidate, alone)
             yield from self._streaming(candidate, alone)
+
+    def _slowest_link(self, candidate: Candidate) -> float:
+        """Only neighbours were measured. Failing that, a host's best link shows what it can do."""
+        links, hosts = self._links.items(), candidate.layout.keys()
+        between = [speed for pair, speed in links if set(pair) <= hosts]
+        best = [max(speed for pair, speed in links if host in pair) for host in hosts]
+        return min(between + best)
 
     def _measured(self, candidate: Candidate) -> Timed:
         trial = self._trials.time_steps(candidate)
@@ -58,7 +64,7 @@ class CandidateTimer:
         return Timed(candidate, seconds, alone)
 
     def _streaming(self, base: Candidate, alone: TrialResult) -> Iterator[Timed]:
-        hosts, link = len(base.layout), self._slowest_link
+        hosts, link = len(base.layout), self._slowest_link(base)
         settings = step_model.choose_streaming(alone, hosts, link)
         candidate = self._fitter.with_strategy(base, settings)
         if not candidate.fits:
@@ -79,7 +85,9 @@ class CandidateTimer:
         assert candidate.estimate, "only a trace shows that sharding is needed"
         footprint, accumulate = candidate.estimate.footprint, candidate.config.training.accumulate
         whole = footprint.parameter_bytes * len(candidate.placement.workers)
-        seconds = step_model.fully_sharded_network_seconds(whole, accumulate, self._slowest_link)
+        seconds = step_model.fully_sharded_network_seconds(
+            whole, accumulate, self._slowest_link(candidate)
+        )
         if seconds > _SLOWEST_SHARDED_SECONDS:
             return Timed(candidate, seconds, None)
         return self._measured(candidate)

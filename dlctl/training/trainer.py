@@ -24,7 +24,7 @@ from dlctl.training.worker_state import WorkerState
 class Trainer:
     """Runs a worker's steps, and stops at sync points to evaluate, end an epoch or save.
 
-    At a sync point, all workers have the same model and progress. The trainer keeps all its state
+    At a sync point, all workers have the same progress. The trainer keeps all its state
     in `WorkerState`, so it can resume from any committed step.
     """
 
@@ -63,7 +63,7 @@ class Trainer:
             epoch_is_complete = not self._has_no_steps_left() and self._train_to_sync_point()
 
             self._timeline.enter("waiting")
-            stop, pause = any_rank(context.stop_wanted, self._saver.pause_requested)
+            stop, pause = any_rank(self._wants_stop(), self._saver.pause_requested)
             self._record_stop(stop)
             if pause:
                 self._checkpointer.at_sync_point(save=True)
@@ -76,7 +76,7 @@ class Trainer:
                     self._evaluate_within_epoch()
 
             self._timeline.enter("waiting")
-            stop, save = any_rank(context.stop_wanted, worker.checkpoint_is_due(progress.step))
+            stop, save = any_rank(self._wants_stop(), worker.checkpoint_is_due(progress.step))
             self._saver.confirm()  # That collective shows that all workers finished their hooks.
             self._record_stop(stop)
             self._checkpointer.at_sync_point(save=save or self._is_done())
@@ -130,6 +130,9 @@ class Trainer:
             self._reporter.report_step(step, local.examples, learning_rate)
 
     # When to stop
+
+    def _wants_stop(self) -> bool:
+        return self._hook_context.stop_wanted and self._strategy.has_one_model
 
     def _record_stop(self, stop: bool) -> None:
         if stop:

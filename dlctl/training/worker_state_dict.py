@@ -113,7 +113,9 @@ class WorkerStateDict:
 
         rank_state, saved_by_this_worker = checkpoint.rank_state()
         candidates = [shard["optimizer"] for shard in shards]
-        if rank_state and (own := rank_state.get("optimizer")) and self._has_own_rows(own):
+        own = rank_state.get("optimizer") if rank_state else None
+        # A worker that failed on a NaN gradient has saved moments that would make it fail again.
+        if own and self._has_own_rows(own) and not state_dict.has_nan(tensors_in(own["state"])):
             candidates = [own]
         saved = [each for each in candidates if each]
         if saved and not state_dict.restore_optimizer(optimizer, self._model, saved):

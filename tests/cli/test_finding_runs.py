@@ -1,11 +1,13 @@
 """Tests `dlctl runs`, `latest` and `dlctl compare`, on runs that were really trained."""
 
+import os
 import shutil
 
 import pytest
 
 import dlctl
 from tests.support import PROJECT, ROOT, command
+from tests.support.terminal import Terminal
 
 pytestmark = pytest.mark.processes
 
@@ -53,6 +55,12 @@ def test_runs_are_filtered_and_sorted(folder):
     assert command.dlctl("runs", "--status=done", cwd=folder).code == 2
 
 
+def test_a_narrow_terminal_gets_each_name_on_its_own_line(folder):
+    terminal = Terminal([*command.DLCTL, "runs", "--tag=a"], folder, dict(os.environ))
+    assert terminal.finish() == 0
+    assert {"fast", "<b>slow"} <= {line.rstrip() for line in terminal.screen.splitlines()}
+
+
 def test_a_listed_run_is_what_status_gives(folder):
     for run in command.dlctl("runs", "--json", cwd=folder).json:
         assert run == command.dlctl("status", run["run_dir"], "--json", cwd=folder).json
@@ -89,6 +97,7 @@ def test_the_page_overlays_the_curves_in_a_browser(folder, tmp_path):
 
     path = tmp_path / "compare.html"
     assert command.dlctl("compare", "fast", "latest", f"--html={path}", cwd=folder).code == 0
+    assert "\x1b" not in path.read_text()
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
         requests = []

@@ -39,5 +39,6 @@ def test_workers_on_one_host_are_not_told_to_average():
         f"worker:{rank}": TaskState("h", "cuda:0", "worker", rank, examples=100, seconds=seconds)
         for rank in range(2)
     }
-    _, remedy = find_bottleneck(tasks, recorded_settings(RunConfig(model="m:f")))
+    _, remedy, plan = find_bottleneck(tasks, recorded_settings(RunConfig(model="m:f")))
     assert "training.accumulate" in remedy and "averaging" not in remedy
+    assert "`dlctl plan`" in plan

@@ -118,9 +118,17 @@ def test_a_thawed_layer_and_an_observers_buffers_end_alike_on_all_workers(local_
         assert run.metrics["loss"] == pytest.approx(plain.metrics["loss"], rel=0.02)
 
 
-def test_a_hook_that_stops_the_run_gets_the_merged_model(local_cluster):
-    run = local_cluster.train(2, INT4 | LONG | at("stop", None, "watchers.py:Diary", step=2))
-    assert run.state.step == 5
+def test_a_buffer_that_begins_infinite_ignores_a_worker_without_data(local_cluster):
+    changes = {"model": "nets.py:RunningMinimum", "data.train": "sets.py:OwnStream"}
+    run = local_cluster.train(3, streaming(1, 1, 0, compression="int8") | changes)
+    assert run.weights["minimum"].isfinite()
+
+
+@pytest.mark.parametrize(("step", "every", "last"), [(2, 1000, 5), (4, 1000, 8), (4, 1, 8)])
+def test_a_hook_that_stops_the_run_gets_the_merged_model(local_cluster, step, every, last):
+    changes = at("stop", None, "watchers.py:Diary", step=step) | {"checkpoint.every": every}
+    run = local_cluster.train(2, INT4 | LONG | changes)
+    assert run.state.step == last
     assert run.notes(0)["weights"] == run.notes(1)["weights"]
 
 
@@ -153,15 +161,45 @@ def test_sharded_hosts_stopped_and_resumed(two_hosts):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_worker_killed_during_an_exchange(local_cluster, tmp_path, rank):
-    """A fragment leaves after step 9. The last that has arrived left after step 6."""
+    """A fragment leaves after step 9, and may still arrive. `on_round` has committed step 8."""
     changes = RECOVERS | INT4 | ADAM | LONG | {"scheduler": HARD["scheduler"]}
     run = local_cluster.train(2, changes | DIARY | in_step("SIGKILL", rank, 10, tmp_path))
     calm = local_cluster.train(2, changes | DIARY)
-    assert run.starts()[1] in (6, 8, 9)
+    assert run.starts()[1] in (8, 9)
     assert (run.state.step, run.state.examples) == (calm.state.step, calm.state.examples)
     assert run.notes(0)["rates"] == calm.notes(0)["rates"][run.starts()[1] :]
     assert run.notes(0)["weights"] == run.notes(1)["weights"]
     assert run.metrics["loss"] == pytest.approx(calm.metrics["loss"], rel=0.15)
+
+
+def test_a_fault_at_the_end_of_a_round_skips_no_round_hook(local_cluster, tmp_path):
+    changes = RECOVERS | INT4 | LONG | DIARY | in_step("SIGKILL", 1, 8, tmp_path)
+    run = local_cluster.train(2, changes)
+    assert (run.starts(), run.notes(0)["calls"][0]) == ([0, 3], ["round", 0, 8])
+
+
+def test_a_sharded_replica_has_one_value_of_a_whole_tensor_after_a_fault(two_hosts, tmp_path):
+    changes = RECOVERS | streaming(6, 1, 2) | ADAM | {"model": "sharded.py:WithTemperature"}
+    changes |= {"sharding.over": "host", "data.train.args.count": 320, "checkpoint.every": 1000}
+    hook = {"hooks": ["sharded.py:NotesTemperature"]}
+    run = two_hosts.train(2, changes | hook | in_step("SIGKILL", 3, 11, tmp_path))
+    assert run.starts() == [0, 6]
+    assert len({run.notes(rank) for rank in range(4)}) == 1
+
+
+def test_resumed_just_after_a_layer_was_thawed(local_cluster):
+    changes = streaming(6, 2, 0) | LONG
+    changes |= {"model": "nets.py:half_frozen", "hooks": ["watchers.py:Thaw"]}
+    first = local_cluster.train(2, changes | {"training.epochs": 1})
+    assert_identical(local_cluster.train(2, changes, resume=first), local_cluster.train(2, changes))
+
+
+def test_a_run_that_failed_on_a_nan_gradient_can_be_resumed(local_cluster):
+    changes = streaming(2, 1, 0, compression="int4") | ADAM
+    failed = local_cluster.train(2, changes | {"step": "nets.py:nan_gradient_step"})
+    assert "not finite" in failed.error.message
+    run = local_cluster.train(2, changes, resume=failed)
+    assert all(each.isfinite().all() for each in run.weights.values())
 
 
 def test_the_schedule_and_hooks_go_back_to_the_committed_step(local_cluster, tmp_path):

@@ -13,6 +13,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,8 +35,9 @@ _START_CODE = (
 # These differ from one login or command to the next, and no library reads them as it is imported.
 _PER_LOGIN = re.compile(r"SSH_\w+|XDG_SESSION_\w+|KRB5CCNAME|_|OLDPWD|PWD|SHLVL")
 _READ_AT_IMPORT = re.compile(
-    r"(?!.*(TOKEN|KEY|SECRET|PASSWORD))(PATH$|HOME$|TMPDIR$|LANG|LC_|LD_|PYTHON|MALLOC|GLIBC|XDG"
-    r"|TORCH|PYTORCH|ATEN|CUDA|G?OMP|KMP|MKL|OPENBLAS|DNNL|ONEDNN|NPY|HF_|TRANSFORMERS)"
+    r"HF_HUB_DISABLE_|(?!.*(TOKEN|KEY|SECRET|PASSWORD)$)((PATH|HOME|TMPDIR|TZ|LANG|LANGUAGE)$"
+    r"|LC_|LD_|PYTHON|MALLOC_|GLIBC_|XDG_|(PY)?TORCH|ATEN_|CUDA_|NVIDIA_|G?OMP_|KMP_|MKL_"
+    r"|OPENBLAS_|(ONE)?DNNL?_|NPY_|ARROW_|TQDM_|HF_|TRANSFORMERS_)"
 )
 _END_SECONDS = 3
 
@@ -46,30 +48,29 @@ class ForkedProcess:
     def __init__(self, connection: socket.socket, pid: int) -> None:
         self.pid = pid
         self.returncode: int | None = None
-        self._connection = connection
+        self._waiter = threading.Thread(target=self._read_code, args=(connection,), daemon=True)
+        self._waiter.start()
 
     def wait(self, timeout: float | None = None) -> int:
+        self._waiter.join(timeout)
         if self.returncode is None:
-            self._connection.settimeout(timeout)
-            try:
-                self.returncode = read_frame(self._connection.recv)[0]["code"]
-            except (TimeoutError, BlockingIOError):
-                raise subprocess.TimeoutExpired("a forked process", timeout or 0) from None
-            except (EOFError, OSError):  # The parent has been killed, and the code is lost.
-                self.returncode = 1
-            self._connection.close()
-        assert self.returncode is not None
+            raise subprocess.TimeoutExpired("a forked process", timeout or 0)
         return self.returncode
 
     def poll(self) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.wait(0)
         return self.returncode
 
     def send_signal(self, number: int) -> None:
         if self.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    def _read_code(self, connection: socket.socket) -> None:
+        with connection:
+            try:
+                self.returncode = read_frame(connection.recv)[0]["code"]
+            except (EOFError, OSError):  # The parent has been killed, and the code is lost.
+                self.returncode = 1
 
 
 class WarmClient:

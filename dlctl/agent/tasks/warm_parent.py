@@ -14,6 +14,7 @@ import pkgutil
 import select
 import shutil
 import signal
+import site
 import socket
 import sys
 import time
@@ -56,7 +57,7 @@ class WarmParent:
 
     def __init__(self, listener: socket.socket, lock: int) -> None:
         self._listener, self._lock, self._folder = listener, lock, Path.cwd()
-        self._is_retired = False
+        self._is_retired, self._started_at = False, time.time_ns()
         self._clients: dict[int, socket.socket] = {}
 
     def serve(self) -> socket.socket:
@@ -67,17 +68,22 @@ class WarmParent:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         # A folder on the path changes when a package is installed into it.
-        paths = [*sys.path, *(file for each in modules if (file := each.get("__file__")))]
+        paths = [
+            *sys.path,
+            site.getusersitepackages(),
+            *(file for each in modules if (file := each.get("__file__"))),
+        ]
         paths = [path for path in paths if not str(path).startswith(str(self._folder))]
         imported = _modification_times(paths)
+        if any(self._started_at <= (changed or 0) <= time.time_ns() for changed in imported):
+            self.retire()  # What was imported may be older than that change.
         while self._clients or not self._is_retired:
             sockets = [wakeup_reader] if self._is_retired else [wakeup_reader, self._listener]
             ready = select.select(sockets, [], [], _POLL_SECONDS)[0]
             if wakeup_reader in ready:
                 wakeup_reader.recv(4096)
             self._reap()
-            expiry = expiry_of(self._folder)
-            is_over = not expiry or (expiry < time.time() and not self._clients)
+            is_over = expiry_of(self._folder) < time.time()
             if is_over or (self._listener in ready and _modification_times(paths) != imported):
                 self.retire()
             elif self._listener in ready:

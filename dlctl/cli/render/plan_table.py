@@ -100,7 +100,8 @@ def _verdict(options: list[PlanOption]) -> Iterator[str]:
         alone = f", {_factor(best, single)} as fast as one host" if several else ""
         yield f"Option 1 is the fastest{alone}."
     else:
-        yield "Option 1 is the fastest. The run does not fit on one host."
+        is_too_large = any(len(option.hosts) == 1 for option in options)
+        yield "Option 1 is the fastest." + " The run does not fit on one host." * is_too_large
     if exact and exact is not best:
         yield f"For all-reduce's maths, the fastest is option {options.index(exact) + 1}, with:"
         yield f"  {exact.flags}"

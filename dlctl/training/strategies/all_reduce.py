@@ -45,8 +45,8 @@ class AllReduceStrategy(Strategy):
         self._engine, self._tensors = worker.engine, ModelTensors(worker.engine.model)
         self._has_step_hooks = worker.hooks.has("pre_update", "post_update")
         self._ddp: DistributedDataParallel | None = None
-        is_dense = not _sparse_weights(worker.engine.model)
-        self._may_skip_ddp = is_dense and self.settings.compression == "none"
+        is_plain = self.runtime.device.type == "cpu" and not _sparse_weights(worker.engine.model)
+        self._may_skip_ddp = is_plain and self.settings.compression == "none"
         self._ddp_strides: list[tuple[int, ...] | None] = []
         self._is_reentrant: bool | None = None
         """Whether the model uses reentrant checkpointing. It is None until a backward pass."""

@@ -103,8 +103,13 @@ class Strategy(ABC):
         """
 
     def end_steps(self) -> bool:
-        """Return whether the epoch is complete. All workers now have one model and progress."""
+        """Return whether the epoch is complete. All workers now have the same progress."""
         return self._is_out_of_data or self.worker.epoch_is_complete
+
+    @property
+    def has_one_model(self) -> bool:
+        """Whether the workers' models are the same at this sync point. Only then may a run end."""
+        return True
 
     def finish(self) -> None:
         """Act once after the last step of the run. This is a collective."""

@@ -164,6 +164,16 @@ class Counter(nn.Module):
         )
 
 
+class RunningMinimum(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("minimum", torch.tensor(torch.inf))
+
+    def forward(self, points):
+        self.minimum = torch.minimum(self.minimum, points.min())
+        return super().forward(points)
+
+
 class Drifting(nn.Module):
     """Has two weights with constant gradients, of which one is 50 times the other."""
 

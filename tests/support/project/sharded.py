@@ -209,6 +209,12 @@ class Inspect:
         (context.output_dir / f"diary-{context.rank}.json").write_text(json.dumps(notes))
 
 
+class NotesTemperature:
+    def on_end(self, context):
+        temperature = context.model.temperature.item()
+        (context.output_dir / f"diary-{context.rank}.json").write_text(str(temperature))
+
+
 class Clamp:
     def post_update(self, context):
         weight = context.model.head.weight

@@ -13,7 +13,10 @@ from dlctl.data.loader import StepBatches
 from dlctl.distributed.collectives import any_rank
 from dlctl.model.tensors import ModelTensors
 from dlctl.training.sharding.engine import ShardedEngine
-from dlctl.training.strategies.averaging.optimizer_state import average_optimizer_state
+from dlctl.training.strategies.averaging.optimizer_state import (
+    average_optimizer_state,
+    share_state_of_whole_tensors,
+)
 from dlctl.training.strategies.averaging.outer_optimizer import GlobalParams
 from dlctl.training.strategies.averaging.reduce import HierarchicalReducer
 from dlctl.training.strategies.averaging.rounds import RoundSummary
@@ -40,6 +43,9 @@ class AveragingStrategy(Strategy):
             hosts, settings.aggregation_depth, runtime.device, groups.holders if groups else None
         )
         self._global = GlobalParams(tensors, settings, self._reducer)
+        self._stop_requested = False
+        if groups and worker.checkpoints.resume_point:
+            share_state_of_whole_tensors(worker.engine.optimizer, groups)
         self._state_after_reset = {
             parameter: copy.deepcopy(state)
             for parameter, state in worker.engine.optimizer.state.items()
@@ -162,7 +168,8 @@ class AveragingStrategy(Strategy):
                 worker.hooks.call("on_round")
                 timeline.begin_phase("step")
         if has_hooks:
-            self._sync_point_requested |= any_rank(worker.hook_context.stop_wanted)[0]
+            self._stop_requested |= any_rank(worker.hook_context.stop_wanted)[0]
+            self._sync_point_requested |= self._stop_requested
             worker.saver.confirm()  # That collective shows that all workers finished their hooks.
 
     def _count_steps(self, total: RoundSummary) -> None:

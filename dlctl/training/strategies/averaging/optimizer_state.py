@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dlctl.distributed.collectives import all_gather_json
 from dlctl.model.rows import is_sharded, local_part
+from dlctl.training.sharding.groups import ShardGroups
 from dlctl.training.strategies.averaging.reduce import HierarchicalReducer, can_be_averaged
 
 _Key = tuple[int, str]
@@ -59,6 +60,20 @@ def average_optimizer_state(
     for (index, name), value in values.items():
         if total_shares[index, name]:
             optimizer.state[parameters[index]][name] = value
+
+
+def share_state_of_whole_tensors(optimizer: torch.optim.Optimizer, groups: ShardGroups) -> None:
+    """Give a replica's workers the same state for tensors that are not sharded. It is a collective.
+
+    After a fault, one of them may have taken its state from another replica. Their copies of such
+    a tensor would then drift apart.
+    """
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    states = (optimizer.state.get(each, {}) for each in parameters if not is_sharded(each))
+    tensors = [s[name] for s in states for name in sorted(s) if isinstance(s[name], Tensor)]
+    counts = all_gather_json(len(tensors))
+    if len({counts[rank] for rank in groups.ranks}) == 1:
+        groups.broadcast_over_step(tensors)
 
 
 def _has_mean(key: _Key, value: Any) -> bool:

@@ -22,6 +22,7 @@ class RoundSummary:
     updated: bool = False
     has_more_data: bool = True
     wants_sync_point: bool = False
+    wants_stop: bool = False
     changed: list[bool] = field(default_factory=list)
     """For each of the model's tensors, whether it may differ from the shared weights."""
     fragment_weights: list[float] = field(default_factory=list)
@@ -33,7 +34,7 @@ class RoundSummary:
         stats = self.stats
         sums = [stats.examples, stats.weight, stats.weighted_loss, *self.fragment_weights]
         maxima = [-self.waited_seconds, self.steps, self.position, self.updated]
-        maxima += [self.has_more_data, self.wants_sync_point, *self.changed]
+        maxima += [self.has_more_data, self.wants_sync_point, self.wants_stop, *self.changed]
         return torch.tensor([*sums, *maxima], dtype=torch.float64)
 
     def combine(self, rows: Tensor) -> RoundSummary:
@@ -41,7 +42,7 @@ class RoundSummary:
         count = 3 + len(self.fragment_weights)
         examples, weight, weighted_loss, *fragment_weights = rows[:, :count].sum(0).tolist()
         waited, steps, position, *flags = rows[:, count:].amax(0).tolist()
-        updated, has_more_data, wants_sync_point, *changed = map(bool, flags)
+        updated, has_more_data, wants_sync_point, wants_stop, *changed = map(bool, flags)
         return RoundSummary(
             int(steps),
             int(position),
@@ -49,6 +50,7 @@ class RoundSummary:
             updated,
             has_more_data,
             wants_sync_point,
+            wants_stop,
             changed,
             fragment_weights,
             -waited,

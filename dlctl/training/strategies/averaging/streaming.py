@@ -10,7 +10,7 @@ import torch
 
 from dlctl.data.loader import StepBatches
 from dlctl.distributed.collectives import any_rank
-from dlctl.model.rows import SavedRows, copy_saved, has_rows_for, local_part
+from dlctl.model.rows import SavedRows, copy_saved, has_rows_for, is_sharded, local_part
 from dlctl.model.tensors import ModelTensors
 from dlctl.spec.placement.roles import assign_to_shards
 from dlctl.training.strategies.averaging.exchange import Exchange, Exchanger
@@ -41,8 +41,10 @@ class StreamingStrategy(AveragingStrategy):
         self._tensors = ModelTensors(worker.engine.model)
         self._exchanger = Exchanger(self.runtime, worker.sharded.groups if worker.sharded else None)
         self._in_flight: Exchange | None = None
+        self._has_round_hooks = worker.hooks.has("on_round")
         self._is_merged, self._waited_seconds = True, 0.0
         self._saved_own_state: Mapping[str, Any] = {}
+        self._has_resumed = bool(worker.checkpoints.resume_point)
         self._streamed: set[str] = set()
         self._fragments: list[list[str]] = []
         self._sent_fragments: dict[int, list[str]] = {}
@@ -55,6 +57,11 @@ class StreamingStrategy(AveragingStrategy):
             self._is_merged = False
             self._load_own_state(self._saved_own_state)
             self._saved_own_state = {}
+        if self._has_resumed and (sharded := self.worker.sharded):
+            # Only some of a replica's workers may have had their own weights to load.
+            whole = [each for each in self._tensors.parameters.values() if not is_sharded(each)]
+            sharded.groups.broadcast_over_step(whole)
+        self._has_resumed = False
 
     def should_step(self) -> bool:
         is_interrupted = self._is_out_of_data or self._sync_point_requested
@@ -75,20 +82,24 @@ class StreamingStrategy(AveragingStrategy):
         if (fragment := settings.fragment_sent_after(steps)) is not None:
             self._in_flight = self._send([fragment], overlaps=settings.overlap > 0)
         if self._in_flight and self._clock == self._sent_at + settings.overlap:
-            self._receive()
             ends_round = (steps - settings.overlap) % settings.averaging_frequency == 0
-            if ends_round and self.worker.hooks.has("on_round") and not self._is_out_of_data:
+            self._receive(before_hooks=(runs_hooks := ends_round and self._has_round_hooks))
+            if runs_hooks and not self._is_out_of_data:
                 self._commit_present_step(run_hooks=True)
 
     def end_steps(self) -> bool:
-        if self._in_flight:
-            self._receive()
+        if self._in_flight:  # A merge follows.
+            self._receive(before_hooks=self._has_round_hooks)
         self.worker.timeline.enter("waiting")
-        if self._is_out_of_data or self._clock >= self._until or self._any_wants_to_stop():
+        if self._is_out_of_data or self._clock >= self._until or self._stop_requested:
             self._merge()
             return super().end_steps()
         self._commit_present_step(run_hooks=False)
         return False
+
+    @property
+    def has_one_model(self) -> bool:
+        return self._is_merged
 
     # Checkpoints
 
@@ -107,8 +118,10 @@ class StreamingStrategy(AveragingStrategy):
             self._clock = self._committed_clock = saved["clock"]
         self._global.track_trainable()
         summary = RoundSummary(changed=self._global.changed())
-        self._add_to_fragments(summary.combine(summary.gather()), saved["names"] if saved else ())
-        if count := len(self._streamed & self._tensors.parameters.keys()):
+        changed = self._changed_names(summary.combine(summary.gather()))
+        # A layer that a hook has just thawed joins at the next arrival, as it would have.
+        self._add_to_fragments(saved["names"] if saved else changed)
+        if count := len((self._streamed | changed) & self._tensors.parameters.keys()):
             self.settings.check_fragments(count)
 
     def rank_state_dict(self) -> dict[str, Any]:
@@ -154,6 +167,7 @@ class StreamingStrategy(AveragingStrategy):
             self._round,
             updated=self.worker.progress.updated,
             wants_sync_point=self._wants_sync_point(),
+            wants_stop=self.worker.hook_context.stop_wanted,
             changed=self._global.changed(),
             fragment_weights=list(self._weights),
             waited_seconds=self._waited_seconds,
@@ -163,11 +177,13 @@ class StreamingStrategy(AveragingStrategy):
         last = self._round
         self._round = RoundSummary(position=last.position, has_more_data=last.has_more_data)
 
-    def _add_to_fragments(self, total: RoundSummary, also: Iterable[str] = ()) -> None:
-        """Stream all tensors that any worker has changed. The buffers go in the last fragment."""
-        tensors, parameters = self._tensors.all(), self._tensors.parameters
-        changed = [name for name, flag in zip(tensors, total.changed, strict=True) if flag]
-        names = {name for name in [*changed, *also] if can_be_averaged(tensors[name])}
+    def _changed_names(self, total: RoundSummary) -> set[str]:
+        flags = zip(self._tensors.all().items(), total.changed, strict=True)
+        return {name for (name, tensor), flag in flags if flag and can_be_averaged(tensor)}
+
+    def _add_to_fragments(self, new_names: Iterable[str]) -> None:
+        """Stream these tensors too. The buffers go in the last fragment."""
+        names, parameters = set(new_names), self._tensors.parameters
         if self._fragments and names <= self._streamed:
             return
         self._streamed |= names
@@ -180,16 +196,17 @@ class StreamingStrategy(AveragingStrategy):
         """Begin to exchange these fragments. A change that is not finite fails here, unsent."""
         worker, exchanger, shared = self.worker, self._exchanger, self._global.values
         tensors, parameters = self._tensors.all(), self._tensors.parameters
-        names_in = {
-            fragment: [name for name in self._fragments[fragment] if buffers or name in parameters]
-            for fragment in fragments
-        }
+
+        def is_sent(name: str) -> bool:
+            # A buffer that began infinite has no delta, and waits for a merge.
+            return name in parameters or (buffers and bool(shared[name].isfinite().all()))
+
+        names_in = {number: [*filter(is_sent, self._fragments[number])] for number in fragments}
         names = [name for each in names_in.values() for name in each]
         self._global.check_model_is_finite(names)
         summary = self._summarize()
         host_summary = exchanger.combine_on_host(summary)
         for fragment, each in names_in.items():
-            # A buffer whose shape has changed has done so on all of the host's workers.
             means = exchanger.mean_on_host(
                 {name: tensors[name] for name in each if tensors[name].shape == shared[name].shape},
                 summary.fragment_weights[fragment],
@@ -237,23 +254,31 @@ class StreamingStrategy(AveragingStrategy):
         if not total.steps:  # A checkpoint's name must tell these weights from the last ones.
             self.worker.progress.sync_points += 1
 
-    def _receive(self) -> None:
-        """Apply the fragment in flight, and commit the step at which it was sent."""
+    def _receive(self, *, before_hooks: bool) -> None:
+        """Apply the fragment in flight, and commit the step at which it was sent.
+
+        A run that resumed from that commit would skip `on_round`. So if that comes next, the commit
+        is not saved until the hooks have run.
+        """
         exchange, self._in_flight = self._in_flight, None
         assert exchange
         total = self._wait_for(exchange)
+        if before_hooks:  # A peer that died during the overlap must not cost the last commit.
+            self.worker.timeline.enter("waiting")
+            any_rank(True)
+            self.worker.timeline.enter("compute")
+        self._stop_requested = total.wants_stop
         self._is_out_of_data = not total.has_more_data
         self._sync_point_requested = total.wants_sync_point
         with self.worker.saver.updating():
+            if before_hooks:
+                self.worker.saver.require_confirmation()
             self._apply(exchange, total)
             self._count_steps(total)
-            self._add_to_fragments(total)
+            self._add_to_fragments(self._changed_names(total))
             self._committed_clock = self._sent_at
 
     # Sync points
-
-    def _any_wants_to_stop(self) -> bool:
-        return any_rank(self.worker.hook_context.stop_wanted)[0]
 
     def _commit_present_step(self, *, run_hooks: bool) -> None:
         """Count the steps since the last fragment was sent, and change no weights."""
@@ -276,7 +301,7 @@ class StreamingStrategy(AveragingStrategy):
         has_stepped = worker.progress.step + total.steps > self._rounds_began_at
         worker.timeline.enter("communication")
         with worker.saver.updating(commits=False):
-            self._add_to_fragments(total)
+            self._add_to_fragments(self._changed_names(total))
 
         exchange, buffer_deltas = None, {}
         if total.fragment_weights[-1] and not self._trains_alone:
