@@ -131,7 +131,8 @@ def test_an_unsuitable_host_is_refused_before_anything_is_shipped(
     outcome = private_lab.dlctl("train", "run.yaml", *flags, ANY_DEVICE, cwd=project)
     assert (outcome.code, message in outcome.stderr) == (4, True), outcome
     assert "--set 'environment.requirements=[torch==" in outcome.stderr
-    assert [path for path in (home / ".cache").rglob("*") if path.is_file()] == []
+    files = [path for path in (home / ".cache").rglob("*") if path.is_file()]
+    assert {path.parent.name for path in files} <= {"bytecode"}  # the agent's own, compiled there
 
 
 def test_a_pin_replaces_a_modules_torch_that_cannot_use_the_gpus(private_lab, set_up, tmp_path):
