@@ -31,6 +31,7 @@ OUTER = {"outer": {"lr": 0.7, "momentum": 0.9}}
 DIARY = {"hooks": ["watchers.py:Diary"]}
 LONG = {"data.train.args.count": 132}
 """Two workers have 17 steps in an epoch, and the second has no batch in the last."""
+needs_sharding = pytest.mark.skipif(torch.__version__ < "2.8", reason="sharding needs torch 2.8")
 
 
 def streaming(frequency=6, fragments=2, overlap=2, **others):
@@ -132,6 +133,7 @@ def test_a_hook_that_stops_the_run_gets_the_merged_model(local_cluster, step, ev
     assert run.notes(0)["weights"] == run.notes(1)["weights"]
 
 
+@needs_sharding
 def test_sharded_hosts_equal_whole_ones(two_hosts):
     settings = streaming(**OUTER) | ADAM | {"model": "sharded.py:WithTemperature"}
     settings |= {"data.train.args.count": 160}
@@ -151,6 +153,7 @@ def test_stopped_and_resumed_in_the_middle_of_a_round(local_cluster):
     assert_identical(run, local_cluster.train(2, changes | {"hooks": [AVERAGE]}))
 
 
+@needs_sharding
 def test_sharded_hosts_stopped_and_resumed(two_hosts):
     changes = RECOVERS | INT4 | ADAM | {"model": "sharded.py:noisy", "sharding.over": "host"}
     changes |= {"data.train.args.count": 160}
@@ -178,6 +181,7 @@ def test_a_fault_at_the_end_of_a_round_skips_no_round_hook(local_cluster, tmp_pa
     assert (run.starts(), run.notes(0)["calls"][0]) == ([0, 3], ["round", 0, 8])
 
 
+@needs_sharding
 def test_a_sharded_replica_has_one_value_of_a_whole_tensor_after_a_fault(two_hosts, tmp_path):
     changes = RECOVERS | streaming(6, 1, 2) | ADAM | {"model": "sharded.py:WithTemperature"}
     changes |= {"sharding.over": "host", "data.train.args.count": 320, "checkpoint.every": 1000}
