@@ -24,7 +24,9 @@ def main():
         os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
         bench, numbers = Bench(lab, Path(folder)), itertools.count(1)
         # A user's shell stays in one set of namespaces, and a warm parent serves only its own.
-        shell = subprocess.Popen([*lab.inside("head"), "cat"], stdin=subprocess.PIPE)
+        idle = [*lab.inside("head"), "sh", "-c", "echo; exec cat"]
+        shell = subprocess.Popen(idle, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        shell.stdout.readline()  # it is in the namespaces now
         bench.inside = ["nsenter", f"--target={shell.pid}", "--net", "--uts", "--mount"]
         bench.inside.append(f"--wd={folder}/project")
 
