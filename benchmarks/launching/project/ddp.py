@@ -40,3 +40,4 @@ def train():
 if __name__ == "__main__":
     train()
     dist.destroy_process_group()
+    os._exit(0)  # torch sometimes aborts while Python shuts down, under any launcher
