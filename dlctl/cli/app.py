@@ -57,16 +57,6 @@ _COMMANDS = (
     schema,
 )
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # typer's rich help shows <bool> after a flag, as if it took a value
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for _command in _COMMANDS:
-    app.command(_command.__name__.replace("_", "-"))(_command)
-app.add_typer(cluster, name="cluster")
-
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -74,7 +64,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool,
@@ -87,6 +76,26 @@ def _options(
 
     To start, run `dlctl init my-project`. Every command takes --help.
     """
+
+
+def _make_app(only: str = "") -> typer.Typer:
+    """Return the app. If `only` names a command, it lacks the others, which take 40 ms to build."""
+    made = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # typer's rich help shows <bool> after a flag, as if it took a value
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    made.callback()(_options)
+    commands = {command.__name__.replace("_", "-"): command for command in _COMMANDS}
+    for name in [only] if only in commands else commands:
+        made.command(name)(commands[name])
+    if only not in commands:
+        made.add_typer(cluster, name="cluster")
+    return made
+
+
+app = _make_app()
 
 
 def _raise_stopped(number: int, _frame: object) -> NoReturn:
@@ -110,7 +119,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _raise_stopped)
     error: DlctlError
     try:
-        command = typer.main.get_command(app)
+        command = typer.main.get_command(_make_app(only=arguments[0]))
         sys.exit(command(arguments, prog_name="dlctl", standalone_mode=False, obj=script_args))
     except DlctlError as known:
         error = known

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from concurrent.futures import Future
 
+from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, SettingError
-from dlctl.memory.estimate_cache import EstimateCache
+from dlctl.memory.estimate_cache import EstimateCache, is_for_same_tasks
 from dlctl.memory.messages import (
     CheckRequest,
     Estimate,
@@ -26,7 +29,8 @@ _SHORTEST_WARM_SECONDS = 10
 class EstimatorClient:
     """The launcher's connection to a tracing process on this machine.
 
-    Importing torch is slow, so the process starts at once unless the cache has an entry.
+    Importing torch is slow, so the process starts at once unless the cache has an entry. With a
+    warm parent it also traces while the hosts connect, for the hosts as the last run found them.
     """
 
     def __init__(self, run: RunFile, mode: StepMode, *, will_trace: bool = True) -> None:
@@ -37,6 +41,9 @@ class EstimatorClient:
         self._cache = EstimateCache(run, mode, environment)
         self._warm = warm = warm_tracer(run.config, environment)
         self._process = TracingProcess(_ENTRY, run.project, environment, warm)
+        self._second_process = TracingProcess(_ENTRY, run.project, environment, warm)
+        """A process makes only one estimate. This one is for when the early one does not hold."""
+        self._early: tuple[EstimateRequest, Future[Estimate]] | None = None
         self._failure: DlctlError | None = None
         self._keep_warm()
         # A warm parent may still be importing, so its fork is left to the thread that waits.
@@ -52,15 +59,21 @@ class EstimatorClient:
         if self._is_checked or (self._will_trace and self._cache.has_entry):
             return True
         self._is_checked = True
+        config = self._config.to_yaml()
         try:
-            self._process.send(
-                CheckRequest(config=self._config.to_yaml(), will_trace=self._will_trace)
-            )
+            self._process.send(CheckRequest(config=config, will_trace=self._will_trace))
         except SettingError:
             raise
         except DlctlError as error:
             self._failure = error  # the process has ended, which the memory check will report
-        return self._failure is None
+            return False
+        if (
+            self._will_trace
+            and self._warm.is_running
+            and (last := self._cache.last_request(config))
+        ):
+            self._early = last, run_in_thread(self._trace, self._process, last)
+        return True
 
     def estimate(self, request: EstimateRequest) -> Estimate:
         """Return the cached estimate, or else wait for the process to make one."""
@@ -70,19 +83,30 @@ class EstimatorClient:
         self.check_arguments()
         if self._failure:
             raise self._failure
-        reply = self._process.send(request)
-        assert isinstance(reply, EstimateReply)
-        self._cache.save(request, reply)
-        return reply.estimate
+        if not self._early:
+            return self._trace(self._process, request)
+        if is_for_same_tasks(self._early[0], request):
+            with contextlib.suppress(DlctlError):  # The true request gives the true error.
+                self._early[1].result()
+        self._process.close()
+        return self._cache.find(request) or self._trace(self._second_process, request)
 
     @property
     def closed(self) -> bool:
-        return self._process.closed
+        return self._second_process.closed
 
     def close(self) -> None:
         """Kill the process and its children. Any thread may call this."""
         self._keep_warm()
+        self._second_process.close()
         self._process.close()
+
+    def _trace(self, process: TracingProcess, request: EstimateRequest) -> Estimate:
+        logger.debug("tracing for %d tasks on %s", len(request.budgets), request.device)
+        reply = process.send(request)
+        assert isinstance(reply, EstimateReply)
+        self._cache.save(request, reply)
+        return reply.estimate
 
     def _keep_warm(self) -> None:
         seconds = self._config.environment.keep_warm or 0

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from dlctl.agent.probe import hardware
@@ -69,8 +70,8 @@ class EstimateCache:
             [str(run.project), mode, sys.executable, platform.node(), has_several_workers(config)],
             hardware.torch_build().get("version"),
         ]
-        name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-        self._path = cache_folder() / "memory" / f"{name}.json"
+        self._path = _path_for(key)
+        self._request_path = _path_for([str(run.project), mode, repr(config.cluster)])
         self._entry: dict[str, Any] | None = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             entry = json.loads(self._path.read_text())
@@ -82,6 +83,13 @@ class EstimateCache:
         """Whether an entry with unchanged inputs exists. It may still be for other budgets."""
         return self._entry is not None
 
+    def last_request(self, config: str) -> EstimateRequest | None:
+        """Return the project's last request for this cluster, with `config` as its settings."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            request = json.loads(self._request_path.read_text())
+            return EstimateRequest.model_validate({**request, "config": config})
+        return None
+
     def find(self, request: EstimateRequest) -> Estimate | None:
         """Return the cached estimate if it also answers this request."""
         if self._entry is None or request.verify:
@@ -91,10 +99,7 @@ class EstimateCache:
             estimate = Estimate.model_validate(self._entry["estimate"])
         except (ValueError, KeyError, TypeError):
             return None
-        if (cached.device, cached.threads) != (request.device, request.threads):
-            return None
-        # The roles matter, as the model sees the number of workers, and they share data.eval.
-        if _roles(cached.budgets) != _roles(request.budgets):
+        if not is_for_same_tasks(cached, request):
             return None
         estimate.measured_peak_bytes = None
         has_searched = cached.find_max_batch >= request.find_max_batch
@@ -114,7 +119,7 @@ class EstimateCache:
         """Store an estimate. A cache that cannot be written is not an error."""
         if request.verify or changed_since(reply.inputs, self._opened_at):
             return  # a file was edited during the trace, so the estimate may be out of date
-        entry = {
+        self._entry = entry = {
             "estimate": reply.estimate.model_dump(mode="json"),
             "inputs": dataclasses.asdict(reply.inputs),
             "inputs_hash": hash_inputs(reply.inputs, self._environment),
@@ -123,11 +128,30 @@ class EstimateCache:
         folder = self._path.parent
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-                json.dump(entry, file)
-            os.replace(file.name, self._path)
+            _write(self._path, entry)
+            if not request.find_max_batch:  # That is a report's request, and no run's.
+                _write(self._request_path, entry["request"])
             for old in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_ENTRIES]:
                 old.unlink()
+
+
+def is_for_same_tasks(first: EstimateRequest, second: EstimateRequest) -> bool:
+    """Return whether two requests differ in nothing that a trace sees, though budgets may."""
+    if (first.device, first.threads) != (second.device, second.threads):
+        return False
+    # The roles matter, as the model sees the number of workers, and they share data.eval.
+    return _roles(first.budgets) == _roles(second.budgets)
+
+
+def _path_for(key: object) -> Path:
+    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    return cache_folder() / "memory" / f"{name}.json"
+
+
+def _write(path: Path, content: object) -> None:
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(json.dumps(content))
+    os.replace(file.name, path)
 
 
 def _roles(budgets: Sequence[TaskBudget]) -> list[str]:

@@ -27,7 +27,7 @@ _PATH_CODE = "sys.path[:] = [*filter(None, sys.path), sys.argv[1]]"
 _START_CODE = f"import sys; {_PATH_CODE}; del sys.argv[1]; from {{}} import main; main()"
 _LIBRARY = Path(__file__).parents[2]
 # These are the slow ones of the modules that the process imports before it tracks its inputs.
-_WARM_MODULES = ("torch._dynamo", "dlctl.memory.analysis.estimator")
+_WARM_MODULES = ("torch._dynamo", "dlctl.memory.analysis.estimator", "dlctl.spec.run.preload")
 _OUTPUT_TAIL_BYTES = 2000
 
 logger = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ import json
 import os
 
 from dlctl.protocol.stack_dumps import StackDumps
+from dlctl.watcher import fast_imports
 from dlctl.watcher.import_hook import after_import
 
 
@@ -27,3 +28,4 @@ def install(channel: int, stack_file: str) -> None:
             os.write(channel, json.dumps({"error": repr(error)}).encode() + b"\n")
 
     after_import("torch", start)
+    fast_imports.install()

@@ -104,6 +104,23 @@ def test_a_warm_trace_sees_edited_code_and_the_parents_end_by_themselves(lab):
     assert list(lab.folder.glob("h1/home/.cache/dlctl/warm/*")) == []
 
 
+def test_an_early_trace_is_used_only_if_it_was_for_the_same_hosts(lab):
+    def traces_and_parameters(width, *flags):
+        code = (CODE % "").replace("Linear(2, 2)", f"Linear(2, {width})")
+        (lab.project / "m.py").write_text(code)
+        outcome = lab.run("train", "run.yaml", "--json", "-v", "--keep-warm=1m", *flags)
+        assert outcome.code == 0, outcome
+        log = outcome.stderr
+        is_early = log.index("tracing for") < log.index("step report_hosts")
+        events = (lab.project / outcome.json["run_dir"] / "events.jsonl").read_text()
+        (memory,) = (e for e in map(json.loads, events.splitlines()) if e["type"] == "memory")
+        return is_early, log.count("tracing for"), memory["report"]["parameters"]
+
+    assert traces_and_parameters(2) == (False, 1, 6)
+    assert traces_and_parameters(3) == (True, 1, 9)
+    assert traces_and_parameters(4, "--set=training.threads=3") == (True, 2, 12)
+
+
 def test_a_killed_parent_costs_only_time(lab):
     parent = lab.train("--keep-warm=5m", "--no-memory-check")["forked_from"]
     psutil.Process(parent).kill()

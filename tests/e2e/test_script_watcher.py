@@ -102,6 +102,31 @@ def test_the_users_sitecustomize_and_child_processes_are_left_alone(folder, watc
     assert script[2] == child[2]
 
 
+COLLECTS = """
+import gc, json, weakref
+class Node: pass
+node = Node(); node.itself = node; alive = weakref.ref(node)
+%s
+import torch
+del node
+gc.collect()
+print(json.dumps([torch.saw_collector, gc.isenabled(), alive() is None]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "afterwards"),
+    [("", [True, True]), ("gc.disable()", [False, True]), ("gc.freeze()", [True, False])],
+)
+def test_the_collector_rests_while_torch_is_imported_and_is_then_as_the_script_had_it(
+    folder, before, afterwards
+):
+    (folder / "torch.py").write_text("import gc; saw_collector = gc.isenabled()")
+    (folder / "a.py").write_text(COLLECTS % before)
+    dlctl.train("a.py", run_dir="out")
+    assert json.loads(log_of(folder)) == [False, *afterwards]
+
+
 def test_a_watcher_that_cannot_load_gives_one_warning(folder):
     (folder / "torch.py").write_text("ancient = True")
     (folder / "a.py").write_text("import torch; print(torch.ancient)")

@@ -27,7 +27,7 @@ SUPERVISOR_LIBRARIES = {name: LIBRARIES[name] for name in ("pydantic", "ruamel.y
 """The libraries that a supervisor on a host imports."""
 SCRIPT_MODULES = ("dlctl.agent.scripts.wrapper",)
 # torch._dynamo is preloaded because the first optimizer imports it, which is as slow as torch.
-TRAINING_MODULES = ("torch", "torch._dynamo", "dlctl.training.entry")
+TRAINING_MODULES = ("torch", "torch._dynamo", "dlctl.training.entry", "dlctl.spec.run.preload")
 FINE_TUNING_MODULES = ("datasets", "peft", "dlctl.hf.model", "dlctl.hf.inspection")
 TRAINING_VARIABLES = {
     "PYTHONHASHSEED": "0",  # otherwise a vocabulary built from a set differs between hosts

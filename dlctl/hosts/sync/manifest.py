@@ -5,6 +5,7 @@ A host keeps each file that it receives in its blob store, by digest, so only ne
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import logging
@@ -154,6 +155,5 @@ def copy_files(source: Path, names: Iterable[str], destination: Path) -> None:
 @computed_once
 def dlctl_manifest() -> FileManifest:
     """Return the manifest of dlctl's own code, so that hosts run the launcher's exact version."""
-    package = Path(dlctl.__file__).parent
-    names = (path.relative_to(package.parent).as_posix() for path in package.rglob("*.py"))
-    return FileManifest(package.parent, names)
+    root = Path(dlctl.__file__).parents[1]
+    return FileManifest(root, glob.glob("dlctl/**/*.py", root_dir=root, recursive=True))

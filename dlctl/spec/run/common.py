@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import pickle
 import re
 import unicodedata
 from typing import Annotated, Any, Literal, TypeVar
@@ -90,8 +92,14 @@ class LaunchConfig(Settings):
 
     def to_yaml(self) -> str:
         """Return the form that is stored and sent to tasks. JSON would make integer keys text."""
-        return dump_yaml(self.to_data())
+        return _yaml_of(pickle.dumps(self.to_data()))
 
     @classmethod
     def from_yaml(cls: type[Config], text: str) -> Config:
         return cls.model_validate(load_yaml(text))
+
+
+@functools.lru_cache(maxsize=4)
+def _yaml_of(pickled_settings: bytes) -> str:
+    """Write settings as YAML. That is slow, and a launch asks for the same text several times."""
+    return dump_yaml(pickle.loads(pickled_settings))

@@ -63,7 +63,12 @@ def _user_key_algorithms(destination: Destination) -> str:
 
 def _allowed(setting: str, supported: Sequence[str]) -> list[str]:
     """Apply an ssh_config list, which may start with +, - or ^, to the `supported` names."""
-    patterns = setting.lstrip("+-^").split(",")
+    # `ssh -G` lists some 60 names, and compiling them all as patterns would delay each launch.
+    patterns = [
+        each
+        for each in setting.lstrip("+-^").split(",")
+        if each in supported or "*" in each or "?" in each
+    ]
     named = [name for pattern in patterns for name in fnmatch.filter(supported, pattern)]
     others = [name for name in supported if name not in named]
     by_prefix = {"": supported, "+": supported, "-": others, "^": named + others}
