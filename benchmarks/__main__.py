@@ -22,7 +22,8 @@ NAMES = [
     *("sharding.training", "sharding.memory", "sharding.published"),
     *("fine_tuning.training", "fine_tuning.memory", "fine_tuning.serving"),
     *("scripts.hangs", "scripts.overhead", "scripts.memory"),
-    *("serving.throughput", "serving.two_workers", "serving.endurance", "serving.large_requests"),
+    *("serving.throughput", "serving.two_workers", "serving.http_processes"),
+    *("serving.endurance", "serving.large_requests"),
 ]
 
 

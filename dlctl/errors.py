@@ -135,6 +135,8 @@ _KINDS = {
         TrainingError,
         LostPeerError,
         InferenceError,
+        UnavailableError,
+        QueueFullError,
         SpecError,
         DoesNotFitError,
         HostError,

@@ -19,9 +19,6 @@ from tests.support.serving import ServeProcess
 from tests.support.sshd import free_port
 
 _ROW = random.Random(0).choices([n / 255 for n in range(256)], k=784)
-BODY = json.dumps(
-    {"inputs": [{"name": "input_0", "shape": [1, 784], "datatype": "FP32", "data": _ROW}]}
-)
 _SCRIPT = """
 wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", [=[%s]=], "application/json"
 %s
@@ -32,6 +29,14 @@ function done(summary, latency)
     errors.connect + errors.read + errors.write + errors.timeout)
 end
 """
+
+
+def body_of(rows):
+    entry = {"name": "input_0", "shape": [rows, 784], "datatype": "FP32", "data": _ROW * rows}
+    return json.dumps({"inputs": [entry]})
+
+
+BODY = body_of(1)
 
 
 class Load(NamedTuple):
@@ -47,11 +52,11 @@ class Load(NamedTuple):
         return self.answered / self.seconds
 
 
-def start_wrk(url, connections, seconds, folder, rate=None):
+def start_wrk(url, connections, seconds, folder, rate=None, body=BODY):
     """With a `rate`, each connection pauses for a random time, so that all send about that many."""
     pause = f"-math.log(1 - math.random()) * {1000 * connections / rate}" if rate else None
     delay = f"function delay() return math.floor({pause} + 0.5) end" if rate else ""
-    (folder / "post.lua").write_text(_SCRIPT % (BODY, delay))
+    (folder / "post.lua").write_text(_SCRIPT % (body, delay))
     flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", folder / "post.lua"]
     return subprocess.Popen(["wrk", *flags, url], stdout=subprocess.PIPE, text=True)
 

@@ -51,6 +51,10 @@ def serve(
     max_request_size: Annotated[
         str, _option("SIZE", "Refuse a request that is larger, as sent, decompressed or decoded.")
     ] = "64MiB",
+    http_processes: Annotated[
+        int | None,
+        _option("N", "Parse requests in N processes. By default there are 1 to 4.", min=1, max=64),
+    ] = None,
     workers: Annotated[
         int | None,
         _option("N", "Start N replicas on this machine. The default is one for each device."),
@@ -136,4 +140,5 @@ def serve(
         update_code=update_code,
         memory_check=not no_memory_check,
         max_request_bytes=max_request_bytes,
+        http_processes=http_processes,
     ).run(make_connector(accept_new_host_keys))

@@ -49,7 +49,7 @@ class ModelSignature(TypedDict):
 OutputStructure = str | list["OutputStructure"] | dict[str, "OutputStructure"] | None
 """The nesting of a model's result, with each tensor replaced by the tensor's name."""
 
-ErrorCause = Literal["index_out_of_range", "broken_cuda_context", "other"]
+ErrorCause = Literal["index_out_of_range", "broken_cuda_context", "replica_lost", "other"]
 
 
 class EngineInfo(TypedDict):

@@ -22,17 +22,18 @@ class ReplicaLostError(InferenceError):
 _CLASSES: dict[ErrorCause, type[InferenceError]] = {
     "index_out_of_range": IndexRangeError,
     "broken_cuda_context": CudaContextError,
+    "replica_lost": ReplicaLostError,
 }
 _CAUSES: dict[type[DlctlError], ErrorCause] = {cls: cause for cause, cls in _CLASSES.items()}
 
 
 def error_reply(error: DlctlError) -> ErrorReply:
-    """Make the reply that carries an error from a replica to the server."""
+    """Make the reply that carries an error to another process of the server."""
     return {"type": "error", "error": error.to_record(), "cause": _CAUSES.get(type(error), "other")}
 
 
 def error_from_reply(reply: ErrorReply) -> DlctlError:
-    """Rebuild the error that a replica has sent."""
+    """Rebuild the error that another process has sent."""
     error = error_from_record(reply["error"])
     if error_class := _CLASSES.get(reply["cause"]):
         return error_class(error.message, *error.hints, traceback=error.traceback)

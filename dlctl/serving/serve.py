@@ -14,9 +14,10 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from dlctl.agent.probe import hardware
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
-from dlctl.errors import DlctlError, HostError, StoppedError
+from dlctl.errors import DlctlError, HostError, SpecError, StoppedError
 from dlctl.records.folder import RunFolder
 from dlctl.serving.batcher import Batcher
 from dlctl.serving.generation.pool import EnginePool
@@ -24,6 +25,8 @@ from dlctl.serving.generation.routes import OpenAIRoutes
 from dlctl.serving.http.auth import Endpoint
 from dlctl.serving.http.listener import listening
 from dlctl.serving.http.messages import RouteTable
+from dlctl.serving.http.processes.channel import ProcessSetup
+from dlctl.serving.http.processes.pool import HTTPProcessPool
 from dlctl.serving.http.routes import Routes
 from dlctl.serving.http.size_limits import SizeLimits
 from dlctl.serving.preflight import (
@@ -43,6 +46,7 @@ from dlctl.spec.run.config import RunConfig
 
 _WATCH_SECONDS = 1.0
 _MAX_OPEN_FILES = 1 << 16
+_MAX_DEFAULT_HTTP_PROCESSES = 4
 
 
 @dataclass
@@ -59,6 +63,7 @@ class ModelServer:
     update_code: bool
     memory_check: bool
     max_request_bytes: int
+    http_processes: int | None
 
     def run(self, connector: Connector) -> NoReturn:
         """Serve until a signal or a fatal error, and then raise the reason."""
@@ -71,6 +76,9 @@ class ModelServer:
                 f"there is no {current_run_file}, so name a new `predict` with --set"
             )
         file = load_served_run(self.folder, self.changes, self.settings, current_run_file)
+        if is_generative(file.config) and (self.http_processes or 1) > 1:
+            problem = "--http-processes is not for a language model, which has little to parse"
+            raise SpecError(problem, "leave it out")
         self._last_tried = self._last_warned_about = self._run_weights.find()
         _raise_open_file_limit()
         weights = self._run_weights.copy(self._last_tried)
@@ -107,8 +115,10 @@ class ModelServer:
         starting.result()
         routes, show_endpoint = await self._make_routes(config)
         watcher = asyncio.create_task(self._watch_weights()) if self.watch else None
+        warn = self.reporter.warn
         try:
-            async with listening(routes, self.endpoint, self.settings.timeout, self.reporter.warn):
+            others = await self._start_http_processes(config.name, routes)
+            async with listening(routes, self.endpoint, self.settings.timeout, warn, others):
                 show_endpoint()
                 await _wait_for_any(stopped, manager.failed)
                 if stopped.done():
@@ -133,6 +143,20 @@ class ModelServer:
         manager.set_smoke_test(example, await manager.batcher.submit(example))
         labels = (config.pretrained and config.pretrained.labels) or []
         return routes, lambda: self.reporter.show_endpoint(name, manager, routes.codec, labels)
+
+    async def _start_http_processes(self, name: str, routes: RouteTable) -> HTTPProcessPool | None:
+        """Start the HTTP processes other than this one, if there are to be any."""
+        manager = self._manager
+        # Passing requests on costs CPU time, which only spare cores make up for.
+        default = min(len(manager.slots), hardware.cores() // 4, _MAX_DEFAULT_HTTP_PROCESSES)
+        count = (self.http_processes or default) - 1
+        if not (count > 0 and isinstance(routes, Routes)):
+            return None
+        assert manager.signature
+        setup = ProcessSetup(name, manager.signature, self.endpoint.access, self.max_request_bytes)
+        pool = HTTPProcessPool(setup, routes, manager.batcher, self.reporter.warn)
+        await pool.start(count)
+        return pool
 
     async def _reload(self, *, if_changed: bool = False) -> None:
         """Serve the run's current weights. If they are refused, warn and raise the reason."""

@@ -61,7 +61,7 @@ class OpenAIRoutes:
 
     def check_headers(self, request: Request) -> None:
         path = request.path = request.path.rstrip("/")
-        self._endpoint.authorize(request.headers, needs_token=path not in _HEALTH)
+        self._endpoint.access.authorize(request.headers, needs_token=path not in _HEALTH)
         if path not in self._table:
             hint = f"the base URL ends in /v1, and the model is {self._name}"
             raise HTTPError(f"there is no {short_repr(path)}; {hint}", 404)
@@ -158,9 +158,10 @@ class OpenAIRoutes:
             self._count(status, started_at)
 
     def _count(self, status: int, started_at: float) -> None:
-        self._metrics.statuses[status] += 1
+        seconds = time.perf_counter() - started_at
+        self._metrics.counts.add_status(status, seconds)
         if status == 200:
-            self._metrics.request_seconds.observe(time.perf_counter() - started_at)
+            self._metrics.counts.add_success(seconds)
 
     async def _health(self, request: Request) -> Response:
         if request.path.endswith("/live"):

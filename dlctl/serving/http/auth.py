@@ -14,6 +14,7 @@ import re
 import socket
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from dlctl.errors import HostError, SpecError
 from dlctl.records.debug_log import add_secrets
@@ -23,6 +24,35 @@ from dlctl.spec.parse.document import read_text
 
 TOKEN_VARIABLE = "DLCTL_TOKEN"
 _LOOPBACK_HOST = re.compile(r"(localhost\.?|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+
+
+class AccessRules(NamedTuple):
+    """Who may send requests to the server."""
+
+    token: str | None
+    is_loopback: bool
+
+    def authorize(self, headers: Mapping[str, str], needs_token: bool) -> None:
+        """Raise 401 or 403 if a request with these headers is not allowed."""
+        if self.token:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            offered = given.strip().encode(errors="replace")
+            is_valid = scheme.lower() == "bearer" and hmac.compare_digest(
+                offered, self.token.encode()
+            )
+            if needs_token and not is_valid:
+                problem = "expected the header `Authorization: Bearer TOKEN`, with the right token"
+                raise HTTPError(problem, 401, WWW_Authenticate="Bearer")
+        elif self.is_loopback:
+            # A web page can make a browser send requests to loopback, even under another host name
+            # (CSRF and DNS rebinding).
+            host = headers.get("host", "localhost")
+            if not _LOOPBACK_HOST.fullmatch(host):
+                raise HTTPError(
+                    f"Host is {short_repr(host)}; with no token, expected localhost", 403
+                )
+            if (origin := headers.get("origin")) is not None and origin != f"http://{host}":
+                raise HTTPError(f"Origin is {short_repr(origin)}; a web page needs a token", 403)
 
 
 class Endpoint:
@@ -40,8 +70,8 @@ class Endpoint:
             add_secrets([self.token])
         family, socket_address = _resolve(bind, port)
         address = ipaddress.ip_address(socket_address[0].partition("%")[0])
-        self._is_loopback = address.is_loopback
-        if not (self._is_loopback or self.token or no_auth):
+        self.access = AccessRules(self.token, address.is_loopback)
+        if not (address.is_loopback or self.token or no_auth):
             raise SpecError(
                 f"--bind {bind} lets other machines connect, so it needs a token",
                 f"set {TOKEN_VARIABLE} or give --token-file; or add --no-auth to let anyone in",
@@ -51,28 +81,6 @@ class Endpoint:
             ("::1" if address.version == 6 else "127.0.0.1") if address.is_unspecified else ""
         )
         self.url = f"http://{Address(loopback or socket_address[0], self.socket.getsockname()[1])}"
-
-    def authorize(self, headers: Mapping[str, str], needs_token: bool) -> None:
-        """Raise 401 or 403 if a request with these headers is not allowed."""
-        if self.token:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            offered = given.strip().encode(errors="replace")
-            is_valid = scheme.lower() == "bearer" and hmac.compare_digest(
-                offered, self.token.encode()
-            )
-            if needs_token and not is_valid:
-                problem = "expected the header `Authorization: Bearer TOKEN`, with the right token"
-                raise HTTPError(problem, 401, WWW_Authenticate="Bearer")
-        elif self._is_loopback:
-            # A web page can make a browser send requests to loopback, even under another host name
-            # (CSRF and DNS rebinding).
-            host = headers.get("host", "localhost")
-            if not _LOOPBACK_HOST.fullmatch(host):
-                raise HTTPError(
-                    f"Host is {short_repr(host)}; with no token, expected localhost", 403
-                )
-            if (origin := headers.get("origin")) is not None and origin != f"http://{host}":
-                raise HTTPError(f"Origin is {short_repr(origin)}; a web page needs a token", 403)
 
 
 def _read_token(file: Path | None) -> str | None:

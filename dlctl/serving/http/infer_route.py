@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from dlctl.errors import InferenceError, UnavailableError
-from dlctl.serving.batcher import Batcher
 from dlctl.serving.errors import CudaContextError, ReplicaLostError
 from dlctl.serving.http.errors import HTTPError, check_version
 from dlctl.serving.http.incremental_decoding import Steps, run_cooperatively, run_to_completion
 from dlctl.serving.http.json_body import SMALL_JSON_BYTES
 from dlctl.serving.http.kserve_v2 import JSON_LENGTH_HEADER, InferRequest, KServeCodec
 from dlctl.serving.http.messages import JSON_HEADERS, Request, Response
-from dlctl.serving.http.metrics import Metrics
+from dlctl.serving.http.request_counts import RequestCounts
 from dlctl.serving.http.size_limits import UNCOUNTED_BYTES, SizeLimits
-from dlctl.serving.replica_manager import ReplicaManager
-from dlctl.serving.tensors import ModelOutput
+from dlctl.serving.tensors import ModelOutput, RawTensors
 from dlctl.spec.units import format_size
 
+Submit = Callable[[RawTensors, float], Awaitable[ModelOutput]]
+"""Queues a request, as `Batcher.submit` does."""
 _JSON_LENGTH_KEY = JSON_LENGTH_HEADER.lower()
 
 
@@ -31,13 +32,13 @@ class InferRoute:
     def __init__(
         self,
         codec: KServeCodec,
-        manager: ReplicaManager[Batcher],
+        submit: Submit,
         limits: SizeLimits,
-        metrics: Metrics,
+        counts: RequestCounts,
         decode_lock: asyncio.Lock,
     ) -> None:
-        self._codec, self._batcher, self._limits = codec, manager.batcher, limits
-        self._metrics, self._decode_lock = metrics, decode_lock
+        self._codec, self._submit, self._limits = codec, submit, limits
+        self._counts, self._decode_lock = counts, decode_lock
 
     async def handle(self, request: Request, version: str | None) -> Response:
         started_at = time.perf_counter()
@@ -51,10 +52,9 @@ class InferRoute:
         computed_at = time.perf_counter()
         body, json_length = await self._codec.encode_reply(infer_request, output)
         ended_at = time.perf_counter()
-        self._metrics.request_seconds.observe(ended_at - started_at)
-        self._metrics.statistics.add_success(
-            infer_request.rows,
+        self._counts.add_success(
             ended_at - started_at,
+            infer_request.rows,
             decoded_at - started_at,
             ended_at - computed_at,
         )
@@ -81,7 +81,7 @@ class InferRoute:
     async def _run_model(self, infer_request: InferRequest) -> ModelOutput:
         length_ratio = self._codec.length_ratio(infer_request.inputs)
         try:
-            return await self._batcher.submit(infer_request.inputs, length_ratio)
+            return await self._submit(infer_request.inputs, length_ratio)
         except InferenceError as error:
             if not await self._is_due_to_length(infer_request, error, is_longer=length_ratio > 1):
                 raise
@@ -97,7 +97,7 @@ class InferRoute:
         if not (trial := self._codec.example_with_lengths_of(infer_request.inputs)):
             return False
         try:
-            await self._batcher.submit(trial, self._codec.length_ratio(trial))
+            await self._submit(trial, self._codec.length_ratio(trial))
         except InferenceError:
             return True
         except UnavailableError:

@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from dlctl.serving.batcher import Batcher, BatchReport
+from dlctl.serving.http.request_counts import SECONDS_BUCKETS, RequestCounts, RequestTotals
 from dlctl.serving.http.statistics import Statistics
 from dlctl.serving.replica_manager import ReplicaManager
-
-_SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics(Collector):
     """The server's Prometheus metrics, together with its Triton statistics."""
 
     def __init__(self, manager: ReplicaManager[Any]) -> None:
-        self.statuses: Counter[int] = Counter({200: 0})
+        self.counts = RequestCounts()
+        self.other_counts: list[RequestCounts] = []
+        """The counts of the other HTTP processes."""
         self._manager, self._registry = manager, CollectorRegistry()
-        self.request_seconds = self._histogram(
-            "request_seconds", "Duration of successful requests.", _SECONDS_BUCKETS
-        )
+        self._created_at = time.time()
         self.statistics = Statistics()
         self.gauges: dict[str, tuple[str, Callable[[], float]]] = {}
         """Any further gauges, each with its description and a function that reads it."""
         if isinstance(manager.batcher, Batcher):
-            self._batch_rows = self._histogram(
-                "batch_rows", "Rows in a batch.", tuple(1 << n for n in range(11))
+            self._batch_rows = Histogram(
+                "dlctl_batch_rows",
+                "Rows in a batch.",
+                buckets=[1 << n for n in range(11)],
+                registry=self._registry,
             )
             manager.batcher.on_batch = self._add_batch
         ProcessCollector(registry=self._registry)
@@ -40,9 +47,13 @@ class Metrics(Collector):
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
+    def totals(self) -> RequestTotals:
+        return RequestTotals([self.counts, *self.other_counts])
+
     def collect(self) -> Iterator[Metric]:
-        manager = self._manager
-        yield _labelled_counter("requests", "Inference requests.", "code", self.statuses)
+        manager, totals = self._manager, self.totals()
+        yield self._request_seconds(totals)
+        yield _labelled_counter("requests", "Inference requests.", "code", totals.statuses)
         results = {"updated": manager.updates_applied, "refused": manager.updates_refused}
         yield _labelled_counter("updates", "Attempts to change the weights.", "result", results)
         yield CounterMetricFamily(
@@ -62,8 +73,16 @@ class Metrics(Collector):
         self._batch_rows.observe(batch.rows)
         self.statistics.add_batch(batch)
 
-    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(f"dlctl_{name}", description, buckets=buckets, registry=self._registry)
+    def _request_seconds(self, totals: RequestTotals) -> Metric:
+        bounds = [*(str(float(each)) for each in SECONDS_BUCKETS), "+Inf"]
+        family = HistogramMetricFamily(
+            "dlctl_request_seconds",
+            "Duration of successful requests.",
+            list(zip(bounds, totals.cumulative_buckets, strict=True)),
+            totals.successes.seconds,
+        )
+        family.add_sample("dlctl_request_seconds_created", {}, self._created_at)
+        return family
 
 
 def _labelled_counter(name: str, description: str, label: str, counts: Mapping[Any, int]) -> Metric:

@@ -4,43 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 
 from dlctl.protocol.frames import JsonObject
 from dlctl.serving.batcher import BatchReport
-
-
-@dataclass(slots=True)
-class Duration:
-    """How often something happened, and how long it took in all."""
-
-    count: int = 0
-    seconds: float = 0
-
-    def add(self, seconds: float, count: int = 1) -> None:
-        self.count += count
-        self.seconds += seconds
-
-    def to_json(self) -> JsonObject:
-        return {"count": self.count, "ns": round(self.seconds * 1e9)}
+from dlctl.serving.http.request_counts import Duration, RequestTotals
 
 
 class Statistics:
-    """The counts and durations of all requests and batches since the server started."""
+    """The counts and durations of all batches since the server started."""
 
     def __init__(self) -> None:
-        self.failures = Duration()
-        self._successes, self._decoding, self._encoding = Duration(), Duration(), Duration()
         self._queue, self._model = Duration(), Duration()
         self._batches: defaultdict[int, Duration] = defaultdict(Duration)
-        self._rows, self._last_time = 0, 0.0
-
-    def add_success(self, rows: int, seconds: float, decoding: float, encoding: float) -> None:
-        """Count a request that took `seconds`, including the seconds of decoding and encoding."""
-        self._rows += rows
-        self._successes.add(seconds)
-        self._decoding.add(decoding)
-        self._encoding.add(encoding)
+        self._last_time = 0.0
 
     def add_batch(self, batch: BatchReport) -> None:
         self._last_time = time.time()
@@ -48,14 +24,14 @@ class Statistics:
         self._queue.add(batch.queue_seconds, batch.requests)
         self._model.add(batch.seconds * batch.jobs, batch.requests)
 
-    def to_json(self, name: str, version: int) -> JsonObject:
+    def to_json(self, name: str, version: int, requests: RequestTotals) -> JsonObject:
         durations = {
-            "success": self._successes,
-            "fail": self.failures,
+            "success": requests.successes,
+            "fail": requests.failures,
             "queue": self._queue,
-            "compute_input": self._decoding,
+            "compute_input": requests.decoding,
             "compute_infer": self._model,
-            "compute_output": self._encoding,
+            "compute_output": requests.encoding,
         }
         batches = [
             {
@@ -71,7 +47,7 @@ class Statistics:
             "name": name,
             "version": str(version),
             "last_inference": int(self._last_time * 1000),
-            "inference_count": self._rows,
+            "inference_count": requests.rows,
             "execution_count": sum(each.count for each in self._batches.values()),
             "inference_stats": {key: each.to_json() for key, each in durations.items()},
             "batch_stats": batches,
