@@ -11,6 +11,7 @@ NAMES = [
         "launching.warm_start",
         "launching.footprint",
         "launching.scaling",
+        "launching.supervisor",
         "launching.output",
     ),
     *("strategies.step_time", "strategies.slow_links", "strategies.four_workers"),
