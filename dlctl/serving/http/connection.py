@@ -37,7 +37,7 @@ class HTTPConnection(asyncio.Protocol):
     def __init__(self, routes: RouteTable, limiter: ConnectionLimiter) -> None:
         self.silent_seconds = 0
         self._routes, self._limits, self._limiter = routes, routes.limits, limiter
-        self._parser = httptools.HttpRequestParser(self)
+        self._parser, self._loop = httptools.HttpRequestParser(self), asyncio.get_running_loop()
         self._url, self._header_bytes = b"", 0
         self._headers: dict[str, str] = {}
         self._incoming: Request | None = None
@@ -117,7 +117,8 @@ class HTTPConnection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if self._parser.should_upgrade():
             return
-        path = unquote(self._url.partition(b"?")[0].decode(errors="replace"))
+        path = self._url.decode(errors="replace").partition("?")[0]
+        path = unquote(path) if "%" in path else path
         request = Request(self._parser.get_method().decode(), path, self._headers, self._limits)
         request.keep_alive = self._parser.should_keep_alive()
         self._url, self._headers, self._header_bytes, self._incoming = b"", {}, 0, request
@@ -179,7 +180,7 @@ class HTTPConnection(asyncio.Protocol):
     def _handle_next(self) -> None:
         if self._queued and not (self._handler or self._is_write_paused):
             self._current = self._queued.popleft()
-            self._handler = asyncio.create_task(self._handle(self._current))
+            self._handler = self._loop.create_task(self._handle(self._current))
             if not self._queued:
                 self._transport.resume_reading()
 
@@ -194,7 +195,9 @@ class HTTPConnection(asyncio.Protocol):
         if response.stream:
             await self._stream(request, response, response.stream)
         else:
-            self._send(request, response)
+            keep_alive = request.keep_alive and not self._routes.is_draining
+            body = b"" if request.method == "HEAD" else response.body
+            self._finish(request, response.head(keep_alive) + body, keep_alive)
 
     async def _stream(
         self, request: Request, response: Response, parts: AsyncGenerator[bytes, None]
@@ -208,16 +211,11 @@ class HTTPConnection(asyncio.Protocol):
                     break
                 self._transport.write(b"%x\r\n%s\r\n" % (len(part), part) if keep_alive else part)
                 if self._is_write_paused:
-                    stalled = asyncio.get_running_loop().call_later(_STALLED_SECONDS, self.abort)
+                    stalled = self._loop.call_later(_STALLED_SECONDS, self.abort)
                     self._resumed.clear()
                     await self._resumed.wait()
                     stalled.cancel()
         self._finish(request, b"0\r\n\r\n" if keep_alive else b"", keep_alive)
-
-    def _send(self, request: Request, response: Response) -> None:
-        keep_alive = request.keep_alive and not self._routes.is_draining
-        data = response.head(keep_alive) + response.body * (request.method != "HEAD")
-        self._finish(request, data, keep_alive)
 
     def _finish(self, request: Request, last_bytes: bytes, keep_alive: bool) -> None:
         self._handler, self.silent_seconds = None, 0

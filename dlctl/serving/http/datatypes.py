@@ -53,7 +53,7 @@ def tensor_to_json(name: str, tensor: RawTensor) -> bytes:
             raise HTTPError(
                 f"{name} is not UTF-8, so JSON cannot hold it; ask for binary"
             ) from None
-    values = struct.unpack(f"<{tensor.size}{DATATYPES[tensor.dtype].code}", tensor.data)
+    values = _struct(tensor.size, DATATYPES[tensor.dtype].code).unpack(tensor.data)
     if b"null" in (text := orjson.dumps(values)):  # orjson writes NaN and infinity as null
         return orjson.dumps([each if math.isfinite(each) else json.dumps(each) for each in values])
     return text

@@ -32,17 +32,14 @@ class ModelInput:
             raise HTTPError(
                 f"{name} has datatype {short_repr(given)}; expected {self.datatype.name}"
             )
-        if type(shape) is not list or len(shape) != len(expected):
+        if (
+            type(shape) is not list
+            or len(shape) != len(expected)
+            or not all(map(_is_allowed_length, shape, expected))
+        ):
             raise HTTPError(
                 f"{name} has shape {short_repr(shape)}; expected {expected}, rows first"
             )
-        for length, wanted in zip(shape, expected, strict=True):
-            if type(length) is not int or not (
-                0 < length < 1 << 63 if wanted < 0 else length == wanted
-            ):
-                raise HTTPError(
-                    f"{name} has shape {short_repr(shape)}; expected {expected}, rows first"
-                )
         return shape
 
     @property
@@ -59,3 +56,7 @@ class ModelInput:
             return RawTensor(TEXT, shape, b"", [SAMPLE_TEXT.encode()] * count)
         value = pack_values(self.name, self.datatype, [self.sample_value])
         return RawTensor(self.datatype.dtype, shape, value * count)
+
+
+def _is_allowed_length(length: Any, wanted: int) -> bool:
+    return type(length) is int and (0 < length < 1 << 63 if wanted < 0 else length == wanted)

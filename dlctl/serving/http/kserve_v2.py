@@ -34,6 +34,7 @@ JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 _JSON_BYTES_PER_VALUE = 20
 """An estimate of the length of a number in JSON."""
 _VALUES_PER_PIECE = 20_000
+_ID_TYPES = str | int | None
 _DECODED = " once its numbers are decoded"
 
 
@@ -184,7 +185,7 @@ class KServeCodec:
             raise HTTPError(f"the body lacks {end - len(body)} bytes of its binary inputs")
         if end != len(body):
             raise HTTPError(f"the body has {len(body) - end} bytes that belong to no input")
-        if not isinstance(request_id := document.get("id"), str | int | None):
+        if not isinstance(request_id := document.get("id"), _ID_TYPES):
             raise HTTPError(f"id is {short_repr(request_id)}; expected text")
         # Binary tensors keep the whole body in memory.
         reserve(decoded, _DECODED, 0 if json_length is None else max(0, len(body) - decoded))
@@ -194,10 +195,13 @@ class KServeCodec:
 
     def estimate_reply_bytes(self, request: InferRequest) -> float:
         """Estimate the size of the reply, assuming that outputs grow in proportion to inputs."""
-        scale = sum([each.size for each in request.inputs.values()]) / self._input_values_per_row
-        sizes = self._output_bytes_per_row
-        row = sum([sizes[name][is_binary] for name, is_binary in request.outputs.items()])
-        return scale * row + (len(request.id) if type(request.id) is str else 0)
+        values = row_bytes = 0  # Loops are twice as fast here as `sum`.
+        for tensor in request.inputs.values():
+            values += math.prod(tensor.shape)
+        for name, is_binary in request.outputs.items():
+            row_bytes += self._output_bytes_per_row[name][is_binary]
+        id_bytes = len(request.id) if type(request.id) is str else 0
+        return values / self._input_values_per_row * row_bytes + id_bytes
 
     async def encode_reply(
         self, request: InferRequest, output: ModelOutput
@@ -285,7 +289,7 @@ def _parse_json_length(header: str, body_bytes: int) -> int:
 
 def _objects(document: JsonObject, key: str) -> list[JsonObject]:
     entries = document.get(key)
-    if type(entries) is not list or any(type(entry) is not dict for entry in entries):
+    if type(entries) is not list or not set(map(type, entries)) <= {dict}:
         raise HTTPError(
             f"`{key}` is {short_repr(entries)}; expected a list of objects, each with a name"
         )

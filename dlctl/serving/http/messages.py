@@ -46,7 +46,8 @@ class Request:
 
         Raises if the request is too large, or if other requests have used up the budget.
         """
-        self.check_size(size, stage)
+        if size > self._limits.request_bytes:
+            self.check_size(size, stage)
         if size + extra > UNCOUNTED_BYTES:
             self._limits.requests.reserve(self, size + extra)
 
@@ -84,13 +85,15 @@ class Response(NamedTuple):
 
     def head(self, keep_alive: bool) -> bytes:
         """Return the status line and the headers, with the empty line that ends them."""
-        lines = "".join([f"{name}: {value}\r\n" for name, value in self.headers.items()])
-        lines += f"Connection: {'keep-alive' if keep_alive else 'close'}\r\n"
+        lines = _STATUS_LINES[self.status]
+        for name, value in self.headers.items():
+            lines += f"{name}: {value}\r\n"
+        lines += "Connection: keep-alive\r\n" if keep_alive else "Connection: close\r\n"
         if not self.stream:
             lines += f"Content-Length: {len(self.body)}\r\n"
         elif keep_alive:  # Otherwise closing ends the stream, which HTTP/1.0 understands too.
             lines += "Transfer-Encoding: chunked\r\n"
-        return f"{_STATUS_LINES[self.status]}{lines}\r\n".encode()
+        return f"{lines}\r\n".encode()
 
 
 class RouteTable(Protocol):
