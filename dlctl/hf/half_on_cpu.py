@@ -17,7 +17,7 @@ from dlctl import torch_compat
 
 
 def widen_slow_layers(model: nn.Module) -> None:
-    """Call this on a model that runs on this machine's CPU."""
+    """Make half-precision linear layers compute in float32, if this CPU is slow at their dtype."""
     halves = (torch.bfloat16, torch.float16)
     slow = [dtype for dtype in halves if not torch_compat.cpu_multiplies_quickly(dtype)]
     for layer in model.modules():
@@ -44,9 +44,11 @@ class _WidenedLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), wide = context.saved_tensors, gradients[0].float()
-        rows, needs = wide.flatten(0, -2), context.needs_input_grad
+        rows, needs = wide.reshape(-1, weight.shape[0]), context.needs_input_grad
         return (
             (wide @ weight.float()).to(weight.dtype) if needs[0] else None,
-            (rows.T @ inputs.float().flatten(0, -2)).to(weight.dtype) if needs[1] else None,
+            (rows.T @ inputs.float().reshape(-1, weight.shape[1])).to(weight.dtype)
+            if needs[1]
+            else None,
             rows.sum(0).to(weight.dtype) if needs[2] else None,
         )

@@ -141,9 +141,10 @@ def test_packs_hold_every_example_once_and_no_two_could_be_joined(lengths):
     assert sizes[-1] <= 20 and (len(sizes) == 1 or sum(sizes[:2]) > 20)
 
 
-def test_a_widened_layer_computes_what_torch_does():
+@pytest.mark.parametrize("shape", [(2, 3, 8), (8,)])
+def test_a_widened_layer_computes_what_torch_does(shape):
     torch.manual_seed(0)
-    values = [torch.randn(*s).bfloat16().requires_grad_() for s in [(2, 3, 8), (5, 8), (5,)]]
+    values = [torch.randn(*s).bfloat16().requires_grad_() for s in [shape, (5, 8), (5,)]]
     results = []
     for linear in (_WidenedLinear.apply, torch.nn.functional.linear):
         outputs = linear(*values)
@@ -157,3 +158,13 @@ def test_a_classifier_whose_data_comes_from_a_factory(config_for, bert):
         PaddingCollator(config)([{"input_ids": [5], "label": 2}])
     classify = TextClassifier(config, torch.device("cpu"))
     assert classify(build_model(config), ["red " * 100])["scores"].shape == (1, 2)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_lora_dropout_makes_a_training_pass_random(config_for, llama, dropout):
+    model = build_model(config_for(llama, "data.py:tokens", lora={"dropout": dropout}))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # These begin as zeros, which would hide the adapters.
+            torch.nn.init.normal_(parameter)
+    first, second = (model(input_ids=torch.arange(3, 9)[None]).logits for _ in range(2))
+    assert torch.equal(first, second) == (dropout == 0)
