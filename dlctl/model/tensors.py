@@ -33,6 +33,11 @@ class ModelTensors:
     def buffer_copies(self) -> dict[str, Tensor]:
         return {name: buffer.detach().clone() for name, buffer in self.buffers().items()}
 
+    def unshaped_buffers(self) -> set[str]:
+        """Name the empty and scalar buffers. A quantization observer shapes those from its data."""
+        buffers = {n: each for n, each in self.buffers().items() if not nn.parameter.is_lazy(each)}
+        return {name for name, each in buffers.items() if not each.ndim or not each.numel()}
+
     def changed_buffers(self, before: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {n: now for n, now in self.buffers().items() if not torch.equal(now, before[n])}
 

@@ -4,12 +4,14 @@ import gzip
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from tests.support.project import nets, sets
 from tests.support.reference import assert_same_weights, train_plainly
 
 SYNC = {"strategy": {"kind": "parameter-server", "mode": "sync"}}
 ADAM = {"optimizer": {"factory": "torch.optim:AdamW"}}
+DIARY = {"hooks": ["watchers.py:Diary"]}
 
 
 def test_averaging_takes_buffers_that_begin_infinite_or_empty(local_cluster):
@@ -18,6 +20,55 @@ def test_averaging_takes_buffers_that_begin_infinite_or_empty(local_cluster):
     halves = sets.points().tensors[0][:8].view(2, 4, 5)
     torch.testing.assert_close(weights["lowest"], halves.amin((1, 2)).mean())
     torch.testing.assert_close(weights["last"], halves[:, 0].mean(0))
+
+
+def own_streams(*counts):
+    return {"data.train": {"factory": "sets.py:StreamOfLength", "args": {"counts": list(counts)}}}
+
+
+def buffers_after(count, seed):
+    model = nets.WithHistory()
+    for points, _ in DataLoader(sets.points(count, seed), 4):
+        model(points)
+    return dict(model.named_buffers())
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"fragments": 2, "overlap": 1}], ids=["plain", "streaming"]
+)
+def test_a_buffer_that_grows_is_averaged_over_the_workers_with_its_shape(two_hosts, settings):
+    """The first host has the busiest worker and one without data. The last worker has one batch."""
+    strategy = {"kind": "parameter-averaging", "averaging_frequency": 8, **settings}
+    changes = {"model": "nets.py:WithHistory", "strategy": strategy, "training.epochs": 1}
+    run = two_hosts.train(2, changes | own_streams(0, 28, 26, 4) | DIARY)
+    busiest, other = buffers_after(28, 1), buffers_after(26, 2)
+    mean = (28 * busiest["history"] + 26 * other["history"]) / 54
+    torch.testing.assert_close(run.weights["history"], mean)
+    assert run.weights["sizes"].tolist() == [4] * 7
+    assert all(run.notes(rank)["weights"] == run.notes(0)["weights"] for rank in range(4))
+
+
+@pytest.mark.parametrize("settings", [{}, {"compression": "int8"}], ids=["plain", "streaming"])
+def test_rounds_go_on_while_one_worker_grows_a_buffer_and_one_has_no_data(two_hosts, settings):
+    strategy = {"kind": "parameter-averaging", "averaging_frequency": 2, **settings}
+    changes = {"model": "nets.py:WithHistory", "strategy": strategy}
+    run = two_hosts.train(2, changes | own_streams(0, 28, 0, 0) | DIARY)
+    plain = train_plainly(nets.WithHistory, sets.points(28, 1), 4)
+    assert_same_weights(run.weights, plain, 1e-2 if settings else 1e-5)
+    assert all(run.notes(rank)["weights"] == run.notes(0)["weights"] for rank in range(4))
+
+
+def test_a_ps_takes_a_buffer_whose_shape_differs_from_the_first_worker(local_cluster):
+    changes = SYNC | {"model": "nets.py:WithBatchShapedBuffer", "training.epochs": 1}
+    run = local_cluster.train(2, changes | own_streams(4, 3), ps=1)
+    torch.testing.assert_close(run.weights["batch"], sets.points(4, 0).tensors[0])
+
+
+def test_a_ps_run_resumes_with_a_buffer_that_began_empty(local_cluster):
+    changes = SYNC | {"model": "nets.py:WithObserverBuffers", "data.train.args.count": 8}
+    first = local_cluster.train(1, changes | {"training.epochs": 1}, ps=1)
+    run = local_cluster.train(1, changes, resume=first, ps=1)
+    assert_same_weights(run.weights, train_plainly(nets.WithObserverBuffers, sets.points(8), 4))
 
 
 def test_a_ps_keeps_what_its_optimizer_counts_in_its_groups(local_cluster):

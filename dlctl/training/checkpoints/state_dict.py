@@ -86,9 +86,7 @@ def restore_model(model: nn.Module, shards: Iterable[ModelShard], checkpoint_nam
         saved.update(shard["model"])
         rebuilt.update(shard.get("rebuilt", ()))
         extras |= to_devices(shard["extra_states"], shard.get("extra_states_on_device"), device)
-    # The buffers of a quantization observer take their shape from the first batch.
-    unshaped = {name for name, each in tensors.buffers().items() if _is_unshaped(each)}
-    unchecked = (unshaped & saved.keys()) | (rebuilt - saved.keys())
+    unchecked = (tensors.unshaped_buffers() & saved.keys()) | (rebuilt - saved.keys())
     for rows in (saved[name] for name in rebuilt & saved.keys()):
         if isinstance(rows, SavedRows):
             rows.may_lack_rows = True
@@ -196,10 +194,6 @@ def _copy_state(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
         return copy_saved(torch.empty_like(parameter, dtype=value.dtype), value)
 
     return {key: copied(value) for key, value in state.items()}
-
-
-def _is_unshaped(buffer: Tensor) -> bool:
-    return not nn.parameter.is_lazy(buffer) and (not buffer.ndim or not buffer.numel())
 
 
 def _layers_with_extra_state(model: nn.Module) -> Iterable[tuple[str, nn.Module]]:

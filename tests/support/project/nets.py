@@ -234,6 +234,44 @@ class WithObserverBuffers(nn.Module):
         return self.inner(points)
 
 
+class WithHistory(nn.Module):
+    """The model `mlp` with buffers that get a row for each batch, and one that keeps its shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp()
+        self.register_buffer("history", torch.zeros(1))
+        self.register_buffer("sizes", torch.empty(0, dtype=torch.int64))
+        self.register_buffer("latest", torch.zeros(5))
+
+    def forward(self, points):
+        self.history = torch.cat([self.history, points[:1, 1]])
+        self.sizes = torch.cat([self.sizes, torch.tensor([len(points)])])
+        self.latest = points[0].clone()
+        return self.inner(points)
+
+
+class WithBatchShapedBuffer(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("batch", torch.empty(0))
+
+    def forward(self, points):
+        self.batch = points.clone()
+        return super().forward(points)
+
+
+class InHalfPrecision(nn.Sequential):
+    """The model `normalised` with fp16 or bf16 weights and buffers."""
+
+    def __init__(self, dtype):
+        super().__init__(*normalised())
+        self.to(getattr(torch, dtype))
+
+    def forward(self, points):
+        return super().forward(points.to(self[0].weight.dtype)).float()
+
+
 class WarmingUp(torch.optim.SGD):
     """Counts its steps in its groups, as Prodigy and schedule-free optimizers do."""
 

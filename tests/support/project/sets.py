@@ -78,6 +78,16 @@ def own_share(rank):
     return list(numbered())[:3] if rank == 0 else list(numbered())[3:17]
 
 
+class StreamOfLength(IterableDataset):
+    """Each rank has its own points, and as many of them as `counts` says."""
+
+    def __init__(self, rank, counts):
+        self.examples = points(counts[rank], seed=rank)
+
+    def __iter__(self):
+        return iter(self.examples)
+
+
 def differing():
     return points(37 + int(os.environ["RANK"]))
 

@@ -25,7 +25,7 @@ from dlctl.training.worker_state import WorkerState
 
 
 class AveragingStrategy(Strategy):
-    """Each worker takes a round of steps with its own optimizer, and then all average their models.
+    """Local SGD: each worker takes a round of steps alone, and then all average their models.
 
     State is committed only at the end of a round, so losing a worker loses the current round.
     Under sharding, a host's workers take each step together, and the hosts' models are averaged.
@@ -108,7 +108,7 @@ class AveragingStrategy(Strategy):
         worker, runtime, timeline = self.worker, self.runtime, self.worker.timeline
         self._global.check_model_is_finite()
         local.updated, local.changed = worker.progress.updated, self._global.changed()
-        local.wants_sync_point = self._wants_sync_point()
+        local.wants_sync_point, local.reshaped = self._wants_sync_point(), self._global.reshaped()
 
         timeline.enter("waiting")
         rows = local.gather()
@@ -122,7 +122,9 @@ class AveragingStrategy(Strategy):
         shares = self._shares([local.combine(rows[ranks]).stats.weight for ranks in self._replicas])
         deltas = {}
         if not self._trains_alone:
-            deltas = self._global.average_deltas(total.changed, shares, runtime.rank)
+            deltas = self._global.average_deltas(
+                total.changed, total.reshaped, shares, runtime.rank
+            )
         if self.settings.optimizer_state == "average" and len(self._replicas) > 1:
             average_optimizer_state(worker.engine.optimizer, shares, runtime.rank, self._reducer)
         runtime.streams.synchronize()  # No work that may still be stuck gets committed.
@@ -136,7 +138,7 @@ class AveragingStrategy(Strategy):
 
     @property
     def _trains_alone(self) -> bool:
-        """A single replica skips the arithmetic, so that its result is exactly plain PyTorch's."""
+        """Whether to skip the averaging, so that a lone replica is exactly plain PyTorch."""
         return len(self._replicas) == 1 and not self.settings.outer
 
     def _wants_sync_point(self) -> bool:

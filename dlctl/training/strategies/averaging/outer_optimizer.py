@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from dlctl.distributed.collectives import broadcast_tensors
+from dlctl.distributed.collectives import all_gather_json, broadcast_tensors
 from dlctl.errors import TrainingError
 from dlctl.model.rows import SavedRows, copy_saved, local_part
 from dlctl.model.step_stats import NOT_FINITE_HINT
@@ -47,6 +48,11 @@ class GlobalParams:
         parameters = [name in self.values for name in self._tensors.parameters]
         return parameters + [name in changed_buffers for name in self._tensors.buffers()]
 
+    def reshaped(self) -> list[bool]:
+        """Return, for each of the model's buffers, whether this worker has changed its shape."""
+        buffers = self._tensors.buffers().items()
+        return [buffer.shape != self.values[name].shape for name, buffer in buffers]
+
     def check_model_is_finite(self, names: Collection[str] | None = None) -> None:
         """Fail if this round has put a NaN or an infinity into the model, before it spreads."""
         local = self._local_tensors()
@@ -63,13 +69,15 @@ class GlobalParams:
 
     @torch.no_grad()
     def average_deltas(
-        self, changed: Sequence[bool], shares: Sequence[float], rank: int
+        self, changed: Sequence[bool], reshaped: Sequence[bool], shares: Sequence[float], rank: int
     ) -> dict[str, Tensor]:
         """Return the weighted mean of the workers' deltas. This is a collective.
 
-        `changed` marks the tensors that any worker changed, and `shares` has each rank's weight in
-        the mean. Integer tensors, such as counters, are taken from the worker that trained most.
+        `changed` and `reshaped` mark what any worker changed, and `shares` has each rank's weight
+        in the mean. Integer tensors, such as counters, are taken from the worker that trained most.
         """
+        busiest = shares.index(max(shares))
+        buffer_shares = self._match_shapes(reshaped, busiest, shares, rank)
         local = {
             name: tensor
             for (name, tensor), flag in zip(self._local_tensors().items(), changed, strict=True)
@@ -77,9 +85,10 @@ class GlobalParams:
         }
 
         def write_local_term(name: str, term: Tensor) -> None:
-            if name in self.values and shares[rank]:
+            share = buffer_shares.get(name, shares[rank])
+            if name in self.values and share:
                 baseline = self._baseline(name, local[name]).to(term.device)
-                term.copy_(local[name]).sub_(baseline).mul_(shares[rank])
+                term.copy_(local[name]).sub_(baseline).mul_(share)
             else:
                 term.zero_()
 
@@ -87,7 +96,7 @@ class GlobalParams:
         compressed = self._settings.compression == "bf16" and len(self._reducer.ranks) > 1
         deltas = dict(self._reducer.sum_many(floats, write_local_term, compressed))
         counters = {name: tensor for name, tensor in local.items() if name not in floats}
-        broadcast_tensors(shares.index(max(shares)), counters.values())
+        broadcast_tensors(busiest, counters.values())
         return deltas
 
     @torch.no_grad()
@@ -106,7 +115,7 @@ class GlobalParams:
         """Return how far one of the model's tensors is from its shared value, in fp32 or wider."""
         local, shared = local_part(tensor), local_part(self.values[name])
         dtype = torch.promote_types(shared.dtype, torch.float32)
-        if local.shape != shared.shape:  # Such a buffer waits for the next sync point.
+        if local.shape != shared.shape:  # Such a buffer waits for the next merge.
             return torch.zeros_like(shared, dtype=dtype)
         return local.to(dtype) - self._baseline(name, local)
 
@@ -118,9 +127,9 @@ class GlobalParams:
         rounded away. Both go out with its next delta, which makes this error feedback.
         """
         local, shared = local_part(tensor), local_part(self.values[name])
+        update = self._with_momentum(name, mean)
+        shared.copy_(update + self._baseline(name, shared))
         if local.shape == shared.shape:
-            update = self._with_momentum(name, mean)
-            shared.copy_(update + self._baseline(name, shared))
             local.add_(update.sub_(sent))
 
     @torch.no_grad()
@@ -143,6 +152,27 @@ class GlobalParams:
         for name, velocity in saved.items():
             empty = torch.empty_like(self._tensors.parameters[name], dtype=velocity.dtype)
             self.momentum[name] = copy_saved(empty, velocity)
+
+    def _match_shapes(
+        self, reshaped: Sequence[bool], source: int, shares: Sequence[float], rank: int
+    ) -> dict[str, float]:
+        """Give the `reshaped` buffers the shapes that they have on `source`. This is a collective.
+
+        Return this worker's share of each one's mean, which is over the workers that had its shape.
+        """
+        buffers = dict(itertools.compress(self._tensors.buffers().items(), reshaped))
+        if not buffers:
+            return {}
+        shapes = all_gather_json({name: buffer.shape for name, buffer in buffers.items()})
+        own_shares: dict[str, float] = {}
+        for name, shape in shapes[source].items():
+            alike = [each for each in self._reducer.ranks if shapes[each][name] == shape]
+            if rank in alike:
+                own_shares[name] = shares[rank] / (sum(shares[each] for each in alike) or 1)
+            else:
+                own_shares[name] = 0
+                self._tensors.load({name: buffers[name].new_zeros(shape)})
+        return own_shares
 
     def _with_momentum(self, name: str, delta: Tensor) -> Tensor:
         """Turn a mean delta into the outer optimizer's update, in place."""

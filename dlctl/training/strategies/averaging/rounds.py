@@ -29,20 +29,22 @@ class RoundSummary:
     """Under streaming, how much was trained on since each fragment was last sent."""
     waited_seconds: float = 0
     """Under streaming, the wait for the last exchange. Of several workers, it is the shortest."""
+    reshaped: list[bool] = field(default_factory=list)
+    """For each of the model's buffers, whether its shape differs from that of its shared value."""
 
     def to_row(self) -> Tensor:
         stats = self.stats
         sums = [stats.examples, stats.weight, stats.weighted_loss, *self.fragment_weights]
         maxima = [-self.waited_seconds, self.steps, self.position, self.updated]
-        maxima += [self.has_more_data, self.wants_sync_point, self.wants_stop, *self.changed]
-        return torch.tensor([*sums, *maxima], dtype=torch.float64)
+        maxima += [self.has_more_data, self.wants_sync_point, self.wants_stop]
+        return torch.tensor([*sums, *maxima, *self.changed, *self.reshaped], dtype=torch.float64)
 
     def combine(self, rows: Tensor) -> RoundSummary:
         """Return the summary of a table, whose rows are laid out like this summary's."""
         count = 3 + len(self.fragment_weights)
         examples, weight, weighted_loss, *fragment_weights = rows[:, :count].sum(0).tolist()
         waited, steps, position, *flags = rows[:, count:].amax(0).tolist()
-        updated, has_more_data, wants_sync_point, wants_stop, *changed = map(bool, flags)
+        updated, has_more_data, wants_sync_point, wants_stop, *by_tensor = map(bool, flags)
         return RoundSummary(
             int(steps),
             int(position),
@@ -51,9 +53,10 @@ class RoundSummary:
             has_more_data,
             wants_sync_point,
             wants_stop,
-            changed,
+            by_tensor[: len(self.changed)],
             fragment_weights,
             -waited,
+            by_tensor[len(self.changed) :],
         )
 
     def gather(self, group: dist.ProcessGroup | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,7 @@ from dlctl.training.worker_state import WorkerState
 
 
 class StreamingStrategy(AveragingStrategy):
-    """The model's fragments are averaged in turn, and training goes on while each one travels.
+    """Streaming DiLoCo: fragments are averaged in turn, and training goes on while each travels.
 
     A fragment is sent at a fixed step of the round and applied `overlap` steps later, so the link's
     speed never changes the result. The workers' models are the same only after `_merge`, which
@@ -119,7 +120,7 @@ class StreamingStrategy(AveragingStrategy):
         self._global.track_trainable()
         summary = RoundSummary(changed=self._global.changed())
         changed = self._changed_names(summary.combine(summary.gather()))
-        # A layer that a hook has just thawed joins at the next arrival, as it would have.
+        # A layer that a hook has just unfrozen joins at the next arrival, as it would have.
         self._add_to_fragments(saved["names"] if saved else changed)
         if count := len((self._streamed | changed) & self._tensors.parameters.keys()):
             self.settings.check_fragments(count)
@@ -171,6 +172,7 @@ class StreamingStrategy(AveragingStrategy):
             changed=self._global.changed(),
             fragment_weights=list(self._weights),
             waited_seconds=self._waited_seconds,
+            reshaped=self._global.reshaped(),
         )
 
     def _begin_summary(self) -> None:
@@ -206,9 +208,10 @@ class StreamingStrategy(AveragingStrategy):
         self._global.check_model_is_finite(names)
         summary = self._summarize()
         host_summary = exchanger.combine_on_host(summary)
+        reshaped = set(itertools.compress(self._tensors.buffers(), host_summary.reshaped))
         for fragment, each in names_in.items():
             means = exchanger.mean_on_host(
-                {name: tensors[name] for name in each if tensors[name].shape == shared[name].shape},
+                {name: tensors[name] for name in each if name not in reshaped},
                 summary.fragment_weights[fragment],
                 host_summary.fragment_weights[fragment],
             )
@@ -311,7 +314,7 @@ class StreamingStrategy(AveragingStrategy):
             weights = [summary.combine(rows[each]).fragment_weights[-1] for each in self._replicas]
             only_buffers = [False] * len(parameters) + total.changed[len(parameters) :]
             shares, rank = self._shares(weights), self.runtime.rank
-            buffer_deltas = self._global.average_deltas(only_buffers, shares, rank)
+            buffer_deltas = self._global.average_deltas(only_buffers, total.reshaped, shares, rank)
             self.runtime.streams.synchronize()
 
         worker.timeline.enter("compute")

@@ -129,11 +129,12 @@ class ParameterServerClient:
         """Move the reply's tensors into the model."""
         values, reply["tensors"] = reply["tensors"], {}
         local = self._tensors.all()
-        if check_shapes and (
-            mismatches := state_mismatches({n: local[n] for n in values if n in local}, values)
-        ):
-            problem = f"the first worker's model differs from this one: {mismatches[0]}"
-            raise TrainingError(problem, "build the same model in every task")
+        if check_shapes:
+            unshaped = self._tensors.unshaped_buffers()
+            given = {name: value for name, value in values.items() if name not in unshaped}
+            if mismatches := state_mismatches({n: local[n] for n in given if n in local}, given):
+                problem = f"the first worker's model differs from this one: {mismatches[0]}"
+                raise TrainingError(problem, "build the same model in every task")
         self._tensors.load(values)
         self._received_buffers |= {
             name: local[name].detach().clone() for name in values if name in self._received_buffers

@@ -129,14 +129,17 @@ def _first_gradient(parameter: Tensor, gradient: Tensor, share: float) -> Tensor
 def _mean_buffers(
     pushes: Sequence[WorkerMessage], all_stats: Sequence[StepStats]
 ) -> dict[str, Tensor]:
-    """Average each buffer over the workers that changed it. An integer one is the first's."""
+    """Average each buffer over the workers that changed it, and gave it the first one's shape.
+
+    An integer buffer is the first worker's.
+    """
     means: dict[str, Tensor] = {}
     examples: dict[str, float] = {}
     for push, stats in zip(pushes, all_stats, strict=True):
         for name, value in push["buffers"].items():
-            examples[name] = examples.get(name, 0) + stats.examples
             if name not in means:
-                means[name] = value
-            elif value.is_floating_point():
+                means[name], examples[name] = value, stats.examples
+            elif value.is_floating_point() and value.shape == means[name].shape:
+                examples[name] += stats.examples
                 means[name].lerp_(value, stats.examples / examples[name])
     return means
