@@ -20,14 +20,14 @@ def compressed(delta, compression):
 
 
 class StreamingSimulation:
-    """`hosts` lists the workers that count as one sender. Each worker has batches of 4 and Adam."""
+    """`hosts` lists the workers that count as one sender. Each worker has batches of 4."""
 
-    def __init__(self, build, hosts, strategy):
+    def __init__(self, build, hosts, strategy, optimizer=Adam):
         torch.manual_seed(0)
         self.shared, self.hosts = build(), hosts
         self.settings = {"fragments": 1, "overlap": 0, "compression": "none"} | strategy
         self.models = [copy.deepcopy(self.shared) for host in hosts for _ in host]
-        self.optimizers = [Adam(model.parameters(), lr=0.01) for model in self.models]
+        self.optimizers = [optimizer(model.parameters(), lr=0.01) for model in self.models]
         self.parameters = dict(self.shared.named_parameters())
         self.velocity = dict.fromkeys(self.parameters, 0)
         self.fragments = [[] for _ in range(self.settings["fragments"])]
@@ -80,11 +80,14 @@ class StreamingSimulation:
             tensors, deltas = [model.state_dict()[name] for model in self.models], []
             for host in self.hosts:
                 if len(host) > 1 and examples[host].any():
-                    mean = sum(tensors[r] * (examples[r] / examples[host].sum()) for r in host)
+                    mean = sum(
+                        tensors[r].float() * (examples[r] / examples[host].sum()) for r in host
+                    )
                     for rank in host:
                         tensors[rank].copy_(mean)
                 kind = self.settings["compression"] if name in self.parameters else "none"
-                deltas.append(compressed(tensors[host[0]] - self.shared.state_dict()[name], kind))
+                delta = tensors[host[0]].float() - self.shared.state_dict()[name]
+                deltas.append(compressed(delta, kind))
             sent[name] = deltas, [examples[host].sum() / examples.sum() for host in self.hosts]
         return sent
 
@@ -107,7 +110,7 @@ class StreamingSimulation:
         shares = self.examples[-1] / self.examples[-1].sum()
         for name, buffer in self.shared.named_buffers():
             own = [model.state_dict()[name] for model in self.models]
-            mean = sum(each * share for each, share in zip(own, shares, strict=True))
+            mean = sum(each.float() * share for each, share in zip(own, shares, strict=True))
             buffer.copy_(mean if name in self.buffers else own[shares.argmax()])
         for model in self.models:
             model.load_state_dict(self.shared.state_dict())

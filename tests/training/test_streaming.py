@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from torch.optim import Adam
+from torch.optim import SGD, Adam
 
 from dlctl.errors import SettingError, SpecError
 from dlctl.spec.load.run_file import load_run_file
@@ -31,7 +31,6 @@ OUTER = {"outer": {"lr": 0.7, "momentum": 0.9}}
 DIARY = {"hooks": ["watchers.py:Diary"]}
 LONG = {"data.train.args.count": 132}
 """Two workers have 17 steps in an epoch, and the second has no batch in the last."""
-needs_sharding = pytest.mark.skipif(torch.__version__ < "2.8", reason="sharding needs torch 2.8")
 
 
 def streaming(frequency=6, fragments=2, overlap=2, **others):
@@ -76,6 +75,28 @@ def test_a_hosts_workers_are_one_sender(two_hosts):
     settings = streaming(compression="int8", **OUTER)
     run = two_hosts.train(2, settings | ADAM | LONG)
     assert_same_weights(run.weights, simulated(nets.mlp, [[0, 1], [2, 3]], settings), 1e-3)
+
+
+def test_with_a_depth_of_one_each_worker_is_a_sender(two_hosts):
+    settings = streaming(compression="int8", aggregation_depth=1, **OUTER)
+    run = two_hosts.train(2, settings | ADAM | LONG)
+    assert_same_weights(run.weights, simulated(nets.mlp, [[0], [1], [2], [3]], settings), 1e-3)
+
+
+def in_half_precision(dtype):
+    """Adam's epsilon is zero in fp16, so these runs use SGD."""
+    model = {"factory": "nets.py:InHalfPrecision", "args": {"dtype": dtype}}
+    return {"model": model, "optimizer.args.lr": 0.01, "data.train.args.count": 160}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("settings", [streaming(), INT4], ids=["uncompressed", "int4 and outer"])
+def test_half_precision_weights_match_the_simulation(two_hosts, dtype, settings):
+    run = two_hosts.train(2, settings | in_half_precision(dtype))
+    simulation = StreamingSimulation(
+        lambda: nets.InHalfPrecision(dtype), [[0, 1], [2, 3]], settings["strategy"], SGD
+    )
+    assert_same_weights(run.weights, simulation.train(sets.points(160)), 0)
 
 
 def test_one_worker_is_plain_pytorch_bit_for_bit(local_cluster):
@@ -133,7 +154,7 @@ def test_a_hook_that_stops_the_run_gets_the_merged_model(local_cluster, step, ev
     assert run.notes(0)["weights"] == run.notes(1)["weights"]
 
 
-@needs_sharding
+@pytest.mark.sharding
 def test_sharded_hosts_equal_whole_ones(two_hosts):
     settings = streaming(**OUTER) | ADAM | {"model": "sharded.py:WithTemperature"}
     settings |= {"data.train.args.count": 160}
@@ -153,7 +174,14 @@ def test_stopped_and_resumed_in_the_middle_of_a_round(local_cluster):
     assert_identical(run, local_cluster.train(2, changes | {"hooks": [AVERAGE]}))
 
 
-@needs_sharding
+def test_half_precision_weights_stopped_and_resumed(local_cluster):
+    changes = INT4 | in_half_precision("bfloat16")
+    run = local_cluster.train(2, changes, resume=stopped(local_cluster, 2, changes, step=7))
+    assert run.starts() == [0, 11]
+    assert_identical(run, local_cluster.train(2, changes))
+
+
+@pytest.mark.sharding
 def test_sharded_hosts_stopped_and_resumed(two_hosts):
     changes = RECOVERS | INT4 | ADAM | {"model": "sharded.py:noisy", "sharding.over": "host"}
     changes |= {"data.train.args.count": 160}
@@ -181,7 +209,7 @@ def test_a_fault_at_the_end_of_a_round_skips_no_round_hook(local_cluster, tmp_pa
     assert (run.starts(), run.notes(0)["calls"][0]) == ([0, 3], ["round", 0, 8])
 
 
-@needs_sharding
+@pytest.mark.sharding
 def test_a_sharded_replica_has_one_value_of_a_whole_tensor_after_a_fault(two_hosts, tmp_path):
     changes = RECOVERS | streaming(6, 1, 2) | ADAM | {"model": "sharded.py:WithTemperature"}
     changes |= {"sharding.over": "host", "data.train.args.count": 320, "checkpoint.every": 1000}
