@@ -135,7 +135,7 @@ class _Pinnable:
 
 
 def _ignore_slurms_sigterm(loader: int) -> None:
-    """Slurm signals every process of a job that ends, and a dead loader would cost the save."""
+    """Keep a loader alive for the last save, as Slurm signals every process of a job that ends."""
     if "SLURM_STEP_ID" in os.environ:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 

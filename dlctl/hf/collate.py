@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dlctl.errors import SettingError, TrainingError
 from dlctl.hf.loading import load_config, load_tokenizer, model_class
-from dlctl.hf.tokenization import IGNORED
+from dlctl.hf.tokenization import IGNORE_INDEX
 from dlctl.spec.run.config import RunConfig
 
 
@@ -71,11 +71,11 @@ class PaddingCollator:
         if self._is_classifier:
             key = "label" if "label" in names else "labels"
             return batch | {"labels": self._class_indices([each.get(key) for each in examples])}
-        labels = padded("labels" if "labels" in names else "input_ids", IGNORED)
+        labels = padded("labels" if "labels" in names else "input_ids", IGNORE_INDEX)
         if "labels" not in names and "attention_mask" in batch:
-            labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
+            labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
         if self._trims_logits:
-            first_trained = int((labels != IGNORED).any(0).int().argmax())
+            first_trained = int((labels != IGNORE_INDEX).any(0).int().argmax())
             labels = labels[:, max(first_trained - 1, 0) :].contiguous()
             batch["logits_to_keep"] = labels.shape[1]
         return batch | {"labels": labels}

@@ -173,7 +173,7 @@ def _label(where: str, value: Any) -> str:
 
 
 def _parsed(value: Any) -> Any:
-    """A table holds a nested value as JSON text."""
+    """Parse a value if it is JSON text, which is how a table holds a nested value."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(value)
     return value
@@ -214,7 +214,7 @@ def _message(where: str, number: int, turn: Message) -> Message:
 
 
 def is_trained(message: Message) -> bool:
-    """OpenAI's fine-tuning format leaves a turn out of the loss with `"weight": 0`."""
+    """Return whether a turn is in the loss. OpenAI's format leaves one out with `"weight": 0`."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 

@@ -9,7 +9,7 @@ from dlctl.errors import SettingError
 from dlctl.hf.columns import ColumnReader, LabelledText
 from dlctl.hf.labels import find_labels
 from dlctl.hf.loading import DEFAULT_MAX_LENGTH, load_config, load_tokenizer, longest_input
-from dlctl.hf.tokenization import IGNORED
+from dlctl.hf.tokenization import IGNORE_INDEX
 from dlctl.protocol.events import DataPreview, SplitSummary
 from dlctl.protocol.task_specs import InspectionRequest, InspectionResult
 from dlctl.spec.run.config import RunConfig
@@ -78,7 +78,7 @@ def _preview(config: RunConfig) -> DataPreview:
     }
     name, dataset = next(iter(splits.items()))
     row, labels = dataset.table[0], config.pretrained.labels
-    marks = [not labels and label != IGNORED for label in row["labels"]]
+    marks = [not labels and label != IGNORE_INDEX for label in row["labels"]]
     tokens = list(itertools.zip_longest(row["input_ids"], marks, fillvalue=False))
     return {
         "where": next(rows_of(config, name)).where,

@@ -184,5 +184,5 @@ def _add_adapters(model: Any, lora: LoraSettings, whole_layers: list[str]) -> nn
 
 
 def _inputs_in_float32(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A layer that is trained whole is in float32, and the model below it may not be."""
+    """Cast the inputs of a layer that is trained whole, as the model below may not be float32."""
     return tuple(each.float() for each in inputs)

@@ -150,7 +150,7 @@ def _table(name: str) -> Iterator[Row]:
 
 
 def _quoted_if_needed(line: str) -> str:
-    """Many TSV files quote nothing, so a quote at the start of a value may be part of its text."""
+    """Quote each value of a TSV line. Many files quote nothing, so a leading quote may be text."""
     cells = (
         cell if _QUOTED.fullmatch(cell) else '"{}"'.format(cell.replace('"', '""'))
         for cell in line.removesuffix("\n").split("\t")

@@ -70,7 +70,7 @@ def _save(model: Any, folder: Path, merge: bool) -> None:
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
-    """Merging into a weight that the embeddings share with the output layer would change both."""
+    """Give a tied output layer its own weight, as merging an adapter would change both layers."""
     if not hasattr(model, "get_output_embeddings") or not model.get_output_embeddings():
         return
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]

@@ -15,7 +15,7 @@ from dlctl.hf.labels import LabelIndex
 from dlctl.hf.rows import Row, RowError
 from dlctl.spec.run.config import RunConfig
 
-IGNORED = -100
+IGNORE_INDEX = -100
 """The label of a token that is not trained."""
 
 
@@ -132,7 +132,7 @@ class RowTokenizer:
         return {
             "input_ids": kept,
             "labels": [
-                token if mark else IGNORED for token, mark in zip(kept, marks, strict=False)
+                token if mark else IGNORE_INDEX for token, mark in zip(kept, marks, strict=False)
             ],
             "length": len(kept),
             "full_length": len(ids),

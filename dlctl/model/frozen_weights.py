@@ -94,7 +94,7 @@ class FrozenWeights:
 
 
 def _is_plain(parameter: nn.Parameter) -> bool:
-    """A lazy weight has no value yet, and a quantized one keeps a part outside its bytes."""
+    """Return whether a weight's bytes are its whole value, unlike a lazy or a quantized one's."""
     return type(parameter) is nn.Parameter and not parameter.is_sparse and not parameter.is_meta
 
 

@@ -13,7 +13,7 @@ from dlctl.training.worker_state import WorkerState
 
 
 def save_final_model(worker: WorkerState) -> None:
-    """The first worker calls this. Under sharding all do, to send it their rows."""
+    """Write the trained model. The first worker calls this, or under sharding all workers."""
     runtime, config = worker.runtime, worker.runtime.config
     path = runtime.folder / TRAINED / MODEL
     save_weights(worker.engine.model, path, worker.sharded, worker.base_weights())

@@ -83,9 +83,9 @@ def agreed_by_all_workers(runtime: TaskRuntime, checksums: Checksums) -> set[str
     config = runtime.config
     if config.pretrained:
         return set(checksums)
-    # User code may thaw a weight, and the ps tasks must then have the workers' value of it.
-    may_thaw_on_ps = config.strategy.traits.uses_ps_tasks and (config.hooks or config.step)
-    if may_thaw_on_ps and not runtime.context.spec["origin"]:
+    # User code may unfreeze a weight, and the ps tasks must then have the workers' value of it.
+    may_unfreeze_on_ps = config.strategy.traits.uses_ps_tasks and (config.hooks or config.step)
+    if may_unfreeze_on_ps and not runtime.context.spec["origin"]:
         return set()
     everyone = all_gather_json(checksums)
     return {
@@ -94,7 +94,10 @@ def agreed_by_all_workers(runtime: TaskRuntime, checksums: Checksums) -> set[str
 
 
 def _checksums_from_new_process(config: RunConfig) -> Checksums:
-    """Return nothing if the factory fails there, as it would if it needs a process group."""
+    """Build the model in a new process, and return the checksums of its frozen weights.
+
+    There are none if the factory fails there, as it would if it needs a process group.
+    """
     with tempfile.NamedTemporaryFile() as result:
         done = subprocess.run(
             [sys.executable, "-c", _START_CODE, result.name, str(Path(dlctl.__file__).parents[1])],

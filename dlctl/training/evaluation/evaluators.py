@@ -30,7 +30,7 @@ class Evaluator(Protocol):
 
 
 class InlineEvaluator:
-    """The workers stop training and evaluate the model together."""
+    """The evaluator of a run with no evaluator task. The workers pause and evaluate together."""
 
     is_remote = False
 
@@ -46,7 +46,7 @@ class InlineEvaluator:
 
 
 class RemoteEvaluator:
-    """The first worker sends snapshots of the model to the evaluator task, and training continues.
+    """A client of the evaluator task. The first worker sends it snapshots, and training continues.
 
     While the evaluator is busy, a newer snapshot replaces the one that is waiting.
     """

@@ -53,7 +53,7 @@ def build_sharded_model(
 def _build_shard(
     config: RunConfig, groups: ShardGroups, device: torch.device, left_out: Checksums
 ) -> tuple[ShardedModel, Checksums]:
-    """A factory builds the whole model. Of a pretrained model, only this worker's rows are read."""
+    """Build and shard the model. Of a pretrained model, only this worker's rows are read."""
     weights: dict[str, torch.Tensor] = {}
     if config.pretrained:
         from dlctl.hf.model import build_unfilled

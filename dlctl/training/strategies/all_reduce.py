@@ -32,7 +32,7 @@ _FIXED_SUMS = 5
 
 
 class AllReduceStrategy(Strategy):
-    """Each step's gradient is that of all workers' batches taken as one batch.
+    """Data parallelism: each step's gradient is that of all workers' batches taken as one batch.
 
     Every replica has the full state after every step, so no finished step is lost while one whole
     replica survives. Without sharding, each worker is a replica.
