@@ -1,4 +1,7 @@
-"""Carries out the calls that protocol/rpc.py declares, with one method for each call."""
+"""Carries out the calls that protocol/rpc.py declares, with one method for each call.
+
+The calls about a script's outputs are passed on to script_handlers.py.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,17 @@ import logging
 import os
 import shutil
 import socket
+import threading
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING
 
-from ..protocol import checkpoint_layout, failover, file_tree, files, gpu_usage, rpc, script_rpc
+from ..protocol import checkpoint_layout, failover, files, gpu_usage, rpc, script_rpc
 from ..protocol.keyed_socket import KeyedListener, derive_key
-from ..protocol.output_names import is_event_file
 from ..protocol.paths import CHECKPOINTS, CODE, blob_store_folder
-from ..protocol.rpc import Call, Reply
+from ..protocol.rpc import HANDLERS, Call, Reply, handles
 from . import cleanup, network
 from .commands import run_command
 from .gpu_locks import GpuLocks
@@ -26,7 +29,6 @@ from .redaction import Redactor
 from .standby import Standby, SupervisorSetup
 from .storage import build_cache, python_env
 from .storage.blob_store import KEEP_SECONDS, BlobStore
-from .storage.script_workdir import ScriptWorkdir
 from .tasks.manager import TaskManager
 
 if TYPE_CHECKING:
@@ -34,31 +36,16 @@ if TYPE_CHECKING:
     from ..protocol.host_facts import HostFacts
     from ..protocol.session import Lease
     from ..protocol.task_specs import TaskSpec
-    from .scripts.copy_transfer import CopyReceiver
-    from .scripts.output_copier import OutputCopier
+    from .script_handlers import ScriptHandlers
 
 logger = logging.getLogger(__name__)
 
-Fields = ParamSpec("Fields")
 
 _MAX_PARALLEL_DIALS = 64
-_HANDLERS: dict[object, Callable[..., Any]] = {}
-
-
-def _handles(
-    kind: Callable[Fields, Call[Reply]],
-) -> Callable[[Callable[Concatenate[RpcHandlers, Fields], Reply]], Callable[..., Reply]]:
-    """Register a call's handler. mypy checks that it takes the fields and returns the reply."""
-
-    def register(handler: Callable[..., Reply]) -> Callable[..., Reply]:
-        _HANDLERS[kind] = handler
-        return handler
-
-    return register
 
 
 class RpcHandlers:
-    """The handlers of all calls, and the state that they share. Each call has its own thread."""
+    """The handlers of the calls, and the state that they share. Each call has its own thread."""
 
     def __init__(
         self, folder: Path, tasks: TaskManager, redactor: Redactor, standby: Standby
@@ -73,8 +60,8 @@ class RpcHandlers:
         self._gpu_locks = GpuLocks()
         self._beacon: KeyedListener | None = None
         self._reserved_ports: dict[str, socket.socket] = {}
-        self._workdir = ScriptWorkdir(folder)
-        self._copying: list[CopyReceiver | OutputCopier] = []
+        self._scripts: ScriptHandlers | None = None
+        self._scripts_lock = threading.Lock()
         self._build_cache = build_cache.BuildCache()
         self._cached_trees: dict[str, Path] = {}
         self._python = python_env.PythonEnv(self._build_cache)
@@ -83,7 +70,9 @@ class RpcHandlers:
         self._standby = standby
 
     def handle(self, call: Call[Reply]) -> Reply:
-        return _HANDLERS[type(call)](self, **vars(call))
+        is_for_script = type(call).__module__ == script_rpc.__name__
+        owner = self._script_handlers() if is_for_script else self
+        return HANDLERS[type(call)](owner, **vars(call))
 
     def on_new_supervisor(self, lease: Lease) -> None:
         self._key = lease.get("key", self._key)
@@ -91,7 +80,8 @@ class RpcHandlers:
 
     def close(self) -> None:
         """Kill the installer and all tasks, and prune the host's caches."""
-        self._stop_copying()
+        if self._scripts:
+            self._scripts.stop_copying()
         self._python.close()
         self._supervisor_python.close()
         self._tasks.close()
@@ -103,7 +93,7 @@ class RpcHandlers:
 
     # The host and its Python
 
-    @_handles(rpc.ProbeHost)
+    @handles(rpc.ProbeHost)
     def probe_host(
         self,
         libraries: list[str],
@@ -143,11 +133,11 @@ class RpcHandlers:
             "folder": str(self._folder),
         }
 
-    @_handles(rpc.ReadClock)
+    @handles(rpc.ReadClock)
     def read_clock(self, wall: bool = False) -> float:
         return time.time() if wall else time.monotonic()
 
-    @_handles(rpc.InstallPackages)
+    @handles(rpc.InstallPackages)
     def install_packages(
         self,
         spec: rpc.InstallSpec,
@@ -165,12 +155,12 @@ class RpcHandlers:
         except RuntimeError as error:
             raise RuntimeError(self._redactor(str(error))) from None
 
-    @_handles(rpc.ReadInstallProgress)
+    @handles(rpc.ReadInstallProgress)
     def read_install_progress(self) -> str:
         output = self._python.installer_output
         return self._redactor(output[-1]) if output else ""
 
-    @_handles(rpc.ClaimGpus)
+    @handles(rpc.ClaimGpus)
     def claim_gpus(self, devices: list[str], skips_queue: bool = False) -> list[str]:
         locks, uuids = self._gpu_locks, self._gpu_uuids
         taken = [
@@ -180,22 +170,22 @@ class RpcHandlers:
         logger.debug("locking the GPUs %s; held by other runs: %s", devices, taken)
         return taken
 
-    @_handles(rpc.ReleaseGpus)
+    @handles(rpc.ReleaseGpus)
     def release_gpus(self, devices: list[str]) -> None:
         for device in self._gpu_uuids.keys() & devices:
             self._gpu_locks.release(self._gpu_uuids[device])
 
-    @_handles(gpu_usage.ReadGpuUsage)
+    @handles(gpu_usage.ReadGpuUsage)
     def read_gpu_usage(self, variables: Mapping[str, str]) -> list[gpu_usage.GpuUsage]:
         from .probe.gpu_usage import read  # most agents need not compile this
 
         return read(self._environment(variables))
 
-    @_handles(gpu_usage.PostClaim)
+    @handles(gpu_usage.PostClaim)
     def post_claim(self, claim: gpu_usage.Claim | None, uuids: list[str]) -> gpu_usage.ClaimListing:
         return self._gpu_locks.post(claim, uuids)
 
-    @_handles(rpc.RunCommand)
+    @handles(rpc.RunCommand)
     def run_command(
         self, command: list[str], stdin: str, variables: Mapping[str, str]
     ) -> rpc.CommandResult:
@@ -203,33 +193,33 @@ class RpcHandlers:
 
     # Files
 
-    @_handles(rpc.WriteChunk)
+    @handles(rpc.WriteChunk)
     def write_chunk(self, path: str, offset: int, blob: bytes) -> None:
         files.write_chunk(self._path(path), offset, zlib.decompress(blob))
 
-    @_handles(rpc.ReadChunk)
+    @handles(rpc.ReadChunk)
     def read_chunk(self, path: str, offset: int, size: int) -> bytes:
         return files.read_chunk(self._path(path), offset, size)
 
-    @_handles(rpc.ListFiles)
+    @handles(rpc.ListFiles)
     def list_files(self, folder: str) -> dict[str, tuple[int, str]]:
         return files.list_files(self._path(folder))
 
-    @_handles(rpc.RemoveFolder)
+    @handles(rpc.RemoveFolder)
     def remove_folder(self, folder: str) -> None:
         logger.debug("removing %s", folder)
         shutil.rmtree(self._path(folder), ignore_errors=True)
 
-    @_handles(rpc.UnpackFiles)
+    @handles(rpc.UnpackFiles)
     def unpack_files(self, pack: str, contents: rpc.PackContents) -> None:
         logger.debug("adding %d files to the blob store", len(contents))
         _blob_store().unpack(self._path(pack), contents)
 
-    @_handles(rpc.CheckOutTree)
+    @handles(rpc.CheckOutTree)
     def check_out_tree(self, tree: str, destination: str, read_only: bool) -> list[str]:
         return _blob_store().check_out(tree, self._path(destination), read_only)
 
-    @_handles(rpc.CacheTree)
+    @handles(rpc.CacheTree)
     def cache_tree(self, tree: str) -> list[str]:
         def check_out(folder: Path) -> None:
             if missing := _blob_store().check_out(tree, folder):
@@ -245,18 +235,18 @@ class RpcHandlers:
 
     # The network
 
-    @_handles(rpc.OpenBeacon)
+    @handles(rpc.OpenBeacon)
     def open_beacon(self, address: str, token: str) -> tuple[str, int]:
         self.close_beacon()
         self._beacon = network.open_beacon(network.listen(address, 0), self._key_for(token))
         return self._beacon.address, self._beacon.port
 
-    @_handles(rpc.CloseBeacon)
+    @handles(rpc.CloseBeacon)
     def close_beacon(self) -> None:
         if self._beacon:
             self._beacon.close()
 
-    @_handles(rpc.ReachBeacons)
+    @handles(rpc.ReachBeacons)
     def reach_beacons(
         self, beacons: Sequence[rpc.BeaconAddress], seconds: float
     ) -> list[str | None]:
@@ -268,11 +258,11 @@ class RpcHandlers:
         with ThreadPoolExecutor(_MAX_PARALLEL_DIALS) as pool:
             return list(pool.map(why_unreachable, beacons))
 
-    @_handles(rpc.MeasureLink)
+    @handles(rpc.MeasureLink)
     def measure_link(self, beacon: rpc.BeaconAddress, seconds: float) -> float:
         return network.measure_bytes_per_second(beacon[:2], self._key_for(beacon[2]), seconds)
 
-    @_handles(rpc.ReservePort)
+    @handles(rpc.ReservePort)
     def reserve_port(self, task: str, address: str, port: int) -> int:
         if previous := self._reserved_ports.pop(task, None):
             previous.close()
@@ -281,14 +271,14 @@ class RpcHandlers:
         logger.debug("reserved port %d on %s for %s", port, address, task)
         return port
 
-    @_handles(rpc.ReleasePorts)
+    @handles(rpc.ReleasePorts)
     def release_ports(self, tasks: list[str]) -> None:
         for task in self._reserved_ports.keys() & tasks:
             self._reserved_ports.pop(task).close()
 
     # Tasks
 
-    @_handles(rpc.StartForkServer)
+    @handles(rpc.StartForkServer)
     def start_fork_server(
         self,
         library: str,
@@ -302,19 +292,19 @@ class RpcHandlers:
         code = self._cached_trees[library]
         self._tasks.start_fork_server(self._python.path, code, modules, environment, warm)
 
-    @_handles(rpc.ListWarmParents)
+    @handles(rpc.ListWarmParents)
     def list_warm_parents(self) -> list[float]:
         from .tasks.warm_client import seconds_left  # most agents need not load this
 
         return seconds_left()
 
-    @_handles(rpc.EndWarmParents)
+    @handles(rpc.EndWarmParents)
     def end_warm_parents(self) -> int:
         from .tasks.warm_client import end_all
 
         return end_all()
 
-    @_handles(rpc.StartTask)
+    @handles(rpc.StartTask)
     def start_task(
         self,
         task: str,
@@ -327,26 +317,26 @@ class RpcHandlers:
         listener, secret = self._reserved_ports.pop(task, None), self._key_for("tasks")
         self._tasks.start(task, generation, entry, spec, variables, gpus, listener, secret)
 
-    @_handles(rpc.SignalTasks)
+    @handles(rpc.SignalTasks)
     def signal_tasks(self, command: TaskCommand, up_to: int) -> None:
         for task in self._tasks.select(up_to=up_to):
             task.send(command)
 
-    @_handles(rpc.KillTasks)
+    @handles(rpc.KillTasks)
     def kill_tasks(self, up_to: int | None = None, names: Sequence[str] | None = None) -> None:
         self._tasks.kill(self._tasks.select(names, up_to))
 
-    @_handles(rpc.DumpStack)
+    @handles(rpc.DumpStack)
     def dump_stack(self, task: str) -> str:
         return "".join(each.dump_stack() for each in self._tasks.select([task]))
 
     # Checkpoints
 
-    @_handles(rpc.ListCheckpoints)
+    @handles(rpc.ListCheckpoints)
     def list_checkpoints(self) -> checkpoint_layout.CheckpointListing:
         return checkpoint_layout.list_parts(self._folder / CHECKPOINTS)
 
-    @_handles(rpc.VerifyCheckpointPart)
+    @handles(rpc.VerifyCheckpointPart)
     def verify_checkpoint_part(self, checkpoint: str, part: str) -> str | None:
         location = (self._folder / CHECKPOINTS, checkpoint, part)
         if damage := checkpoint_layout.find_damage(*location):
@@ -355,107 +345,21 @@ class RpcHandlers:
             checkpoint_layout.data_file(*location).unlink(missing_ok=True)
         return damage
 
-    @_handles(rpc.WritePartManifest)
+    @handles(rpc.WritePartManifest)
     def write_part_manifest(
         self, checkpoint: str, part: str, manifest: checkpoint_layout.PartManifest
     ) -> None:
         path = checkpoint_layout.manifest_file(self._folder / CHECKPOINTS, checkpoint, part)
         checkpoint_layout.write_manifest(path, manifest)
 
-    @_handles(rpc.RemoveCheckpoints)
+    @handles(rpc.RemoveCheckpoints)
     def remove_checkpoints(self, names: list[str]) -> None:
         logger.debug("removing the checkpoints %s", names)
         checkpoint_layout.remove(self._folder / CHECKPOINTS, names)
 
-    # A script's working directory and outputs
-
-    @_handles(script_rpc.OpenWorkdir)
-    def open_workdir(self, name: str, is_copy: bool) -> bool:
-        self._stop_copying()
-        cleanup.free_stable_paths([name])
-        return self._workdir.open(name, is_copy)
-
-    @_handles(script_rpc.FindMissingOutputs)
-    def find_missing_outputs(self, wanted: file_tree.FileEntries, removed: list[str]) -> list[str]:
-        return self._workdir.missing_digests(file_tree.parse(wanted), removed)
-
-    @_handles(script_rpc.ReceiveOutputs)
-    def receive_outputs(self, pack: str, contents: rpc.PackContents) -> None:
-        self._workdir.receive(self._path(pack), contents)
-
-    @_handles(script_rpc.ReplaceOutputs)
-    def replace_outputs(
-        self,
-        paths: list[str],
-        wanted: file_tree.FileEntries,
-        removed: list[str],
-        keep_local: bool,
-        attempt: script_rpc.ScriptAttempt | None = None,
-    ) -> None:
-        logger.debug("restoring %d outputs of the script", len(wanted))
-        self._workdir.replace_outputs(paths, file_tree.parse(wanted), removed, keep_local, attempt)
-
-    @_handles(script_rpc.BeginAttempt)
-    def begin_attempt(self, paths: list[str], attempt: script_rpc.ScriptAttempt) -> None:
-        self._workdir.begin_attempt(paths, attempt)
-
-    @_handles(script_rpc.ListOutputs)
-    def list_outputs(
-        self, paths: list[str], most_bytes: int, generation: int
-    ) -> script_rpc.OutputListing | None:
-        return self._workdir.list_outputs(paths, most_bytes, generation)
-
-    @_handles(script_rpc.ListEventFiles)
-    def list_event_files(self, paths: list[str]) -> dict[str, int]:
-        outputs = self._workdir.scan_outputs(paths).items()
-        return {name: status.st_size for name, status in outputs if is_event_file(name, status)}
-
-    # The modules that copy outputs are imported on first use, as they would slow every start.
-
-    @_handles(script_rpc.ReceiveCopies)
-    def receive_copies(self, source: str, address: str, token: str) -> int:
-        from .scripts.copy_transfer import CopyReceiver, folder_of_copy
-
-        listener, key = network.listen(address, 0), self._key_for(token)
-        self._copying.append(CopyReceiver(listener, key, self._path(folder_of_copy(source))))
-        return listener.getsockname()[1]
-
-    @_handles(script_rpc.SendCopies)
-    def send_copies(self, paths: list[str], peer: tuple[str, int], token: str) -> None:
-        from .scripts.output_copier import OutputCopier
-
-        key = self._key_for(token)
-        copier = OutputCopier(self._folder, self._workdir, paths, peer, key, self._tasks.select)
-        self._copying.append(copier)
-
-    @_handles(script_rpc.ListSnapshot)
-    def list_snapshot(
-        self, paths: list[str], generation: int, lost: script_rpc.CopyTimes | None
-    ) -> tuple[script_rpc.OutputListing, str] | None:
-        from .scripts.snapshots import find_snapshot
-
-        self._stop_copying()
-        outputs = self._workdir.last_outputs(paths)
-        if not (found := outputs and find_snapshot(self._folder, *outputs, generation, lost)):
-            return None
-        listing = self._workdir.list_outputs(paths, 0, generation, snapshot=found[0])
-        return (listing, found[1]) if listing else None
-
-    @_handles(script_rpc.FindCopy)
-    def find_copy(self, source: str) -> tuple[str, script_rpc.OutputCopy] | None:
-        from .scripts.copy_transfer import folder_of_copy, read_copy
-
-        self._stop_copying()
-        copy = read_copy(self._folder, source)
-        return (folder_of_copy(source), copy) if copy else None
-
-    def _stop_copying(self) -> None:
-        while self._copying:
-            self._copying.pop().close()
-
     # Failover
 
-    @_handles(failover.StandBy)
+    @handles(failover.StandBy)
     def stand_by(self, host: str, address: str, run_file: str, library: str, seconds: float) -> int:
         def python() -> tuple[str, dict[str, str]]:
             variables = self._environment(self._task_variables or {})
@@ -466,35 +370,44 @@ class RpcHandlers:
         )
         return self._standby.open(address, setup)
 
-    @_handles(failover.ReadJournalStatus)
+    @handles(failover.ReadJournalStatus)
     def read_journal_status(self) -> failover.JournalStatus:
         return self._standby.status()
 
-    @_handles(failover.WriteJournalHead)
+    @handles(failover.WriteJournalHead)
     def write_journal_head(self, head: failover.JournalHead, sync: bool) -> None:
         self._standby.journal.write_head(head, sync)
 
     # Other agents on the same host
 
-    @_handles(rpc.InheritFiles)
+    @handles(rpc.InheritFiles)
     def inherit_files(self, agents: list[str], seconds: float) -> bool:
         logger.debug("taking over the files of the agents %s", agents)
         return cleanup.inherit_files(self._folder, agents, seconds)
 
-    @_handles(rpc.StopAgents)
+    @handles(rpc.StopAgents)
     def stop_agents(self, agents: list[str]) -> None:
         cleanup.stop_agents(agents)
 
-    @_handles(rpc.RemoveAgentFolders)
+    @handles(rpc.RemoveAgentFolders)
     def remove_agent_folders(self, agents: list[str]) -> None:
         logger.debug("removing the folders of the agents %s", agents)
         cleanup.remove_agent_folders(agents)
 
-    @_handles(rpc.CleanHost)
+    @handles(rpc.CleanHost)
     def clean_host(self, spared: list[str], unfetched: Sequence[str] = ()) -> rpc.CleanResult:
         result = cleanup.clean_host(self._folder, spared, unfetched)
         logger.info("removed %(removed)d agents' folders and %(bytes)d bytes", result)
         return result
+
+    def _script_handlers(self) -> ScriptHandlers:
+        from .script_handlers import ScriptHandlers  # only a script's agent needs to load this
+
+        with self._scripts_lock:
+            self._scripts = self._scripts or ScriptHandlers(
+                self._folder, self._tasks, self._key_for
+            )
+            return self._scripts
 
     def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Return the login shell's variables, overridden by those that the run sets."""

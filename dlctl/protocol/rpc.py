@@ -11,8 +11,8 @@ releases. The Python names are not.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, TypedDict, TypeVar
 
 from .checkpoint_layout import CheckpointListing, PartManifest
 
@@ -29,7 +29,10 @@ else:
 
 
 Reply = TypeVar("Reply")
+Fields = ParamSpec("Fields")
 
+HANDLERS: dict[object, Callable[..., Any]] = {}
+"""In an agent, the method that carries out each class of call. `handles` fills this in."""
 _CALLS_BY_METHOD: dict[str, type[Call[Any]]] = {}
 
 
@@ -69,6 +72,18 @@ class Call(Generic[Reply]):
         names = {key: name for name, key in kind._keys.items()}
         fields = {names.get(key, key): value for key, value in arguments.items()}
         return kind(**fields, **({"blob": blob} if blob else {}))
+
+
+def handles(
+    kind: Callable[Fields, Call[Reply]],
+) -> Callable[[Callable[Concatenate[Any, Fields], Reply]], Callable[..., Reply]]:
+    """Register a call's handler. mypy checks that it takes the fields and returns the reply."""
+
+    def register(handler: Callable[..., Reply]) -> Callable[..., Reply]:
+        HANDLERS[kind] = handler
+        return handler
+
+    return register
 
 
 # The host and its Python

@@ -1,4 +1,7 @@
-"""The calls about a script's working directory and outputs. rpc.py explains calls."""
+"""The calls about a script's working directory and outputs.
+
+rpc.py explains calls, and agent/script_handlers.py carries these out.
+"""
 
 from __future__ import annotations
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dlctl.agent import rpc_handlers
-from dlctl.protocol import rpc
+from dlctl.agent import rpc_handlers, script_handlers
+from dlctl.protocol import rpc, script_rpc
 
 # The agents of older releases know only these methods and keys, so none may change.
 FROZEN_CALLS = {
@@ -73,7 +73,11 @@ def test_calls_keep_their_methods_and_keys_on_the_wire():
 
 
 def test_every_call_has_a_handler():
-    assert set(rpc_handlers._HANDLERS) == set(rpc.Call.__subclasses__())
+    assert set(rpc.HANDLERS) == set(rpc.Call.__subclasses__())
+    for kind, handler in rpc.HANDLERS.items():
+        is_for_script = kind.__module__ == script_rpc.__name__
+        owner = script_handlers.ScriptHandlers if is_for_script else rpc_handlers.RpcHandlers
+        assert handler in vars(owner).values()
 
 
 def test_an_unknown_call_is_refused():
