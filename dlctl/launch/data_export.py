@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from concurrent.futures import Future
 from pathlib import Path
@@ -15,6 +16,7 @@ from dlctl.protocol.paths import EXPORTED
 from dlctl.protocol.task_specs import ExportRequest
 from dlctl.spec.placement.roles import worker_jobs
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import AnyConfig
 
 
 class DataExport:
@@ -62,3 +64,12 @@ class DataExport:
                 error.message = f"the data cannot be exported from this machine: {error.message}"
             raise
         return FileManifest.of_folder(folder, read_only=True)
+
+
+def open_data_export(
+    config: AnyConfig, project: Path, requirements: HostRequirements, cleanup: contextlib.ExitStack
+) -> DataExport | None:
+    """Return the export that `data.delivery: export` asks for. `cleanup` closes it."""
+    if not isinstance(config, RunConfig) or config.data.delivery != "export":
+        return None
+    return cleanup.enter_context(contextlib.closing(DataExport(config, project, requirements)))

@@ -10,14 +10,13 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import TypedDict
 
 import dlctl
 from dlctl.backends.connector import Connector
 from dlctl.concurrency import run_in_thread
-from dlctl.errors import SettingError, SpecError
+from dlctl.errors import SpecError
 from dlctl.hf.hub import pin_model
-from dlctl.hf.packages import check_installed, packages_for
 from dlctl.hosts.environment.requirements import HostRequirements
 from dlctl.hosts.fleet import new_launch_id
 from dlctl.hosts.run_requirements import (
@@ -28,22 +27,21 @@ from dlctl.hosts.run_requirements import (
 from dlctl.hosts.sync.file_selection import FileSelection
 from dlctl.hosts.sync.manifest import copy_files, files_in
 from dlctl.hosts.sync.missing_file_hints import missing_file_hints
-from dlctl.launch.data_export import DataExport
+from dlctl.launch.checks import check_settings, start_input_checks, start_memory_check
+from dlctl.launch.data_export import open_data_export
 from dlctl.launch.detached.peek import record_missed_events
 from dlctl.launch.detached.spawn import spawn_supervisor
-from dlctl.launch.fine_tuning import Inspection, Inspector
+from dlctl.launch.fine_tuning import Inspection
 from dlctl.launch.gpu_queue.queue import GpuQueue
 from dlctl.launch.outcome import file_writers_for, record_success, record_unsent, recording_failure
 from dlctl.launch.preflight import AnyMemoryCheck, prepare_cluster
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.resume import PreviousRun
 from dlctl.launch.run_inputs import RunInputs
-from dlctl.launch.script_memory import ScriptMemoryCheck
 from dlctl.launch.slurm.allocation import Allocation
 from dlctl.launch.supervision import Supervision
 from dlctl.memory.accounting import parse_budget
-from dlctl.memory.argument_check import check_project_factories, start_library_check
-from dlctl.memory.precheck import MemoryCheck, MemoryCheckResult
+from dlctl.memory.precheck import MemoryCheckResult
 from dlctl.protocol.events import DataPreview, Event
 from dlctl.protocol.files import remove_tree
 from dlctl.records.bottlenecks import recorded_settings
@@ -54,14 +52,12 @@ from dlctl.records.folder import MODEL_FOLDER, RunFolder, check_unused
 from dlctl.records.result import RunResult
 from dlctl.signals import Interrupts
 from dlctl.spec.cluster.config import ClusterConfig
-from dlctl.spec.load.run_file import RunFile
 from dlctl.spec.load.spec_file import AnyFile
 from dlctl.spec.placement.api import place_offline
 from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.metric_gates import MetricGate
 from dlctl.spec.run.script import AnyConfig, ScriptConfig
-from dlctl.views.trackers.listener import check_trackers_installed
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +105,7 @@ class Launcher:
     The constructor makes the checks that need no host. Then call `plan` or `train`. With an
     `allocation`, the run takes the nodes of that Slurm job. `is_staged` says that `staged` has
     put the previous run in its folder, so that even a launch that fails is recorded.
+    `knows_workers` is false if `--gpus` may yet change the number of workers.
     """
 
     def __init__(
@@ -141,28 +138,20 @@ class Launcher:
             is_pretrained = isinstance(file.config, RunConfig) and file.config.pretrained
             check_unused(run_dir, *([MODEL_FOLDER] if is_pretrained else []))
         self._run_dir, self._previous = run_dir, previous
+        self._first_project = previous.project if previous else file.project
+        """The folder that the run was first started from."""
         self._checks_memory, self._require_fit = memory_check, require_fit
         self._allocation = allocation
         config, project = allocation.fit(file.config) if allocation else file.config, file.project
         with file.locating_errors():
-            _check_has_data(config)
-            check_trackers_installed(config.track)
-            if isinstance(config, RunConfig):
-                check_project_factories(cast(RunFile, file))
-                if config.pretrained:
-                    check_installed(packages_for(config))
-                    config = pin_model(config, project)
-            if previous and not previous.updates_code:  # the run folder already has the code
-                self._selection, files = FileSelection(), files_in(project)
-            elif previous and project.is_relative_to(previous.folder.staged.resolve()):
-                self._selection = FileSelection(files := files_in(project))  # already selected
-            else:
-                self._selection = select_project_files(config, project)
-                files = self._selection.files
+            check_settings(file)
+            if isinstance(config, RunConfig) and config.pretrained:
+                config = pin_model(config, project)
+            self._selection, files = _select_files(config, project, previous)
             if isinstance(config, ScriptConfig):
                 config = with_all_jobs_inferred(config, project, files)
-            # With --gpus, the number of workers is not known yet.
-            self._placement = place_offline(config if knows_workers else _without_minimum(config))
+            to_place = config if knows_workers else _without_min_workers(config)
+            self._placement = place_offline(to_place)
             self._requirements = dataclasses.replace(
                 requirements_for(config, file.variables(), project, files),
                 keep_warm_seconds=config.environment.keep_warm or 0,
@@ -216,9 +205,8 @@ class Launcher:
         placement = placement or self._placement
         result = MemoryCheckResult(report=None, warnings=[], config=self._file.config)
         with self._file.locating_errors(), contextlib.ExitStack() as cleanup:
-            memory_check = self._start_memory_check(cleanup)
-            project = self._previous.project if self._previous else self._file.project
-            inspection = self._start_checks(memory_check, project, cleanup)()
+            memory_check, check_inputs = self._start_checks(cleanup)
+            inspection = check_inputs()
             if memory_check:
                 result = memory_check.run(placement)
         if inspection:
@@ -283,7 +271,7 @@ class Launcher:
                     copy_files(self._file.project, self._selection.files, target.code)
                 target.write_run_file(self.config.to_yaml())
                 folder.logs.mkdir(exist_ok=True)
-                self._record_launch(writer, previous.project if previous else self._file.project)
+                self._record_launch(writer)
                 writer.write({"type": "phase", "phase": "queued"})
             yield folder
         except BaseException:
@@ -309,13 +297,12 @@ class Launcher:
         """Provision the hosts and supervise. Returns true on success, and false once detached."""
         config, previous = self._file.config, self._previous
         folder, state = writer.folder, writer.state
-        project = previous.project if previous else self._file.project
         exported = state.exported_digest if previous and previous.has_same_data(config) else None
         folder.stop_request.unlink(missing_ok=True)
         interrupts.stop_request = folder.stop_request
         # If the events are damaged, they may lack generations whose checkpoints are here.
         state.generation = max(state.generation, folder.last_generation)
-        self._record_launch(writer, project)
+        self._record_launch(writer)
         if self._allocation:
             writer.write(self._allocation.describe())
         if queue := self.gpu_queue:
@@ -336,13 +323,13 @@ class Launcher:
             fleet = supervision.open_fleet()
             for name, gpus in ((queue.reserved if queue else None) or {}).items():
                 fleet.hosts[name].reserved_gpus = gpus
-            export = open_data_export(config, project, self._requirements, cleanup)
+            export = open_data_export(config, self._first_project, self._requirements, cleanup)
             # A resumed run keeps its old code and settings until the new ones have begun to train.
             code = folder.new_code if previous and previous.updates_code else folder.code
             copying = run_in_thread(copy_files, self._file.project, self._selection.files, code)
             inputs = RunInputs(code, folder.outputs, export, exported, config)
-            memory_check = self._start_memory_check(cleanup)
-            checking = run_in_thread(self._start_checks(memory_check, project, cleanup))
+            memory_check, check_inputs = self._start_checks(cleanup)
+            checking = run_in_thread(check_inputs)
             fleet.safe_to_delete = set(fleet.hosts)  # until a generation makes something new
             cluster = prepare_cluster(
                 config, inputs, copying, checking, memory_check, fleet, writer, interrupts
@@ -365,7 +352,7 @@ class Launcher:
             supervision.on_event = functools.partial(self._before_event, writer, cluster, inputs)
             return supervision.start(cluster, inputs)
 
-    def _record_launch(self, writer: EventWriter, project: Path) -> None:
+    def _record_launch(self, writer: EventWriter) -> None:
         config, previous = self._file.config, self._previous
         verb = "resuming" if previous else "launching"
         logger.info("dlctl %s is %s %s", dlctl.__version__, verb, writer.folder.path)
@@ -375,7 +362,7 @@ class Launcher:
                 "name": config.name,
                 "version": dlctl.__version__,
                 "launch": new_launch_id(),
-                "project": str(project),
+                "project": str(self._first_project),
                 "run_file": None if previous else Path(self._file.document.name).name,
                 "settings": recorded_settings(config),
                 "require": self._require,
@@ -410,71 +397,35 @@ class Launcher:
         elif previous and self._run_dir and not writer.state.has_trained:
             previous.remove_copy(folder)
 
-    def _start_memory_check(self, cleanup: contextlib.ExitStack) -> AnyMemoryCheck | None:
-        """A script is traced only on request, as that runs it once more."""
-        file, require_fit, budget = self._file, self._require_fit, self._budget
-        memory_check: AnyMemoryCheck
-        if isinstance(file.config, RunConfig) and self._checks_memory:
-            memory_check = MemoryCheck(cast(RunFile, file), require_fit=require_fit, budget=budget)
-        elif isinstance(file.config, ScriptConfig) and (require_fit or budget):
-            files = self._project_files
-            memory_check = ScriptMemoryCheck(
-                file.config, file.project, files, require_fit=require_fit, budget=budget
-            )
-        else:
-            return None
-        cleanup.callback(memory_check.close)
-        return memory_check
-
     def _start_checks(
-        self, memory_check: AnyMemoryCheck | None, project: Path, cleanup: contextlib.ExitStack
-    ) -> Callable[[], Inspection | None]:
-        """Return a function that checks the factories' arguments, and a pretrained run's data.
-
-        `project` is the folder that the run was first started from, where exported data is read.
-        """
-        config, check_arguments = (
-            self._file.config,
-            self._start_argument_check(memory_check, cleanup),
+        self, cleanup: contextlib.ExitStack
+    ) -> tuple[AnyMemoryCheck | None, Callable[[], Inspection | None]]:
+        """Return the memory check, and a function that checks the data and the factories."""
+        file, memory_check = self._file, None
+        if self._checks_memory:
+            memory_check = start_memory_check(
+                file, self._project_files, require_fit=self._require_fit, budget=self._budget
+            )
+        if memory_check:
+            cleanup.callback(memory_check.close)
+        return memory_check, start_input_checks(
+            file, self._first_project, self._requirements, memory_check, cleanup
         )
-        inspector = None
-        if isinstance(config, RunConfig) and config.pretrained:
-            project = project if config.data.delivery == "export" else self._file.project
-            inspector = Inspector(config, project, self._requirements, cleanup)
-
-        def check() -> Inspection | None:
-            inspection = inspector.run() if inspector else None
-            check_arguments()
-            return inspection
-
-        return check
-
-    def _start_argument_check(
-        self, memory_check: AnyMemoryCheck | None, cleanup: contextlib.ExitStack
-    ) -> Callable[[], None]:
-        """Return a function that waits for the check of the factories' arguments."""
-        if not isinstance(self._file.config, RunConfig):
-            return lambda: None
-        if isinstance(memory_check, MemoryCheck):
-            return memory_check.check_arguments
-        return start_library_check(cast(RunFile, self._file), cleanup)
 
 
-def open_data_export(
-    config: AnyConfig, project: Path, requirements: HostRequirements, cleanup: contextlib.ExitStack
-) -> DataExport | None:
-    """Return the export that `data.delivery: export` asks for. `cleanup` closes it."""
-    if not isinstance(config, RunConfig) or config.data.delivery != "export":
-        return None
-    return cleanup.enter_context(contextlib.closing(DataExport(config, project, requirements)))
+def _select_files(
+    config: AnyConfig, project: Path, previous: PreviousRun | None
+) -> tuple[FileSelection, list[str]]:
+    """Return what to copy into the run folder, and the files that hosts get."""
+    if previous and not previous.updates_code:  # the run folder already has the code
+        return FileSelection(), files_in(project)
+    if previous and project.is_relative_to(previous.folder.staged.resolve()):
+        selection = FileSelection(files_in(project))  # they were selected when they were staged
+    else:
+        selection = select_project_files(config, project)
+    return selection, selection.files
 
 
-def _without_minimum(config: AnyConfig) -> AnyConfig:
+def _without_min_workers(config: AnyConfig) -> AnyConfig:
     recovery = config.recovery.model_copy(update={"min_workers": None})
     return config.model_copy(update={"recovery": recovery})
-
-
-def _check_has_data(config: AnyConfig) -> None:
-    if isinstance(config, RunConfig) and config.data.train is None:
-        hint = "add it, like data: {train: data.py:train_set}"
-        raise SettingError(("data", "train"), "is required for training", hint)

@@ -13,7 +13,7 @@ from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError
 from dlctl.hosts.run_requirements import requirements_for
 from dlctl.hosts.sync.manifest import files_in
-from dlctl.launch.launcher import open_data_export
+from dlctl.launch.data_export import open_data_export
 from dlctl.launch.outcome import file_writers_for, record_success, record_unsent, recording_failure
 from dlctl.launch.prepared_cluster import PreparedCluster
 from dlctl.launch.run_inputs import RunInputs
