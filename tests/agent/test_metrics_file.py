@@ -51,6 +51,15 @@ def test_a_file_that_is_written_anew_is_read_anew(tmp_path):
         assert rows(file.read(0)) == [(0, {"a": value})]
 
 
+def test_a_last_line_without_a_newline_ends_when_the_file_is_written_anew(tmp_path):
+    file, events = MetricsFile(tmp_path / "m"), []
+    for value in (1, 2, 3):
+        file.path.write_text(json.dumps({"a": value}))
+        events += file.read(None)
+    assert rows(events + file.read_rest(None)) == [(n, {"a": n}) for n in (1, 2, 3)]
+    assert file.warnings() == []
+
+
 def test_a_flood_is_thinned_and_keeps_each_last_value(tmp_path):
     file = MetricsFile(tmp_path / "m")
     lines = [{"rare": 1}, *({"loss": n, f"name{n}": n} for n in range(20_000))]

@@ -38,7 +38,8 @@ class MetricsFile:
 
         With None, such a line counts as one more step.
         """
-        *lines, rest = (self._partial_line + self._read_piece()).split(b"\n")
+        data = self._read_piece()
+        *lines, rest = (self._partial_line + data).split(b"\n")
         self._partial_line = rest[: _MAX_LINE_BYTES + 1]
         return self._events(lines, step)
 
@@ -72,6 +73,7 @@ class MetricsFile:
             if os.pread(file.fileno(), known, self._offset - known) != self._last_bytes:
                 # The script has written the file anew, and not appended to it.
                 self._offset, self._last_bytes = 0, b""
+                self._partial_line += b"\n" if self._partial_line else b""
             data = os.pread(file.fileno(), _READ_BYTES, self._offset)
             self._offset += len(data)
             self._last_bytes = (self._last_bytes + data)[-256:]
