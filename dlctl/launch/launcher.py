@@ -151,7 +151,7 @@ class Launcher:
             if isinstance(config, ScriptConfig):
                 config = with_all_jobs_inferred(config, project, files)
             to_place = config if knows_workers else _without_min_workers(config)
-            self._placement = place_offline(to_place)
+            self._placement: Placement | None = place_offline(to_place)
             self._requirements = dataclasses.replace(
                 requirements_for(config, file.variables(), project, files),
                 keep_warm_seconds=config.environment.keep_warm or 0,
@@ -189,7 +189,7 @@ class Launcher:
         other = Launcher.__new__(Launcher)
         vars(other).update(vars(self))
         config = self.config.model_copy(update={"cluster": cluster})
-        other._file = dataclasses.replace(self._file, config=config)
+        other._file, other._placement = dataclasses.replace(self._file, config=config), None
         return other
 
     def plan(
@@ -202,9 +202,9 @@ class Launcher:
         """
         if assumed:
             placement = place_offline(self.config.model_copy(update={"cluster": assumed}))
-        placement = placement or self._placement
         result = MemoryCheckResult(report=None, warnings=[], config=self._file.config)
         with self._file.locating_errors(), contextlib.ExitStack() as cleanup:
+            placement = placement or self._placement or place_offline(self.config)
             memory_check, check_inputs = self._start_checks(cleanup)
             inspection = check_inputs()
             if memory_check:
