@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from dlctl.errors import SettingError, SpecError
+from dlctl.protocol.files import remove_tree
 from dlctl.records.event_log import read_state
 from dlctl.records.event_writer import AlreadySupervisedError
 from dlctl.records.folder import RunFolder
@@ -85,13 +86,16 @@ class PreviousRun:
         """Undo `folder_for`, but keep any other files that were already in that folder."""
         names = {copy.report.name, copy.logs.name, *os.listdir(self.folder.path)}
         for path in (copy.path / name for name in names):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir() and not path.is_symlink():
+                remove_tree(path)
+            else:
+                path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             copy.path.rmdir()
 
 
 def load_staged(folder: RunFolder) -> tuple[AnyFile, PreviousRun]:
-    """Like `load_resumed`, with the settings and code that were staged for a Slurm job."""
+    """Like `load_resumed`, with the settings and code that `Launcher.staged` has put there."""
     file, previous = load_resumed(folder.path, False, flags=[])
     if (staged := RunFolder(folder.staged)).run_file.exists():
         code = (staged.code if staged.code.exists() else folder.code).resolve()
@@ -112,7 +116,7 @@ def load_resumed(run: PathLike, update_code: bool, **changes: Any) -> tuple[AnyF
     if folder.is_supervised or (is_detached and not state.has_ended):
         hint = "watch it with `dlctl attach`, or first end it with `dlctl stop`"
         raise AlreadySupervisedError(f"{folder.path.name} is running", hint)
-    folder.read_run_file()
+    folder.read_run_file()  # this raises if the folder has none
     project = Path(state.project or folder.code)
     if update_code and not state.project:
         hint = f"copy the new code into {folder.code}, and resume without --update-code"
@@ -155,7 +159,8 @@ def _check_changes(stored: RunConfig, config: RunConfig) -> None:
     for key in _FIXED_SETTINGS:
         before, now = (getattr(getattr(each, key[0]), key[1], None) for each in (stored, config))
         if before != now:
-            problem = f"cannot change from {str(before).lower()} when a run is resumed"
+            was = str(before).lower() if before is None or isinstance(before, bool) else before
+            problem = f"cannot change from {was} when a run is resumed"
             raise SettingError(key, problem, "leave it as it was, or start a new run")
     if (stored.data.repartition == "always") != (config.data.repartition == "always"):
         problem = "cannot change to or from always when a run is resumed"
