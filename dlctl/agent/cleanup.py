@@ -8,14 +8,13 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import shutil
 import socket
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..protocol.files import remove_tree
+from ..protocol.files import link_or_copy, remove_tree
 from ..protocol.frames import encode_frame
 from ..protocol.paths import (
     JOURNAL,
@@ -80,10 +79,7 @@ def inherit_files(destination: Path, names: Sequence[str], seconds: float) -> bo
                 target = destination / path.relative_to(folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.unlink(missing_ok=True)
-                try:
-                    os.link(path, target)
-                except OSError:  # some file systems have no links
-                    shutil.copyfile(path, target)
+                link_or_copy(path, target)
     inherit_workdir(destination, earlier)
     return True
 

@@ -275,9 +275,11 @@ class AgentClient:
             stream = self._dial()
         except AgentGoneError as error:
             vote = error.vote  # the hosts may have finished the run, and ended their agents
-            is_newer = vote and vote["supervisor"] != self._lease["supervisor"]
-            is_newer = vote and is_newer and vote["term"] >= self._lease["term"]
-            self._give_up(self._replaced_by(vote["host"]) if vote and is_newer else error)
+            own, term = self._lease["supervisor"], self._lease["term"]
+            if vote and vote["supervisor"] != own and vote["term"] >= term:
+                self._give_up(self._replaced_by(vote["host"]))
+            else:
+                self._give_up(error)
             return
         except HostError:
             time.sleep(_HEARTBEAT_SECONDS)

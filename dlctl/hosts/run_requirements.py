@@ -81,12 +81,11 @@ def requirements_for(
         local_digest=FileManifest(project, local).digest if local else "",
         may_install=environment.install,
     )
-    if isinstance(config, RunConfig) and config.pretrained:
-        requirements = _with_hugging_face(requirements, config)
-        variables = requirements.variables
     if isinstance(config, RunConfig):
+        if config.pretrained:
+            requirements = _with_hugging_face(requirements, config)
         modules = [*TRAINING_MODULES, *(FINE_TUNING_MODULES if config.pretrained else ())]
-        variables = TRAINING_VARIABLES | dict(variables)
+        variables = TRAINING_VARIABLES | dict(requirements.variables)
         return replace(requirements, variables=variables, warm_modules=modules)
     # A script that does not import dlctl needs only torch, in any version.
     libraries = LIBRARIES if _any_source_matches(project, files, _IMPORTS_DLCTL) else {"torch": ()}

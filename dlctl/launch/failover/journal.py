@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import math
 import threading
 import time
@@ -24,8 +23,6 @@ from dlctl.protocol.files import CHUNK_BYTES, read_chunk
 from dlctl.records.event_history import is_routine
 from dlctl.records.event_writer import EventWriter
 from dlctl.records.result import strict_json
-
-logger = logging.getLogger(__name__)
 
 ROUTINE_PREFIX = b" "
 """A routine event's line begins with this, so that a reader in a hurry can skip it."""

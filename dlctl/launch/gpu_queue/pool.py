@@ -101,9 +101,8 @@ class GpuPool:
             if cause := host.resources.gpu_error:
                 raise HostError(f"{host.name}: {cause[0]}", *cause[1:], host=host.name)
         each = ", ".join(f"{n} on {host}" for host, n in list(counts.items())[:8] if n)
-        has = pluralize(total := sum(counts.values()), "usable GPU") + (
-            f" ({each})" if each else ""
-        )
+        total = sum(counts.values())
+        has = pluralize(total, "usable GPU") + (f" ({each})" if each else "")
         if total >= count:
             has += ", and sharding needs the same number on each host"
         hint = (

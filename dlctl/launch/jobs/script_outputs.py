@@ -21,6 +21,7 @@ from dlctl.launch.jobs.output_store import Manifest, OutputStore, new_attempt_id
 from dlctl.protocol import script_rpc
 from dlctl.protocol.file_tree import FOLDER, FileEntry
 from dlctl.protocol.files import is_within
+from dlctl.protocol.paths import CODE, SAVED_WORKDIR
 from dlctl.protocol.script_rpc import OutputListing
 from dlctl.records.event_writer import EventWriter
 from dlctl.spec.units import format_size
@@ -286,4 +287,4 @@ class ScriptOutputs:
 
 def _saved_workdir(host: Host) -> str:
     """Return where the script's working directory stays after the host's agent has exited."""
-    return f"~/.cache/dlctl/agents/{host.agent_name}/left/code"
+    return f"~/.cache/dlctl/agents/{host.agent_name}/{SAVED_WORKDIR}/{CODE}"

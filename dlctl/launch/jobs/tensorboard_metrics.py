@@ -92,7 +92,7 @@ class TensorBoardMetrics:
                 continue
             while (offset := self._offsets.get(name, 0)) < sizes[name] and not stopped.is_set():
                 rows = self._parse(name, read(name, offset, _READ_BYTES))
-                if events := list(metrics_events(rows)):
+                if events := metrics_events(rows):
                     events[-1]["file"] = name, self._offsets[name]
                 yield from events
                 if self._offsets.get(name, 0) == offset:

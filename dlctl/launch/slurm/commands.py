@@ -14,9 +14,12 @@ from dlctl.protocol.rpc import CommandResult
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.cluster.slurm import parse_slurm_time
 
-RunCommand = Callable[[list[str], str], CommandResult]
+CommandRunner = Callable[[list[str], str], CommandResult]
 """Runs a command with this text as its input."""
 
+SETTINGS_HINT = (
+    "correct the cluster's `slurm` settings; `sinfo` lists the partitions and their limits"
+)
 _ENDED_STATES = (
     *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
     *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY", "UNKNOWN"),
@@ -66,7 +69,7 @@ def run_here(command: list[str], stdin: str) -> CommandResult:
 class Slurm:
     """The Slurm cluster whose commands `run` reaches. `where` names that machine in errors."""
 
-    def __init__(self, run: RunCommand = run_here, where: str = "this machine") -> None:
+    def __init__(self, run: CommandRunner = run_here, where: str = "this machine") -> None:
         self._run, self._where = run, where
 
     def submit(self, cluster: ClusterConfig, name: str, folder: str, script: str) -> str:
@@ -144,11 +147,6 @@ class Slurm:
                 f"{command[0]} failed on {self._where}: {reason}", "check `sinfo` there"
             )
         return result["stdout"]
-
-
-SETTINGS_HINT = (
-    "correct the cluster's `slurm` settings; `sinfo` lists the partitions and their limits"
-)
 
 
 def _request(cluster: ClusterConfig) -> list[str]:

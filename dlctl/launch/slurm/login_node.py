@@ -90,13 +90,13 @@ class LoginNode:
         self,
         settings: HostSettings,
         requirements: HostRequirements,
-        inputs: RunInputs | None,
+        inputs: RunInputs,
         on_progress: Callable[[str], None],
     ) -> str:
         """Provision the login node like a host, and return the Python that tasks would get."""
         fleet = Fleet({self._name: settings}, requirements, self._connector, Interrupts())
         fleet.safe_to_delete = {self._name}
-        code, model = (inputs.code_manifest, inputs.model) if inputs else (None, None)
+        code, model = inputs.code_manifest, inputs.model
         with contextlib.closing(fleet):
             Provisioner(fleet, code, model, on_progress=on_progress).provision()
             return fleet.hosts[self._name].facts["python"]
@@ -229,6 +229,7 @@ class RemoteLoginNode(LoginNode):
 
     def _open_run(self, job: SlurmJob) -> str:
         """Link the run's folder into the agent's, where calls can reach it. Returns its path."""
+        # Reading `_host` reconnects after an outage, and a new agent has no link.
         if self._host and self._linked[0] != job.remote_folder:
             self._linked = job.remote_folder, self._shell(_LINK_RUN, job.remote_folder or "")[:-1]
         return self._linked[1]
@@ -237,11 +238,12 @@ class RemoteLoginNode(LoginNode):
         """Append whole lines only, as a new supervisor drops a last line that was cut short."""
         remote = f"{_RUN}/{path.relative_to(folder.path)}"
         with contextlib.suppress(CallFailed), path.open("ab") as file:
-            data = b"." * CHUNK_BYTES
-            while len(data) == CHUNK_BYTES:
+            has_more = True
+            while has_more:
                 read = rpc.ReadChunk(path=remote, offset=file.tell(), size=CHUNK_BYTES)
                 data = self._host.client.call(read)
-                file.write(data[: data.rfind(b"\n") + 1 or (len(data) == CHUNK_BYTES) * len(data)])
+                has_more, lines = len(data) == CHUNK_BYTES, data[: data.rfind(b"\n") + 1]
+                file.write(data if has_more and not lines else lines)  # a line may fill a chunk
 
 
 def login_node_for(

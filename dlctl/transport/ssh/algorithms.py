@@ -16,7 +16,7 @@ _SECURITY_OPTIONS = {
     "MACs": "digests",
     "HostKeyAlgorithms": "key_types",
 }
-_CERTIFICATE_SUFFIX = "-cert-v01@openssh.com"
+CERTIFICATE_SUFFIX = "-cert-v01@openssh.com"
 
 
 def restrict_algorithms(
@@ -37,7 +37,7 @@ def restrict_algorithms(
     transport.disabled_algorithms["pubkeys"] = [  # type: ignore[index]
         name
         for name in transport.preferred_pubkeys
-        if not _allowed(_user_key_algorithms(destination), [name, name + _CERTIFICATE_SUFFIX])
+        if not _allowed(_user_key_algorithms(destination), [name, name + CERTIFICATE_SUFFIX])
     ]
 
 

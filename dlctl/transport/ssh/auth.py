@@ -15,12 +15,11 @@ from paramiko.pkey import PublicBlob
 
 from dlctl.errors import HostError
 from dlctl.transport.prompter import Prompter
-from dlctl.transport.ssh.algorithms import forbidding_option
+from dlctl.transport.ssh.algorithms import CERTIFICATE_SUFFIX, forbidding_option
 from dlctl.transport.ssh.destination import CONNECT_SECONDS, OPENSSH_HINT, Destination
 
 _log = logging.getLogger(__name__)
 
-_CERTIFICATE_SUFFIX = "-cert-v01@openssh.com"
 _PASSPHRASE_TRIES = 3
 
 
@@ -178,7 +177,7 @@ class _AgentKey(AgentKey):
 
 def _copy_agent_key(key: AgentKey) -> AgentKey:
     copied = _AgentKey(key.agent, key.blob, key.comment)
-    if copied.name.endswith(_CERTIFICATE_SUFFIX):
+    if copied.name.endswith(CERTIFICATE_SUFFIX):
         copied.public_blob = PublicBlob(copied.name, copied.blob)  # type: ignore[assignment]
     return copied
 
@@ -215,7 +214,7 @@ def _certifies(certificate: bytes, key: bytes) -> bool:
     """Whether this is a certificate for this key."""
     # A certificate starts with its type and a nonce, and then repeats the key's fields.
     signed, bare = paramiko.Message(certificate), paramiko.Message(key)
-    if signed.get_string() != bare.get_string() + _CERTIFICATE_SUFFIX.encode():
+    if signed.get_string() != bare.get_string() + CERTIFICATE_SUFFIX.encode():
         return False
     signed.get_string()
     return signed.get_remainder().startswith(bare.get_remainder())

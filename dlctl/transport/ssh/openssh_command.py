@@ -35,9 +35,8 @@ class SshCommand:
             *_PLAIN_SESSION,
             *(f"{k}={v}" for k, v in _NEWER_OPTIONS.items() if host.option(k)),
         ]
-        if (
-            not interactive
-        ):  # with prompts, the timeout would run while the user answers a jump host
+        # With prompts, the timeout would run while the user answers a jump host.
+        if not interactive:
             options += ["BatchMode=yes", f"ConnectTimeout={host.connect_seconds}"]
         key = ["-i", str(host.identity_files[0])] if self.settings.identity_file else []
         flags = [*key, *(f"-o{option}" for option in options)]

@@ -156,12 +156,12 @@ class ParamikoClient:
         sock: socket.socket | paramiko.Channel
         if destination.jump:
             sock = cleanup.enter_context(self._jump_hosts.tunnel(destination.jump, destination))
-        if destination.proxy_command:
+        elif destination.proxy_command:
             proxy = cleanup.enter_context(
                 contextlib.closing(start_proxy_command(destination.proxy_command))
             )
             sock = proxy.socket
-        elif not destination.jump:
+        else:
             sock = cleanup.enter_context(connect_tcp(destination))
         transport = CloseSafeTransport(sock)
         cleanup.callback(_close, transport)
