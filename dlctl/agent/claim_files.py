@@ -93,7 +93,7 @@ def _read(path: Path) -> ListedClaim | None:
 
 
 def _checked(data: Any, status: os.stat_result) -> ListedClaim | None:
-    """Another user wrote this, so nothing in it is taken on trust."""
+    """Validate a claim. Another user may have written it, so nothing in it is taken on trust."""
     is_waiting = abs(time.time() - status.st_mtime) < _STALE_SECONDS
     if not math.isfinite(since := float(data["since"])):
         return None

@@ -71,7 +71,9 @@ class Agent:
         self._spool = Spool(self._folder / "spool.jsonl")
         self._tasks = TaskManager(self._spool, redactor)
         self._standby = Standby(
-            self._folder, lambda peer: self._serve_channel(Channel(peer)), self._vacant_seconds
+            self._folder,
+            lambda peer: self._serve_channel(Channel(peer)),
+            self._unsupervised_seconds,
         )
         self._handlers = RpcHandlers(self._folder, self._tasks, redactor, self._standby)
         self._channel: Channel | None = None
@@ -132,7 +134,7 @@ class Agent:
             return self._lease.get("reconnect", RECONNECT_SECONDS)
         return self._lease["patience"]
 
-    def _vacant_seconds(self) -> float:
+    def _unsupervised_seconds(self) -> float:
         """Return for how long the run has been in need of a new supervisor."""
         silence = time.monotonic() - self._last_seen
         if not self._is_disconnected:
@@ -181,7 +183,10 @@ class Agent:
         channel.close()
 
     def _is_stale(self, hello: Lease) -> bool:
-        """Copies of a run folder can give two supervisors the same epoch. The first one wins."""
+        """Return whether this supervisor is older than the agent's own.
+
+        Copies of a run folder can give two supervisors the same epoch. The first one wins.
+        """
         if hello["term"] == self._lease["term"]:
             return hello["supervisor"] != self._lease["supervisor"]
         return hello["term"] < self._lease["term"]

@@ -111,7 +111,7 @@ def listen(address: str, port: int) -> socket.socket:
     listener = socket.socket(family)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        # Accepted connections inherit this, and end without matches the port in TIME_WAIT.
+        # Accepted connections inherit this, and close without leaving the port in TIME_WAIT.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         listener.bind(where)
         listener.listen(socket.SOMAXCONN)

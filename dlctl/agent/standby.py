@@ -140,7 +140,7 @@ class Standby:
             process.stdin.flush()
 
     def _note_exit(self, code: int) -> None:
-        """A supervisor that keeps failing is started less and less often."""
+        """Handle the supervisor's exit. One that keeps failing is started less and less often."""
         self.end_supervisor()
         self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS) if code > 0 else 1
         self._next_start = time.monotonic() + self._pause

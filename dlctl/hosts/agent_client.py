@@ -270,7 +270,10 @@ class AgentClient:
                 reconnecting = run_in_thread(self._reconnect)
 
     def _reconnect(self) -> None:
-        """A silent channel stays open meanwhile, because the agent stops the run if it closes."""
+        """Try once to open a new channel.
+
+        A silent channel stays open meanwhile, because the agent stops the run if it closes.
+        """
         try:
             stream = self._dial()
         except AgentGoneError as error:

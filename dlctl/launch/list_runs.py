@@ -27,7 +27,7 @@ def runs(
 def list_runs(
     tags: list[str], statuses: list[str], sort: str | None, mode: str | None
 ) -> list[ListedRun]:
-    """The most recently active run comes last. With `sort`, the best comes first."""
+    """Return the matching runs, the most recently active last, or with `sort` the best first."""
     for status in (status for status in statuses if status not in _STATUSES):
         hint = did_you_mean(status, _STATUSES) or f"choose from {', '.join(_STATUSES)}"
         raise SpecError(f"--status {status}: not a status", hint)

@@ -113,7 +113,7 @@ def memory_report(
 
 
 def _report_on_script(file: ScriptFile, device: str | None, budget: int | None) -> MemoryReport:
-    # These import paramiko, which a run file's report has no need to wait for.
+    # These are slow to import, and a run file's report does not need them.
     from dlctl.hosts.run_requirements import select_project_files
     from dlctl.launch.script_memory import ScriptMemoryCheck
 

@@ -103,7 +103,10 @@ def read_manifest(path: Path) -> PartManifest:
 
 
 def _checksum(manifest: Mapping[str, object]) -> int:
-    """This is the same in every format, so that a newer manifest is not taken for a damaged one."""
+    """Return the CRC-32 of a manifest.
+
+    This is the same in every format, so that a newer manifest is not taken for a damaged one.
+    """
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 

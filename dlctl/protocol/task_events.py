@@ -50,6 +50,8 @@ class TrainingPosition(TypedDict):
 
 
 class Recorded(TypedDict, total=False):
+    """The fields that any event gets as it is recorded."""
+
     time: float
     """The sender's wall clock, until the recorder replaces it with the launcher's."""
     journal: tuple[int, int]

@@ -1,1 +1,1 @@
-"""Transports: byte streams to a command on this machine, or on a host over SSH."""
+"""Transports: byte streams to a command here or over SSH, or straight to a peer's agent."""

@@ -23,7 +23,7 @@ class ActivityMonitor:
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._socket, self.script_end = socket.socketpair()
-        self._warn, self._is_blind = warn, False
+        self._warn, self._is_watcher_lost = warn, False
         self._reported_at = self._last_progress = time.monotonic()
         self._report: WatcherReport = {
             "steps": 0,
@@ -52,7 +52,7 @@ class ActivityMonitor:
             while line := lines.readline(_MAX_REPORT_BYTES):
                 with contextlib.suppress(ValueError):
                     self._on_message(json.loads(line))
-        self._is_blind = True  # the script has called exec, or has ended
+        self._is_watcher_lost = True  # the script has called exec, or has ended
 
     def finish(self) -> None:
         """Make `read_reports` return once it has read what the script has sent."""
@@ -61,7 +61,7 @@ class ActivityMonitor:
 
     def add_to(self, heartbeat: HeartbeatMessage) -> None:
         """Add the script's activity, unless the watcher has failed or is gone."""
-        if self._is_blind:
+        if self._is_watcher_lost:
             return
         now, report = time.monotonic(), self._report
         is_fresh, stepped_at = now - self._reported_at < _STALE_SECONDS, report["last_step_at"]
@@ -91,7 +91,7 @@ class ActivityMonitor:
 
     def _on_message(self, message: WatcherReport | WatcherError) -> None:
         if "error" in message:
-            self._is_blind = True
+            self._is_watcher_lost = True
             self._warn(
                 f"the script's steps and hangs cannot be seen, as the watcher failed with "
                 f"{message['error'][:200]}; --set script.watch=false turns it off"

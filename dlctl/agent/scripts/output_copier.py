@@ -62,7 +62,7 @@ class OutputCopier:
         self._described: dict[tuple[str, int, int], FileEntry] = {}
         self._sending: Snapshot | None = None
         self._sent: tuple[Snapshot, OutputCopy] | None = None
-        self._rested_at = self._owed = 0.0
+        self._next_copy_at = self._snapshot_seconds = 0.0
         self._failing_since = math.inf
         self._problem = ""
         self._has_warned = False
@@ -87,11 +87,11 @@ class OutputCopier:
                 pause = max(_POLL_SECONDS, 2 * _PAUSE_FACTOR * (time.thread_time() - began))
                 self._warn_if_late(tasks[0], now)
                 size = sum(stats[name].st_size for name in change.in_place) if change else 0
-                if change and (size <= _CHEAP_SNAPSHOT_BYTES or now >= self._rested_at):
+                if change and (size <= _CHEAP_SNAPSHOT_BYTES or now >= self._next_copy_at):
                     self._snapshots.take(stats, change, self._untouched(stats))
                     self._settled.note_copied(change, time.monotonic())
                     self._prune()
-                    self._owed += time.monotonic() - now
+                    self._snapshot_seconds += time.monotonic() - now
             except TRANSFER_ERRORS as error:
                 self._note_failure(error)
 
@@ -105,7 +105,7 @@ class OutputCopier:
                 continue
             try:
                 if not (self._sent and self._sent[0] is latest):
-                    if began >= self._rested_at:
+                    if began >= self._next_copy_at:
                         self._send(latest)
                 elif latest["until"] == math.inf and began >= confirm_at and self._tasks():
                     self._sent[1]["times"]["current_at"] = time.time() - _POLL_SECONDS
@@ -130,7 +130,7 @@ class OutputCopier:
             files = {e.content: root / name for name, e in entries.items() if e.kind == FILE}
             sent = send_copy(self._peer, self._key, copy, files)
         finally:
-            self._rest(began)
+            self._back_off(began)
         logger.info("copied %d outputs to the next host, sending %d bytes", len(entries), sent)
         self._sent, self._failing_since = (snapshot, copy), math.inf
 
@@ -165,12 +165,15 @@ class OutputCopier:
         with self._choosing:
             self._snapshots.prune(times, self._sending)
 
-    def _rest(self, began: float) -> None:
+    def _back_off(self, began: float) -> None:
         """Put the next copy off, for the time that this one and the snapshots before it took."""
         now = time.monotonic()
-        pause, self._owed = (_PAUSE_FACTOR + 1) * (self._owed + now - began), 0.0
-        rested_at = max(self._rested_at, began - _PAUSE_FACTOR * _BURST_SECONDS)
-        self._rested_at = min(rested_at + pause, now + _MAX_PAUSE_SECONDS)
+        pause, self._snapshot_seconds = (
+            (_PAUSE_FACTOR + 1) * (self._snapshot_seconds + now - began),
+            0.0,
+        )
+        earliest = max(self._next_copy_at, began - _PAUSE_FACTOR * _BURST_SECONDS)
+        self._next_copy_at = min(earliest + pause, now + _MAX_PAUSE_SECONDS)
 
     def _note_failure(self, error: BaseException) -> None:
         logger.debug("the outputs were not copied: %r", error)
@@ -182,7 +185,7 @@ class OutputCopier:
         why = f"{name} keeps changing, stays open, or lacks files that earlier checkpoints had"
         if now - self._failing_since > _WARNING_SECONDS:
             why = self._problem
-        elif min(waited, now - self._rested_at) <= _WARNING_SECONDS:
+        elif min(waited, now - self._next_copy_at) <= _WARNING_SECONDS:
             return
         if not self._has_warned:
             self._has_warned = True

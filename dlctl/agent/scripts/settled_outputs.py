@@ -20,7 +20,7 @@ _NO_STEP_SECONDS = 2.0
 """How long files must be quiet if the script has taken no step since it wrote them."""
 _UNKNOWN_FOLDER_SECONDS = 10.0
 """The same for a first checkpoint, which cannot be compared with an earlier one."""
-_RESTLESS_SECONDS, _RESTLESS_BYTES = 5.0, 16 << 20
+_ALWAYS_CHANGING_SECONDS, _SMALL_FILE_BYTES = 5.0, 16 << 20
 _PATIENCE_SECONDS = 120.0
 """After this long, a folder that lacks a usual file, or a large open file, holds nothing up."""
 _LOG_SECONDS, _POINTER_BYTES = 30.0, 4096
@@ -44,7 +44,7 @@ class SettledOutputs:
 
     def __init__(self, stats: Stats, now: float) -> None:
         self.unsettled: list[str] = []
-        """The changed files that the last `poll` found, without logs and restless files."""
+        """The changed files of the last `poll`, but not logs or those that always change."""
         self._kept_open: set[str] = set()
         """Files that the script keeps open while it trains, as it would a log or a database."""
         self._checked_open_at = now
@@ -72,8 +72,8 @@ class SettledOutputs:
         if self._kept_open and now - self._checked_open_at > _LOG_SECONDS:
             self._kept_open, self._checked_open_at = self._kept_open & set(open_files()), now
         last_step = -math.inf if last_step_at is None else last_step_at
-        restless = self._restless(now, last_step)
-        names = [name for name in self._pending_since if not is_within(name, restless)]
+        always_changing = self._always_changing(now, last_step)
+        names = [name for name in self._pending_since if not is_within(name, always_changing)]
         self.unsettled = saved = [name for name in names if not is_log(name)]
         if not saved:
             is_due = names and now - self._copied_at > _LOG_SECONDS
@@ -114,8 +114,8 @@ class SettledOutputs:
         self._seen = stamps
 
     def _is_kept_open(self, name: str, now: float, last_step_at: float | None) -> bool:
-        is_small, since = self._seen[name][1] < _RESTLESS_BYTES, self._pending_since[name]
-        until = since + (_RESTLESS_SECONDS if is_small else _PATIENCE_SECONDS)
+        is_small, since = self._seen[name][1] < _SMALL_FILE_BYTES, self._pending_since[name]
+        until = since + (_ALWAYS_CHANGING_SECONDS if is_small else _PATIENCE_SECONDS)
         return is_small and now > until if last_step_at is None else last_step_at > until
 
     def _copied_in_place(self, names: list[str]) -> list[str]:
@@ -128,19 +128,24 @@ class SettledOutputs:
             or not (pattern_of(name) in series or _new_numbered_folder(name, known_folders))
         ]
 
-    def _restless(self, now: float, last_step_at: float) -> set[str]:
+    def _always_changing(self, now: float, last_step_at: float) -> set[str]:
         """Return the changing files that hold nothing up, each with any new folder around it."""
-        restless, known_folders = set(self._kept_open), self._known_folders()
+        always_changing, known_folders = set(self._kept_open), self._known_folders()
         for name in (n for n, at in self._changed_at.items() if now - at < _QUIET_SECONDS):
             size, busy_since = self._seen[name][1], self._busy.get(pattern_of(name), (now,))[0]
             if is_log(name):
-                restless |= {name} if size > _POINTER_BYTES else set()  # latest.txt is no log
-            elif size < _RESTLESS_BYTES and last_step_at > busy_since + _RESTLESS_SECONDS:
-                restless.add(_new_numbered_folder(name, known_folders) or name)
-        return restless
+                always_changing |= (
+                    {name} if size > _POINTER_BYTES else set()
+                )  # latest.txt is no log
+            elif size < _SMALL_FILE_BYTES and last_step_at > busy_since + _ALWAYS_CHANGING_SECONDS:
+                always_changing.add(_new_numbered_folder(name, known_folders) or name)
+        return always_changing
 
     def _look_whole(self, names: list[str], now: float, last_step_at: float | None) -> bool:
-        """A step after the last write shows that a save is over, unless it is an async one."""
+        """Return whether the save that wrote these files is over.
+
+        A step after the last write shows that a save is over, unless it is an async one.
+        """
         last_change = max(self._changed_at[name] for name in names)
         quiet, has_stepped = now - last_change, (last_step_at or -math.inf) > last_change
         known_folders = self._known_folders()
@@ -173,7 +178,10 @@ def _stamps(stats: Stats) -> dict[str, _Stamp]:
 
 
 def _new_numbered_folder(name: str, known_folders: Collection[str]) -> str | None:
-    """Return the innermost one, as an outer one may be the whole run's, like run-2025/."""
+    """Return the innermost new folder above a file that has a number in its name.
+
+    An outer one may be the whole run's, like run-2025/.
+    """
     new = (folder for folder in reversed(parents_of(name)) if folder not in known_folders)
     return next(filter(numbers_in, new), None)
 

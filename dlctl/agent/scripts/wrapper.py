@@ -78,7 +78,7 @@ class ScriptWrapper:
         emit({"type": "script", "activity": "running"})
         if self._context.listener:
             network.open_beacon(self._context.listener, self._beacon_key)
-        forwarder, reporter = _start(self._forward_stderr), _start(self._report_figures)
+        forwarder, reporter = _start(self._forward_stderr), _start(self._report_metrics)
         reader = _start(self._activity.read_reports)
         for loop in (self._handle_commands, self._send_heartbeats, self._probe_peer):
             _start(loop)
@@ -149,7 +149,7 @@ class ScriptWrapper:
                 os.kill(self._script.pid, signal.SIGKILL)
 
     def _send_heartbeats(self) -> None:
-        """A script's `waited` is the time since the next host last answered."""
+        """Send the script's heartbeats. `waited` is the time since the next host last answered."""
         with contextlib.suppress(OSError):
             while True:
                 now = time.monotonic()
@@ -164,15 +164,17 @@ class ScriptWrapper:
                 self._context.emit(heartbeat)
                 time.sleep(_HEARTBEAT_SECONDS)
 
-    def _report_figures(self) -> None:
+    def _report_metrics(self) -> None:
         with contextlib.suppress(OSError):
             while not self._has_ended.wait(_REPORT_SECONDS):
-                self._send_figures(self._metrics.read)
-            self._send_figures(self._metrics.read_rest)
+                self._send_progress_and_metrics(self._metrics.read)
+            self._send_progress_and_metrics(self._metrics.read_rest)
             for text in self._metrics.warnings():
                 self._warn(f"DLCTL_METRICS of {self._spec['task']}: {text}")
 
-    def _send_figures(self, read_metrics: Callable[[int | None], list[MetricsEvent]]) -> None:
+    def _send_progress_and_metrics(
+        self, read_metrics: Callable[[int | None], list[MetricsEvent]]
+    ) -> None:
         first_step, steps = self._spec["first_step"], self._activity.steps
         if self._spec["reports_progress"] and (event := self._activity.new_progress(first_step)):
             self._context.emit(event)

@@ -67,8 +67,9 @@ def declared_installed(site_packages: Path, versions: Mapping[str, str]) -> Iter
 
 
 def _prefers_uv(venv: Path, variables: Mapping[str, str], keeps_torch: bool) -> bool:
-    """If only one installer has index settings, use it, because uv reads none of pip's.
+    """Return whether to install with uv, and not with pip.
 
+    If only one installer has index settings, use it, because uv reads none of pip's.
     Otherwise use uv, unless the host's torch is kept: uv does not see the packages below a venv.
     """
     if variables.get("PIP_CONFIG_FILE") == os.devnull:  # pip then reads none of its files

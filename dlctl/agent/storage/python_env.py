@@ -162,7 +162,7 @@ class PythonEnv:
 
 
 def _prepend_to_pythonpath(variables: Mapping[str, str], folders: list[str]) -> dict[str, str]:
-    """Without a PYTHONPATH nothing can shadow these folders, so none is set."""
+    """Put these folders first on PYTHONPATH. Without one nothing shadows them, so none is set."""
     if not variables.get("PYTHONPATH"):
         return dict(variables)
     return {**variables, "PYTHONPATH": os.pathsep.join([*folders, variables["PYTHONPATH"]])}

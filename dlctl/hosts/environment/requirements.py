@@ -142,7 +142,10 @@ def _has_url(line: str) -> bool:
 
 
 def _is_met(line: str, facts: HostFacts) -> bool:
-    """A requirement that only an installer can check, such as an extra or a URL, is not met."""
+    """Return whether the host meets this line of a requirements file.
+
+    A requirement that only an installer can check, such as an extra or a URL, is not met.
+    """
     from packaging.utils import canonicalize_name
     from packaging.version import InvalidVersion
 

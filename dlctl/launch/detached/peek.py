@@ -38,7 +38,10 @@ class AgentSnapshot(NamedTuple):
 
 
 def open_election(state: RunState, config: AnyConfig, connector: Connector) -> Election:
-    """Where a run's agent has exited, this starts a short-lived one, which reads its journal."""
+    """Return an election among the run's hosts.
+
+    Where a run's agent has exited, this starts a short-lived one, which reads its journal.
+    """
     hosts = run_hosts(config)
 
     def dial(name: str) -> Stream:

@@ -42,7 +42,10 @@ def parse_line(line: bytes) -> Event | None:
 
 
 def _is_new(event: Any, state: RunState, offsets: dict[str, SpoolOffsets]) -> bool:
-    """Two supervisors may have read the same task event, and have found the same fault in it."""
+    """Return whether the run folder lacks this event.
+
+    Two supervisors may have read the same task event, and have found the same fault in it.
+    """
     if "spool" in event:
         spools, (spool_id, offset) = offsets.setdefault(event["host"], {}), event["spool"]
         if offset <= spools.get(spool_id, 0):

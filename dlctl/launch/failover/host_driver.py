@@ -79,7 +79,10 @@ class HostDriver(Driver):
         return not self._journal.has_quorum([host.name for host in self._fleet.reachable()])
 
     def _recovery_settings(self) -> RecoverySettings:
-        """A lost host is waited for as long as the launcher is, which could set it up again."""
+        """Return the run's settings, with a longer `return_timeout`.
+
+        A lost host is waited for as long as the launcher is, which could set it up again.
+        """
         settings, is_detached = self._cluster.config.recovery, self._fleet.lease["detached"]
         seconds = DETACHED_TIMEOUT_SECONDS if is_detached else settings.launcher_seconds
         return settings.model_copy(update={"return_timeout": max(seconds, settings.return_timeout)})
@@ -101,7 +104,10 @@ class HostDriver(Driver):
         run_in_thread(self._reconnect, name, dict(self._writer.state.offsets.get(name, {})))
 
     def _reconnect(self, name: str, offsets: dict[str, int]) -> None:
-        """The agent may only have seemed gone, as a firewall can refuse a connection too."""
+        """Keep trying to reach a host's agent.
+
+        The agent may only have seemed gone, as a firewall can refuse a connection too.
+        """
         while not self._fleet.closed.wait(_RECONNECT_SECONDS):
             with contextlib.suppress(HostError):
                 self._fleet.connect(self._fleet.hosts[name], create=False, offsets=offsets)

@@ -66,6 +66,8 @@ def main() -> None:
 
 
 class _HostSupervisor:
+    """Holds an election among the standby hosts, and supervises the run if it wins."""
+
     def __init__(self, spec: HostSupervisorSpec) -> None:
         self._spec, self._host = spec, spec["host"]
         self._config = parse_stored_config(spec["run_file"])
@@ -76,21 +78,25 @@ class _HostSupervisor:
         self._connector.use_peers(self._peers, spec["key"])
 
     def run(self) -> None:
-        last_hope = time.monotonic()
-        while time.monotonic() < last_hope + _GONE_SECONDS:
+        others_seen_at = time.monotonic()
+        while time.monotonic() < others_seen_at + _GONE_SECONDS:
             with contextlib.closing(Election(self._dial, _EXTRA_SECONDS)) as election:
                 hosts = {self._host}.union(*self._head["standbys"])
-                statuses = election.poll(hosts, lambda each: quorum.host_can_win(_vacant(each)))
-                if self._host not in _vacant(statuses):
+                statuses = election.poll(
+                    hosts, lambda each: quorum.host_can_win(_unsupervised(each))
+                )
+                if self._host not in _unsupervised(statuses):
                     return None
                 self._adopt_newest_head(statuses)
-                if quorum.has_quorum(self._head["standbys"], _vacant(statuses), is_launcher=False):
+                if quorum.has_quorum(
+                    self._head["standbys"], _unsupervised(statuses), is_launcher=False
+                ):
                     return self._take_over(election, statuses)
             gone = [
                 host for host, why in election.errors.items() if isinstance(why, AgentGoneError)
             ]
             if not quorum.has_quorum(self._head["standbys"][-1:], gone, is_launcher=False):
-                last_hope = time.monotonic()
+                others_seen_at = time.monotonic()
             time.sleep(random.uniform(0.3, 1))
         # The others have ended the run while this host was cut off, or they have rebooted.
         dismiss: Dismiss = {"dismiss": True}
@@ -156,7 +162,7 @@ class _HostSupervisor:
         return open_channel(self._connector, host, HostSettings(), "", create=False)
 
 
-def _vacant(statuses: Statuses) -> Statuses:
+def _unsupervised(statuses: Statuses) -> Statuses:
     """Return the hosts that have no supervisor. Asking others for votes would unseat theirs."""
     return {host: status for host, status in statuses.items() if not status["is_supervised"]}
 

@@ -80,7 +80,7 @@ class Journal:
         with self._changed:
             self._commits += 1
             self._errors.clear()
-            self._hurry()
+            self._wake_copy_threads()
             self._changed.notify_all()
             while not self.has_quorum(
                 [h for h, n in self._committed.items() if n == self._commits]
@@ -129,7 +129,7 @@ class Journal:
                 line = json.dumps(strict_json(event)).encode() + b"\n"
                 self._size += self._file.write(ROUTINE_PREFIX * is_routine(event) + line)
                 if not is_routine(event):
-                    self._hurry()
+                    self._wake_copy_threads()
             self._file.flush()
             self._changed.notify_all()
 
@@ -138,7 +138,7 @@ class Journal:
             urgent = self._urgent[name] = threading.Event()
             run_in_thread(self._copy_to, self._fleet.hosts[name], urgent)
 
-    def _hurry(self) -> None:
+    def _wake_copy_threads(self) -> None:
         for urgent in self._urgent.values():
             urgent.set()
 

@@ -127,9 +127,9 @@ class GpuPool:
         parts = [
             pluralize(n, "GPU") + (f" on {host}" if host else "") for host, n in counts.items()
         ]
-        is_picky = any(size < required_bytes for size in self.sizes)
+        has_smaller_gpus = any(size < required_bytes for size in self.sizes)
         return ", ".join(parts) + (
-            f" of at least {format_size(required_bytes)}" if is_picky else ""
+            f" of at least {format_size(required_bytes)}" if has_smaller_gpus else ""
         )
 
     def _idle(self, name: str, reserved: Collection[str]) -> Resources:

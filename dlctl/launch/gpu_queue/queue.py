@@ -205,7 +205,10 @@ class GpuQueue:
     # The hosts
 
     def _read_needs(self, placement: Placement) -> None:
-        """A host's workers need any of its GPUs, unless its `devices` setting names theirs."""
+        """Count the GPUs that the spec's workers need on each host.
+
+        A host's workers need any of its GPUs, unless its `devices` setting names theirs.
+        """
         for task in (
             task for task in placement.workers if task.device in self.pool.gpus[task.host]
         ):

@@ -44,7 +44,7 @@ class QueuedLauncher(Launcher):
     def plan(
         self, assumed: ClusterConfig | None = None, placement: Placement | None = None
     ) -> Plan:
-        """With `--gpus`, a dry run takes it that the first host has them all."""
+        """Make a dry run. With `--gpus`, it assumes that the first host has them all."""
         if (count := self._request.gpus) and not placement:
             host = next(iter(hosts_on_gpus(self.config) or run_hosts(self.config)))
             gpus = [f"cuda:{index}" for index in range(count)]

@@ -188,7 +188,10 @@ def new_attempt_id(supervisor_epoch: int, generation: int) -> str:
 
 
 def _order_of(attempt: str) -> list[int]:
-    """A later start compares greater. The IDs of older releases have no numbers, and come first."""
+    """Return the numbers in an attempt's ID.
+
+    A later start compares greater. The IDs of older releases have no numbers, and come first.
+    """
     return [int(number) for number in attempt.split("-")[:-1]]
 
 

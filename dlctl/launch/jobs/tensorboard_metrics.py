@@ -118,7 +118,10 @@ class TensorBoardMetrics:
         return rows
 
     def _metric_name(self, name: str, tag: str) -> str:
-        """One process may write a tag in several folders, as `add_scalars` does."""
+        """Return the tag, with its folder's name if that tells it from another.
+
+        One process may write a tag in several folders, as `add_scalars` does.
+        """
         path = PurePosixPath(name)
         if not (writer := _WRITER.search(path.name)) or not self._names.admit(tag):
             return tag

@@ -61,10 +61,12 @@ def nodes_of_hosts(cluster: ClusterConfig, nodes: list[str]) -> Mapping[str, str
 
 
 class Allocation:
-    """The job that this process is in."""
+    """The Slurm job that this process is in.
+
+    `settings_digest` is given in a user's job, and not in one that dlctl submitted.
+    """
 
     def __init__(self, job_id: str, settings_digest: str | None = None) -> None:
-        """`settings_digest` is given in a user's job, and not in one that dlctl submitted."""
         self._settings_digest = settings_digest
         self._slurm = Slurm()
         self.job = self._slurm.job(job_id)
@@ -142,7 +144,7 @@ class Allocation:
             self._has_progressed |= not all(map(is_log, event["names"]))
 
     def _requeue(self, folder: RunFolder, error: StoppedError) -> None:
-        """A run that saves nothing within the limit would be queued for ever."""
+        """Queue the job again, unless the run saved nothing in it and so would never finish."""
         if not self.job.is_batch:
             problem = "it is not a batch job"
         elif not self._has_progressed:
@@ -160,7 +162,7 @@ class Allocation:
                 writer.write({"type": "end", "status": "stopped", "error": error.to_record()})
 
     def _stop_in_time(self, folder: RunFolder) -> None:
-        """Ask Slurm again before stopping, as an administrator may have raised the limit."""
+        """Stop the run shortly before the time limit, which an administrator may yet raise."""
         job, asked_at = self.job, time.monotonic()
         with contextlib.suppress(DlctlError):
             job = self._slurm.job(job.id)
@@ -181,6 +183,9 @@ def _seconds_until_stop(job: JobState) -> float:
 
 
 def _requested_gpus() -> int:
-    """Under salloc, the shell is not on a node, and has only the request, like `a100:4`."""
+    """Return the GPUs on each node that the job asked for.
+
+    Under salloc, the shell is not on a node, and has only the request, like `a100:4`.
+    """
     count = os.environ.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
     return int(count) if count.isdecimal() else 0

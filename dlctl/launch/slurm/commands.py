@@ -165,6 +165,9 @@ def _request(cluster: ClusterConfig) -> list[str]:
 
 
 def _seconds(text: str) -> float:
-    """squeue leaves out the hours of a short time, and prints a word if there is no limit."""
+    """Parse a duration that squeue has printed.
+
+    squeue leaves out the hours of a short time, and prints a word if there is no limit.
+    """
     seconds = parse_slurm_time(f"0:{text:0>5}" if text.count(":") == 1 else text)
     return math.inf if seconds is None else seconds

@@ -107,7 +107,10 @@ class JobFollower:
 
     @contextlib.contextmanager
     def _folder_lock(self) -> Iterator[None]:
-        """Several commands may follow one run. One of them may finish it, and even resume it."""
+        """Lock the run folder, and notice if another command has finished the job.
+
+        Several commands may follow one run. One of them may finish it, and even resume it.
+        """
         descriptor = os.open(self._folder.path, os.O_RDONLY)
         try:
             with contextlib.suppress(OSError):  # some network file systems have no locks
@@ -159,7 +162,10 @@ class JobFollower:
             self._login.update(self._folder, self._job, list(state.tasks))
 
     def _run_ended_before_job(self, state: RunState) -> bool:
-        """A job of the user's may go on to other work. If it was requeued, it resumes the run."""
+        """Return whether the run is over, though its job is not.
+
+        A job of the user's may go on to other work. If it was requeued, it resumes the run.
+        """
         if self._job.is_submitted_by_dlctl or not state.has_ended:
             return False
         job = self._job_state
@@ -197,7 +203,7 @@ class JobFollower:
         return {"type": "end", "status": status, "error": error.to_record()}
 
     def _name_folder_in(self, error: ErrorRecord) -> None:
-        """The job runs in the run folder, so its hints call that folder `.`."""
+        """Put the run folder's path in the error's hints, where the job has written `.`."""
         command = f"dlctl train --resume {shlex.quote(display_path(self._folder.path))}"
         error["hints"] = [
             hint.removesuffix(RESUME_HERE) + command if hint.endswith(RESUME_HERE) else hint

@@ -124,7 +124,7 @@ def _undoing_on_error(login: LoginNode, folder: RunFolder, job: SlurmJob) -> Ite
 def _cancelling_if_interrupted(
     login: LoginNode, folder: RunFolder, job: SlurmJob
 ) -> Iterator[None]:
-    """A second Ctrl-C cancels the job. After any other error, say that it may still be there."""
+    """Cancel the job at a second Ctrl-C. After any other error, say that it may still be there."""
     try:
         yield
     except (StoppedError, KeyboardInterrupt):

@@ -207,7 +207,7 @@ class FailureDetector:
     def _find_dead_host(
         self, heartbeats: Mapping[str, Heartbeat], silent_hosts: Collection[str]
     ) -> Fault | None:
-        """A silent host is dead only if its peers are blocked too. If not, it is still training."""
+        """Find a silent host whose peers are blocked too. If they are not, it is still training."""
         unfinished = self.running - self.finished
         tasks = [task for task in self._tasks_on(silent_hosts) if task in unfinished]
         if not tasks:
@@ -242,7 +242,7 @@ class FailureDetector:
         return Fault(self._task_error(task, problem, same_calls, hint), (task,), is_hang=True)
 
     def _find_script_hang(self, heartbeats: Mapping[str, Heartbeat], now: float) -> Fault | None:
-        """A script's stall is a fault only once it has lasted for `recovery.hang_timeout`."""
+        """Find a script's stall. It is a fault once it has lasted for `recovery.hang_timeout`."""
         workers = [task for task, slot in self.slots.items() if slot.role == "worker"]
         unfinished = [task for task in workers if task not in self.finished]
         beats = {task: heartbeats[task] for task in unfinished if task in heartbeats}

@@ -97,7 +97,10 @@ def find_stall(beats: Mapping[str, Heartbeat], finished: Collection[str]) -> Sta
 def _stall_without_waiting(
     beats: Mapping[str, Heartbeat], still: float, unmoved: Mapping[str, float]
 ) -> Stall | None:
-    """With no steps to be seen, a script may be preparing its data, or its steps are compiled."""
+    """Describe a stall in which no rank waits for another.
+
+    With no steps to be seen, a script may be preparing its data, or its steps are compiled.
+    """
     if all(beat["script"]["since_step"] is None for beat in beats.values()):
         return None
     is_idle = min(unmoved.values()) > still / 2

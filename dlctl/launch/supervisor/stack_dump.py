@@ -33,7 +33,10 @@ def user_line(dump: str) -> str | None:
 
 
 def _main_thread(dump: str) -> list[_Frame]:
-    """faulthandler prints the main thread last, its innermost frame first, and only in ASCII."""
+    """Return the main thread's frames, the outermost first.
+
+    faulthandler prints the main thread last, its innermost frame first, and only in ASCII.
+    """
     text = dump.strip().rpartition("\n\n")[2]
     frames = []
     for fields in reversed(_FRAME.findall(text)):

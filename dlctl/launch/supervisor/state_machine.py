@@ -96,10 +96,10 @@ class Supervisor:
         self._membership = Membership(
             slots, needed, settings.host_timeout, grace_seconds, is_quorum
         )
-        self._why_no_fewer = None
+        self._why_cannot_shrink = None
         if min_workers_to_fit > min_workers:
             fewest = f"fewer than {min_workers_to_fit} workers"
-            self._why_no_fewer = f"the sharded model would not fit in the memory of {fewest}"
+            self._why_cannot_shrink = f"the sharded model would not fit in the memory of {fewest}"
         self._restarts = RestartBudget(settings.max_restarts)
         self._timeout_multiplier = 1.0
         self._phase_began = self._next_start = self._next_probe = 0.0
@@ -468,7 +468,7 @@ class Supervisor:
         membership = self._membership
         if not membership.has_quorum(now) and membership.is_enough(membership.alive_hosts(now)):
             return "the missing hosts are a majority, which may go on alone (recovery.failover)"
-        return self._why_no_fewer
+        return self._why_cannot_shrink
 
     def _return_timeout_error(self, missing: list[str], now: float) -> DlctlError:
         error = self._cause or HostError(f"{missing[0]} does not answer", host=missing[0])
