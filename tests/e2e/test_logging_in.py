@@ -5,7 +5,9 @@ import time
 import psutil
 import pytest
 
+import dlctl
 from dlctl.agent.daemon import RECONNECT_SECONDS
+from dlctl.errors import HostError
 from tests.support import wait_until
 from tests.support.command import events_of, finish
 from tests.support.lab import Lab
@@ -52,6 +54,19 @@ def test_a_new_host_key_is_asked_about_on_a_terminal_and_else_refused(tmp_path, 
         assert lab.dlctl(*check, cwd=folder).code == 0
         lab.known_hosts.write_text("")
         assert lab.dlctl(*check, "--accept-new-host-keys", cwd=folder).code == 0
+
+
+def test_a_program_trusts_a_new_host_key_only_if_it_says_so(tmp_path, folder, monkeypatch):
+    with Lab(tmp_path / "lab", hosts=[]) as lab:
+        lab.add_host("new", known=False)
+        monkeypatch.setenv("HOME", str(lab.home))
+        monkeypatch.chdir(folder)
+        assert "host key is unknown" in dlctl.ps(hosts="new")[0].error
+        with pytest.raises(HostError, match="host key is unknown"):
+            dlctl.train("rank.py", hosts="new")
+        assert dlctl.ps(hosts="new", accept_new_host_keys=True)[0].error is None
+        lab.known_hosts.write_text("")
+        assert dlctl.train("rank.py", hosts="new", accept_new_host_keys=True).status == "succeeded"
 
 
 def test_a_passphrase_is_asked_once_and_serves_a_detached_run_too(tmp_path, folder):
