@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import (
@@ -28,7 +28,8 @@ _MESSAGES = {
         *(("task_index", "int32"), ("protocol", "string"), ("port", "int32"), ("replica", "int32")),
     ],
 }
-_IGNORED_BLOCKS = ("default_session_config", "cluster_device_filters")
+_IGNORED_BLOCKS = {"default_session_config", "cluster_device_filters"}
+_PUNCTUATION = set("{}<>:\n")
 # Closing quotes are optional, so that an unclosed string is not scanned again and again.
 _TOKEN = re.compile(
     r"""#[^\n]*|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|[\w.+-]+|\S|\n"""
@@ -37,9 +38,9 @@ _MAX_TOKENS = 320_000  # a task takes 10 to 15, with its line ends
 
 
 def parse_text_proto(text: str, name: str) -> dict[str, Any]:
-    text, ignored = _drop_ignored_blocks(text, name)
+    tokens, ignored = _drop_ignored_blocks(_tokens(text, name), name)
     try:
-        message = text_format.Parse(text, _server_class()())
+        message = text_format.Parse(_join(tokens), _server_class()())
     except text_format.ParseError as error:
         where = f"{name}:{error.GetLine()}" if error.GetLine() else name
         problem = re.sub(r"^\d+:\d+ : |dlctl\.", "", str(error))
@@ -53,11 +54,27 @@ def format_text_proto(data: dict[str, Any]) -> str:
     return text_format.MessageToString(json_format.ParseDict(data, _server_class()()))
 
 
-def _drop_ignored_blocks(text: str, name: str) -> tuple[str, list[str]]:
-    """Drop comments and the blocks that dlctl ignores, so that the rest can be parsed strictly."""
+def _tokens(text: str, name: str) -> list[str]:
+    """Return the text's tokens and line ends, without its comments."""
+    too_many = too_large(name, "it has too many tokens for text protobuf; JSON takes more")
+    if text.count("\\") > MAX_TOKENS:
+        raise too_many
+    found = [match[0] for match in itertools.islice(_TOKEN.finditer(text), _MAX_TOKENS + 1)]
+    tokens = [token for token in found if token[0] != "#"]
+    if max(map(len, tokens), default=0) > MAX_SETTING_LENGTH:
+        raise too_large(name, f"a value may have {MAX_SETTING_LENGTH:,} characters")
+    if len(found) > _MAX_TOKENS:
+        raise too_many
+    return tokens
+
+
+def _drop_ignored_blocks(tokens: list[str], name: str) -> tuple[list[str], list[str]]:
+    """Return the tokens outside the blocks that dlctl ignores, and the names of those blocks."""
+    if _IGNORED_BLOCKS.isdisjoint(tokens):
+        return tokens, []
     kept: list[str] = []
     ignored, depth, is_skipping, has_skipped = [], 0, False, False
-    for token in _tokens(text, name):
+    for token in tokens:
         if token in _IGNORED_BLOCKS and not depth:
             ignored.append(token)
             is_skipping = True
@@ -68,20 +85,15 @@ def _drop_ignored_blocks(text: str, name: str) -> tuple[str, list[str]]:
         is_skipping = is_skipping and not has_skipped
     if is_skipping:
         raise SpecError(f"{name}: {ignored[-1]} is not a whole block", "close it with }")
-    return " ".join(kept), ignored
+    return kept, ignored
 
 
-def _tokens(text: str, name: str) -> Iterator[str]:
-    too_many = too_large(name, "it has too many tokens for text protobuf; JSON takes more")
-    if text.count("\\") > MAX_TOKENS:
-        raise too_many
-    for count, found in enumerate(_TOKEN.finditer(text)):
-        if count > _MAX_TOKENS:
-            raise too_many
-        if not (token := found[0]).startswith("#"):
-            if len(token) > MAX_SETTING_LENGTH:
-                raise too_large(name, f"a value may have {MAX_SETTING_LENGTH:,} characters")
-            yield token
+def _join(tokens: list[str]) -> str:
+    """Join the tokens with no spaces around punctuation, as protobuf is slow to skip a space."""
+    return "".join(
+        token if token in _PUNCTUATION or after in _PUNCTUATION else f"{token} "
+        for token, after in itertools.pairwise([*tokens, "\n"])
+    )
 
 
 @functools.cache
