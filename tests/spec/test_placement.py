@@ -4,6 +4,7 @@ from dlctl.errors import HostError, SettingError
 from dlctl.spec.placement.api import place_offline
 from dlctl.spec.placement.tasks import Resources, place_run_file
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import ScriptConfig
 
 TWO_GPUS = {"cuda:0": 100, "cuda:1": 200}
 
@@ -63,6 +64,25 @@ def test_jobs_that_do_not_train():
     )
     with pytest.raises(SettingError, match="rename workers to worker"):
         place_offline(config({"workers": ["a"], "ps": ["b"]}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "weight", "warning"),
+    [
+        ({}, 2, "weights have no effect without data.partition: weighted"),
+        ({"data": {"partition": "weighted"}}, None, "no host has a weight"),
+        ({"sharding": {"layers": "blocks.*"}}, None, "sharding.layers has no effect"),
+        ({"script": {"path": "a.py"}}, 2, "weights have no effect on a script"),
+    ],
+)
+def test_a_setting_that_this_run_does_not_use_gets_a_warning(settings, weight, warning):
+    cluster = {"jobs": {"worker": ["a", "b"]}, "hosts": {"a": {"weight": weight}}}
+    if "script" in settings:
+        run = ScriptConfig(cluster=cluster, **settings)
+    else:
+        run = RunConfig(model="m:f", cluster=cluster, **settings)
+    [found] = place_offline(run).warnings
+    assert warning in found
 
 
 def gpu_host(machine, count, container="", **fields):

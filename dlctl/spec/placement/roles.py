@@ -118,19 +118,23 @@ def assign_to_shards(sizes: Mapping[Key, int], shards: int) -> list[list[Key]]:
 
 
 def unused_setting_warnings(config: AnyConfig) -> Iterator[str]:
-    """Yield a warning for each part of the cluster spec that this run does not use."""
+    """Yield a warning for each job or setting that this run does not use."""
     roles = roles_of_jobs(config)
+    weighted = any(settings.weight for settings in run_hosts(config).values())
     if isinstance(config, ScriptConfig):
         for job in (job for job in config.cluster.jobs if job not in roles):
             yield f"job {job} is not started: torchrun has workers alone (see script.all_jobs)"
+        if weighted:
+            yield "the hosts' weights have no effect on a script, which divides its own data"
         return
     for job in config.cluster.jobs:
         if job == "evaluator" and job not in roles:
             yield "job evaluator is not started: there is no data.eval to score"
         elif job not in roles:
             yield f"job {job} is not started: {config.strategy.kind} has no use for it"
-    weighted = any(settings.weight for settings in run_hosts(config).values())
     if weighted and config.data.partition != "weighted":
         yield "the hosts' weights have no effect without data.partition: weighted"
     elif not weighted and config.data.partition == "weighted":
         yield "data.partition is weighted, but no host has a weight, so all get the same share"
+    if config.sharding.layers != "auto" and config.sharding.over == "none":
+        yield "sharding.layers has no effect while sharding.over is none"
