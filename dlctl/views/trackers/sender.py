@@ -12,7 +12,9 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from dlctl.records.debug_log import mask_secrets
 from dlctl.records.event_log import EventReader
 from dlctl.records.folder import RunFolder
 from dlctl.records.stored_settings import flat_settings
@@ -37,6 +39,14 @@ def main(path: str, name: str) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the sender of an earlier supervisor may still be there
         _Sender(folder, name).run()
     os._exit(0)  # a client's exit handler would mark a run that goes on as finished
+
+
+def public_settings(folder: RunFolder) -> dict[str, Any]:
+    """Return the settings that a tracker may have. A requirement's URL may hold a password."""
+    settings = flat_settings(folder)
+    if isinstance(requirements := settings["environment.requirements"], list):
+        settings["environment.requirements"] = list(map(mask_secrets, requirements))
+    return {key: value for key, value in settings.items() if not key.startswith(_PRIVATE)}
 
 
 class _Sender:
@@ -80,9 +90,8 @@ class _Sender:
         return state.has_ended
 
     def _describe(self) -> None:
-        settings = flat_settings(self._folder)
-        public = {key: value for key, value in settings.items() if not key.startswith(_PRIVATE)}
-        self._retry(lambda: self._tracker.describe(public, self._events.state.tags))
+        settings = public_settings(self._folder)
+        self._retry(lambda: self._tracker.describe(settings, self._events.state.tags))
 
     def _log(self, readings: list[Reading]) -> None:
         if readings:
