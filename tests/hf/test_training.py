@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import dlctl
 from dlctl.errors import SpecError
-from dlctl.hf.model import build_unfilled
+from dlctl.hf.model import build_pretrained, build_unfilled
 from dlctl.training.checkpoints.storage import read_part
 from tests.support import PROJECT, tiny_models
 from tests.support.local_cluster import LocalCluster
@@ -143,6 +143,26 @@ def test_a_half_precision_checkpoint_trains_alike_when_sharded(cluster, chat_run
     whole, sharded = (load_file(finished(run).model_folder / name) for run in runs)
     assert {each.dtype for each in whole.values()} == {torch.float32}
     torch.testing.assert_close(sharded, whole, atol=2e-3 if lora else 1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype", "lora", "expected"),
+    [
+        (torch.bfloat16, "auto", {}, torch.bfloat16),
+        (torch.bfloat16, "float32", {}, torch.float32),
+        (torch.float32, "float16", {}, torch.float16),
+        (torch.float32, "bfloat16", None, torch.bfloat16),
+    ],
+)
+def test_the_weights_have_the_models_dtype(config_for, tmp_path, stored, dtype, lora, expected):
+    folder = tiny_models.save(tmp_path / "model", dtype=stored)
+    model = build_pretrained(config_for(folder, "data.py:tokens", dtype=dtype, lora=lora))
+    assert {p.dtype for name, p in model.named_parameters() if "lora_" not in name} == {expected}
+
+
+def test_the_adapters_have_loras_dropout(config_for, llama):
+    model = build_pretrained(config_for(llama, "data.py:tokens", lora={"dropout": 0.25}))
+    assert {each.p for each in model.modules() if isinstance(each, torch.nn.Dropout)} == {0.25}
 
 
 def test_an_unfilled_model_takes_no_memory(config_for, tmp_path):

@@ -67,6 +67,12 @@ def test_each_worker_holds_its_share_of_the_state_and_a_few_gathered_layers(over
     assert "gradient_buckets" not in report.tasks[0].requirements[0].parts
 
 
+def test_only_the_layers_that_are_named_are_gathered_one_at_a_time():
+    report = wide_report("all", sharding={"layers": ["1-4"]})
+    assert sorted(report.sharding.layers) == ["1", "2", "3", "4"]
+    assert report.peak_bytes > wide_report("all").peak_bytes
+
+
 def test_a_host_is_charged_for_one_whole_copy_while_the_model_is_built():
     ram = wide_report("all").tasks[0].requirements[1]
     assert ram.phase == "loading"

@@ -90,7 +90,8 @@ def test_more_workers_than_examples(local_cluster):
         ({}, {}),
         ({"optimizer_state": "average"}, {"state": "average"}),
         ({"optimizer_state": "reset"}, {"state": "reset"}),
-        ({"outer": {"lr": 0.7, "momentum": 0.9}}, {"outer": (0.7, 0.9)}),
+        ({"outer": {}}, {"outer": (0.7, 0.9)}),
+        ({"outer": {"lr": 0.5, "momentum": 0.6}}, {"outer": (0.5, 0.6)}),
     ],
 )
 def test_rounds_with_buffers_and_a_short_last_one(local_cluster, settings, plainly):

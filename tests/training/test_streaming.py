@@ -52,7 +52,7 @@ INT4 = streaming(compression="int4", **OUTER)
     [
         streaming(7, 3, 0),
         streaming(4, 1, 3, compression="bf16"),
-        streaming(5, 1, 0, compression="int8", **OUTER),
+        streaming(5, 1, 0, compression="int8", outer={"lr": 0.5, "momentum": 0.6}),
         INT4,
     ],
     ids=["fragments", "overlap", "int8", "all"],
