@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from dlctl.spec.run.strategy import TrainableSizes
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,7 @@ class WorkerFootprint:
     saving_bytes: int = 0
     """The largest temporary on the device while weights are written, one tensor at a time."""
     largest_tensor_bytes: int = 0
-    trainable: tuple[int, int, int] = (0, 0, 0)
-    """The fields of `TrainableSizes`."""
+    trainable: TrainableSizes = field(default_factory=TrainableSizes)
     evaluation: EvaluationFootprint | None = None
     shards: int | None = None
     """Under sharding, the workers that share the model. The sizes above are then of one shard."""

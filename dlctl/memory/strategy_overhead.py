@@ -8,37 +8,12 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from dlctl.memory.footprint import WorkerFootprint
 from dlctl.memory.nccl import nccl_buffer_bytes
 from dlctl.spec.placement.roles import Role, assign_to_shards
 from dlctl.spec.placement.tasks import PlacedTask, Placement
-from dlctl.spec.run.strategy import StrategySettings, TrainableSizes, WorkerSizes
-
-
-class Footprint(Protocol):
-    """The fields of a traced worker's footprint that this module reads."""
-
-    @property
-    def device(self) -> str: ...
-    @property
-    def training(self) -> bool: ...
-    @property
-    def peak_bytes(self) -> int: ...
-    @property
-    def untouched_bytes(self) -> int: ...
-    @property
-    def parameter_bytes(self) -> int: ...
-    @property
-    def gradient_bytes(self) -> int: ...
-    @property
-    def state_bytes(self) -> int: ...
-    @property
-    def tensor_bytes(self) -> tuple[int, ...]: ...
-    @property
-    def trainable(self) -> tuple[int, int, int]: ...
-    @property
-    def shards(self) -> int | None: ...
+from dlctl.spec.run.strategy import StrategySettings, WorkerSizes
 
 
 @dataclass(frozen=True)
@@ -48,9 +23,9 @@ class TaskRole:
     role: Role = "worker"
     workers: int = 1
     strategy: StrategySettings = field(default_factory=StrategySettings)
-    shards: int = 0
+    ps_tasks: int = 0
     """The number of ps tasks."""
-    shard: int = 0
+    ps_index: int = 0
     """For a ps task, its index among the ps tasks."""
     shares_machine: bool = False
     """Whether some machine has several workers, which makes NCCL open more channels on all."""
@@ -75,8 +50,8 @@ class TaskRole:
                 role=task.role,
                 workers=workers,
                 strategy=strategy,
-                shards=len(ps_tasks),
-                shard=ps_tasks.index(task) if task.role == "ps" else 0,
+                ps_tasks=len(ps_tasks),
+                ps_index=ps_tasks.index(task) if task.role == "ps" else 0,
                 shares_machine=len(machines) < workers,
                 has_evaluator=has_evaluator,
                 is_first=task.rank == 0,
@@ -87,7 +62,7 @@ class TaskRole:
         }
 
 
-def on_device(footprint: Footprint, task: TaskRole) -> dict[str, int]:
+def on_device(footprint: WorkerFootprint, task: TaskRole) -> dict[str, int]:
     """Return what the task holds on its device at the peak of a step, by purpose."""
     step = {"tensors": _step_bytes(footprint)}
     if not footprint.training:
@@ -97,12 +72,12 @@ def on_device(footprint: Footprint, task: TaskRole) -> dict[str, int]:
     return step | task.strategy.traits.step_memory(_worker_sizes(footprint, task))
 
 
-def between_steps(footprint: Footprint, task: TaskRole) -> dict[str, int]:
+def between_steps(footprint: WorkerFootprint, task: TaskRole) -> dict[str, int]:
     """Return what a worker's strategy keeps on the device while no step runs."""
     return task.strategy.traits.idle_memory(_worker_sizes(footprint, task))
 
 
-def nccl_bytes(footprint: Footprint, task: TaskRole) -> int:
+def nccl_bytes(footprint: WorkerFootprint, task: TaskRole) -> int:
     """Return the size of NCCL's buffers, for the strategies whose workers run collectives."""
     uses_nccl = footprint.training and task.role == "worker" and task.strategy.traits.uses_nccl
     if not uses_nccl:
@@ -112,26 +87,26 @@ def nccl_bytes(footprint: Footprint, task: TaskRole) -> int:
     return nccl_buffer_bytes(shards, task.shares_machine) + between_replicas
 
 
-def in_ram(footprint: Footprint, task: TaskRole) -> dict[str, int]:
+def in_ram(footprint: WorkerFootprint, task: TaskRole) -> dict[str, int]:
     """Return what the task holds in host RAM for messages to the evaluator and the ps tasks."""
     if not footprint.training:
         return {}
     # The first worker has one snapshot in transit and the next one waiting. The evaluator has one.
     snapshots = 2 * (task.has_evaluator and task.is_first) + (task.role == "evaluator")
     parts = {"snapshots": snapshots * footprint.parameter_bytes}
-    if task.role == "worker" and task.shards and footprint.device != "cpu":
+    if task.role == "worker" and task.ps_tasks and footprint.device != "cpu":
         parts["messages"] = _message_bytes(footprint, task)
     elif task.role == "worker" and footprint.device != "cpu":
         parts |= task.strategy.traits.ram_beside_gpu(_worker_sizes(footprint, task))
     return parts
 
 
-def _step_bytes(footprint: Footprint) -> int:
+def _step_bytes(footprint: WorkerFootprint) -> int:
     return footprint.peak_bytes - footprint.untouched_bytes
 
 
-def _worker_sizes(footprint: Footprint, task: TaskRole) -> WorkerSizes:
-    builds_messages_on_device = task.shards and footprint.device == "cpu"
+def _worker_sizes(footprint: WorkerFootprint, task: TaskRole) -> WorkerSizes:
+    builds_messages_on_device = task.ps_tasks and footprint.device == "cpu"
     return WorkerSizes(
         workers=task.workers,
         step_bytes=_step_bytes(footprint),
@@ -140,14 +115,14 @@ def _worker_sizes(footprint: Footprint, task: TaskRole) -> WorkerSizes:
         optimizer_state_bytes=footprint.state_bytes,
         message_bytes=_message_bytes(footprint, task) if builds_messages_on_device else 0,
         is_sharded=footprint.shards is not None,
-        trainable=TrainableSizes(*footprint.trainable),
+        trainable=footprint.trainable,
         hosts=task.hosts,
         is_on_cpu=footprint.device == "cpu",
     )
 
 
-def _ps_task_memory(footprint: Footprint, task: TaskRole) -> dict[str, int]:
-    tensors = _tensor_bytes_by_shard(footprint, task)[task.shard]
+def _ps_task_memory(footprint: WorkerFootprint, task: TaskRole) -> dict[str, int]:
+    tensors = _tensor_bytes_by_shard(footprint, task)[task.ps_index]
     share = sum(tensors) / sum(footprint.tensor_bytes)
     parts = {
         "tensors": int(share * (footprint.parameter_bytes + footprint.state_bytes)),
@@ -160,10 +135,10 @@ def _ps_task_memory(footprint: Footprint, task: TaskRole) -> dict[str, int]:
     return parts | {"model_being_built": max(0, building - sum(parts.values()))}
 
 
-def _message_bytes(footprint: Footprint, task: TaskRole) -> int:
+def _message_bytes(footprint: WorkerFootprint, task: TaskRole) -> int:
     return min(max(map(sum, _tensor_bytes_by_shard(footprint, task))), footprint.gradient_bytes)
 
 
-def _tensor_bytes_by_shard(footprint: Footprint, task: TaskRole) -> list[list[int]]:
+def _tensor_bytes_by_shard(footprint: WorkerFootprint, task: TaskRole) -> list[list[int]]:
     sizes = dict(enumerate(footprint.tensor_bytes))
-    return [[sizes[index] for index in shard] for shard in assign_to_shards(sizes, task.shards)]
+    return [[sizes[index] for index in shard] for shard in assign_to_shards(sizes, task.ps_tasks)]

@@ -76,7 +76,7 @@ class Estimator:
         trace = chosen.trace
         if not trace.operators:
             raise TrainingError("the step ran no operator, so there is nothing to report on")
-        if self._training and (tensors := sizer.footprint(trace).trainable[2]):
+        if self._training and (tensors := sizer.footprint(trace).trainable.tensors):
             self._config.strategy.check_fragments(tensors)
         larger = sizer.try_trace(self._size + 1, chosen.cache)
         breakdown = Breakdown(trace, larger)

@@ -12,6 +12,7 @@ from dlctl.memory.footprint import WorkerFootprint
 from dlctl.memory.trace.step_trace import UPDATE, Block, Trace
 from dlctl.memory.trace.tracer import Tracer
 from dlctl.model.rows import local_part
+from dlctl.spec.run.strategy import TrainableSizes
 
 
 def step_footprint(
@@ -53,7 +54,7 @@ def step_footprint(
         building_bytes=tracer.building_bytes,
         saving_bytes=max((_saving_bytes(local[p], p.requires_grad) for p in shaped), default=0),
         largest_tensor_bytes=max((each.nbytes for each in local.values()), default=0),
-        trainable=(sum(trainable), max(trainable, default=0), len(trainable)),
+        trainable=TrainableSizes(sum(trainable), max(trainable, default=0), len(trainable)),
         shards=len(sharded.groups.ranks) if sharded else None,
     )
 

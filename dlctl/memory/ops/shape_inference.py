@@ -157,9 +157,8 @@ def _correct(signature: OpSignature, results: Any) -> Any:
     if signature.name == "mkldnn_rnn_layer" and signature.args[-1]:
         workspace = lstm_workspace_bytes(signature.inputs[0], hidden=signature.args[10])
         return (*results[:3], TensorMeta((workspace,), (1,), torch.uint8))
-    if (
-        signature.name == "native_layer_norm_backward"
-    ):  # the fake kernel copies the gradient's strides
+    if signature.name == "native_layer_norm_backward":
+        # The fake kernel copies the gradient's strides.
         return map_metas(results, lambda x: TensorMeta.dense(x.shape, x.dtype))
     return results
 

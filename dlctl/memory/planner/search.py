@@ -58,7 +58,7 @@ class Planner:
     def __init__(
         self, model: nn.Module, trace: Callable[..., Trace], baseline: TracedPlan, device: str
     ) -> None:
-        """`baseline` has the user's modes, which every plan keeps. `trace` takes cache settings."""
+        """Plan from `baseline`, whose modes every plan keeps. `trace` takes cache settings."""
         self._model, self._trace, self._baseline, self._device = model, trace, baseline, device
         self._plans = {_key(baseline.cache): baseline}
         self._finder: CandidateFinder | None = None

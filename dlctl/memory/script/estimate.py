@@ -25,9 +25,8 @@ _REMEDIES = [
 def estimate_of(tracer: StepTracer) -> Estimate:
     """Report on the step with the highest peak."""
     if tracer.device == "cuda":
-        for operator in (each for trace in tracer.traces for each in trace.operators):
-            signature = operator.signature
-            operator.workspace = emulation.cuda_workspace_bytes(signature) if signature else 0
+        for trace in tracer.traces:
+            trace.use_cuda_workspaces()
     # The first step was traced before the layers were known, so it is a phase of its own.
     first, *later = tracer.traces
     trace = max(reversed(later), key=lambda each: each.peak_bytes)
@@ -57,10 +56,6 @@ def _footprint(
     tracer: StepTracer, trace: Trace, first_step_bytes: int, interpreter_bytes: int
 ) -> WorkerFootprint:
     unavoidable, reclaimable = allocator_bytes(trace, tracer.device)
-    building_bytes = 0
-    if built := tracer.building:
-        resident = (block for block in built.blocks if block.role or not block.is_external)
-        building_bytes = int(built.curve(resident).max(initial=0))
     return WorkerFootprint(
         device=tracer.device,
         training=True,
@@ -75,7 +70,7 @@ def _footprint(
         waiting_batch_bytes=0,
         offloaded_bytes=trace.bytes_of("offloaded_state"),
         interpreter_bytes=interpreter_bytes,
-        building_bytes=building_bytes,
+        building_bytes=tracer.building.resident_peak_bytes() if tracer.building else 0,
         is_script=True,
         first_step_bytes=first_step_bytes,
     )

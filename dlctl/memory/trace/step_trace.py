@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dlctl.memory.cuda.emulation import cuda_workspace_bytes
 from dlctl.memory.ops.signature import OpSignature
 from dlctl.memory.ops.workspace import workspace_bound, workspace_bytes
 
@@ -121,6 +122,12 @@ class Trace:
             operator.workspace = workspace_bytes(operator.signature) if operator.signature else 0
         return operator.workspace
 
+    def use_cuda_workspaces(self) -> None:
+        """Give each operator the workspace of its CUDA kernel, in place of its CPU kernel's."""
+        for operator in self.operators:
+            signature = operator.signature
+            operator.workspace = cuda_workspace_bytes(signature) if signature else 0
+
     @cached_property
     def peak_at(self) -> int:
         """The peak's operator. Measuring a workspace is slow, so only candidates are measured."""
@@ -138,6 +145,11 @@ class Trace:
     @property
     def peak_bytes(self) -> int:
         return int(self.live_bytes[self.peak_at]) + self.workspace(self.peak_at)
+
+    def resident_peak_bytes(self) -> int:
+        """Return the peak of all blocks, without those that may be memory-mapped files."""
+        resident = (block for block in self.blocks if block.role or not block.is_external)
+        return int(self.curve(resident).max(initial=0))
 
     def bytes_of(self, role: str) -> int:
         """Return the most bytes that blocks with this role hold at one time."""

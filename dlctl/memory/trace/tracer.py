@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from dlctl import torch_compat
-from dlctl.memory.cuda.emulation import cuda_workspace_bytes, emulating_cuda
+from dlctl.memory.cuda.emulation import emulating_cuda
 from dlctl.memory.messages import StepMode
 from dlctl.memory.ops.dispatch import paused
 from dlctl.memory.ops.signature import TensorMeta, is_dense
@@ -63,9 +63,7 @@ class Tracer:
         kernel_device = "cuda" if device == "cuda" else None
         with self.tracing(), mapping_weight_files(self._recorder):
             self.workload = Workload(config, mode, torch.device("cpu"), kernel_device, shards)
-        built = self._recorder.end(0)
-        resident = (block for block in built.blocks if block.role or not block.is_external)
-        self.building_bytes = int(built.curve(resident).max(initial=0))
+        self.building_bytes = self._recorder.end(0).resident_peak_bytes()
         if shards and config.pretrained:  # A worker reads only its own rows, from mapped files.
             self.building_bytes = 0
         self.model = self.workload.model
@@ -101,7 +99,7 @@ class Tracer:
                 trace = self._step(batch, batch_size)
             del batch
         if first and not track_saves:
-            trace.first_step_extra = first_step_extra(first, trace)
+            trace.first_step_extra = _first_step_extra(first, trace)
         return self._with_workspace(trace)
 
     def trace_evaluation(self, samples: SampleBatches, batch_size: int) -> Trace:
@@ -127,10 +125,7 @@ class Tracer:
 
     def _with_workspace(self, trace: Trace) -> Trace:
         if self.device == "cuda" and not self.real:
-            for operator in trace.operators:
-                operator.workspace = (
-                    cuda_workspace_bytes(operator.signature) if operator.signature else 0
-                )
+            trace.use_cuda_workspaces()
         return trace
 
     def _step(self, batch: Any, size: int) -> Trace:
@@ -274,7 +269,7 @@ def _move_update_to_host(trace: Trace) -> None:
             block.role = "offloaded_state"
 
 
-def first_step_extra(first: Trace, steady: Trace) -> int:
-    """Leave out the optimizer's state, which does not exist until the first step ends."""
+def _first_step_extra(first: Trace, steady: Trace) -> int:
+    """Return how much more the first step holds. It has no optimizer state until it ends."""
     held = first.curve(block for block in first.device_blocks if block.role != "updater_state")
     return max(0, int(held.max() - steady.live_bytes.max()))
