@@ -11,8 +11,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from dlctl.errors import did_you_mean
 
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
 on_invalid_value: ContextVar[Callable[[InvalidValue], None] | None] = ContextVar(
-    "on_problem", default=None
+    "on_invalid_value", default=None
 )
 """This callback gets each new InvalidValue. It can raise to stop pydantic from going on."""
 
@@ -65,7 +67,7 @@ def _refuse_boolean(value: Any) -> Any:
 
 
 def _variable_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+    if not VARIABLE_NAME.fullmatch(name):
         raise InvalidValue(f"{name!r} is not a variable's name", "use letters, digits and _")
     return name
 

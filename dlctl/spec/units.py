@@ -1,4 +1,4 @@
-"""This module parses and formats sizes and durations."""
+"""This module parses and formats sizes, durations and other numbers."""
 
 from __future__ import annotations
 
@@ -63,6 +63,13 @@ def format_duration(seconds: float) -> str:
     if minutes < 60:
         return f"{minutes}m {rest:02d}s" if minutes else f"{rest}s"
     return f"{minutes // 60}h {minutes % 60:02d}m"
+
+
+def format_number(value: float | None) -> str:
+    """Return a metric with four digits or more. A run's records have None for NaN and infinity."""
+    if value is None:
+        return "not finite"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def pluralize(number: int, noun: str) -> str:

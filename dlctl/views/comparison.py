@@ -13,7 +13,7 @@ from dlctl.records.folder import RunFolder
 from dlctl.records.paths import display_path
 from dlctl.records.result import RunResult, strict_json
 from dlctl.records.stored_settings import as_text, flat_settings
-from dlctl.spec.units import format_size
+from dlctl.spec.units import format_number, format_size
 from dlctl.views.history import RunHistory
 
 _MAX_FILES_SHOWN = 5
@@ -82,10 +82,10 @@ class Comparison:
         metrics = [run.all_metrics for run in self.runs]
         names = dict.fromkeys(name for each in metrics for name in each)
         for name in sorted(names, key=lambda name: name.startswith("best.")):
-            yield Row(name, [_number(each[name]) if name in each else "" for each in metrics])
+            yield Row(name, [format_number(each[name]) if name in each else "" for each in metrics])
         figures = [_speed_and_memory(history) for history in self._histories]
         for label, key in ("examples/s", "examples_per_second"), ("steps/s", "steps_per_second"):
-            yield Row(label, [_number(each[key]) if each[key] else "" for each in figures])
+            yield Row(label, [format_number(each[key]) if each[key] else "" for each in figures])
         peaks = [each["peak_bytes"] for each in figures]
         yield Row("peak memory", [format_size(peak) if peak else "" for peak in peaks])
 
@@ -112,9 +112,3 @@ def _speed_and_memory(history: RunHistory) -> dict[str, float | None]:
         "steps_per_second": state.steps_per_second if state.script else None,
         "peak_bytes": max(peaks, default=0) or None,
     }
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "not finite"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

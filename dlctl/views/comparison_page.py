@@ -17,7 +17,7 @@ def comparison_page(
     sections: Mapping[str, Sequence[tuple[str, list[str]]]],
     code: str,
 ) -> str:
-    """A run has the same colour in all charts. Once the colours run out, its line is dashed."""
+    """Return the page's HTML. Each run has one colour, and dashes once the colours run out."""
     runs = dict(zip(names, histories, strict=True))
     metrics = dict.fromkeys(
         m for history in histories for m, each in history.curves.items() if each

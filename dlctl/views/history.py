@@ -51,7 +51,6 @@ class RunHistory:
         self.spans: dict[str, list[Span]] = defaultdict(list)
         self.intervals: dict[str, list[Interval]] = defaultdict(list)
         self.faults: list[Fault] = []
-        self._clock_offsets: dict[str, float] = {}
         self._last_status: dict[str, tuple[float, dict[str, float]]] = {}
         reader = EventReader(folder)
         self.state = reader.state
@@ -60,8 +59,6 @@ class RunHistory:
 
     def _add(self, event: Event, now: float) -> None:
         match event["type"]:
-            case "clock":
-                self._clock_offsets[event["host"]] = event["offset"] - self.state.started_at
             case "generation":
                 self.hosts |= {each["task"]: each["host"] for each in event["tasks"]}
                 self._last_status.clear()
@@ -74,18 +71,22 @@ class RunHistory:
                     while curve and curve[-1][0] >= event["step"]:  # A script has gone back.
                         curve.pop()
                     curve += [] if value is None or abs(value) > 1e300 else [(event["step"], value)]
-            case "spans" if event["host"] in self._clock_offsets:
-                offset = self._clock_offsets[event["host"]]
+            case "spans" if event["host"] in self.state.clock_offsets:
+                offset = self._offset_of(event["host"])
                 self.spans[event["task"]] += [
                     Span(kind, start + offset, length) for kind, start, length in event["spans"]
                 ]
-            case "status" if event["host"] in self._clock_offsets:
+            case "status" if event["host"] in self.state.clock_offsets:
                 self._add_status(event)
             case "fault":
                 self.faults.append(Fault(now, event["error"]["message"]))
 
+    def _offset_of(self, host: str) -> float:
+        """Return what turns a time on this host's clock into seconds since the run began."""
+        return self.state.clock_offsets[host] - self.state.started_at
+
     def _add_status(self, event: StatusEvent) -> None:
-        task, now = event["task"], event["clock"] + self._clock_offsets[event["host"]]
+        task, now = event["task"], event["clock"] + self._offset_of(event["host"])
         self.memory[task].append((now, event["peak_bytes"]))
         since, before = self._last_status.get(task, (now, {}))
         gained = {kind: total - before.get(kind, 0) for kind, total in event["seconds"].items()}

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dlctl.spec.units import format_duration, format_size, pluralize
+from dlctl.spec.units import format_duration, format_number, format_size, pluralize
 from dlctl.views.charts import Axis, line_chart, share_boxes, span_boxes
 from dlctl.views.history import Point, RunHistory
 from dlctl.views.pages import render
@@ -63,7 +63,7 @@ def _facts(history: RunHistory) -> Iterator[tuple[str, str]]:
 def curve_chart(metric: str, series: Mapping[str, Sequence[Point]]) -> dict[str, Any]:
     """Return the lines and ticks of one metric's chart, by step."""
     x, y, lines = line_chart(series, from_zero=metric in ("examples/s", "steps/s", "learning rate"))
-    return {"lines": lines, "x": x.ticks(_format_number, min_step=1), "y": y.ticks(_format_number)}
+    return {"lines": lines, "x": x.ticks(format_number, min_step=1), "y": y.ticks(format_number)}
 
 
 def _memory(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
@@ -97,9 +97,7 @@ def _close_up(history: RunHistory, tasks: list[str]) -> dict[str, Any] | None:
     axis = Axis.over([shown[0].start, shown[-1].start + shown[-1].length])
     return {
         "lanes": {task: list(span_boxes(history.spans[task], axis)) for task in tasks},
-        "ticks": Axis(0, 1000 * (axis.high - axis.low)).ticks(
-            lambda ms: f"{_format_number(ms)} ms"
-        ),
+        "ticks": Axis(0, 1000 * (axis.high - axis.low)).ticks(lambda ms: f"{format_number(ms)} ms"),
         "faults": [],
         "start": axis.low,
     }
@@ -110,7 +108,3 @@ def _seconds_of(history: RunHistory, task: str) -> Counter[str]:
     for interval in history.intervals[task]:
         seconds.update(interval.seconds)
     return seconds
-
-
-def _format_number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

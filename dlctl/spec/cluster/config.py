@@ -27,8 +27,7 @@ from dlctl.spec.cluster.host_ranges import expand_range
 from dlctl.spec.cluster.readers import from_tensorflow, read_cluster
 from dlctl.spec.cluster.slurm import SlurmSettings, jobs_for_any_nodes
 from dlctl.spec.cluster.writers import as_definition, as_text_proto, as_tf_config
-from dlctl.spec.limits import MAX_CHARACTERS, MAX_JOBS, MAX_NAME_LENGTH
-from dlctl.spec.limits import MAX_TASKS as MAX_TASKS
+from dlctl.spec.limits import MAX_CHARACTERS, MAX_JOBS, MAX_NAME_LENGTH, MAX_TASKS
 from dlctl.spec.parse.document import Document, parse_document
 from dlctl.spec.parse.validation import validate
 from dlctl.spec.units import Size
@@ -268,9 +267,8 @@ class ClusterConfig(Settings):
             del data["jobs"]
         defaults = self.defaults.model_dump(exclude_defaults=True)
         for host, overrides in self.hosts.items():
-            if (
-                "transport" in overrides.model_fields_set
-            ):  # even "paramiko" may override the defaults
+            # Even "paramiko" may override the cluster's defaults.
+            if "transport" in overrides.model_fields_set:
                 data["hosts"][host]["transport"] = overrides.transport
         return data | ({"defaults": defaults} if defaults else {})
 

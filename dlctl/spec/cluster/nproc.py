@@ -12,7 +12,8 @@ from pydantic import PlainValidator
 from dlctl.errors import KeyPath, SettingError
 from dlctl.spec.base import InvalidValue
 from dlctl.spec.cluster.address import Address
-from dlctl.spec.cluster.config import MAX_TASKS, ClusterConfig
+from dlctl.spec.cluster.config import ClusterConfig
+from dlctl.spec.limits import MAX_TASKS
 from dlctl.spec.units import pluralize
 
 

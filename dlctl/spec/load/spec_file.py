@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from dlctl.errors import DlctlError, SettingError, SpecError, combine_errors
+from dlctl.spec.base import VARIABLE_NAME
 from dlctl.spec.cluster.address import LOCALHOST
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.cluster.host_ranges import split_hosts
@@ -196,7 +197,7 @@ def _with_env_flags(config: Config, flags: Iterable[str], document: Document) ->
     forward = dict.fromkeys(config.environment.forward)
     for flag in flags:
         name, equals, value = flag.partition("=")
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        if not VARIABLE_NAME.fullmatch(name):
             raise SpecError(f"--env {name}: not a variable's name", "use letters, digits and _")
         forward.pop(name, None)
         variables.pop(name, None)

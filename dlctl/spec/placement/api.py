@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from dlctl.agent.probe import hardware
 from dlctl.spec.cluster.address import LOCALHOST
+from dlctl.spec.placement.resources import Resources
 from dlctl.spec.placement.roles import hosts_on_gpus, min_workers, nproc_per_node, run_hosts
 from dlctl.spec.placement.script import place_script
 from dlctl.spec.placement.task_counts import expand_tasks
-from dlctl.spec.placement.tasks import Placement, Resources, place_run_file
+from dlctl.spec.placement.tasks import Placement, place_run_file
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.script import AnyConfig
 

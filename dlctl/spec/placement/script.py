@@ -7,8 +7,7 @@ from collections.abc import Mapping
 
 from dlctl.spec.cluster.config import HostSettings
 from dlctl.spec.placement.gpu_warnings import gpu_warnings
-from dlctl.spec.placement.resources import Resources
-from dlctl.spec.placement.resources import gpus_for as gpus_for
+from dlctl.spec.placement.resources import Resources, gpus_for
 from dlctl.spec.placement.roles import (
     roles_of_jobs,
     run_hosts,

@@ -48,7 +48,7 @@ class TextFiles(DataFiles):
 
 
 def _names_text_files(value: Any) -> bool:
-    """A factory has a colon in it, and so is never taken for a pattern such as data/*."""
+    """Return whether the value is a text file or a pattern. A factory has a colon, and is not."""
     if not isinstance(value, str):
         return False
     is_pattern = glob.has_magic(value) and ":" not in value

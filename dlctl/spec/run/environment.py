@@ -163,5 +163,7 @@ def parse_requirement(line: str) -> Requirement | None:
 
 
 def _name_in(line: str) -> str | None:
+    from packaging.utils import canonicalize_name
+
     named = parse_requirement(line)
-    return re.sub(r"[-_.]+", "-", named.name).lower() if named else None
+    return canonicalize_name(named.name) if named else None
