@@ -182,7 +182,7 @@ class Planner:
                 self._fleet.result_of(run_in_thread(self._inputs.ship_data, host, placements[name]))
 
     def _time_candidates(self, links: Mapping[tuple[str, str], float]) -> list[Timed]:
-        """A candidate that fails becomes a warning, unless all of them do."""
+        """Time the candidates that fit. One that fails becomes a warning, unless all do."""
         trials = TrialRunner(self._fleet, self._hosts.addresses, self._interrupts)
         timer = CandidateTimer(trials, self._fitter, links)
         fitting = [candidate for candidate in self._candidates if candidate.fits]

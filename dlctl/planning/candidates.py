@@ -23,6 +23,8 @@ from dlctl.spec.placement.tasks import Placement
 from dlctl.spec.run.config import RunConfig
 from dlctl.spec.run.strategy import StrategySettings
 
+_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
+
 
 @dataclass
 class Candidate:
@@ -70,7 +72,7 @@ class CandidateFactory:
     gpus: Mapping[str, Sequence[str]]
 
     def make(self, layout: Layout, settings: Mapping[str, Any]) -> Candidate:
-        """Raise a SpecError if these settings cannot be combined with the user's."""
+        """Return the candidate, or raise a SpecError if the settings contradict the user's."""
         config, minimum = self.config, self.config.recovery.min_workers
         if self.gpus:
             placed = on_gpus(config, {host: self.gpus[host][:n] for host, n in layout.items()})
@@ -124,6 +126,3 @@ def _as_yaml(value: Any) -> str:
     is_word = isinstance(value, str) and value.replace("-", "_").isidentifier()
     is_plain = is_word and value.lower() not in _YAML_WORDS and value[0] != "-"
     return value if is_plain else json.dumps(value, ensure_ascii=False)
-
-
-_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")

@@ -19,7 +19,10 @@ def describe_option(
     original: RunConfig,
     global_batch: int,
 ) -> PlanOption:
-    """`original` is the user's own run, and `global_batch` the examples in one of its steps."""
+    """Return the option that a candidate is shown as.
+
+    `original` is the user's own run, and `global_batch` the examples in one of its steps.
+    """
     config, report = candidate.config, candidate.report
     training, plan = config.training, report.plan if report else None
     required = report.required_bytes if report else trial["peak_bytes"] if trial else None

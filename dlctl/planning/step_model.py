@@ -22,7 +22,10 @@ _OUTER, _SHORTEST_ROUND_WITH_OUTER = {"momentum": 0.7}, 32
 
 
 def all_reduce_step_seconds(alone: TrialResult, accumulate: int) -> float:
-    """DDP sends during the last backward pass, but its last bucket is ready only at the end."""
+    """Predict a step's time under all-reduce, from a trial whose steps sent nothing.
+
+    DDP sends during the last backward pass, but its last bucket is ready only at the end.
+    """
     compute, network, sizes = alone["step_seconds"], alone["all_reduce_seconds"], alone["trainable"]
     last_bucket = min(1, max(_BUCKET_NUMBERS, *sizes) / sum(sizes))
     return compute + max(network * last_bucket, network - _BACKWARD_SHARE * compute / accumulate)
@@ -31,14 +34,14 @@ def all_reduce_step_seconds(alone: TrialResult, accumulate: int) -> float:
 def fully_sharded_network_seconds(
     parameter_bytes: int, accumulate: int, bytes_per_second: float
 ) -> float:
-    """FSDP2 gathers the weights twice for each batch. This is the least that crosses a link."""
+    """Return the least time that a step spends on the link, as FSDP2 gathers for each batch."""
     return accumulate * parameter_bytes / bytes_per_second
 
 
 def streaming_step_seconds(
     alone: TrialResult, settings: StrategySettings, hosts: int, bytes_per_second: float
 ) -> float:
-    """A step takes its compute, and its share of the transfers that outlast the overlap."""
+    """Predict a step's time: its compute, and its share of transfers that outlast the overlap."""
     compute = alone["step_seconds"]
     transfers = _transfer_seconds(alone, settings, hosts, bytes_per_second)
     waiting = sum(max(0, each - settings.overlap * compute) for each in transfers)

@@ -46,7 +46,10 @@ class CandidateTimer:
             yield from self._streaming(candidate, alone)
 
     def _slowest_link(self, candidate: Candidate) -> float:
-        """Only neighbours were measured. Failing that, a host's best link shows what it can do."""
+        """Return the bytes a second of the slowest link between the candidate's hosts.
+
+        Only neighbours were measured, so each host's best link also counts as a limit.
+        """
         links, hosts = self._links.items(), candidate.layout.keys()
         between = [speed for pair, speed in links if set(pair) <= hosts]
         best = [max(speed for pair, speed in links if host in pair) for host in hosts]
@@ -81,7 +84,7 @@ class CandidateTimer:
             yield Timed(candidate, seconds, alone)
 
     def _fully_sharded(self, candidate: Candidate) -> Timed:
-        """No host can step alone. If the link is far too slow, its time stands for the step's."""
+        """Time real steps, unless the link is so slow that its time can stand for a step's."""
         assert candidate.estimate, "only a trace shows that sharding is needed"
         footprint, accumulate = candidate.estimate.footprint, candidate.config.training.accumulate
         whole = footprint.parameter_bytes * len(candidate.placement.workers)

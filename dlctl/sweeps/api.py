@@ -257,9 +257,8 @@ def _for_each_variant(
     groups: dict[str, list[Variant]] = defaultdict(list)
     for variant in variants:
         config = variant.file.config
-        groups[
-            memory_settings(config) if isinstance(config, RunConfig) else str(id(variant))
-        ].append(variant)
+        key = memory_settings(config) if isinstance(config, RunConfig) else str(id(variant))
+        groups[key].append(variant)
     results: dict[int, Result] = {}
 
     def check_group(group: list[Variant]) -> None:

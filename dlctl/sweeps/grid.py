@@ -44,7 +44,7 @@ def combinations(vary: Vary) -> list[Combination]:
 
 
 def is_script_setting(key: str) -> bool:
-    """For a script, a key like `recovery.max_restarts` is a setting, and any other is a flag."""
+    """Return whether the key is a setting like `recovery.max_restarts`, and no script's flag."""
     return "." in key and key.partition(".")[0] in ScriptConfig.model_fields
 
 
@@ -74,7 +74,7 @@ def check_script_flags(script: Path, args: Sequence[str], keys: Iterable[str]) -
 
 
 def _argparse_flags(script: Path) -> list[str]:
-    """Return no flags if other code may add more."""
+    """Return the flags of the script's argparse parser, or none if other code may add more."""
     calls: list[ast.Call] = []
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         calls = [n for n in ast.walk(ast.parse(script.read_bytes())) if isinstance(n, ast.Call)]
@@ -110,7 +110,7 @@ def _parse_axis(text: str) -> tuple[str, list[str]]:
 
 
 def _split_at_commas(text: str) -> Iterator[str]:
-    """A comma within brackets or quotes belongs to its value, as in `[0.9,0.99]`."""
+    """Split at the commas outside brackets and quotes, so that `[0.9,0.99]` is one value."""
     start, depth, quote = 0, 0, ""
     for position, character in enumerate(text):
         if quote:

@@ -29,7 +29,7 @@ def run_on_slurm(
     on_update: Callable[[list[RunState | None]], None],
     detach: bool,
 ) -> StoppedError | None:
-    """Do what `Scheduler.run` does. Slurm decides how many variants run at once."""
+    """Submit the variants and follow them. Return the error that stopped them, if one did."""
     states: list[RunState | None] = [None] * len(variants)
 
     def active() -> list[tuple[int, RunFolder]]:

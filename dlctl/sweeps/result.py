@@ -34,7 +34,7 @@ class SweepResult:
         metric: str | None,
         mode: Mode | None,
     ) -> SweepResult:
-        """Without a `metric`, this chooses one that the runs have."""
+        """Return the result of these runs. Without a `metric`, choose one that they have."""
         metric = metric or _usual_metric(runs)
         return cls(runs, overrides, tag, metric, mode or listing.usual_mode(metric or ""))
 

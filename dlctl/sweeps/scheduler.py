@@ -44,7 +44,7 @@ class Schedule(TypedDict):
 
 
 def has_finished(state: RunState) -> bool:
-    """A run that failed is not tried again, unless a host was to blame."""
+    """Return whether a variant is done. One that failed is, unless a host was to blame."""
     blames_host = state.failure and state.failure["exit_code"] == HostError.exit_code
     return state.has_ended and state.status != "stopped" and not blames_host
 

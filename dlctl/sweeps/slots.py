@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from itertools import zip_longest
 from typing import TypedDict
 
 from dlctl.errors import SpecError, combine_errors
@@ -64,15 +65,14 @@ def find_slots(
             cluster=config.cluster.model_dump_json(exclude_unset=True),
             request=GpuRequest(count, wait or math.inf),
         )
-        return [slot] * (total // count if len(config.cluster.jobs) == 1 else 1), [
-            on_gpus(config, best).cluster
-        ]
+        at_once = total // count if len(config.cluster.jobs) == 1 else 1
+        return [slot] * at_once, [on_gpus(config, best).cluster]
     groups = host_groups(config, hosts_per_run, [h for h in run_hosts(config) if h in pool.gpus])
     if not groups:
         has = pluralize(len(run_hosts(config)), "host")
         too_many = SpecError(f"--hosts-per-run {hosts_per_run}: the cluster has {has}", "lower it")
         raise combine_errors(pool.errors or [too_many])
-    rounds: list[list[Slot]] = []
+    slots_by_group: list[list[Slot]] = []
     for cluster in groups:
         placement = pool.place_if_idle(config.model_copy(update={"cluster": cluster}))
         has_gpus = placement.device_type == "cuda"
@@ -80,11 +80,9 @@ def find_slots(
             cluster=cluster.model_dump_json(exclude_unset=True),
             request=GpuRequest(None, wait or math.inf) if has_gpus else None,
         )
-        for number in range(_runs_at_once(pool, placement) if has_gpus else 1):
-            rounds += [[]] * (number == len(rounds))
-            rounds[number] = [*rounds[number], slot]
+        slots_by_group.append([slot] * (_runs_at_once(pool, placement) if has_gpus else 1))
     # Each host gets one variant before any gets a second.
-    return [slot for each in rounds for slot in each], groups
+    return [slot for each in zip_longest(*slots_by_group) for slot in each if slot], groups
 
 
 def _runs_at_once(pool: GpuPool, placement: Placement) -> int:
