@@ -18,7 +18,7 @@ from tests.support.command import DLCTL
 from tests.support.namespaces import NetworkLab
 from tests.support.sshd import free_port
 
-REPEATS = 7
+REPEATS = 11
 BARE, UNCACHED = "bare ssh + python", "dlctl, run file, new verdict"
 
 

@@ -107,7 +107,9 @@ def main() -> NoReturn:
     gc.set_threshold(50_000)  # imports allocate many objects and leave little garbage
     # paramiko would spend 0.1 s importing invoke for `Match exec`, which `ssh -G` handles for us.
     sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
-    arguments = sys.argv[1:] or ["--help"]
+    arguments = sys.argv[1:] or ["help"]
+    if arguments[0] == "help":
+        arguments = [*arguments[1:], "--help"]
     script_args: list[str] = []
     if arguments[0] in ("train", "sweep", "memory-report") and "--" in arguments:
         dashes = arguments.index("--")

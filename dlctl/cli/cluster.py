@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument, VerboseOption
-from dlctl.cli.render.console import make_console, plain, print_json, print_warning
+from dlctl.cli.render.console import (
+    make_console,
+    plain,
+    print_json,
+    print_next_commands,
+    print_warning,
+)
 from dlctl.errors import SpecError, did_you_mean
 
 if TYPE_CHECKING:
@@ -101,6 +108,11 @@ def check(
         raise result.error
     if json:
         print_json(result.to_json())
+    else:
+        where = shlex.join(["--hosts", hosts] if hosts else ["--cluster", str(spec)])
+        purposes = {"plan": "find the fastest way", "train": "train there"}
+        commands = [(f"dlctl {verb} RUN_FILE {where}", why) for verb, why in purposes.items()]
+        print_next_commands(make_console(stderr=False), commands)
 
 
 def _find_task(config: ClusterConfig, text: str) -> TaskName:

@@ -42,7 +42,7 @@ def init(
     if existing := [name for name in files if os.path.lexists(folder / name)]:
         raise SpecError(
             f"{folder / existing[0]} exists, and init overwrites nothing",
-            "name a new folder, like dlctl init my-project",
+            f"name a new folder, like dlctl init {shell_path(Path(f'{folder.resolve()}-2'))}",
         )
     if not os.path.lexists(folder / ".gitignore"):
         files[".gitignore"] = "runs/\n__pycache__/\n"

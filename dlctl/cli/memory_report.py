@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from dlctl.cli.options import ClusterOption, JsonOption, ModuleOption, NprocOption, SetOption
-from dlctl.cli.render.console import make_console, plain, print_json, print_warning
+from dlctl.cli.render.console import (
+    make_console,
+    plain,
+    print_json,
+    print_next_commands,
+    print_warning,
+)
 from dlctl.errors import SpecError
 
 
@@ -101,3 +108,10 @@ def memory_report(
         raise not_fitting
     if as_json:
         print_json(report.to_json())
+    elif not module and mode == "training":
+        words = ["dlctl", "train", str(run_file)]
+        changes = (overrides or []) + ([f"training.batch_size={batch_size}"] if batch_size else [])
+        words += [word for change in changes for word in ("--set", change)]
+        for flag, value in ("--cluster", cluster), ("--nproc-per-node", nproc_per_node or workers):
+            words += [flag, str(value)] if value else []
+        print_next_commands(console, [(shlex.join(words + (["--", *args] if args else [])), "")])

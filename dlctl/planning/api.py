@@ -20,8 +20,9 @@ from dlctl.errors import DlctlError, DoesNotFitError, SpecError, StoppedError
 from dlctl.hosts.fleet import Fleet, first_lease
 from dlctl.hosts.gpu_claims import new_claimant
 from dlctl.hosts.sync.manifest import copy_files
+from dlctl.launch.data_export import open_data_export
 from dlctl.launch.fine_tuning import Inspector
-from dlctl.launch.launcher import Launcher, open_data_export
+from dlctl.launch.launcher import Launcher
 from dlctl.launch.run_inputs import RunInputs
 from dlctl.planning.candidates import Candidate, CandidateFactory
 from dlctl.planning.fitting import Fitter, shortfall

@@ -95,10 +95,16 @@ class Hook:
 
 
 class HookRunner:
-    """Builds a worker's hooks from the run file, checks them, and calls them."""
+    """Builds a worker's hooks from the run file, checks them, and calls them inside `around`."""
 
-    def __init__(self, config: RunConfig, context: HookContext, reporter: Reporter) -> None:
-        self._context, self._reporter = context, reporter
+    def __init__(
+        self,
+        config: RunConfig,
+        context: HookContext,
+        reporter: Reporter,
+        around: Callable[[str], contextlib.AbstractContextManager[Any]],
+    ) -> None:
+        self._context, self._reporter, self._around = context, reporter, around
         self._hooks = [build(factory, ("hooks", n)) for n, factory in enumerate(config.hooks)]
         for position, hook in enumerate(self._hooks):
             if not any(hasattr(hook, point) for point in POINTS):
@@ -124,9 +130,12 @@ class HookRunner:
         return any(self._methods[point] for point in points)
 
     def call(self, point: HookPoint) -> None:
+        if not self._methods[point]:
+            return
         self._reporter.running_hook = point
-        for method in self._methods[point]:
-            method(self._context)
+        with self._around(point):
+            for method in self._methods[point]:
+                method(self._context)
         self._reporter.running_hook = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import astuple
@@ -81,7 +82,8 @@ class WorkerState:
             metrics=self.progress.metrics,
             _record=self._record_hook_metrics,
         )
-        self.hooks = HookRunner(config, self.hook_context, runtime.reporter)
+        around = self.sharded.running_hooks if self.sharded else contextlib.nullcontext
+        self.hooks = HookRunner(config, self.hook_context, runtime.reporter, around)
         self.saver.close_hooks = self.hooks.close
 
         self._inspects_next_batch = runtime.rank == 0

@@ -1,5 +1,6 @@
 """Tests of the commands that start no task: help, usage errors and `init`."""
 
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,11 @@ from typer.testing import CliRunner
 from dlctl.cli.app import app
 from dlctl.cli.render.console import plain
 from dlctl.cli.render.live_view import sparkline
-from tests.support.command import dlctl
+from dlctl.hosts.run_requirements import select_project_files
+from dlctl.spec.load.references import named_paths
+from dlctl.spec.load.run_file import load_run_file
+from tests.support.command import DLCTL, dlctl
+from tests.support.terminal import Terminal
 
 
 def test_help_imports_nothing_heavy():
@@ -51,6 +56,8 @@ def test_help_explains_every_parameter_and_shows_no_raw_type(words, command):
     [
         (["run.yaml", "--host", "a"], "--hosts"),
         (["run.yaml", "--batch-size", "8"], "--set training.batch_size="),
+        (["run.yaml", "--lr", "1"], "--set optimizer.args.lr="),
+        (["run.yaml", "--set", "lr=1"], "did you mean optimizer.args.lr?"),
         (["run.yaml", "--hosts", "a", "b"], "join hosts by commas"),
         (["nets.py", "--lr", "1"], "go after --"),
         ([], "RUN_FILE"),
@@ -102,3 +109,24 @@ def test_sparkline_averages_values_into_bars():
     assert sparkline(range(8), 20) == "▁▂▃▄▅▆▇█"
     assert sparkline([9, 9, 5, 5, 2, 2], 3) == "█▄▁"
     assert (sparkline([1, 1], 5), sparkline([], 5)) == ("▁▁", "")
+
+
+def test_words_from_other_tools_lead_to_the_right_command(tmp_path):
+    assert "dlctl train --resume RUN" in dlctl("resume", "latest", cwd=tmp_path).stderr
+    assert dlctl("help", "stop", cwd=tmp_path).stdout.startswith("Usage: dlctl stop")
+
+
+def test_a_terminal_gets_a_long_error_in_whole_words_and_a_pipe_gets_one_line(project):
+    arguments = ["train", "run.yaml", "--set=strategy.kind=" + "very " * 12 + "wrong"]
+    line = dlctl(*arguments, cwd=project).stderr.splitlines()[0]
+    terminal = Terminal([*DLCTL, *arguments], project, dict(os.environ))
+    assert terminal.finish() == 2 and len(line) > 160
+    assert terminal.screen.split()[: len(line.split())] == line.split()
+
+
+@pytest.mark.parametrize("template", ["chat", "classifier"])
+def test_init_writes_a_valid_fine_tune(tmp_path, template):
+    assert dlctl("init", f"--template={template}", cwd=tmp_path).code == 0
+    config = load_run_file(tmp_path / "run.yaml", flags=[]).config
+    assert config.pretrained and select_project_files(config, tmp_path).files
+    assert {path.name for path in tmp_path.glob("*.[cj]s*")} == named_paths(config, tmp_path)

@@ -41,11 +41,13 @@ def report(folder, *arguments):
 def test_the_table_ends_on_the_verdict_and_folds_blocks(folder):
     done = report(folder, "--budget", "2GiB", "--verify", "--html", folder / "page.html")
     assert done.code == 0, done
-    assert done.stdout.splitlines()[-1].startswith("Fits: worker:0 on localhost needs")
+    *table, verdict, _, _, command = done.stdout.splitlines()
+    assert verdict.startswith("Fits: worker:0 on localhost needs")
+    assert command == f"  dlctl train {folder / 'run.yaml'}"
     assert "0-5 Sequential ×6" in done.stdout
     assert "in real steps; the prediction is" in done.stdout
     assert "[bold]<b>\\x1b[2J" in done.stdout
-    assert max(len(line) for line in done.stdout.splitlines() if "page.html" not in line) <= 80
+    assert max(len(line) for line in table if "page.html" not in line) <= 80
     assert "[bold]&lt;b&gt;" in (folder / "page.html").read_text()
 
 

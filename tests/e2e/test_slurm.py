@@ -218,7 +218,7 @@ def test_a_run_file_through_a_login_node(lab, project):
         ("--set=cluster.slurm.partition=$(nope)", 2, "invalid partition specified: $(nope)"),
         ("--set=cluster.slurm.gpus_per_node=9", 2, "node configuration is not available"),
         ("--set=cluster.slurm.nodes=3", 2, "never start the job: Partition"),
-        ("--set=cluster.slurm.time=48h", 2, "never start the job: Partition"),
+        ("--set=cluster.slurm.time=48h", 2, "more nodes, time, GPUs or memory than a job may"),
         ("--hosts=n[1,9]", 2, "Invalid node name"),
         ("--env=PATH=/nowhere", 4, "has no sinfo"),
     ],

@@ -214,6 +214,13 @@ def test_averaging_between_sharded_hosts_equals_averaging_between_whole_ones(two
     [
         ({"model": "sharded.py:Diverging"}, "the workers ran different layers"),
         ({"hooks": ["sharded.py:Clamp"]}, "assigning to .data has no effect"),
+        *(
+            (
+                {"hooks": [{"factory": "sharded.py:InspectAlone", "args": {"point": point}}]},
+                f"{point} calls the sharded model on 1 of 2 workers",
+            )
+            for point in ("post_update", "on_end")
+        ),
         ({"step": "sharded.py:skipping_step"}, "a batch was skipped"),
         ({"step": "sharded.py:step_into_a_block"}, "while that layer is not running"),
     ],

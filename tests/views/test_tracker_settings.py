@@ -2,6 +2,7 @@
 
 from dlctl.records.folder import RunFolder
 from dlctl.spec.run.config import RunConfig
+from dlctl.spec.run.script import ScriptConfig
 from dlctl.views.trackers.sender import public_settings
 
 
@@ -21,3 +22,11 @@ def test_variables_logins_and_the_passwords_of_package_indexes_are_left_out(tmp_
         "scipy>=1.11",
         "--extra-index-url https://***@example.com",
     ]
+
+
+def test_a_scripts_secret_arguments_are_masked(tmp_path):
+    arguments = ["--hf-token", "hunter22", "--password=hunter22", "--lr", "0.1"]
+    folder = RunFolder(tmp_path)
+    folder.write_run_file(ScriptConfig(script={"path": "a.py", "args": arguments}).to_yaml())
+    expected = ["--hf-token", "***", "--password=***", "--lr", "0.1"]
+    assert public_settings(folder)["script.args"] == expected

@@ -7,7 +7,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from dlctl.records.paths import display_path
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mKA]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-
+_COMMAND = re.compile(r"(^ *|: |like )(dlctl|curl|pip|python) [a-z-]|(with|like) --")
+_LABEL = re.compile(r" *(\w+: |\w+ {2,})?")
 
 STATUS_STYLES = {
     "running": "cyan",
@@ -83,6 +85,29 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2, allow_nan=False), flush=True)
 
 
+def print_wrapped(console: Console, lines: Iterable[Text]) -> None:
+    """Print lines. A terminal gets long ones broken between words, unless they hold a command."""
+    if console.is_terminal and console.is_interactive:
+        lines = [
+            part
+            for text in lines
+            for line in text.split(allow_blank=True)
+            for part in _wrap(line, console.width)
+        ]
+    console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _wrap(line: Text, width: int) -> list[Text]:
+    if len(line) <= width or _COMMAND.search(line.plain) or not line.plain.strip():
+        return [line]
+    label = _LABEL.match(line.plain)
+    indent = " " * (label.end() + 2 * (not label[1]) if label else 0)
+    first, *rest = textwrap.wrap(
+        line.plain, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    return [line[: len(first)], *(Text(part, line.style) for part in rest)]
+
+
 def print_next_commands(console: Console, commands: Sequence[tuple[str, str]]) -> None:
     """Suggest commands to type next, each with its purpose as a comment if there is room."""
     width = max(len(command) for command, _ in commands)
@@ -98,15 +123,17 @@ def warning_text(warning: str) -> Text:
 
 
 def print_warning(warning: str) -> None:
-    make_console(stderr=True).print(warning_text(warning), soft_wrap=True)
+    print_wrapped(make_console(stderr=True), [warning_text(warning)])
 
 
 def print_error(error: DlctlError) -> None:
     console = make_console(stderr=True)
-    for each in (error, *error.others):
+    errors = [error, *error.others]
+    for each, following in zip(errors, [*error.others, None], strict=True):
         if each.traceback:
             console.print(plain(each.traceback.rstrip()), soft_wrap=True)
         label = "" if isinstance(each, StoppedError) else "error: "
-        console.print(Text.assemble((label, "bold red"), plain(each.message)), soft_wrap=True)
-        for hint in each.hints:
-            console.print(plain(f"  {hint}"), soft_wrap=True)
+        # Hosts often fail in the same way, and the remedy is then given once, after the last.
+        hints = [] if following and following.hints == each.hints else each.hints
+        heading = Text.assemble((label, "bold red"), plain(each.message))
+        print_wrapped(console, [heading, *(plain(f"  {hint}") for hint in hints)])

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from dlctl.backends.connector import Connector
 from dlctl.cli.prompts import pausable_live
-from dlctl.cli.render.console import plain, warning_text, without_control_codes
+from dlctl.cli.render.console import plain, print_wrapped, warning_text, without_control_codes
 from dlctl.cli.render.data_preview import preview_lines
 from dlctl.cli.render.format import memory_line, metrics_line, progress_line
 from dlctl.cli.render.github import workflow_commands_disabled
@@ -46,7 +46,7 @@ class RunDisplay:
                 ]
                 _print_lines(self._console, event["task"], shown)
             elif lines := list(self._lines(event, state)):
-                self._console.print(Text("\n").join(lines), soft_wrap=True)
+                print_wrapped(self._console, lines)
 
     def render(self) -> RenderableType:
         return live_view(self.state, self._console.size, self._console.options.ascii_only)

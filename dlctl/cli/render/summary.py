@@ -16,6 +16,7 @@ from dlctl.cli.render.console import (
     plain,
     print_next_commands,
     print_warning,
+    print_wrapped,
     shell_path,
     warning_text,
 )
@@ -66,7 +67,7 @@ def print_plan(console: Console, plan: Plan) -> None:
     )
     lines += [memory_line(result.memory)] if result.memory else []
     lines += [f"memory: {_NO_MEMORY_CHECK}"] if is_script and not result.memory else []
-    console.print(plain("\n".join(lines)), soft_wrap=True)
+    print_wrapped(console, map(plain, lines))
     if plan.preview:
         console.print(Text("\n").join(preview_lines(plan.preview)), soft_wrap=True)
     for warning in result.warnings:
@@ -103,7 +104,16 @@ def _print_script_result(console: Console, state: RunState) -> None:
     rows["outputs"] = display_path(folder.outputs) if folder.outputs.exists() else ""
     rows["logs"] = display_path(folder.logs)
     rows["report"] = display_path(folder.report) if state.step or state.metrics else ""
-    console.print(Text("\n").join([Text(), heading, *_rows(rows)]), soft_wrap=True)
+    print_wrapped(console, [Text(), heading, *_rows(rows)])
+    print_next_commands(console, _commands_to_look_at(state))
+
+
+def _commands_to_look_at(state: RunState) -> list[tuple[str, str]]:
+    """Return the commands that show or use the results of a run that has succeeded."""
+    run = shell_path(state.folder)
+    if state.script:
+        return [(f"dlctl logs {run}", "read its output")]
+    return [(f"dlctl serve {run}", "serve the model"), (f"dlctl report {run}", "see its curves")]
 
 
 def print_result(
@@ -131,7 +141,7 @@ def print_result(
     lines = _rows(rows)
     if advice := state.advice:
         lines += [Text(), plain("\n  ".join(advice), "yellow")]
-    console.print(Text("\n").join([Text(), heading, *lines]), soft_wrap=True)
+    print_wrapped(console, [Text(), heading, *lines])
     print_next_commands(console, _commands_after_success(state, run_file, flags))
 
 
@@ -189,9 +199,7 @@ def print_status(console: Console, state: RunState) -> None:
     rows["best"], rows["tags"] = _describe_best(state), one_line(", ".join(state.tags))
     rows["fault"] = state.faults[-1] if state.faults and state.status != "failed" else ""
     rows["error"] = state.failure["message"] if state.failure and state.status == "failed" else ""
-    console.print(Text("\n").join([heading, *_rows(rows)]), soft_wrap=True)
-    for warning in state.warnings:
-        console.print(warning_text(warning), soft_wrap=True)
+    print_wrapped(console, [heading, *_rows(rows), *map(warning_text, state.warnings)])
     run = shell_path(state.folder)
     if state.status in ("running", "waiting"):
         if state.tasks:
@@ -205,6 +213,8 @@ def print_status(console: Console, state: RunState) -> None:
         print_next_commands(
             console, [(f"dlctl train --resume {run}", "resume it"), (f"dlctl logs {run}", "")]
         )
+    else:
+        print_next_commands(console, _commands_to_look_at(state))
 
 
 def _describe_best(state: RunState) -> str:

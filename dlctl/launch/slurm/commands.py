@@ -57,6 +57,13 @@ class JobState:
     def can_never_start(self) -> bool:
         return self.state == "PENDING" and bool(_NEVER_STARTS.fullmatch(self.reason))
 
+    @property
+    def why_it_never_starts(self) -> str:
+        """Slurm's reason, with what that means if its name does not say."""
+        is_too_large = self.reason.startswith("Partition") or "PerJob" in self.reason
+        meaning = " (it asks for more nodes, time, GPUs or memory than a job may have)"
+        return self.reason + meaning * is_too_large
+
     def describe(self) -> str:
         reason = f" ({self.reason})" if self.reason not in ("", "None") else ""
         return f"Slurm job {self.id} is {self.state}{reason}"

@@ -194,7 +194,9 @@ class JobFollower:
         job, resume = self._job_state, f"go on with: {RESUME_HERE}"
         error: DlctlError = TrainingError(job.describe(), f"see {self._folder.slurm_log}", resume)
         if job.can_never_start:
-            problem = f"Slurm would never start the job, so it was cancelled: {job.reason}"
+            problem = (
+                f"Slurm would never start the job, so it was cancelled: {job.why_it_never_starts}"
+            )
             error = SpecError(problem, SETTINGS_HINT)
         elif job.state in ("CANCELLED", "PREEMPTED", "TIMEOUT", "UNKNOWN"):
             error = StoppedError(f"stopped, as {job.describe()}", resume)

@@ -62,7 +62,8 @@ def submit_and_follow(
             job.id = login.slurm.submit(config.cluster, config.name, paths.folder, script)
             job.save(folder)
             if (queued := login.slurm.job(job.id)).can_never_start:
-                raise SpecError(f"Slurm would never start the job: {queued.reason}", SETTINGS_HINT)
+                problem = f"Slurm would never start the job: {queued.why_it_never_starts}"
+                raise SpecError(problem, SETTINGS_HINT)
         follower = JobFollower(folder, job, login)
         if detach and not interrupts.error:
             state = follower.status()

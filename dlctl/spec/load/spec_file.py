@@ -150,7 +150,8 @@ def _is_in_cluster(change: Override) -> bool:
 def load_cluster(path: Path | None, hosts: str | None) -> tuple[ClusterConfig, list[str]]:
     """Load a cluster from a cluster spec, a run file or --hosts. Return it with its warnings."""
     if (path is None) == (hosts is None):
-        raise SpecError("give a SPEC or --hosts, and not both", "like cluster.yaml, or --hosts a,b")
+        problem = "give a SPEC or --hosts" + (", and not both" if path else "")
+        raise SpecError(problem, "like cluster.yaml, --hosts a,b or --hosts localhost")
     document, folder = _choose_cluster(Document("", {}), Path(), path, hosts)
     if isinstance(document.data, dict) and "model" in document.data:
         run = document

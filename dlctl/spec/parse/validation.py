@@ -22,6 +22,15 @@ Model = TypeVar("Model", bound=Settings)
 MAX_ERRORS = 10
 _MAX_PROBLEMS = 2000
 _MAX_FACTORIES = 20_000
+_OTHER_NAMES = {
+    **dict.fromkeys(["lr", "learning_rate"], "optimizer.args.lr"),
+    "weight_decay": "optimizer.args.weight_decay",
+    "num_train_epochs": "training.epochs",
+    "max_steps": "training.steps",
+    "per_device_train_batch_size": "training.batch_size",
+    "gradient_accumulation_steps": "training.accumulate",
+}
+"""What other tools call some of a run file's settings."""
 _EXPECTED = {
     "bool": "true or false",
     "dict": "a mapping of names to values",
@@ -132,6 +141,8 @@ def _explain(detail: ErrorDetails, root: type[Settings], document: Document) -> 
 def _unknown_key(key: KeyPath, root: type[Settings], document: Document) -> SpecError:
     section, name = _section_at(root, key[:-1]), str(key[-1])
     elsewhere = [format_key(path) for path in _all_keys(root) if path[-1] == name]
+    if name in _OTHER_NAMES and "optimizer" in root.model_fields:
+        elsewhere = [_OTHER_NAMES[name]]
     hint = (
         (f"did you mean {elsewhere[0]}?" if len(elsewhere) == 1 else "")
         or did_you_mean(name, section.model_fields)

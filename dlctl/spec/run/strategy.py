@@ -157,9 +157,10 @@ class AveragingTraits(StrategyTraits):
         return parts
 
     def idle_memory(self, sizes: WorkerSizes) -> dict[str, int]:
+        momentum = max(sizes.gradient_bytes, 4 * sizes.trainable.numbers)  # never half precision
         return {
             "averaging_copies": sizes.gradient_bytes,
-            "outer_momentum": sizes.gradient_bytes if self.settings.outer else 0,
+            "outer_momentum": momentum if self.settings.outer else 0,
         }
 
     def communication_advice(self, on_one_host: bool) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from dlctl import torch_compat
@@ -63,6 +64,7 @@ class ShardedModel:
         self._direct_call = contextlib.ExitStack()
         self._root: Any = _Root(model)
         self._is_running = False
+        self._hook_point: str | None = None
 
         for parameter in model.parameters():
             parameter.data = parameter.data.contiguous()  # FSDP2 takes no other layout.
@@ -162,11 +164,35 @@ class ShardedModel:
             return None
         return map_tensors(outputs, lambda t: t.clone() if _is_differentiable_view(t) else t)
 
-    # These two let a hook call the model itself, outside a step.
+    # The rest lets a hook call the model itself, outside a step.
+
+    @contextlib.contextmanager
+    def running_hooks(self, point: str) -> Iterator[None]:
+        """Hold this around the hooks. It raises if only some workers call the model there."""
+        self._hook_point = point
+        try:
+            yield
+            self._check_workers_agree(calls_model=False)
+        finally:
+            self._hook_point = None
+
+    def _check_workers_agree(self, calls_model: bool) -> None:
+        """Without this check, a worker that calls the model alone would wait for ever."""
+        callers, workers = torch.tensor(int(calls_model)), len(self.groups.ranks)
+        dist.all_reduce(callers, group=self.groups.within_replica)
+        if 0 < callers < workers:
+            raise SettingError(
+                ("hooks",),
+                f"{self._hook_point} calls the sharded model on {callers} of {workers} workers",
+                "each worker holds a part of the weights, so call it equally often on all of them",
+                "check `context.rank` afterwards, only to print or write",
+            )
 
     @torch.compiler.disable
     def _before_direct_call(self, model: nn.Module, args: Any) -> None:
         if not self._is_running:
+            if self._hook_point:
+                self._check_workers_agree(calls_model=True)
             self._root.unshard()
             self._direct_call.callback(self._root.reshard)
             if dtype := self._gathered_dtype:

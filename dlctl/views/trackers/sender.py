@@ -42,11 +42,18 @@ def main(path: str, name: str) -> None:
 
 
 def public_settings(folder: RunFolder) -> dict[str, Any]:
-    """Return the settings that a tracker may have. A requirement's URL may hold a password."""
+    """Return the settings that a tracker may have. URLs and arguments may hold passwords."""
     settings = flat_settings(folder)
     if isinstance(requirements := settings["environment.requirements"], list):
         settings["environment.requirements"] = list(map(mask_secrets, requirements))
+    if isinstance(arguments := settings.get("script.args"), list):
+        settings["script.args"] = list(map(_masked_argument, ["", *arguments], arguments))
     return {key: value for key, value in settings.items() if not key.startswith(_PRIVATE)}
+
+
+def _masked_argument(previous: str, argument: str) -> str:
+    is_secret = previous.startswith("-") and mask_secrets(f"{previous}=x") == f"{previous}=***"
+    return "***" if is_secret and "=" not in previous else mask_secrets(argument)
 
 
 class _Sender:

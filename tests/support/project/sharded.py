@@ -209,6 +209,11 @@ class Inspect:
         (context.output_dir / f"diary-{context.rank}.json").write_text(json.dumps(notes))
 
 
+class InspectAlone:
+    def __init__(self, point):
+        setattr(self, point, lambda context: context.rank or Inspect().on_end(context))
+
+
 class NotesTemperature:
     def on_end(self, context):
         temperature = context.model.temperature.item()

@@ -15,13 +15,13 @@ class WriteSample(dlctl.Hook):
 
     @torch.no_grad()
     def on_end(self, context: dlctl.HookContext) -> None:
-        if context.rank != 0:
-            return
+        # Every worker generates, because a sharded model must be called by all of them.
         model = context.model.eval()
         text = torch.tensor([list(self.prompt.encode())], device=next(model.parameters()).device)
         for _ in range(self.length):
             scores = model(text[:, -CONTEXT:])[:, :, -1]
             text = torch.cat([text, torch.multinomial((scores / 0.5).softmax(1), 1)], dim=1)
-        sample = bytes(text[0].tolist()).decode(errors="replace")
-        (context.output_dir / "sample.txt").write_text(sample, encoding="utf-8")
-        print(sample)
+        if context.rank == 0:
+            sample = bytes(text[0].tolist()).decode(errors="replace")
+            (context.output_dir / "sample.txt").write_text(sample, encoding="utf-8")
+            print(sample)
