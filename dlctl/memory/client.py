@@ -50,7 +50,7 @@ class EstimatorClient:
         if not (will_trace and self._cache.has_entry) and not warm.is_running:
             self._process.start()
 
-    def check_arguments(self) -> bool:
+    def check_arguments(self, *, may_trace_early: bool = True) -> bool:
         """Raise a SettingError if a factory has a wrong argument.
 
         Returns False if the check could not be made.
@@ -67,11 +67,8 @@ class EstimatorClient:
         except DlctlError as error:
             self._failure = error  # the process has ended, which the memory check will report
             return False
-        if (
-            self._will_trace
-            and self._warm.is_running
-            and (last := self._cache.last_request(config))
-        ):
+        traces_early = may_trace_early and self._will_trace and self._warm.is_running
+        if traces_early and (last := self._cache.last_request(config)):
             self._early = last, run_in_thread(self._trace, self._process, last)
         return True
 
@@ -80,7 +77,7 @@ class EstimatorClient:
         if cached := self._cache.find(request):
             logger.debug("using a cached memory estimate")
             return cached
-        self.check_arguments()
+        self.check_arguments(may_trace_early=False)
         if self._failure:
             raise self._failure
         if not self._early:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import resource
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ from dlctl.spec.run.config import RunConfig
 _WATCH_SECONDS = 1.0
 _MAX_OPEN_FILES = 1 << 16
 _MAX_DEFAULT_HTTP_PROCESSES = 4
+_CAN_PASS_CONNECTIONS = sys.platform == "linux"  # macOS may drop one that its sender has closed.
 
 
 @dataclass
@@ -76,6 +78,8 @@ class ModelServer:
                 f"there is no {current_run_file}, so name a new `predict` with --set"
             )
         file = load_served_run(self.folder, self.changes, self.settings, current_run_file)
+        if not _CAN_PASS_CONNECTIONS and (self.http_processes or 1) > 1:
+            raise SpecError("--http-processes needs Linux", "leave it out")
         if is_generative(file.config) and (self.http_processes or 1) > 1:
             problem = "--http-processes is not for a language model, which has little to parse"
             raise SpecError(problem, "leave it out")
@@ -150,7 +154,7 @@ class ModelServer:
         # Passing requests on costs CPU time, which only spare cores make up for.
         default = min(len(manager.slots), hardware.cores() // 4, _MAX_DEFAULT_HTTP_PROCESSES)
         count = (self.http_processes or default) - 1
-        if not (count > 0 and isinstance(routes, Routes)):
+        if not (count > 0 and _CAN_PASS_CONNECTIONS and isinstance(routes, Routes)):
             return None
         assert manager.signature
         setup = ProcessSetup(name, manager.signature, self.endpoint.access, self.max_request_bytes)

@@ -6,6 +6,7 @@ import bz2
 import contextlib
 import gc
 import gzip
+import itertools
 import lzma
 import tarfile
 import zipfile
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 
 from dlctl.agent.tasks.fast_exit import flush_files
+from dlctl.distributed.collectives import any_rank
 from dlctl.errors import SettingError, TrainingError, did_you_mean
 from dlctl.model.factories import build
 from dlctl.model.serialization import SERIALIZABLE_TYPES, NotSerializableError, to_json_tree
@@ -124,13 +126,19 @@ class HookRunner:
         # A hook's state is saved under its factory, with a number in case that is used twice.
         self._names = [f"{name} {factories[:n].count(name)}" for n, name in enumerate(factories)]
         self._methods = {point: list(_methods_at(point, self._hooks)) for point in POINTS}
+        self._used_points = {point for point in POINTS if self._methods[point]}
+
+    def use_points_of_all_workers(self) -> None:
+        """Enter `around` wherever any worker has a hook method. This is a collective."""
+        is_used = any_rank(*map(self.has, POINTS))
+        self._used_points = set(itertools.compress(POINTS, is_used))
 
     def has(self, *points: HookPoint) -> bool:
         """Return whether any hook has a method for one of these points."""
-        return any(self._methods[point] for point in points)
+        return not self._used_points.isdisjoint(points)
 
     def call(self, point: HookPoint) -> None:
-        if not self._methods[point]:
+        if point not in self._used_points:
             return
         self._reporter.running_hook = point
         with self._around(point):
@@ -182,6 +190,7 @@ class HookRunner:
         """
         self._hooks[:] = [None] * len(self._hooks)
         self._methods = {point: [] for point in POINTS}
+        self._used_points = set()
 
 
 def _methods_at(point: str, hooks: list[Any]) -> Iterator[Callable[[HookContext], None]]:

@@ -84,6 +84,8 @@ class WorkerState:
         )
         around = self.sharded.running_hooks if self.sharded else contextlib.nullcontext
         self.hooks = HookRunner(config, self.hook_context, runtime.reporter, around)
+        if self.sharded and config.hooks:  # A factory may give each worker another hook.
+            self.hooks.use_points_of_all_workers()
         self.saver.close_hooks = self.hooks.close
 
         self._inspects_next_batch = runtime.rank == 0

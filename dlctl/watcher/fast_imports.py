@@ -26,6 +26,7 @@ def _collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    gc.collect()  # The script's own garbage may hold tensors, which the import would have freed.
     gc.disable()
     try:
         yield

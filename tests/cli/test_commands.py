@@ -1,16 +1,19 @@
 """Tests of the commands that start no task: help, usage errors and `init`."""
 
+import io
 import os
+import random
 import re
 import subprocess
 import sys
 
 import pytest
 import typer
+from rich.console import Console
 from typer.testing import CliRunner
 
 from dlctl.cli.app import app
-from dlctl.cli.render.console import plain
+from dlctl.cli.render.console import plain, print_wrapped
 from dlctl.cli.render.live_view import sparkline
 from dlctl.hosts.run_requirements import select_project_files
 from dlctl.spec.load.references import named_paths
@@ -130,3 +133,15 @@ def test_init_writes_a_valid_fine_tune(tmp_path, template):
     config = load_run_file(tmp_path / "run.yaml", flags=[]).config
     assert config.pretrained and select_project_files(config, tmp_path).files
     assert {path.name for path in tmp_path.glob("*.[cj]s*")} == named_paths(config, tmp_path)
+
+
+def test_wrapping_keeps_every_word():
+    draw = random.Random(0)
+    for _ in range(300):
+        words = ["w" * draw.choice([1, 5, 9, 90]) + str(n) for n in range(draw.randint(1, 30))]
+        text = "".join(draw.choice([" ", "  ", "\t", "\n", ": "]) + word for word in words)
+        console = Console(file=io.StringIO(), width=80, force_terminal=True, force_interactive=True)
+        print_wrapped(console, [plain(text)])
+        lines = console.file.getvalue().splitlines()
+        assert " ".join(lines).split() == text.split()
+        assert all(len(line) <= 80 or len(line.split()) == 1 for line in lines), lines

@@ -127,6 +127,13 @@ def test_the_collector_rests_while_torch_is_imported_and_is_then_as_the_script_h
     assert json.loads(log_of(folder)) == [False, *afterwards]
 
 
+def test_the_scripts_garbage_is_freed_by_the_import(folder):
+    (folder / "torch.py").write_text("saw_collector = None")
+    (folder / "a.py").write_text((COLLECTS % "del node").replace("del node\ngc.collect()\n", ""))
+    dlctl.train("a.py", run_dir="out")
+    assert json.loads(log_of(folder)) == [None, True, True]
+
+
 def test_a_watcher_that_cannot_load_gives_one_warning(folder):
     (folder / "torch.py").write_text("ancient = True")
     (folder / "a.py").write_text("import torch; print(torch.ancient)")

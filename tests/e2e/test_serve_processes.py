@@ -131,10 +131,14 @@ def test_an_update_reaches_the_clients_of_every_process(server, folder):
 def test_a_killed_process_is_replaced_and_its_counts_stay(server):
     before = server.metric('dlctl_requests_total{code="200"}')
     assert [server.infer(rows()).status for _ in range(COUNT)] == [200] * COUNT
-    (killed := other_processes(server)[0]).kill()
+    killed, survivor = other_processes(server)
+    killed.kill()
     wait_until(lambda: is_gone(killed.pid))
     assert [server.infer(rows()).status for _ in range(COUNT)] == [200] * COUNT
     assert server.metric('dlctl_requests_total{code="200"}') == before + 2 * COUNT
+    [starting] = wait_until(lambda: [p for p in other_processes(server) if p != survivor])
+    starting.kill()
+    wait_until(lambda: server.said.count("starting another") == 2)
     wait_until(lambda: len(other_processes(server)) == COUNT - 1)
     assert "an HTTP process died" in server.said
 

@@ -4,14 +4,19 @@ import asyncio
 import contextlib
 import json
 import re
+import socket
 
 import pytest
 import uvloop
 
 from dlctl.serving.batcher import Batcher
 from dlctl.serving.http import connection_limits, size_limits
-from dlctl.serving.http.auth import Endpoint
+from dlctl.serving.http.auth import AccessRules, Endpoint
 from dlctl.serving.http.listener import listening
+from dlctl.serving.http.messages import Request, Response
+from dlctl.serving.http.processes.channel import Channel, ProcessSetup
+from dlctl.serving.http.processes.entry import ForwardingRoutes
+from dlctl.serving.http.request_counts import RequestCounts
 from dlctl.serving.http.routes import Routes
 from dlctl.serving.http.size_limits import SizeLimits
 from dlctl.serving.placement import local_cluster, place_replicas
@@ -159,3 +164,21 @@ def test_replies_in_flight_share_a_budget_that_small_replies_are_exempt_from(mon
         assert (await server.infer(64, binary=True))[0] == 200
 
     run_with_server(scenario)
+
+
+def test_replies_that_another_process_relays_count_against_its_budget(monkeypatch):
+    monkeypatch.setattr(size_limits, "_MIN_BUDGET_BYTES", 0)
+    largest = Response(bytes(4 * MAX_REQUEST_BYTES), {})
+
+    async def statuses():
+        loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+        setup = ProcessSetup("wide", SIGNATURE, AccessRules(None, True), MAX_REQUEST_BYTES)
+        routes = ForwardingRoutes(setup, RequestCounts())
+        main = Channel(lambda message: main.send(("response", message[1], largest)))
+        await loop.connect_accepted_socket(lambda: routes.channel, ours)
+        await loop.connect_accepted_socket(lambda: main, theirs)
+        path = "/v2/models/wide/versions/1/infer"
+        requests = [Request("POST", path, {}, routes.limits) for _ in range(3)]
+        return [(await routes.handle(request)).status for request in requests]
+
+    assert uvloop.run(statuses()) == [200, 200, 503]

@@ -159,6 +159,12 @@ def test_a_hook_can_unfreeze_a_layer(local_cluster, precision, tolerance):
     assert not torch.equal(run.weights["blocks.0.up.weight"], frozen)
 
 
+def test_workers_may_have_different_hooks(local_cluster):
+    logged = local_cluster.train(2, SHARDED | {"hooks": ["sharded.py:logs_on_the_first_worker"]})
+    assert logged.error is None
+    torch.testing.assert_close(logged.weights, local_cluster.train(2, SHARDED).weights)
+
+
 def test_a_hook_can_call_the_model_under_mixed_precision(local_cluster):
     settings = {"hooks": ["sharded.py:Inspect"], "training.precision": "bf16"}
     run = local_cluster.train(2, SHARDED | settings)

@@ -98,12 +98,17 @@ def print_wrapped(console: Console, lines: Iterable[Text]) -> None:
 
 
 def _wrap(line: Text, width: int) -> list[Text]:
-    if len(line) <= width or _COMMAND.search(line.plain) or not line.plain.strip():
+    line.expand_tabs()
+    text, label = line.plain.lstrip(" "), _LABEL.match(line.plain)
+    if len(line) <= width or _COMMAND.search(line.plain) or not (label and text.strip()):
         return [line]
-    label = _LABEL.match(line.plain)
-    indent = " " * (label.end() + 2 * (not label[1]) if label else 0)
     first, *rest = textwrap.wrap(
-        line.plain, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        text,
+        width,
+        initial_indent=" " * (len(line) - len(text)),
+        subsequent_indent=" " * (label.end() + 2 * (not label[1])),
+        break_long_words=False,
+        break_on_hyphens=False,
     )
     return [line[: len(first)], *(Text(part, line.style) for part in rest)]
 

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+import dlctl
+
 
 class Block(nn.Module):
     def __init__(self, width, norm=nn.LayerNorm, dropout=0.0):
@@ -212,6 +214,16 @@ class Inspect:
 class InspectAlone:
     def __init__(self, point):
         setattr(self, point, lambda context: context.rank or Inspect().on_end(context))
+
+
+def logs_on_the_first_worker():
+    class Log:
+        def pre_update(self, context):
+            context.log(seen=context.step)
+
+        post_update = on_epoch = on_end = pre_update
+
+    return dlctl.Hook() if torch.distributed.get_rank() else Log()
 
 
 class NotesTemperature:

@@ -29,7 +29,7 @@ from dlctl.serving.http.processes.channel import (
     unpack,
 )
 from dlctl.serving.http.request_counts import MEMORY_BYTES, RequestCounts
-from dlctl.serving.http.size_limits import SizeLimits
+from dlctl.serving.http.size_limits import UNCOUNTED_BYTES, SizeLimits
 from dlctl.serving.tensors import ModelOutput, RawTensors
 
 
@@ -96,10 +96,13 @@ class ForwardingRoutes(BaseRoutes):
         self.channel.send(("submit", number := next(self._numbers), pack(inputs), length_ratio))
         return self._answer_to(number)
 
-    def _forward(self, request: Request, _: str | None) -> Awaitable[Response]:
+    async def _forward(self, request: Request, _: str | None) -> Response:
         number, method, path = next(self._numbers), request.method, request.path
         self.channel.send(("forward", number, method, path, request.headers, request.raw_body))
-        return self._answer_to(number)
+        response: Response = await self._answer_to(number)
+        if len(response.body) > UNCOUNTED_BYTES:  # It stays here until the client has read it.
+            self.limits.replies.reserve(request, len(response.body))
+        return response
 
     async def _answer_to(self, number: int) -> Any:
         answer = self._pending[number] = self._loop.create_future()

@@ -14,7 +14,7 @@ from dlctl.serving.http.processes.process import HTTPProcess
 from dlctl.serving.http.request_counts import MEMORY_BYTES, RequestCounts
 from dlctl.serving.http.routes import Routes
 
-_EXIT_SECONDS, _RESTART_SECONDS = 2, 1
+_EXIT_SECONDS, _RESTART_SECONDS, _MAX_RESTART_SECONDS = 2, 1, 60
 
 
 class HTTPProcessPool:
@@ -26,12 +26,14 @@ class HTTPProcessPool:
         self._setup, self._routes, self._batcher, self._warn = setup, routes, batcher, warn
         self._ready: list[HTTPProcess] = []
         self._keepers: list[asyncio.Task[None]] = []
-        self._turn = 0
+        self._turn, self._files = 0, contextlib.ExitStack()
 
     async def start(self, count: int) -> None:
         """Start this many processes, and wait until each is ready or has failed."""
         starts = [asyncio.Event() for _ in range(count)]
-        self._keepers = [asyncio.create_task(self._keep_one_running(each)) for each in starts]
+        for has_started in starts:
+            keeper = self._keep_one_running(self._share_counts(), has_started)
+            self._keepers.append(asyncio.create_task(keeper))
         for each in starts:
             await each.wait()
 
@@ -49,22 +51,29 @@ class HTTPProcessPool:
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
+        self._files.close()
 
-    async def _keep_one_running(self, has_started: asyncio.Event) -> None:
-        try:
-            with tempfile.TemporaryFile() as counts:  # They outlive a process that dies.
-                counts.truncate(MEMORY_BYTES)
-                memory = mmap.mmap(counts.fileno(), MEMORY_BYTES)
-                self._routes.metrics.other_counts.append(RequestCounts(memory))
-                while not self._routes.is_draining:
-                    await self._run_process(counts.fileno(), has_started)
-                    if not self._routes.is_draining:
-                        self._warn("an HTTP process died with its connections; starting another")
-                    await asyncio.sleep(_RESTART_SECONDS)
-        except OSError as error:
-            self._warn(f"an HTTP process cannot start ({error}), so the others take its clients")
-        finally:
+    def _share_counts(self) -> int:
+        """Return the descriptor of new counts, which outlive a process that dies."""
+        file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        file.truncate(MEMORY_BYTES)
+        memory = mmap.mmap(file.fileno(), MEMORY_BYTES)
+        self._routes.metrics.other_counts.append(RequestCounts(memory))
+        return file.fileno()
+
+    async def _keep_one_running(self, counts: int, has_started: asyncio.Event) -> None:
+        pause = _RESTART_SECONDS
+        while True:
+            try:
+                await self._run_process(counts, has_started)
+                problem, pause = "died with its connections", _RESTART_SECONDS
+            except OSError as error:
+                problem, pause = f"cannot start ({error})", min(2 * pause, _MAX_RESTART_SECONDS)
             has_started.set()
+            if self._routes.is_draining:
+                return
+            self._warn(f"an HTTP process {problem}; starting another in {pause} s")
+            await asyncio.sleep(pause)
 
     async def _run_process(self, counts: int, has_started: asyncio.Event) -> None:
         with contextlib.closing(HTTPProcess(self._routes, self._batcher, self._warn)) as process:
