@@ -96,7 +96,7 @@ def train(
     from dlctl.cli.render.display import run_display
     from dlctl.cli.render.summary import print_detached, print_plan, print_result
     from dlctl.launch.api import load_run
-    from dlctl.launch.slurm.start import make_launcher, refuse_if_queued
+    from dlctl.launch.start import make_launcher, refuse_if_queued
     from dlctl.spec.load.script import script_flag_overrides
 
     args = list(context.obj or ())

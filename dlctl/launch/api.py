@@ -11,7 +11,7 @@ from typing import Any
 from dlctl.backends.connector import Connector
 from dlctl.errors import DlctlError, SpecError, StoppedError
 from dlctl.launch.resume import PreviousRun, load_resumed
-from dlctl.launch.slurm.start import make_launcher, refuse_if_queued
+from dlctl.launch.start import make_launcher, refuse_if_queued
 from dlctl.records.result import RunResult
 from dlctl.spec.cluster.config import ClusterConfig
 from dlctl.spec.load.run_file import load_run_file

@@ -13,8 +13,9 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dlctl.errors import DlctlError, InferenceError, QueueFullError, UnavailableError
+from dlctl.errors import DlctlError, QueueFullError, UnavailableError
 from dlctl.serving.errors import CudaContextError, ReplicaLostError
+from dlctl.serving.large_requests import LargeRequest
 from dlctl.serving.output_splitting import SplitTracker
 from dlctl.serving.replicas.base import Replica, ReplicaLost
 from dlctl.serving.settings import InferenceSettings
@@ -24,7 +25,6 @@ from dlctl.serving.tensors import (
     batch_key,
     concat_rows,
     count_rows,
-    slice_rows,
 )
 from dlctl.spec.units import format_duration
 
@@ -35,11 +35,7 @@ _MAX_SKIPPED_JOBS = 256
 _FAST_BATCH_SECONDS = 0.05
 _FILL_SHARE, _MAX_FILL_SECONDS, _TIMER_RESOLUTION_SECONDS = 0.6, 0.005, 0.001
 """After a large batch, a replica waits for as many requests, for this share of its time."""
-_WINDOW_BATCHES = 64
-"""A large request has at most this many batches in the queue at a time."""
 _SHUT_DOWN = "serving was shut down before this request ran"
-_Window = dict[tuple[int, int], asyncio.Future[ModelOutput]]
-"""The queued pieces of a large request, by their ranges of rows."""
 
 
 class BatchReport(NamedTuple):
@@ -173,11 +169,20 @@ class Batcher:
             limits = _RequestLimits(batch_limit, max_attempts=1)
         if rows <= limits.batch_limit:
             return self._enqueue(inputs, limits, counts_as_request=True, has_timeout=True)
-        first_window = self._enqueue_window(inputs, 0, limits, has_timeout=True)
-        task = self._loop.create_task(self._run_in_windows(inputs, limits, first_window))
+        drain_count = self._drain_count
+
+        def enqueue_piece(
+            piece: RawTensors, *, counts_as_request: bool, has_timeout: bool
+        ) -> asyncio.Future[ModelOutput]:
+            if drain_count != self._drain_count:
+                raise UnavailableError(_SHUT_DOWN)
+            return self._enqueue(
+                piece, limits, counts_as_request=counts_as_request, has_timeout=has_timeout
+            )
+
+        task = LargeRequest(inputs, limits.batch_limit, enqueue_piece).start()
         self._large_requests.add(task)
         task.add_done_callback(self._large_requests.discard)
-        task.add_done_callback(lambda _: _cancel_window(first_window))
         return task
 
     def fail_queued(self, problem: str, *hints: str) -> None:
@@ -346,13 +351,9 @@ class Batcher:
             if not is_merged:
                 _fail_job(batch[0], error)
             elif isinstance(error, CudaContextError):
-                self._retry(
-                    batch, max_other_jobs=0
-                )  # each step of a bisection would cost a replica
+                self._retry(batch, max_other_jobs=0)  # a bisection would cost a replica a step
             else:
-                self._retry(
-                    batch, max_other_jobs=(len(batch) - 1) // 2
-                )  # bisect to the bad request
+                self._retry(batch, max_other_jobs=(len(batch) - 1) // 2)  # bisect to the bad one
         if output and not self._split_tracker.record(batch[0].key, rows, output) and is_merged:
             output = None  # there is no way to tell which part belongs to which request
             self._retry(batch, max_other_jobs=0)
@@ -402,82 +403,7 @@ class Batcher:
             job.max_other_jobs = max_other_jobs
         self._replace_queue([*(job for job in batch if not job.future.done()), *self._queue])
 
-    # Requests that are larger than a batch
-
-    def _enqueue_window(
-        self, inputs: RawTensors, start: int, limits: _RequestLimits, *, has_timeout: bool = False
-    ) -> _Window:
-        """Queue the next batches of a large request, from row `start` on."""
-        rows, limit = count_rows(inputs), limits.batch_limit
-        stop = min(rows, start + _WINDOW_BATCHES * limit)
-        # The pieces must differ in size, or their outputs would not prove that they can be joined.
-        cuts = sorted({*range(start, stop, limit), stop - (stop % limit == 0), stop})
-        return {
-            (low, high): self._enqueue(
-                slice_rows(inputs, low, high),
-                limits,
-                counts_as_request=high == stop,
-                has_timeout=has_timeout and low == start,
-            )
-            for low, high in itertools.pairwise(cuts)
-        }
-
-    async def _run_in_windows(
-        self, inputs: RawTensors, limits: _RequestLimits, window: _Window
-    ) -> ModelOutput:
-        """Run a large request one window at a time, so that other requests can run in between."""
-        drain_count, rows = self._drain_count, count_rows(inputs)
-        starts = range(0, rows, _WINDOW_BATCHES * limits.batch_limit)
-        pending = deque(starts)
-        finished: dict[int, ModelOutput] = {}
-        newest_version = 0
-        while True:
-            try:
-                parts = await asyncio.gather(*window.values())
-            except BaseException:
-                _cancel_window(window)
-                raise
-            if (version := max(part.version for part in parts)) > newest_version:
-                # One model version must produce all rows, so an older version's rows are run again.
-                newest_version, finished, pending = version, {}, deque(starts)
-            stale = [
-                span
-                for span, part in zip(window, parts, strict=True)
-                if part.version < newest_version
-            ]
-            if not stale:
-                start = next(iter(window))[0]
-                finished[start] = _join_outputs(parts, [high - low for low, high in window], limits)
-                pending.remove(start)
-            if not pending:
-                sizes = [min(starts.step, rows - start) for start in starts]
-                return _join_outputs([finished[start] for start in starts], sizes, limits)
-            if drain_count != self._drain_count:
-                raise UnavailableError(_SHUT_DOWN)
-            for span in stale:
-                piece = slice_rows(inputs, *span)
-                window[span] = self._enqueue(
-                    piece, limits, counts_as_request=False, has_timeout=False
-                )
-            if not stale:
-                window = self._enqueue_window(inputs, pending[0], limits)
-
-
-def _join_outputs(parts: list[ModelOutput], rows: list[int], limits: _RequestLimits) -> ModelOutput:
-    """Concatenate the outputs for the pieces of a request. `rows` has the size of each piece."""
-    keys = {batch_key(part.tensors) for part in parts}
-    if len(keys) > 1 or not all(map(ModelOutput.has_rows, parts, rows)):
-        limit = limits.batch_limit
-        problem = f"the request was split at {limit} rows, and its outputs cannot be joined"
-        raise InferenceError(problem, f"send {limit} rows at most, or raise the batch limit")
-    return parts[0]._replace(tensors=concat_rows([part.tensors for part in parts]))
-
 
 def _fail_job(job: _Job, error: DlctlError) -> None:
     if not job.future.done():
         job.future.set_exception(error)
-
-
-def _cancel_window(window: _Window) -> None:
-    for future in window.values():
-        future.cancel()

@@ -21,7 +21,7 @@ from dlctl.launch.gpu_queue.pool import GpuPool
 from dlctl.launch.gpu_queue.request import GpuRequest
 from dlctl.launch.launcher import Launcher, Plan
 from dlctl.launch.slurm.allocation import current_job_id
-from dlctl.launch.slurm.start import make_launcher
+from dlctl.launch.start import make_launcher
 from dlctl.memory.estimate_cache import memory_settings
 from dlctl.protocol.paths import CODE
 from dlctl.records import listing, sweep_lock

@@ -11,7 +11,7 @@ from dlctl.launch.detached.attach import follow_run
 from dlctl.launch.detached.status import run_status
 from dlctl.launch.launcher import LaunchOptions
 from dlctl.launch.resume import load_resumed
-from dlctl.launch.slurm.start import make_launcher
+from dlctl.launch.start import make_launcher
 from dlctl.records.folder import RunFolder, is_run_folder
 from dlctl.records.state import RunState
 from dlctl.signals import POLL_SECONDS, Interrupts
