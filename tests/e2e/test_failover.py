@@ -14,6 +14,7 @@ from dlctl.protocol.frames import encode_frame
 from tests.support import command, wait_until
 from tests.support.live_run import COUNTING, LiveRun, RunOnHosts
 from tests.support.namespaces import NetworkLab
+from tests.support.processes import read
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +39,7 @@ def is_consecutive(steps):
 
 def of_hosts(lab):
     pids = {pid for host in lab.servers for pid in lab.network.processes_of(host)}
-    return [each for each in lab.processes() if each.pid in pids and "python" in each.name()]
+    return [each for each in lab.processes() if each.pid in pids and "python" in read(each, "name")]
 
 
 def test_without_its_launcher_a_run_survives_a_worker_and_then_the_first_host(three, project):
@@ -266,7 +267,7 @@ def test_no_port_of_a_run_answers_a_stranger(lab, project):
             with contextlib.suppress(ConnectionResetError):
                 assert stranger.recv(1) == b""
     for process in lab.processes():
-        assert key not in str([process.cmdline(), process.environ()])
+        assert key not in read(process, "cmdline") + read(process, "environ")
     kept = [each for folder in lab.agent_folders() for each in folder.rglob("*.json*")]
     assert not any(
         key.encode() in each.read_bytes() for each in kept if "checkpoints" not in each.parts

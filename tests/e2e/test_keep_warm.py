@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import wait_until
 from tests.support.lab import Lab
+from tests.support.processes import read
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,7 @@ class WarmLab(Lab):
         )
 
     def warm_parents(self):
-        return [each.pid for each in self.processes() if "warm_parent" in str(each.cmdline())]
+        return [each.pid for each in self.processes() if "warm_parent" in read(each, "cmdline")]
 
 
 @pytest.fixture

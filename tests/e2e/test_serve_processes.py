@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from tests.support import wait_until
 from tests.support.live_run import is_gone
+from tests.support.processes import read
 from tests.support.project.served import RAISE, SLOW, Moody, rows
 from tests.support.serving import QUICK, Reply, model_in, reply_on, request_of, run_folder, serve
 
@@ -35,8 +36,7 @@ def server(folder):
 
 def other_processes(server):
     children = psutil.Process(server.process.pid).children()
-    alive = [each for each in children if not is_gone(each.pid)]
-    return [each for each in alive if "processes.entry" in str(each.cmdline())]
+    return [each for each in children if "processes.entry" in read(each, "cmdline")]
 
 
 def clients_by_process(server):

@@ -20,6 +20,7 @@ from dlctl.spec.placement.api import place_offline
 from dlctl.spec.placement.tasks import Resources, place_run_file
 from tests.memory.reports import reply_that_read
 from tests.support import wait_until
+from tests.support.processes import read
 
 GIB = 1 << 30
 MODEL = """
@@ -47,7 +48,7 @@ def run_file(tmp_path):
 
 def tracing_processes(parent=None):
     children = psutil.Process(parent).children()
-    return [each for each in children if "dlctl.memory.analysis.entry" in " ".join(each.cmdline())]
+    return [each for each in children if "dlctl.memory.analysis.entry" in read(each, "cmdline")]
 
 
 def check(run_file, require_fit=False, on_host=None, **options):
