@@ -1,6 +1,6 @@
 """This module pauses Python's garbage collector while a script imports torch.
 
-Those imports make about a million objects and almost no garbage, and the collector would spend a
+Those imports make many objects and almost no garbage, and the collector would spend a
 sixth of their time on them.
 """
 

@@ -1,7 +1,7 @@
 """The messages between the server's main process and another HTTP process, and their channel.
 
 Messages are pickled, which is safe as only these two processes have the socket. They are plain
-tuples, because pickling named ones would add a tenth to the time of a small request.
+tuples, because named ones are slower to pickle, and each request sends two.
 """
 
 from __future__ import annotations
