@@ -13,6 +13,7 @@ class Script:
 
     def __init__(self, *existing):
         self.now, self.last_step, self.files, self.open, self.copy = 0.0, None, {}, set(), {}
+        self.torn, self.open_checks = set(), 0
         self.write(*existing)
         self._settled = SettledOutputs(self.files, 0)
 
@@ -26,14 +27,17 @@ class Script:
             self.now += 0.5
             self.last_step = self.now - 0.1 if steps else self.last_step
             each()
-            if change := self._settled.poll(
-                self.files, self.now, self.last_step, lambda: self.open
-            ):
+            checks = self._open_files, self.torn.intersection
+            if change := self._settled.poll(self.files, self.now, self.last_step, *checks):
                 kept = [name for name in self.copy if name in self.files or not change.may_delete]
                 self.copy = {name: self.copy[name] for name in kept}
                 self.copy |= {name: self.files[name].st_mtime_ns for name in change.names}
                 self._settled.note_copied(change, self.now)
         return sorted(self.copy)
+
+    def _open_files(self):
+        self.open_checks += 1
+        return self.open
 
 
 @pytest.mark.parametrize("sees_steps", [True, False])
@@ -77,6 +81,35 @@ def test_an_open_file_is_not_whole():
     assert script.run(600) == []
     script.open = set()
     assert script.run(31) == ["o/model"]
+
+
+@pytest.mark.parametrize("sees_steps", [True, False])
+def test_open_files_are_listed_once_for_a_save(sees_steps):
+    script = Script()
+    script.run(1, steps=sees_steps)
+    script.write("o/ck-1/model")
+    assert (script.run(4, steps=sees_steps), script.open_checks) == (["o/ck-1/model"], 1)
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_file_that_a_dying_script_has_closed_is_not_whole(is_async):
+    script = Script("o/model")
+    script.run(1)
+    script.write("o/model")
+    script.open.add("o/model")
+    script.torn.add("o/model")
+    script.run(3, steps=is_async)
+    script.open.clear()
+    assert script.run(60, steps=False) == []
+
+
+@pytest.mark.parametrize(("sees_steps", "seconds"), [(True, 2), (False, 125)])
+def test_a_file_that_has_only_shrunk_is_copied_as_the_script_goes_on(sees_steps, seconds):
+    script = Script("o/state")
+    script.run(1, steps=sees_steps)
+    script.write("o/state")
+    script.torn.add("o/state")
+    assert script.run(seconds, steps=sees_steps) == ["o/state"]
 
 
 @pytest.mark.parametrize("sees_steps", [True, False])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dlctl.hosts.host import agent_name
 from tests.support import ROOT, command, wait_until
 from tests.support.command import events_of
 from tests.support.namespaces import NetworkLab
@@ -71,9 +72,33 @@ def test_a_rank_that_leaves_early_is_blamed(lab, folder):
     assert error["message"].startswith("worker:1 on h2 exited with code 0 while its peers")
 
 
-def copied_to_h2(lab):
-    listings = lab.servers["h2"].home.glob(".cache/dlctl/agents/*/copies/of-h1/listing.json")
-    return "".join(listing.read_text() for listing in listings)
+def copy_of(lab, host, folder):
+    """Return the listing of the other host's copy of what `host` wrote in this run."""
+    other = "h2" if host == "h1" else "h1"
+    if not (runs := events_of(folder / "out", "run")):
+        return ""
+    agent = lab.servers[other].home / ".cache/dlctl/agents" / agent_name(runs[0]["launch"], other)
+    listing = agent / f"copies/of-{host}/listing.json"
+    return listing.read_text() if listing.exists() else ""
+
+
+WAIT_FOR_COPIES = """
+import os, sys, time
+
+def wait_for_copies():
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.05)
+"""
+
+
+def start_and_copy(lab, folder, code, writers, *flags):
+    """Start a script, and let it pass `wait_for_copies()` once these hosts' outputs are copied."""
+    (folder / "a.py").write_text(WAIT_FOR_COPIES + code)
+    flags = ["--outputs=ck", "--set=recovery.host_timeout=2s", *flags]
+    launcher = lab.start(*TRAIN, "a.py", *flags, "--", folder / "copied", cwd=folder)
+    wait_until(lambda: all(copy_of(lab, host, folder) for host in writers))
+    (folder / "copied").touch()
+    return launcher
 
 
 @pytest.mark.timeout(600)
@@ -90,7 +115,7 @@ def test_a_script_outlasts_rank_0s_host_and_its_disk(lab, folder, script, checkp
     assert (calm.code, calm.json["steps"]) == (0, 120), calm
 
     launcher = lab.start(*TRAIN, *flags, "--", "--steps=120", "--pause=0.3", cwd=folder)
-    wait_until(lambda: checkpoint in copied_to_h2(lab), 150)
+    wait_until(lambda: checkpoint in copy_of(lab, "h1", folder), 150)
     lab.crash("h1")
     shutil.rmtree(lab.servers["h1"].home / ".cache")
     wait_until(lambda: events_of(folder / "out", "fault"), 30)
@@ -109,8 +134,8 @@ def test_a_script_outlasts_rank_0s_host_and_its_disk(lab, folder, script, checkp
 
 
 def test_a_half_written_checkpoint_is_not_resumed_from(lab, folder):
-    (folder / "a.py").write_text(
-        "import glob, os, time\n"
+    code = (
+        "import glob\n"
         "rank = os.environ['RANK']\n"
         "if os.environ['TORCHELASTIC_RESTART_COUNT'] != '0':\n"
         "    exit(print('found', *sorted(glob.glob('ck/*/*'))))\n"
@@ -118,11 +143,11 @@ def test_a_half_written_checkpoint_is_not_resumed_from(lab, folder):
         "    os.makedirs(f'ck/{step}')\n"
         "    for part in parts if rank == '0' else ['rng']:\n"
         "        open(f'ck/{step}/{part}', 'w').write(f'{step} {part}')\n"
-        "    time.sleep(5)\n"
-        "print('stuck'); time.sleep(200)"
+        "    wait_for_copies()\n"
+        "time.sleep(5); print('stuck'); time.sleep(200)"
     )
-    flags = ["a.py", "--outputs=ck", "--set=recovery.host_timeout=2s"]
-    launcher, log = lab.start(*TRAIN, *flags, cwd=folder), folder / "out/logs/worker-0.log"
+    launcher = start_and_copy(lab, folder, code, ["h1", "h2"])
+    log = folder / "out/logs/worker-0.log"
     wait_until(lambda: log.exists() and "stuck" in log.read_text())
     lab.crash("h1")
     shutil.rmtree(lab.servers["h1"].home / ".cache")
@@ -156,7 +181,7 @@ for step in (10, 20):
     shutil.rmtree(f"ck/step-{step - 10}", ignore_errors=True)
     if rank == "0":
         write("ck/latest", f"step-{step}")
-    time.sleep(7 * (step == 10))
+    wait_for_copies()
 print("saved")
 time.sleep(200)
 """
@@ -166,10 +191,14 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
     sys.exit(print("found", open("ck").read()))
 if os.environ["RANK"] == "0":
     open("ck", "w").write("the whole checkpoint")
-    time.sleep(7)
+    wait_for_copies()
     (file := open("ck", "w", buffering=1)).write("half\\n")
     print("saved")
 time.sleep(200)
+"""
+SLOW_EXIT = """
+import signal, time
+signal.signal(signal.SIGTERM, lambda *_: (file.close(), time.sleep(4), exit(1)))
 """
 AT_STEP_10 = " ".join(
     [
@@ -187,13 +216,14 @@ AT_STEP_10 = " ".join(
         (SHARDED, "h2", True, AT_STEP_10),
         (TORN, "h1", False, "the whole checkpoint"),
         (TORN, "h2", True, "the whole checkpoint"),
+        (SLOW_EXIT + TORN, "h2", True, "the whole checkpoint"),
     ],
-    ids=["shards, first host", "shards, second host", "torn by a reboot", "torn by SIGTERM"],
+    ids=["shards on h1", "shards on h2", "torn by a reboot", "torn by SIGTERM", "a slow exit"],
 )
 def test_all_hosts_go_back_to_the_same_whole_checkpoint(lab, folder, code, host, loses_disk, found):
-    (folder / "a.py").write_text(code)
-    flags = ["a.py", "--outputs=ck", "--max-restarts=1", "--set=recovery.host_timeout=2s"]
-    launcher, log = lab.start(*TRAIN, *flags, cwd=folder), folder / "out/logs/worker-0.log"
+    writers = ["h1", "h2"] if code == SHARDED else ["h1"]
+    launcher = start_and_copy(lab, folder, code, writers, "--max-restarts=1")
+    log = folder / "out/logs/worker-0.log"
     wait_until(lambda: log.exists() and "saved" in log.read_text())
     lab.crash(host)
     if loses_disk:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import logging
 import math
@@ -21,6 +22,7 @@ from ..tasks.monitor import TaskMonitor
 from .copy_transfer import TRANSFER_ERRORS, held_copies, send_copy
 from .settled_outputs import SettledOutputs
 from .snapshots import Snapshot, Snapshots
+from .torn_files import find_torn
 
 if TYPE_CHECKING:
     from ...protocol.script_rpc import OutputCopy
@@ -63,6 +65,8 @@ class OutputCopier:
         self._sending: Snapshot | None = None
         self._sent: tuple[Snapshot, OutputCopy] | None = None
         self._next_copy_at = self._snapshot_seconds = 0.0
+        self._listed_at = time.time()
+        """When the outputs were last listed. Any change since then is unknown."""
         self._failing_since = math.inf
         self._problem = ""
         self._has_warned = False
@@ -79,11 +83,16 @@ class OutputCopier:
         while not self._closed.wait(pause):
             if not (tasks := self._tasks()):
                 continue
-            began = time.thread_time()
+            began, listed_at = time.thread_time(), time.time()
             try:
                 stats, now = self._workdir.scan_outputs(self._paths), time.monotonic()
-                change = self._settled.poll(stats, now, _last_step_at(tasks), self._open_files)
+                last_step_at, is_torn = (
+                    _last_step_at(tasks),
+                    functools.partial(self._is_torn, stats),
+                )
+                change = self._settled.poll(stats, now, last_step_at, self._open_files, is_torn)
                 self._snapshots.note_unsettled(bool(self._settled.unsettled))
+                self._listed_at = listed_at
                 pause = max(_POLL_SECONDS, 2 * _PAUSE_FACTOR * (time.thread_time() - began))
                 self._warn_if_late(tasks[0], now)
                 size = sum(stats[name].st_size for name in change.in_place) if change else 0
@@ -98,7 +107,7 @@ class OutputCopier:
     def _send_snapshots(self) -> None:
         confirm_at = 0.0
         while not self._closed.wait(_POLL_SECONDS / 2):
-            began = time.monotonic()
+            began, listed_at = time.monotonic(), self._listed_at
             with self._choosing:
                 self._sending = latest = self._snapshots.latest
             if latest is None:
@@ -108,7 +117,7 @@ class OutputCopier:
                     if began >= self._next_copy_at:
                         self._send(latest)
                 elif latest["until"] == math.inf and began >= confirm_at and self._tasks():
-                    self._sent[1]["times"]["current_at"] = time.time() - _POLL_SECONDS
+                    self._sent[1]["times"]["current_at"] = listed_at
                     send_copy(self._peer, self._key, self._sent[1], {})
                     took = time.monotonic() - began
                     confirm_at = began + max(_CONFIRM_SECONDS, 4 * _PAUSE_FACTOR * took)
@@ -120,7 +129,7 @@ class OutputCopier:
         try:
             stats = file_tree.scan(root)
             entries = self._describe_changes(root, stats)
-            current_at = min(snapshot["until"], time.time()) - _POLL_SECONDS
+            current_at = min(self._listed_at, snapshot["until"] - _POLL_SECONDS)
             copy: OutputCopy = {
                 "attempt": self._attempt,
                 "entries": entries,
@@ -154,6 +163,11 @@ class OutputCopier:
         before = {n: (each.st_size, each.st_mtime_ns) for n, each in self._at_start.items()}
         files = (name for name, status in stats.items() if kind_of(status) != FOLDER)
         return [n for n in files if before.get(n) == (stats[n].st_size, stats[n].st_mtime_ns)]
+
+    def _is_torn(self, stats: Stats, names: list[str]) -> bool:
+        latest = self._snapshots.latest
+        whole = file_tree.scan(self._folder / latest["folder"]) if latest else self._at_start
+        return find_torn(self._workdir.root, {n: stats[n] for n in names}, whole) is not None
 
     def _is_live(self, name: str) -> bool:
         return os.path.lexists(self._workdir.root / name)

@@ -22,7 +22,7 @@ _UNKNOWN_FOLDER_SECONDS = 10.0
 """The same for a first checkpoint, which cannot be compared with an earlier one."""
 _ALWAYS_CHANGING_SECONDS, _SMALL_FILE_BYTES = 5.0, 16 << 20
 _PATIENCE_SECONDS = 120.0
-"""After this long, a folder that lacks a usual file, or a large open file, holds nothing up."""
+"""After this long, a missing file, a short one or a large open one holds nothing up."""
 _LOG_SECONDS, _POINTER_BYTES = 30.0, 4096
 
 _Stamp = tuple[int, int, int]
@@ -48,6 +48,8 @@ class SettledOutputs:
         self._kept_open: set[str] = set()
         """Files that the script keeps open while it trains, as it would a log or a database."""
         self._checked_open_at = now
+        self._torn_since = math.inf
+        """When the changes that are not yet copied first looked cut short."""
         self._seen = _stamps(stats)
         self._copied = dict(self._seen)
         self._copied_at = now
@@ -66,8 +68,13 @@ class SettledOutputs:
         now: float,
         last_step_at: float | None,
         open_files: Callable[[], Collection[str]],
+        is_torn: Callable[[list[str]], bool],
     ) -> Change | None:
-        """Take a new listing, and return what has settled. `last_step_at` is None without steps."""
+        """Take a new listing, and return what has settled. `last_step_at` is None without steps.
+
+        `open_files` is slow on a busy host, so it is called only when its answer matters.
+        `is_torn` returns whether any of some files looks cut short.
+        """
         self._note_changes(_stamps(stats), now)
         if self._kept_open and now - self._checked_open_at > _LOG_SECONDS:
             self._kept_open, self._checked_open_at = self._kept_open & set(open_files()), now
@@ -78,14 +85,22 @@ class SettledOutputs:
         if not saved:
             is_due = names and now - self._copied_at > _LOG_SECONDS
             return Change(names, False, self._copied_in_place(names)) if is_due else None
-        if now - max(self._changed_at[name] for name in saved) < _QUIET_SECONDS:
+        last_change = max(self._changed_at[name] for name in saved)
+        if now - last_change < _QUIET_SECONDS:
             return None
-        if still_open := set(saved).intersection(open_files()):
-            self._kept_open |= {n for n in still_open if self._is_kept_open(n, now, last_step_at)}
+        look_whole = self._look_whole(saved, now, last_step_at)
+        overdue = {name for name in saved if self._is_overdue(name, now, last_step_at)}
+        if (look_whole or overdue) and (still_open := set(saved).intersection(open_files())):
+            self._kept_open |= still_open & overdue
             self._checked_open_at = now
             return None
-        if not self._look_whole(saved, now, last_step_at):
+        if not look_whole:
             return None
+        if is_torn(saved):  # a script that dies in a save closes its files, but takes no more steps
+            self._torn_since = min(self._torn_since, now)
+            has_gone_on = last_step > max(self._torn_since, last_change)
+            if not has_gone_on and now - self._torn_since < _PATIENCE_SECONDS:
+                return None
         return Change(names, True, self._copied_in_place(names))
 
     def note_copied(self, change: Change, now: float) -> None:
@@ -93,7 +108,7 @@ class SettledOutputs:
         self._learn([name for name in change.names if not is_log(name)], self._known_folders())
         self._copied |= {name: self._seen[name] for name in change.names}
         self._copied = {name: self._copied[name] for name in self._copied.keys() & self._seen}
-        self._copied_at, self.unsettled = now, []
+        self._copied_at, self._torn_since, self.unsettled = now, math.inf, []
         for name in change.names:
             del self._pending_since[name]
 
@@ -113,7 +128,8 @@ class SettledOutputs:
         self._changed_at = {name: self._changed_at.get(name, now) for name in pending}
         self._seen = stamps
 
-    def _is_kept_open(self, name: str, now: float, last_step_at: float | None) -> bool:
+    def _is_overdue(self, name: str, now: float, last_step_at: float | None) -> bool:
+        """Return whether a save would have closed this file by now."""
         is_small, since = self._seen[name][1] < _SMALL_FILE_BYTES, self._pending_since[name]
         until = since + (_ALWAYS_CHANGING_SECONDS if is_small else _PATIENCE_SECONDS)
         return is_small and now > until if last_step_at is None else last_step_at > until
