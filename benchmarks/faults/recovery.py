@@ -27,8 +27,9 @@ GIVE_UP_SECONDS, REPEATS = 45, 3
 TUNED = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5,read_timeout=5"
 
 
-def start_dlctl(lab, project):
-    flags = ["--set=hooks=[parts.py:Noting]", f"--env=STEPS={project.parent}/steps"]
+def start_dlctl(lab, project, has_hook):
+    noting = "hooks=[parts.py:Noting]" if has_hook else "optimizer=parts.py:noting_optimizer"
+    flags = [f"--set={noting}", f"--env=STEPS={project.parent}/steps"]
     return [lab.start("train", "run.yaml", *flags, cwd=project)]
 
 
@@ -88,23 +89,28 @@ def measure(start, fault, *arguments):
                 launcher.communicate()
 
 
+def measure_dlctl(fault, has_hook):
+    """Return the median of the seconds, and the most steps that were repeated."""
+    runs = [measure(start_dlctl, fault, has_hook) or (float("inf"), 0) for _ in range(REPEATS)]
+    return median(each[0] for each in runs), max(each[1] for each in runs)
+
+
 def shown(result):
     return f"{result[0]:.1f} s, {result[1]} again" if result else f"none in {GIVE_UP_SECONDS} s"
 
 
 def main():
     met = True
-    print(f"{'':24}{'dlctl (median of 3)':24}{'torchrun':24}torchrun, tuned")
+    print(f"{'':25}{'dlctl':24}{'dlctl, with a hook':24}{'torchrun':24}torchrun, tuned")
     for fault, target in TARGETS.items():
-        ours = [measure(start_dlctl, fault) or (float("inf"), 0) for _ in range(REPEATS)]
-        seconds, again = median(each[0] for each in ours), max(each[1] for each in ours)
-        met &= seconds <= target and again <= 1
+        ours = [measure_dlctl(fault, has_hook) for has_hook in (False, True)]
+        met &= all(seconds <= target and again <= 1 for seconds, again in ours)
         theirs = (
             [] if "--alone" in sys.argv else [measure(start_torchrun, fault, t) for t in (0, 1)]
         )
         print(
             f"{fault:24}",
-            *(f"{shown(each):23}" for each in [(seconds, again), *theirs]),
+            *(f"{shown(each):23}" for each in [*ours, *theirs]),
             flush=True,
         )
     return met

@@ -22,6 +22,18 @@ def note(rank, step):
         file.write(f"{time.time()} {os.getpid()} {rank} {step}\n")
 
 
+def noting_optimizer(params):
+    """Return AdamW, which logs its steps as the stock script does: with no hook of dlctl's."""
+
+    def note_step(optimizer, *_):
+        note(torch.distributed.get_rank(), int(next(iter(optimizer.state.values()))["step"]))
+
+    optimizer = torch.optim.AdamW(params)
+    if torch.distributed.is_initialized():  # The memory check steps it too.
+        optimizer.register_step_post_hook(note_step)
+    return optimizer
+
+
 class Noting:
     def post_update(self, context):
         note(context.rank, context.step)
