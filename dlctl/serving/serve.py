@@ -51,6 +51,11 @@ _MAX_DEFAULT_HTTP_PROCESSES = 4
 _CAN_PASS_CONNECTIONS = sys.platform == "linux"  # macOS may drop one that its sender has closed.
 
 
+def default_http_processes(replicas: int, cores: int) -> int:
+    # Passing requests on costs CPU time, which only spare cores make up for.
+    return max(1, min(replicas, cores // 4, _MAX_DEFAULT_HTTP_PROCESSES))
+
+
 @dataclass
 class ModelServer:
     """Starts the replicas and the HTTP server for a run, and reloads the run's weights."""
@@ -151,8 +156,7 @@ class ModelServer:
     async def _start_http_processes(self, name: str, routes: RouteTable) -> HTTPProcessPool | None:
         """Start the HTTP processes other than this one, if there are to be any."""
         manager = self._manager
-        # Passing requests on costs CPU time, which only spare cores make up for.
-        default = min(len(manager.slots), hardware.cores() // 4, _MAX_DEFAULT_HTTP_PROCESSES)
+        default = default_http_processes(len(manager.slots), hardware.cores())
         count = (self.http_processes or default) - 1
         if not (count > 0 and _CAN_PASS_CONNECTIONS and isinstance(routes, Routes)):
             return None

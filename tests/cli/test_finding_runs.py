@@ -1,6 +1,7 @@
 """Tests `dlctl runs`, `latest` and `dlctl compare`, on runs that were really trained."""
 
 import os
+import shlex
 import shutil
 
 import pytest
@@ -59,6 +60,21 @@ def test_a_narrow_terminal_gets_each_name_on_its_own_line(folder):
     terminal = Terminal([*command.DLCTL, "runs", "--tag=a"], folder, dict(os.environ))
     assert terminal.finish() == 0
     assert {"fast", "<b>slow"} <= {line.rstrip() for line in terminal.screen.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "first_two"),
+    [([], ["runs/<b>slow", "runs/fast"]), (["--sort=eval_loss"], ["runs/fast", "runs/<b>slow"])],
+)
+def test_a_terminal_gets_commands_for_the_latest_runs_or_the_best(folder, flags, first_two):
+    terminal = Terminal([*command.DLCTL, "runs", "--tag=a", *flags], folder, dict(os.environ))
+    assert terminal.finish() == 0
+    lines = terminal.screen.partition("next:")[2].strip().splitlines()
+    status, compare = (shlex.split(line, comments=True) for line in lines)
+    assert (status, compare) == (
+        ["dlctl", "status", first_two[0]],
+        ["dlctl", "compare", *first_two],
+    )
 
 
 def test_a_listed_run_is_what_status_gives(folder):

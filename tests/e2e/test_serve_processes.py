@@ -3,6 +3,8 @@
 import gzip
 import http.client
 import json
+import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -11,6 +13,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from dlctl.serving.serve import default_http_processes
 from tests.support import wait_until
 from tests.support.live_run import is_gone
 from tests.support.processes import read
@@ -164,3 +167,22 @@ def test_the_processes_end_when_the_server_is_killed(folder):
         assert len(others) == COUNT - 1
         server.process.kill()
         wait_until(lambda: all(is_gone(each.pid) for each in others), 10)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "cores", "count"), [(2, 2, 1), (2, 7, 1), (2, 8, 2), (1, 64, 1), (8, 64, 4)]
+)
+def test_the_default_is_one_for_each_replica_up_to_4_and_a_quarter_of_the_cores(
+    replicas, cores, count
+):
+    assert default_http_processes(replicas, cores) == count
+
+
+def test_several_processes_are_refused_where_connections_cannot_be_passed(folder):
+    as_on_macos = (
+        "import runpy, dlctl.serving.serve as serve; serve._CAN_PASS_CONNECTIONS = False; "
+        "runpy.run_module('dlctl', run_name='__main__')"
+    )
+    arguments = [sys.executable, "-c", as_on_macos, "serve", folder, "--port=0", *FLAGS]
+    outcome = subprocess.run(arguments, capture_output=True, text=True, timeout=60, check=False)
+    assert (outcome.returncode, "--http-processes needs Linux" in outcome.stderr) == (2, True)

@@ -239,6 +239,7 @@ def test_a_vllm_that_does_not_start_is_reported_with_its_output(chat_run, tmp_pa
     ("flags", "code", "message"),
     [
         (["--engine=vllm", "--no-memory-check"], 2, "has no vllm"),
+        (["--http-processes=2"], 2, "not for a language model"),
         (["--inference-mode=inplace"], 2, "no effect on a language model"),
         (["--set=cluster.defaults.memory=600MiB", "--batch-limit=512"], 3, "--batch-limit"),
     ],

@@ -1,6 +1,7 @@
 """These tests check what each role and strategy adds, for a 10-20-27 MLP in fp32 with AdamW."""
 
 import pytest
+from torch import nn
 
 from dlctl.errors import SettingError
 from tests.memory import mlp_formulas
@@ -16,6 +17,12 @@ def report_of(strategy, hosts=None, **data):
     return report_for_cluster(settings)
 
 
+def half_mlp():
+    model = nn.Sequential(nn.Linear(10, 20), nn.ReLU(), nn.Linear(20, 27)).bfloat16()
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    return model
+
+
 def parts_of(report):
     return {task.task: task.requirements[0].parts for task in report.tasks}
 
@@ -26,6 +33,16 @@ def test_averaging_holds_copies_and_the_first_worker_snapshots():
     assert parts["worker:1"]["averaging_copies"] == parts["worker:1"]["outer_momentum"] == WEIGHTS
     assert [each.get("snapshots") for each in parts.values()] == [2 * WEIGHTS, None, WEIGHTS]
     assert "gradient_buckets" not in parts["worker:1"]
+
+
+def test_the_outer_momentum_of_half_precision_weights_is_float32():
+    settings = mlp_formulas.run_file([10, 20, 27], 2) | {
+        "model": f"{__name__}:half_mlp",
+        "strategy": {"kind": "parameter-averaging", "outer": {}},
+        "cluster": {"jobs": {"worker": ["a*2"]}},
+    }
+    parts = parts_of(report_for_cluster(settings))["worker:1"]
+    assert (parts["averaging_copies"], parts["outer_momentum"]) == (WEIGHTS // 2, WEIGHTS)
 
 
 def test_streaming_holds_a_message_from_each_sender():

@@ -9,7 +9,13 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from dlctl.cli.render.console import STATUS_STYLES, format_metrics, one_line
+from dlctl.cli.render.console import (
+    STATUS_STYLES,
+    format_metrics,
+    one_line,
+    print_next_commands,
+    shell_path,
+)
 from dlctl.records.listing import ListedRun, main_metric
 
 _STATUS, _STEPS = 1, 2
@@ -36,6 +42,16 @@ def print_runs(console: Console, runs: list[ListedRun], sorted_by: str | None) -
                 segments.append(Segment(text, Style.parse(style) if style else None))
         segments.append(Segment.line())
     console.print(Segments(segments), soft_wrap=True)
+    if console.is_terminal:  # A pipe gets only the table, for grep or wc.
+        _print_next(console, runs if sorted_by else runs[::-1], "best" if sorted_by else "latest")
+
+
+def _print_next(console: Console, runs: list[ListedRun], which: str) -> None:
+    first_two = [shell_path(run.result.run_dir) for run in runs[:2] if run.result.run_dir]
+    commands = [(f"dlctl status {first_two[0]}", f"the {which} run")]
+    if first_two[1:]:
+        commands.append((f"dlctl compare {' '.join(first_two)}", f"the {which} two"))
+    print_next_commands(console, commands)
 
 
 def _cells(run: ListedRun, sorted_by: str | None) -> list[str]:

@@ -6,6 +6,7 @@ import contextlib
 from collections import deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,9 @@ from dlctl.model.safetensors_files import file_order, write_tensors
 from dlctl.model.tensors import as_bytes, to_host
 from dlctl.training.checkpoints.storage import Writer
 from dlctl.training.sharding.groups import ShardGroups
-from dlctl.training.sharding.sharded_model import ShardedModel
+
+if TYPE_CHECKING:  # This imports torch's compiler, which would cost a serving replica 90 MB.
+    from dlctl.training.sharding.sharded_model import ShardedModel
 
 
 def unsavable_keys(model: nn.Module) -> list[str]:
