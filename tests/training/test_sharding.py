@@ -175,6 +175,12 @@ def test_a_hook_can_call_the_model_under_mixed_precision(local_cluster):
     torch.testing.assert_close(scores, model(torch.ones(1, 5)).detach(), rtol=0, atol=0.05)
 
 
+def test_a_hook_can_gather_a_weight_on_one_host_of_two(two_hosts):
+    hook = {"factory": "sharded.py:Gather", "args": {"ranks": [2, 3]}}
+    run = two_hosts.train(2, SHARDED | {"sharding.over": "host", "hooks": [hook]})
+    assert run.notes(2) == run.notes(3) == run.weights["head.weight"].tolist()
+
+
 def test_a_hosts_workers_build_the_model_one_after_another(local_cluster, tmp_path):
     model = {"factory": "sharded.py:logged", "args": {"folder": str(tmp_path)}}
     assert local_cluster.train(3, SHARDED | {"model": model}).weights
@@ -226,6 +232,10 @@ def test_averaging_between_sharded_hosts_equals_averaging_between_whole_ones(two
                 f"{point} calls the sharded model on 1 of 2 workers",
             )
             for point in ("post_update", "on_end")
+        ),
+        (
+            {"hooks": [{"factory": "sharded.py:Gather", "args": {"ranks": [0]}}]},
+            "on_end calls full_tensor() on 1 of 2 workers",
         ),
         ({"step": "sharded.py:skipping_step"}, "a batch was skipped"),
         ({"step": "sharded.py:step_into_a_block"}, "while that layer is not running"),

@@ -1,12 +1,13 @@
-"""Turns two uses of a DTensor that silently go wrong into errors.
+"""Turns uses of a DTensor that silently go wrong, or hang, into errors.
 
-Optimizers and hooks that were written for whole weights often have both.
+Optimizers and hooks that were written for whole weights often have them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,25 @@ def guard_dtensors() -> None:
     DTensor.data = property(data.__get__, _refuse_assignment)  # type: ignore[assignment]
     for name in ("item", "__float__", "__int__", "__bool__"):
         setattr(DTensor, name, _refusing_partial_values(getattr(DTensor, name)))
+
+
+@contextlib.contextmanager
+def before_gathering(mesh: object, check: Callable[[], None]) -> Iterator[None]:
+    """Within the block, call `check` whenever `full_tensor` needs other workers of the mesh."""
+    from torch.distributed.tensor import DTensor
+
+    gather = DTensor.full_tensor
+
+    def full_tensor(tensor: DTensor, **options: Any) -> Tensor:
+        if tensor.device_mesh == mesh and not all(p.is_replicate() for p in tensor.placements):
+            check()
+        return gather(tensor, **options)
+
+    DTensor.full_tensor = full_tensor  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        DTensor.full_tensor = gather  # type: ignore[method-assign]
 
 
 def _refuse_assignment(tensor: Tensor, value: Tensor) -> None:

@@ -17,7 +17,7 @@ from dlctl.model.batches import map_tensors, tensors_in
 from dlctl.model.rows import is_sharded, shard_rows
 from dlctl.model.step_function import AUTOCAST_DTYPES
 from dlctl.spec.run.config import RunConfig
-from dlctl.training.sharding.dtensor_guards import guard_dtensors
+from dlctl.training.sharding.dtensor_guards import before_gathering, guard_dtensors
 from dlctl.training.sharding.groups import ShardGroups
 from dlctl.training.sharding.layers import (
     LAYERS_KEY,
@@ -28,6 +28,7 @@ from dlctl.training.sharding.layers import (
 )
 
 _DTYPE_MISMATCH = re.compile("same dtype|should be the same|expected scalar type")
+_RUNS_MODEL, _GATHERS = "the sharded model", "full_tensor()"
 
 
 def weight_used_outside_error() -> SettingError:
@@ -168,31 +169,34 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def running_hooks(self, point: str) -> Iterator[None]:
-        """Hold this around the hooks. It raises if only some workers call the model there."""
+        """Hold this around the hooks. It raises if only some workers use whole weights there."""
         self._hook_point = point
         try:
-            yield
-            self._check_workers_agree(calls_model=False)
+            with before_gathering(self.groups.mesh, lambda: self._check_workers_agree(_GATHERS)):
+                yield
+            self._check_workers_agree(None)
         finally:
             self._hook_point = None
 
-    def _check_workers_agree(self, calls_model: bool) -> None:
-        """Without this check, a worker that calls the model alone would wait for ever."""
-        callers, workers = torch.tensor(int(calls_model)), len(self.groups.ranks)
-        dist.all_reduce(callers, group=self.groups.within_replica)
-        if 0 < callers < workers:
-            raise SettingError(
-                ("hooks",),
-                f"{self._hook_point} calls the sharded model on {callers} of {workers} workers",
-                "each worker holds a part of the weights, so call it equally often on all of them",
-                "check `context.rank` afterwards, only to print or write",
-            )
+    def _check_workers_agree(self, call: str | None) -> None:
+        """Without this check, a worker that starts a collective alone would wait for ever."""
+        calls, workers = (_RUNS_MODEL, _GATHERS), len(self.groups.ranks)
+        counts = torch.tensor([int(call == each) for each in calls])
+        dist.all_reduce(counts, group=self.groups.within_replica)
+        for called, count in zip(calls, counts.tolist(), strict=True):
+            if 0 < count < workers:
+                raise SettingError(
+                    ("hooks",),
+                    f"{self._hook_point} calls {called} on {count} of {workers} workers",
+                    "each worker holds a part of the weights, so call it equally often on all",
+                    "check `context.rank` afterwards, only to print or write",
+                )
 
     @torch.compiler.disable
     def _before_direct_call(self, model: nn.Module, args: Any) -> None:
         if not self._is_running:
             if self._hook_point:
-                self._check_workers_agree(calls_model=True)
+                self._check_workers_agree(_RUNS_MODEL)
             self._root.unshard()
             self._direct_call.callback(self._root.reshard)
             if dtype := self._gathered_dtype:

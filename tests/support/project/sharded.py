@@ -216,6 +216,20 @@ class InspectAlone:
         setattr(self, point, lambda context: context.rank or Inspect().on_end(context))
 
 
+class Gather:
+    """Saves the head's whole weight on each of these workers."""
+
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def on_end(self, context):
+        if context.rank in self.ranks:
+            whole = context.model.head.weight.full_tensor()
+            (context.output_dir / f"diary-{context.rank}.json").write_text(
+                json.dumps(whole.tolist())
+            )
+
+
 def logs_on_the_first_worker():
     class Log:
         def pre_update(self, context):
