@@ -1,13 +1,15 @@
 """A copy of outputs arrives whole or not at all, and only from a holder of the key."""
 
+import contextlib
 import hashlib
+import json
 import socket
 
 import pytest
 
 from dlctl.agent import network
 from dlctl.agent.scripts.copy_transfer import CopyReceiver, folder_of_copy, read_copy, send_copy
-from dlctl.protocol.keyed_socket import WrongKeyError
+from dlctl.protocol.keyed_socket import KeyedSocket, WrongKeyError
 
 
 @pytest.fixture
@@ -48,6 +50,21 @@ def test_a_file_that_changes_on_the_way_replaces_nothing(send, tmp_path):
     send({"a": b"whole"})
     with pytest.raises(ValueError, match="changed while"):
         send({"a": b"next"}, changed=b"ne")
+    assert held(tmp_path) == {"a": b"whole"}
+
+
+@pytest.mark.parametrize("bytes_on_the_wire", [b"evil", b"ne"], ids=["replaced", "cut off"])
+def test_bytes_that_the_network_has_changed_replace_nothing(send, tmp_path, bytes_on_the_wire):
+    send({"a": b"whole"})
+    entry = ["file", 0o600, 0, hashlib.sha256(b"next").hexdigest(), 4]
+    with contextlib.closing(KeyedSocket.connect(send.address, "key", 10)) as connection:
+        connection.send(json.dumps({"entries": {"a": entry}}).encode())
+        connection.receive()
+        connection.send(b"4")
+        connection.link.sendall(bytes_on_the_wire)
+        connection.shutdown(socket.SHUT_WR)
+        while connection.recv(100):
+            pass
     assert held(tmp_path) == {"a": b"whole"}
 
 

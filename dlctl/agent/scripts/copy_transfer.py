@@ -1,7 +1,8 @@
 """This module has both ends of the connection over which a script's outputs go to the next host.
 
 The sender offers a listing, the receiver asks for the files that it lacks, and the listing replaces
-the earlier one only once all its files are on disk.
+the earlier one only once all its files are on disk. A file's bytes travel with no HMAC, which would
+double the hashing: the listing has one, and it holds the file's SHA-256 digest.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 TRANSFER_ERRORS = (OSError, EOFError, ValueError)
 _LISTING = "listing.json"
+_CHANGED = "a file changed while it was being copied"
 _HANDSHAKE_SECONDS, _SILENCE_SECONDS = 10, 300
 
 
@@ -59,10 +61,11 @@ def send_copy(peer: tuple[str, int], key: str, copy: OutputCopy, files: Mapping[
             if digest not in files:
                 raise ValueError("it has lost a file of an earlier copy")
             with files[digest].open("rb") as file:
-                while chunk := file.read(CHUNK_BYTES):
-                    connection.send(chunk)
-                    sent += len(chunk)
-            connection.send(b"")
+                size = os.fstat(file.fileno()).st_size
+                connection.send(str(size).encode())
+                if size and connection.link.sendfile(file, count=size) < size:
+                    raise ValueError(_CHANGED)
+                sent += size
         if problem := connection.receive():
             raise ValueError(problem.decode())
     return sent
@@ -109,7 +112,7 @@ class CopyReceiver:
 
     def _receive_file(self, connection: KeyedSocket, digest: str) -> str:
         partial, found = self._folder / f"{digest}.partial", hashlib.sha256()
-        chunks = iter(connection.receive, b"")
+        chunks = _read_chunks(connection.link, int(connection.receive()))
         try:
             with partial.open("wb") as file:
                 for chunk in chunks:
@@ -118,7 +121,7 @@ class CopyReceiver:
                 file.flush()
                 os.fsync(file.fileno())
             if found.hexdigest() != digest:
-                return "a file changed while it was being copied"
+                return _CHANGED
             partial.rename(self._folder / digest)
         except OSError as error:
             for _ in chunks:  # the sender reads the answer only after its last file
@@ -127,3 +130,13 @@ class CopyReceiver:
         finally:
             partial.unlink(missing_ok=True)
         return ""
+
+
+def _read_chunks(link: socket.socket, size: int) -> Iterator[memoryview]:
+    """Yield the next `size` bytes. Each chunk overwrites the one before it."""
+    buffer = memoryview(bytearray(min(size, CHUNK_BYTES)))
+    while size:
+        if not (count := link.recv_into(buffer[:size])):
+            raise EOFError("the sender has gone")
+        size -= count
+        yield buffer[:count]
