@@ -11,6 +11,7 @@ NAMES = [
         "launching.warm_start",
         "launching.footprint",
         "launching.scaling",
+        "launching.spec_limits",
         "launching.supervisor",
         "launching.output",
     ),
