@@ -52,7 +52,7 @@ _CAN_PASS_CONNECTIONS = sys.platform == "linux"  # macOS may drop one that its s
 
 
 def default_http_processes(replicas: int, cores: int) -> int:
-    # Passing requests on costs CPU time, which only spare cores make up for.
+    """Return the default of --http-processes. More than one pays only with spare cores."""
     return max(1, min(replicas, cores // 4, _MAX_DEFAULT_HTTP_PROCESSES))
 
 

@@ -1,8 +1,8 @@
 """This module has both ends of the connection over which a script's outputs go to the next host.
 
 The sender offers a listing, the receiver asks for the files that it lacks, and the listing replaces
-the earlier one only once all its files are on disk. A file's bytes travel with no HMAC, which would
-double the hashing: the listing has one, and it holds the file's SHA-256 digest.
+the earlier one only once all its files are on disk. Each file is checked against its SHA-256 digest
+in the authenticated listing, so its bytes need no HMAC of their own.
 """
 
 from __future__ import annotations

@@ -86,10 +86,8 @@ class OutputCopier:
             began, listed_at = time.thread_time(), time.time()
             try:
                 stats, now = self._workdir.scan_outputs(self._paths), time.monotonic()
-                last_step_at, is_torn = (
-                    _last_step_at(tasks),
-                    functools.partial(self._is_torn, stats),
-                )
+                last_step_at = _last_step_at(tasks)
+                is_torn = functools.partial(self._is_torn, stats)
                 change = self._settled.poll(stats, now, last_step_at, self._open_files, is_torn)
                 self._snapshots.note_unsettled(bool(self._settled.unsettled))
                 self._listed_at = listed_at

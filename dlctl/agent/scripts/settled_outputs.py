@@ -22,7 +22,7 @@ _UNKNOWN_FOLDER_SECONDS = 10.0
 """The same for a first checkpoint, which cannot be compared with an earlier one."""
 _ALWAYS_CHANGING_SECONDS, _SMALL_FILE_BYTES = 5.0, 16 << 20
 _PATIENCE_SECONDS = 120.0
-"""After this long, a missing file, a short one or a large open one holds nothing up."""
+"""The longest that a copy waits for a file that is missing, cut short, or large and open."""
 _LOG_SECONDS, _POINTER_BYTES = 30.0, 4096
 
 _Stamp = tuple[int, int, int]
@@ -73,7 +73,7 @@ class SettledOutputs:
         """Take a new listing, and return what has settled. `last_step_at` is None without steps.
 
         `open_files` is slow on a busy host, so it is called only when its answer matters.
-        `is_torn` returns whether any of some files looks cut short.
+        `is_torn` returns whether any of the given files looks cut short.
         """
         self._note_changes(_stamps(stats), now)
         if self._kept_open and now - self._checked_open_at > _LOG_SECONDS:
