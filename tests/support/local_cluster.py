@@ -94,17 +94,21 @@ class LocalCluster:
         self._fleet.close()
 
     @property
-    def next_stop_request(self):
-        return str(RunFolder(self._folder / str(self._runs)).stop_request)
+    def next_folder(self):
+        """The folder of the next run, unless that resumes an earlier one."""
+        return RunFolder(self._folder / str(self._runs))
 
     def train(self, workers, overrides=None, *, resume=None, **other_jobs):
         """Train support/project/run.yaml with these overrides, or resume an earlier run.
 
-        Each job gets this many tasks on each host.
+        Each job gets this many tasks on each host. No checkpoint falls due by the clock unless
+        the overrides ask for that, as the steps at which workers commit would depend on the load.
         """
         counts = {"worker": workers, **other_jobs}
         jobs = {job: [f"{host}*{n}" for host in self.hosts] for job, n in counts.items()}
         overrides = {"cluster": {"jobs": jobs}} | (overrides or {})
+        if "every" not in overrides.get("checkpoint", {}):
+            overrides.setdefault("checkpoint.every", "1h")
         config = load_run_file(PROJECT / "run.yaml", overrides=overrides).config
         path, self._runs = self._folder / str(self._runs), self._runs + 1
         folder = resume.folder if resume else RunFolder.claim(path, config.name)

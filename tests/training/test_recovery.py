@@ -41,12 +41,11 @@ def in_step(do, rank, call, tmp_path):
     return {"step": {"factory": "nets.py:faulty_step", "args": args}}
 
 
-def stopped(local_cluster, workers, changes, *hooks, step, **jobs):
-    run = local_cluster.train(
-        workers,
-        changes | at("wait", local_cluster.next_stop_request, *hooks, rank=0, step=step),
-        **jobs,
-    )
+def stopped(local_cluster, workers, changes, *hooks, step, resume=None, **jobs):
+    folder = resume.folder if resume else local_cluster.next_folder
+    args = {"request": str(folder.stop_request), "step": step}
+    hooks = [*hooks, {"factory": "stopping.py:RequestStop", "args": args}]
+    run = local_cluster.train(workers, changes | {"hooks": hooks}, resume=resume, **jobs)
     assert isinstance(run.error, StoppedError), run.error
     return run
 
@@ -91,7 +90,7 @@ def test_a_worker_killed_while_it_evaluates(local_cluster, undisturbed, tmp_path
 
 def test_stopped_and_resumed(local_cluster, undisturbed):
     first = stopped(local_cluster, 2, HARD, AVERAGE, step=7)
-    assert 7 <= first.state.step < undisturbed.state.step
+    assert first.state.step == 8, "the next step's all-reduce tells all workers"
     run = local_cluster.train(2, HARD | {"hooks": [AVERAGE]}, resume=first)
     assert_identical(run, undisturbed)
     assert (run.starts(), run.state.restarts) == ([0, first.state.step], 0)
@@ -236,8 +235,9 @@ def test_a_slow_first_step_and_a_long_evaluation_are_no_fault(local_cluster):
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(local_cluster, damage, words):
-    changes = {"checkpoint": {"every": 4, "keep": 2}} | at("wait", rank=0, step=9)
-    first = local_cluster.train(2, changes)
+    args = {"folder": str(local_cluster.next_folder.checkpoints), "step": 9}
+    hook = {"factory": "watchers.py:WaitsForFetch", "args": args}
+    first = local_cluster.train(2, {"checkpoint": {"every": 4, "keep": 2}, "hooks": [hook]})
     before, last = sorted(first.folder.checkpoints.iterdir())
     (last / "shard-0.safetensors").write_bytes(damage((last / "shard-0.safetensors").read_bytes()))
     run = local_cluster.train(2, {"training.epochs": 3}, resume=first)

@@ -166,9 +166,11 @@ def test_sharded_hosts_equal_whole_ones(two_hosts):
 # Checkpoints and faults
 
 
-def test_stopped_and_resumed_in_the_middle_of_a_round(local_cluster):
+@pytest.mark.parametrize(("slow_rank", "seconds"), [("1", 0.05), ("0", 0.2)])
+def test_stopped_and_resumed_in_the_middle_of_a_round(local_cluster, slow_rank, seconds):
     changes = HARD | INT4 | LONG
-    first = stopped(local_cluster, 2, changes, AVERAGE, step=7)
+    slow = {"factory": "nets.py:slow_step", "args": {"rank": slow_rank, "seconds": seconds}}
+    first = stopped(local_cluster, 2, changes | {"step": slow}, AVERAGE, step=7)
     assert first.state.step == 11, "the fragment sent after step 9 has told all workers"
     run = local_cluster.train(2, changes | {"hooks": [AVERAGE]}, resume=first)
     assert_identical(run, local_cluster.train(2, changes | {"hooks": [AVERAGE]}))
@@ -258,10 +260,9 @@ def test_fewer_workers_go_on_from_their_own_weights(local_cluster):
 def test_a_run_can_turn_streaming_on_and_off(local_cluster):
     plain = {"strategy": {"kind": "parameter-averaging", **OUTER}} | LONG
     first = stopped(local_cluster, 2, plain, step=2)
-    second = local_cluster.train(
-        2, INT4 | LONG | at("wait", local_cluster.next_stop_request, rank=0, step=7), resume=first
-    )
+    second = stopped(local_cluster, 2, INT4 | LONG, step=7, resume=first)
     run = local_cluster.train(2, plain | DIARY, resume=second)
+    assert run.starts() == [0, 5, 10]
     assert (run.state.step, run.state.examples) == (34, 264)
     assert run.notes(0)["weights"] == run.notes(1)["weights"]
 

@@ -19,6 +19,27 @@ import psutil
 import torch
 
 import dlctl
+from dlctl.protocol.checkpoint_layout import list_parts
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "a hook waited for a minute"
+        time.sleep(0.005)
+
+
+def worker_state(context):
+    return context._record.__self__
+
+
+def has_checkpoint(folder):
+    return any(
+        parts.keys() >= set(manifest["needs"])
+        for parts in list_parts(folder).values()
+        for manifest in parts.values()
+        if "needs" in manifest
+    )
 
 
 class Diary(dlctl.Hook):
@@ -91,10 +112,6 @@ class At:
                 self.mark.touch()
             getattr(self, self.do)(context)
 
-    def wait(self, context):
-        """Give the launcher time to see the mark, which tests make the run's stop request."""
-        time.sleep(0.4)
-
     def sleep_briefly(self, context):
         time.sleep(1.5)
 
@@ -102,11 +119,11 @@ class At:
         time.sleep(600)
 
     def fill_disk(self, context):
-        time.sleep(0.3)  # Let the last checkpoint be finalized.
+        worker_state(context).checkpoints.storage.wait()
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
     def kill_ps(self, context):
-        time.sleep(0.3)  # Let the last checkpoint be finalized.
+        wait_until(lambda: has_checkpoint(worker_state(context).checkpoints.storage.folder))
         siblings = psutil.Process().parent().children()
         max(siblings, key=lambda each: (each.create_time(), each.pid)).kill()
         time.sleep(600)
@@ -132,6 +149,17 @@ class At:
         subprocess.run(sleeper, start_new_session=True, check=True)
         print("lingering")
         time.sleep(600)
+
+
+class WaitsForFetch:
+    """Holds training after `step`, until the launcher has fetched a checkpoint to `folder`."""
+
+    def __init__(self, folder, step):
+        self.folder, self.step = Path(folder), step
+
+    def post_update(self, context):
+        if context.step == self.step:
+            wait_until(lambda: has_checkpoint(self.folder))
 
 
 class Average:
