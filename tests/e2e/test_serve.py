@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -211,28 +210,26 @@ def test_pipelining_chunked_bodies_expect_and_upgrade(server):
         assert list(map(int, re.findall(rb"HTTP/1.1 (\d+) [A-Z]", received))) == statuses
 
 
-def occupy(server):
-    """Keep the replica busy with a slow batch, and return the connection that waits for it."""
-    busy = server.send(f"{server.model}/infer", request_of(rows(SLOW, 8)))
-    time.sleep(0.05)
-    return busy
-
-
 def test_a_request_that_raises_fails_alone_and_a_full_queue_refuses(server):
-    server.infer(rows(SLOW))  # or the replica would count as fast, and get a batch in advance
-    busy = occupy(server)
-    inputs = [request_of(rows(RAISE if n == 2 else 0)) for n in range(12)]
-    replies = list(map(reply_on, [server.send(f"{server.model}/infer", each) for each in inputs]))
-    assert sorted(reply.status for reply in replies) == [200] * 7 + [500] + [503] * 4
+    inputs = [request_of(rows(RAISE if n == 2 else 0)) for n in range(8)]
+    with server.occupied():
+        queued = [server.send(f"{server.model}/infer", each) for each in inputs]
+        server.wait_for_queue(8)
+        refused = server.infer(rows())
+    replies = list(map(reply_on, queued))
+    assert sorted(reply.status for reply in replies) == [200] * 7 + [500]
     assert "ValueError: the kettle is empty" in replies[2].json["error"]
-    assert (replies[-1].headers["Retry-After"], reply_on(busy).status) == ("1", 200)
+    assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
 
 
 def test_work_for_a_client_that_left_is_dropped(server):
-    before, busy = server.metric("dlctl_batch_rows_sum"), occupy(server)
-    server.send(f"{server.model}/infer", request_of(rows(count=3))).close()
-    assert reply_on(busy).status == server.infer(rows()).status == 200
-    assert server.metric("dlctl_batch_rows_sum") == before + 8 + 1
+    with server.occupied():
+        leaving = server.send(f"{server.model}/infer", request_of(rows(count=3)))
+        server.wait_for_queue(1)
+        leaving.close()
+        before = server.metric("dlctl_batch_rows_sum")
+    assert server.infer(rows()).status == 200
+    assert server.metric("dlctl_batch_rows_sum") == before + 2
 
 
 def test_kills_and_updates_under_load_fail_no_request(server, folder):
@@ -270,9 +267,10 @@ def test_kills_and_updates_under_load_fail_no_request(server, folder):
 
 def test_unload_answers_what_is_under_way_and_load_brings_the_model_back(server):
     client, pid = triton.InferenceServerClient(server.address), int(server.infer(rows())["pid"])
-    busy = occupy(server)
-    client.unload_model("test")
-    assert reply_on(busy).status == 200
+    with ThreadPoolExecutor() as pool, server.occupied():
+        unloading = pool.submit(server.ask, "/v2/repository/models/test/unload", b"")
+        wait_until(lambda: not client.is_model_ready("test"))
+    assert unloading.result().status == 200
     wait_until(lambda: is_gone(pid))
     assert client.is_server_live() and not client.is_model_ready("test")
     assert client.get_model_repository_index()[0]["reason"] == "unloaded"
@@ -299,12 +297,12 @@ def test_readiness_follows_the_replicas_and_sigterm_drains(folder):
         forkserver.resume()
         wait_until(lambda: server.ask("/v2/health/ready").json["ready"])
 
-        slow = request_of(rows(SLOW, 40))
-        under_way = server.send(f"{server.model}/infer", slow, **bearer)
-        time.sleep(0.1)
-        too_slow = server.send(f"{server.model}/infer", request_of(rows(SLOW, 320)), **bearer)
-        time.sleep(0.1)
-        server.process.terminate()
+        with server.occupied(**bearer):
+            under_way = server.send(f"{server.model}/infer", request_of(rows(count=40)), **bearer)
+            server.wait_for_queue(1, **bearer)
+            too_slow = server.send(f"{server.model}/infer", request_of(rows(SLOW, 320)), **bearer)
+            server.wait_for_queue(2, **bearer)
+            server.process.terminate()
         assert reply_on(under_way)["scores"].shape == (40, 3)
         assert reply_on(too_slow).status == 503
         assert server.process.wait() == 143

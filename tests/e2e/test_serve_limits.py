@@ -12,8 +12,8 @@ import pytest
 from torch.testing import assert_close
 
 from tests.support import wait_until
-from tests.support.project.served import SLOW, Moody, rows
-from tests.support.serving import QUICK, Reply, model_in, reply_on, request_of, run_folder, serve
+from tests.support.project.served import Moody, rows
+from tests.support.serving import QUICK, Reply, model_in, request_of, run_folder, serve
 
 MIB = 1 << 20
 
@@ -87,12 +87,9 @@ def test_bodies_in_flight_are_limited_and_small_requests_still_pass(server):
 
 
 def test_a_request_that_waits_too_long_is_refused(server):
-    server.infer(rows(SLOW))  # or the replica would count as fast, and get a batch in advance
-    busy = server.send(f"{server.model}/infer", request_of(rows(SLOW, 64)))
-    wait_until(lambda: server.metric("dlctl_queue_requests"))
-    late = server.infer(rows())
+    with server.occupied():
+        late = server.infer(rows())
     assert (late.status, "queue timeout of 0.3s" in late.json["error"]) == (503, True)
-    assert reply_on(busy).status == 200
 
 
 def test_what_a_replica_prints_does_not_pile_up_on_its_host(server):

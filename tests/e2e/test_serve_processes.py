@@ -5,8 +5,6 @@ import http.client
 import json
 import subprocess
 import sys
-import time
-from collections import Counter
 
 import psutil
 import pytest
@@ -52,14 +50,6 @@ def clients_by_process(server):
     ]
 
 
-def occupy(server, **headers):
-    """Keep the replica busy for a while, so that later requests wait in the queue."""
-    server.infer(rows(SLOW), **headers)  # A fast replica would get a batch in advance.
-    busy = server.send(INFER, request_of(rows(SLOW, 8)), **headers)
-    time.sleep(0.1)
-    return busy
-
-
 def test_the_processes_share_the_clients_and_all_give_the_models_results(server, folder):
     model, clients = model_in(folder, Moody), []
     for count in range(1, 2 * COUNT + 1):
@@ -99,21 +89,23 @@ def test_every_process_answers_and_counts_alike(server, path, body, headers, sta
 
 
 def test_the_processes_share_one_queue_and_its_batches(server):
-    busy = occupy(server)
-    replies = list(map(reply_on, [server.send(INFER, request_of(rows())) for _ in range(9)]))
-    assert Counter(each.status for each in replies) == {200: 4, 503: 5}
-    assert {int(each["batch"]) for each in replies if each.status == 200} == {4}
-    assert reply_on(busy).status == 200
+    with server.occupied():
+        queued = [server.send(INFER, request_of(rows())) for _ in range(4)]
+        server.wait_for_queue(4)
+        assert [server.infer(rows()).status for _ in range(COUNT)] == [503] * COUNT
+    assert [int(reply_on(each)["batch"]) for each in queued] == [4] * 4
 
 
 def test_work_for_clients_that_left_is_dropped(server):
-    busy, before = occupy(server), server.metric("dlctl_batch_rows_sum")
-    leaving = [server.send(INFER, request_of(rows())) for _ in range(COUNT)]
-    wait_until(lambda: server.metric("dlctl_queue_requests") == COUNT)
-    for client in leaving:
-        client.close()
-    assert reply_on(busy).status == server.infer(rows()).status == 200
-    assert server.metric("dlctl_batch_rows_sum") == before + 8 + 1
+    with server.occupied():
+        leaving = [server.send(INFER, request_of(rows())) for _ in range(COUNT)]
+        server.wait_for_queue(COUNT)
+        for client in leaving:
+            client.close()
+        # Once a process has relayed a later request, it has also reported its client's leaving.
+        [before] = {server.metric("dlctl_batch_rows_sum") for _ in range(COUNT)}
+    assert server.infer(rows()).status == 200
+    assert server.metric("dlctl_batch_rows_sum") == before + 2
 
 
 def test_an_update_reaches_the_clients_of_every_process(server, folder):
@@ -150,12 +142,12 @@ def test_all_processes_need_the_token_and_finish_their_requests_at_sigterm(folde
     with serve(folder, *FLAGS, env={"DLCTL_TOKEN": "secret"}) as server:
         assert [server.infer(rows()).status for _ in range(COUNT)] == [401] * COUNT
         others, bearer = other_processes(server), {"Authorization": "Bearer secret"}
-        under_way = [occupy(server, **bearer)]
-        under_way += [server.send(INFER, request_of(rows(SLOW)), **bearer) for _ in range(COUNT)]
-        time.sleep(0.1)
-        for each in server.process, *others:  # as systemd does
-            each.terminate()
-        assert [reply_on(each).status for each in under_way] == [200] * (1 + COUNT)
+        with server.occupied(**bearer):
+            under_way = [server.send(INFER, request_of(rows(SLOW)), **bearer) for _ in range(COUNT)]
+            server.wait_for_queue(COUNT, **bearer)
+            for each in server.process, *others:  # as systemd does
+                each.terminate()
+        assert [reply_on(each).status for each in under_way] == [200] * COUNT
         assert server.process.wait() == 143
     assert [is_gone(each.pid) for each in others] == [True] * (COUNT - 1)
     assert "died" not in server.said

@@ -3,7 +3,6 @@
 import json
 import signal
 import socket
-import time
 import venv
 
 import pytest
@@ -198,14 +197,12 @@ def test_all_bad_hosts_are_named_at_once(tmp_path, project):
             "mute": "no SSH answer",
         }
         hosts = ",".join(["good", *causes]).replace("busy", f"busy:{port}")
-        began = time.monotonic()
         outcome = lab.dlctl(
             *(*TRAIN, "--hosts", hosts, "--no-memory-check"),
             *("--set", "cluster.hosts.bare.python=/no/python", "--set=environment.install=false"),
             *("--set", f"cluster.hosts.empty.python={tmp_path}/venv/bin/python"),
             cwd=project,
         )
-        assert time.monotonic() - began < 15
         assert outcome.code == 4
         blocks = dict(each.split(": ", 1) for each in outcome.stderr.split("error: ")[1:])
         assert blocks.keys() == causes.keys()

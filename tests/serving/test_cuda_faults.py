@@ -2,14 +2,13 @@
 
 import subprocess
 import sys
-import time
 
 import pytest
 from torch.testing import assert_close
 
 from tests.support import fake_cuda
 from tests.support.gpu_hosts import A100
-from tests.support.project.served import SLOW, Lookups, lookup
+from tests.support.project.served import Lookups, lookup
 from tests.support.serving import QUICK, model_in, reply_on, request_of, run_folder, serve
 
 FLAGS = [*QUICK, "--device=cuda", "--workers=1"]
@@ -31,11 +30,12 @@ def gpu(request, tmp_path):
 
 
 def send_together(server, requests):
-    """Queue the requests behind a slow one, so that they all wait at once."""
-    busy = server.send(f"{server.model}/infer", request_of(lookup(SLOW)))
-    time.sleep(0.1)
-    sent = [server.send(f"{server.model}/infer", request_of(each)) for each in requests]
-    assert reply_on(busy).status == 200
+    """Queue the requests in order behind another, so that they all wait at once."""
+    sent = []
+    with server.occupied(lookup):
+        for each in requests:
+            sent.append(server.send(f"{server.model}/infer", request_of(each)))
+            server.wait_for_queue(len(sent))
     return list(map(reply_on, sent))
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
@@ -15,7 +14,7 @@ from torch.testing import assert_close
 import dlctl
 from tests.support import wait_until
 from tests.support.project import nets, served
-from tests.support.project.served import EXIT, HANG, RAISE, SLOW, Moody, rows, with_facts
+from tests.support.project.served import EXIT, HANG, RAISE, SLOW, Moody, new_hold, rows, with_facts
 
 
 @pytest.fixture(scope="module")
@@ -111,9 +110,12 @@ def test_replicas_share_the_first_weights_and_shutdown_answers_everyone():
     first, second = (inference.output(request) for _ in range(2))
     assert (first["pid"] != second["pid"], first["scores"].equal(second["scores"])) == (True, True)
     assert first["noise"] != second["noise"]
-    futures = [inference.submit(rows(HANG)), inference.submit(rows(SLOW))]
-    time.sleep(0.1)
+    order, hold = new_hold()
+    futures = [inference.submit(rows(HANG)), inference.submit(rows(order))]
+    wait_until(hold.exists)
     futures += [inference.submit(rows()) for _ in range(4)]
+    wait(futures[-1:])
+    hold.unlink()
     inference.shutdown(timeout=2)
     errors = [future.exception(0) and type(future.exception()) for future in futures]
     assert errors == [dlctl.UnavailableError, *[None] * 4, dlctl.QueueFullError]
@@ -172,7 +174,10 @@ def test_a_callback_cannot_block_the_event_loop(inference):
             inference.output(rows())
         errors.append(caught.value)
 
-    inference.submit(rows(SLOW)).add_done_callback(wait_for_another)
+    order, hold = new_hold()
+    inference.submit(rows(order)).add_done_callback(wait_for_another)
+    wait_until(hold.exists)
+    hold.unlink()
     assert wait_until(lambda: errors, 10)
 
 

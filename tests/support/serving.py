@@ -1,5 +1,6 @@
 """This module starts `dlctl serve`, and sends it plain HTTP requests."""
 
+import contextlib
 import http.client
 import json
 import re
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import PROJECT, command, wait_until
+from tests.support.project import served
 
 QUICK = ["--port=0", "--no-memory-check"]
 
@@ -77,10 +79,26 @@ class ServeProcess:
     def infer(self, rows, **headers):
         return self.ask(f"{self.model}/infer", request_of(rows), **headers)
 
-    def metric(self, name):
-        text = self.ask("/metrics").body.decode()
+    def metric(self, name, **headers):
+        text = self.ask("/metrics", **headers).body.decode()
         found = re.search(rf"(?m)^{re.escape(name)} (\S+)", text)
         return float(found[1]) if found else 0
+
+    def wait_for_queue(self, length, **headers):
+        wait_until(lambda: self.metric("dlctl_queue_requests", **headers) == length)
+
+    @contextlib.contextmanager
+    def occupied(self, rows=served.rows, **headers):
+        """Hold the replica of a `Moody` model in a request, which must succeed after the block."""
+        self.infer(rows(served.SLOW), **headers)  # A fast replica would get a batch in advance.
+        order, file = served.new_hold()
+        busy = self.send(f"{self.model}/infer", request_of(rows(order)), **headers)
+        try:
+            wait_until(file.exists)
+            yield
+        finally:
+            file.unlink(missing_ok=True)
+        assert reply_on(busy).status == 200
 
     def __enter__(self):
         return self

@@ -1,12 +1,27 @@
 """Models that misbehave on certain inputs, for tests of serving."""
 
 import os
+import secrets
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
 
 RAISE, EXIT, HANG, SLOW = 1001.0, 1002.0, 1003.0, 1004.0
+HOLDS = range(2**20, 2**24)
+"""A row that starts with one of these makes its `hold_file`, and waits until that is removed."""
+
+
+def hold_file(order):
+    return Path(tempfile.gettempdir(), f"dlctl-test-hold-{int(order)}")
+
+
+def new_hold():
+    """Return an order that no other test uses, and its file."""
+    order = secrets.choice(HOLDS)
+    return order, hold_file(order)
 
 
 class Moody(nn.Linear):
@@ -22,6 +37,10 @@ class Moody(nn.Linear):
                 raise ValueError("the kettle is empty")
             if EXIT in orders:
                 os._exit(3)
+            if HOLDS.start <= orders[0] < HOLDS.stop:
+                (file := hold_file(orders[0])).touch()
+                while file.exists():
+                    time.sleep(0.005)
             time.sleep(99 * (HANG in orders) + 0.6 * (SLOW in orders))
         return super().forward(rows)
 
