@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
+
 from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument, VerboseOption
-from dlctl.cli.render.console import make_console, plain, print_json
+from dlctl.cli.render.console import make_console, plain, print_json, print_next_commands
 from dlctl.errors import combine_errors
 
 
@@ -39,3 +41,6 @@ def clean(
         raise combine_errors(errors)
     if json:
         print_json({"hosts": cleaned})
+    else:
+        ps = shlex.join(["dlctl", "ps", *(["--hosts", hosts] if hosts else [str(spec)])])
+        print_next_commands(make_console(stderr=False), [(ps, "see what still runs there")])

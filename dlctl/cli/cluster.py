@@ -11,6 +11,7 @@ import typer
 
 from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument, VerboseOption
 from dlctl.cli.render.console import (
+    cluster_flags,
     make_console,
     plain,
     print_json,
@@ -109,7 +110,7 @@ def check(
     if json:
         print_json(result.to_json())
     else:
-        where = shlex.join(["--hosts", hosts] if hosts else ["--cluster", str(spec)])
+        where = shlex.join(cluster_flags(spec, hosts))
         purposes = {"plan": "find the fastest way", "train": "train there"}
         commands = [(f"dlctl {verb} RUN_FILE {where}", why) for verb, why in purposes.items()]
         print_next_commands(make_console(stderr=False), commands)

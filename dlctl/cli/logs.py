@@ -29,6 +29,7 @@ def logs(
     """
     from dlctl.cli.prompts import make_connector
     from dlctl.cli.render.display import print_task_output
+    from dlctl.cli.render.summary import print_end_of_logs
     from dlctl.launch.detached.attach import follow_run
     from dlctl.launch.detached.status import run_status
     from dlctl.protocol.events import Event
@@ -77,6 +78,11 @@ def logs(
         time.sleep(0.1)
     if is_on_hosts and not is_supervised:
         known_warnings = read_state(folder).warnings
-        for text in run_status(folder, connector, print_from_hosts).warnings:
+        state = run_status(folder, connector, print_from_hosts)
+        for text in state.warnings:
             if text not in known_warnings:
                 print_warning(text)
+    elif console.is_interactive:
+        state = run_status(folder, None)
+    if console.is_interactive:  # A pipe gets only the tasks' output.
+        print_end_of_logs(console, state)

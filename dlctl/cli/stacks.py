@@ -5,7 +5,13 @@ from __future__ import annotations
 import dataclasses
 
 from dlctl.cli.options import JsonOption, RunArgument, VerboseOption
-from dlctl.cli.render.console import make_console, plain, print_json
+from dlctl.cli.render.console import (
+    make_console,
+    plain,
+    print_json,
+    print_next_commands,
+    shell_path,
+)
 
 _MAX_NAMES = 8
 
@@ -21,7 +27,8 @@ def stacks(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = 
     from dlctl.records.folder import RunFolder
     from dlctl.spec.units import pluralize
 
-    tasks = read_stacks(RunFolder.find(run), make_connector())
+    folder = RunFolder.find(run)
+    tasks = read_stacks(folder, make_connector())
     if json:
         print_json({"tasks": [dataclasses.asdict(task) for task in tasks]})
         return
@@ -36,3 +43,9 @@ def stacks(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = 
         console.print(plain(text), soft_wrap=True)
     summary = f"{pluralize(len(tasks), 'task')} in {pluralize(len(groups), 'place')}"
     console.print(f"{summary}; the most recent call is last")
+    if console.is_interactive:  # A pipe gets only the stacks, for diff or a bug report.
+        purposes = {"logs": "read what the tasks printed", "stop": "end the run"}
+        commands = [
+            (f"dlctl {verb} {shell_path(folder.path)}", why) for verb, why in purposes.items()
+        ]
+        print_next_commands(console, commands)

@@ -26,8 +26,8 @@ def stop(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = Fa
     if locks := sweep_lock.running_sweeps(str(run)):
         with spinner("saving and stopping", make_connector()):
             sweep_lock.stop_sweeps(locks)
-        make_console(stderr=json).print("the sweep has stopped; its command goes on with it")
-        return print_json(RunResult("stopped").to_json()) if json else None
+        _print_stopped("the sweep has stopped; to continue, run the same `dlctl sweep` again", json)
+        return
     folder = RunFolder.find(run)
     if sweep_lock.waits_for_its_sweep(folder):
         folder.sweep.unlink(missing_ok=True)
@@ -41,9 +41,17 @@ def stop(run: RunArgument, json: JsonOption = False, verbose: VerboseOption = Fa
             except DlctlError:
                 if folder.events.exists():
                     raise
-                make_console(stderr=json).print("stopped before any task had started")
-                return print_json(RunResult("stopped").to_json()) if json else None
+                _print_stopped("stopped before any task had started", json)
+                return
     else:
         state = run_status(folder, None)
     print_status(make_console(stderr=json), state)
-    return print_json(state.result().to_json()) if json else None
+    if json:
+        print_json(state.result().to_json())
+
+
+def _print_stopped(message: str, json: bool) -> None:
+    """Report a stop that has no run's status to show."""
+    make_console(stderr=json).print(message)
+    if json:
+        print_json(RunResult("stopped").to_json())

@@ -67,6 +67,8 @@ def test_free_gpus_are_taken_on_as_few_hosts_as_possible(hosts):
     assert found["h1"]["gpus"][0]["utilization"] == 97 and "refused" in found["down"]["error"]
     table = hosts.run("ps", hosts.spec())
     assert (table.code, "0 of 4 GPUs free" in table.stdout) == (0, True), table
+    suggested = f"dlctl train RUN_FILE --cluster {hosts.spec()} --gpus 1 --wait forever"
+    assert table.stdout.splitlines()[-1].strip() == suggested
     assert f"two ({me})" in table.stdout and f"notebook ({me}," in table.stdout
 
     waiter = hosts.train("waiter", "--gpus=1", "--wait=forever")

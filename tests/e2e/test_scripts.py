@@ -117,8 +117,37 @@ def test_a_misspelt_outputs_path_loses_nothing(lab, folder):
     assert "the script wrote nothing at modle.pt" in outcome.stdout
     place = outcome.stdout.partition("stays in ~/")[2].split()[0]
     assert (lab.servers["h1"].home / place / "model.pt").read_text() == "weights" * 2
-    assert lab.dlctl("clean", "--hosts=h1", cwd=folder).code == 0
-    assert lab.agent_folders() == []
+    cleaned = lab.dlctl("clean", "--hosts=h1", cwd=folder)
+    assert (cleaned.code, lab.agent_folders()) == (0, [])
+    assert cleaned.stdout.splitlines()[-1].startswith("  dlctl ps --hosts h1  #")
+
+
+def test_a_terminal_gets_the_status_and_the_next_command_below_logs_and_stacks(lab, folder):
+    def last_lines(*arguments):
+        terminal = lab.in_terminal(*arguments, cwd=folder)
+        assert terminal.finish() == 0, terminal.screen
+        lines = (line.partition("  #")[0].strip() for line in terminal.screen.splitlines())
+        return [line for line in lines if line][-4:]
+
+    (folder / "a.py").write_text(
+        "import os, sys, time\nprint('ready')\n"
+        "while not os.path.exists(sys.argv[1]): time.sleep(0.1)"
+    )
+    flags = ["--hosts=h1", "--run-dir=out", "--", folder / "end"]
+    launcher = lab.start("train", "a.py", *flags, cwd=folder)
+    try:
+        log = folder / "out/logs/worker-0.log"
+        wait_until(lambda: log.exists() and "ready" in log.read_text())
+        status, *rest = last_lines("logs", "out")
+        assert status.startswith("out  running")
+        assert rest == ["next:", "dlctl logs out --follow", "dlctl status out"]
+        assert last_lines("stacks", "out")[1:] == ["next:", "dlctl logs out", "dlctl stop out"]
+    finally:
+        (folder / "end").touch()
+        command.finish(launcher)
+    ended = ["[worker:0] ready", "out  succeeded", "next:", "dlctl status out"]
+    assert last_lines("logs", "out", "--follow") == ended
+    assert lab.dlctl("logs", "out", cwd=folder).stdout == "[worker:0] ready\n"
 
 
 @pytest.mark.parametrize(

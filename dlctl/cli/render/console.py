@@ -58,6 +58,11 @@ def shell_path(path: Path) -> str:
     return shlex.quote(display_path(path))
 
 
+def cluster_flags(spec: Path | None, hosts: str | None) -> list[str]:
+    """Return the flags that give a suggested `dlctl train` the hosts of this command."""
+    return ["--hosts", hosts] if hosts else ["--cluster", str(spec)] if spec else []
+
+
 class _PipeTolerantConsole(Console):
     def on_broken_pipe(self) -> None:
         """Discard all further output. By default, rich would exit."""

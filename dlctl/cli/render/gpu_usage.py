@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dlctl.cli.render.console import one_line, plain
+from dlctl.cli.render.console import one_line, plain, print_next_commands
 from dlctl.launch.gpu_queue.ps import HostUsage
 from dlctl.spec.units import format_duration, pluralize
 
 _GIB = 1 << 30
 
 
-def print_usage(console: Console, hosts: list[HostUsage]) -> None:
+def print_usage(console: Console, hosts: list[HostUsage], flags: list[str]) -> None:
+    """Print the hosts' GPUs, and a command that takes some. `flags` give it those hosts."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ("host", "GPU", "model", "GiB used", "load"):
         table.add_column(
@@ -44,9 +46,13 @@ def print_usage(console: Console, hosts: list[HostUsage]) -> None:
     _print_queue(console, hosts)
     gpus = {gpu["uuid"]: gpu["free"] for host in hosts for gpu in host.gpus}
     free = sum(gpus.values())
-    verdict = f"{free} of {pluralize(len(gpus), 'GPU')} free" if gpus else "no GPU was found"
-    take = f"--gpus {free}" if free else "--gpus 1 --wait forever"
-    console.print(f"\n{verdict}" + (f"\nnext: dlctl train run.yaml {take}" if gpus else ""))
+    if gpus:
+        console.print(f"\n{free} of {pluralize(len(gpus), 'GPU')} free")
+        take = ["--gpus", str(free)] if free else ["--gpus", "1", "--wait", "forever"]
+    else:
+        console.print("\nno GPU was found")
+        take = []
+    print_next_commands(console, [(shlex.join(["dlctl", "train", "RUN_FILE", *flags, *take]), "")])
 
 
 def _print_queue(console: Console, hosts: list[HostUsage]) -> None:

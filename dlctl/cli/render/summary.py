@@ -189,9 +189,7 @@ def print_detached(console: Console, state: RunState) -> None:
 
 def print_status(console: Console, state: RunState) -> None:
     """Print the status of a run, whether it is running or has ended."""
-    detail = "" if state.phase in (state.status, "training") else f" ({state.phase})"
-    status = (state.status, f"bold {STATUS_STYLES[state.status]}")
-    heading = Text.assemble(plain(state.folder.name, "bold"), "  ", status, plain(detail))
+    heading = _status_heading(state)
     rows = {"progress": progress_line(state) if state.status == "running" else format_step(state)}
     if state.script:
         rows = {"script": state.script} | (rows if state.step else {})
@@ -215,6 +213,22 @@ def print_status(console: Console, state: RunState) -> None:
         )
     else:
         print_next_commands(console, _commands_to_look_at(state))
+
+
+def print_end_of_logs(console: Console, state: RunState) -> None:
+    """Print the run's status below its output, which says whether more output will come."""
+    run = shell_path(state.folder)
+    console.print(Text("\n") + _status_heading(state), soft_wrap=True)
+    commands = [(f"dlctl status {run}", "see its details")]
+    if state.status in ("running", "waiting"):
+        commands.insert(0, (f"dlctl logs {run} --follow", "keep printing"))
+    print_next_commands(console, commands)
+
+
+def _status_heading(state: RunState) -> Text:
+    detail = "" if state.phase in (state.status, "training") else f" ({state.phase})"
+    status = (state.status, f"bold {STATUS_STYLES[state.status]}")
+    return Text.assemble(plain(state.folder.name, "bold"), "  ", status, plain(detail))
 
 
 def _describe_best(state: RunState) -> str:
