@@ -218,14 +218,14 @@ def test_a_script_keeps_its_outputs_through_restarts_on_the_hosts(lab, tmp_path)
     flags = ["--run-dir=out", "--outputs=saved", "--hosts=h1,h2", "--json", "--max-restarts=9"]
     launcher = run.start("train", "a.py", *flags, "--", run.end_mark)
 
-    def restart(view, generation):
-        def printed():
-            if view is run:
-                return "".join(log.read_text() for log in run.folder.glob("logs/worker-*"))
-            return "".join(each["text"] for each in view.events("output"))
+    def printed(view):
+        if view is run:
+            return "".join(log.read_text() for log in run.folder.glob("logs/worker-*"))
+        return "".join(each["text"] for each in view.events("output"))
 
+    def restart(view, generation):
         wait_until(lambda: view.events("generation") and view.generation == generation, 60)
-        wait_until(lambda: printed().count(f"found {generation}") == 2, 60, printed())
+        wait_until(lambda: printed(view).count(f"found {generation}") == 2, 60, printed(view))
         os.kill(view.pid_of("worker:1"), signal.SIGKILL)
         wait_until(lambda: view.generation > generation, 60)
 
@@ -234,11 +234,10 @@ def test_a_script_keeps_its_outputs_through_restarts_on_the_hosts(lab, tmp_path)
     launcher.send_signal(signal.SIGSTOP)
     hosts = RunOnHosts(run)
     hosts.wait_for_supervisor()
-    wait_until(lambda: len(list(lab.folder.glob("h1/**/work/**/start-2"))) == 1, 30)
-    time.sleep(1)
+    wait_until(lambda: "rank 0 found 1" in printed(run) + printed(hosts), 60)
     os.kill(hosts.pid_of("worker:1"), signal.SIGKILL)
     restart(hosts, 2)
-    wait_until(lambda: "rank 0 found 3" in "".join(e["text"] for e in hosts.events("output")), 60)
+    wait_until(lambda: "rank 0 found 3" in printed(hosts), 60)
     launcher.send_signal(signal.SIGCONT)
     restart(run, 3)
     run.end_mark.touch()
