@@ -36,7 +36,7 @@ class _SmokeTest(NamedTuple):
 
 
 class Dispatcher(Protocol):
-    """Queues requests, and gives them to replicas. `Batcher` has the meaning of each member."""
+    """Queues requests, and gives them to replicas. `Batcher` documents each member."""
 
     rejection: DlctlError | None
 

@@ -68,13 +68,10 @@ class ServeLog:
         engines = dict.fromkeys(each.engine["name"] for each in manager.batcher.replicas)
         rows = [("engine", "; ".join(engines)), ("OpenAI", f"base_url {url}, model {name}")]
         self._show_heading(name, manager, rows)
-        url, request = (
-            f"{url}/completions",
-            dict[str, Any](prompt="Once upon a time", max_tokens=40),
-        )
+        request: dict[str, Any] = {"prompt": "Once upon a time", "max_tokens": 40}
         if has_chat:
-            url = url.replace("/completions", "/chat/completions")
             request = {"messages": [{"role": "user", "content": "Who are you?"}]}
+        url += "/chat/completions" if has_chat else "/completions"
         body = json.dumps(request, separators=(",", ":"))
         self.info(f"\ntry it:\n  {self._curl()} {shlex.quote(url)} -d {shlex.quote(body)}\n")
 
@@ -94,11 +91,9 @@ class ServeLog:
         self._print(heading, *(plain(f"  {label:<8} {text}") for label, text in rows))
 
     def _curl(self) -> str:
-        curl, file = (
-            "curl -sg" if "[" in self._endpoint.url else "curl -s",
-            self._endpoint.token_file,
-        )
+        curl = "curl -sg" if "[" in self._endpoint.url else "curl -s"
         if self._endpoint.token:
+            file = self._endpoint.token_file
             token = f"$(cat {shlex.quote(str(file))})" if file else f"${TOKEN_VARIABLE}"
             curl += f' -H "Authorization: Bearer {token}"'
         return curl

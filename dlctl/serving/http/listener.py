@@ -17,7 +17,7 @@ _SETTLE_SECONDS = 0.05
 
 
 class OtherProcesses(Protocol):
-    """The server's other HTTP processes. `HTTPProcessPool` has the meaning of each member."""
+    """The server's other HTTP processes. `HTTPProcessPool` documents each member."""
 
     def take_turn(self, keep: Callable[[], asyncio.Protocol]) -> asyncio.Protocol: ...
     async def drain(self, seconds: float) -> None: ...

@@ -97,7 +97,7 @@ class Response(NamedTuple):
 
 
 class RouteTable(Protocol):
-    """What a connection needs of a server's routes. `Routes` has the meaning of each member."""
+    """What a connection needs of a server's routes. `BaseRoutes` documents each member."""
 
     limits: SizeLimits
     is_draining: bool

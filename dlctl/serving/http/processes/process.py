@@ -52,7 +52,8 @@ class HTTPProcess:
     async def start(self, setup: ProcessSetup, counts: int) -> None:
         """Start the process, and wait until it takes clients. Raises OSError if it cannot."""
         with contextlib.ExitStack() as theirs:
-            (channel, its_channel), (clients, its_clients) = (socket.socketpair() for _ in "12")
+            channel, its_channel = socket.socketpair()
+            clients, its_clients = socket.socketpair()
             descriptors = [theirs.enter_context(end).fileno() for end in (its_channel, its_clients)]
             self._clients = self._cleanup.enter_context(clients)
             clients.setblocking(False)
@@ -107,9 +108,8 @@ class HTTPProcess:
 
     async def _respond(self, request: Request) -> Response:
         try:
-            return await self._routes.handle(
-                request, is_counted=False
-            )  # Its own process counts it.
+            # The process that has the client counts the request.
+            return await self._routes.handle(request, is_counted=False)
         finally:
             self._routes.limits.release(request)
 
