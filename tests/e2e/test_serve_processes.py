@@ -76,7 +76,7 @@ def test_the_processes_share_the_clients_and_all_give_the_models_results(server,
         ("/nothing", None, {}, 404, "there is no"),
         ("/v2/health/ready", None, {}, 200, "true"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: None if isinstance(value, str | int) else "",  # gzip holds the time
 )
 def test_every_process_answers_and_counts_alike(server, path, body, headers, status, words):
     counters = [f'dlctl_requests_total{{code="{status}"}}', "dlctl_request_seconds_count"]
