@@ -19,7 +19,6 @@ import psutil
 import torch
 
 import dlctl
-from dlctl.protocol.checkpoint_layout import list_parts
 
 
 def wait_until(condition):
@@ -34,6 +33,9 @@ def worker_state(context):
 
 
 def has_checkpoint(folder):
+    # The upgrade tests load this module with dlctl 0.1.0, which has no such package.
+    from dlctl.protocol.checkpoint_layout import list_parts
+
     return any(
         parts.keys() >= set(manifest["needs"])
         for parts in list_parts(folder).values()
