@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from dlctl.concurrency import run_in_thread
 from dlctl.errors import DlctlError, HostError, StoppedError, TrainingError
-from dlctl.hosts.agent_client import CallFailed
+from dlctl.hosts.agent_client import CallFailed, LinkDownError
+from dlctl.hosts.bootstrap import AgentGoneError
 from dlctl.hosts.fleet import Fleet
 from dlctl.hosts.host import Host, agent_name
 from dlctl.hosts.sync.transfer import read_chunks, upload
@@ -112,12 +113,7 @@ class ScriptOutputs:
 
         `on_unfetched` is called with each host whose outputs cannot be fetched, and the reason.
         """
-        safe_to_delete = set(self._fleet.hosts)
-        try:
-            self._fetch_copies()
-        except (HostError, TrainingError) as error:
-            logger.info("the copies of lost outputs were not fetched: %s", error.message)
-            safe_to_delete.clear()
+        safe_to_delete = set(self._fleet.hosts) if self._fetch_last_copies() else set()
         for host in self.last_hosts:
             try:
                 if not host.is_connected:
@@ -128,6 +124,9 @@ class ScriptOutputs:
             except DlctlError as error:
                 safe_to_delete.discard(host.name)
                 on_unfetched(host.name, error.message)
+                # If the host was lost only just now, its copy has not been looked for.
+                if host.name not in self._lost and not self._fetch_last_copies():
+                    safe_to_delete.clear()
         safe_to_delete -= self._partly_fetched
         for name in safe_to_delete & self._skipped_hosts:
             safe_to_delete.discard(name)
@@ -190,13 +189,31 @@ class ScriptOutputs:
         for host in self.last_hosts:
             if host.is_reachable:
                 self._fleet.result_of(run_in_thread(self.fetch_from, host))
-                if self._writer.state.has_trained and self._lost.get(host.name, True) is None:
+                has_no_copy = host.name in self._lost and not self._lost[host.name]
+                has_no_outputs = has_no_copy and host.name not in self._listings
+                if self._writer.state.has_trained and has_no_outputs:
                     self._warn(f"{host.name} has lost its disk before any outputs were copied")
             elif host.name not in self._listings:
                 self._skipped_hosts.add(host.name)
                 if not self._lost.get(host.name):
                     problem = f"{host.name} is away, so the script goes on without what it wrote"
                     self._warn(f"{problem} there since its last start")
+
+    def _fetch_last_copies(self) -> bool:
+        """Merge the copies at the end of the run. Returns false if that met any error.
+
+        A host's connection may end only during the first call to it. The next try then counts that
+        host as lost.
+        """
+        for attempt in range(len(self.last_hosts) + 1):
+            try:
+                self._fetch_copies()
+                return attempt == 0
+            except (HostError, TrainingError) as error:
+                logger.info("the copies of lost outputs were not fetched: %s", error.message)
+                if not isinstance(error, LinkDownError | AgentGoneError):
+                    break
+        return False
 
     def _fetch_copies(self) -> None:
         """Find the hosts that are away or have lost their disks, and merge their copies."""
@@ -206,6 +223,9 @@ class ScriptOutputs:
                 return
             unlisted = (host for host in hosts if host.name not in self._listings)
             present = {h.name for h in unlisted if h.is_reachable and self._list_outputs(h)}
+            # If others have gone back to an older checkpoint, a host that returns must do so too.
+            if self._partly_fetched:
+                present -= self._lost.keys()
             lost = [name for name in state.last_hosts if name not in {*present, *self._listings}]
             self._lost = {name: find_copy(name, state.generation, hosts) for name in lost}
             for name, copy in self._lost.items():
