@@ -11,12 +11,12 @@ import typer
 
 from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument, VerboseOption
 from dlctl.cli.render.console import (
-    cluster_flags,
     make_console,
     plain,
     print_json,
     print_next_commands,
     print_warning,
+    train_arguments,
 )
 from dlctl.errors import SpecError, did_you_mean
 
@@ -110,9 +110,9 @@ def check(
     if json:
         print_json(result.to_json())
     else:
-        where = shlex.join(cluster_flags(spec, hosts))
+        arguments = shlex.join(train_arguments(spec, hosts))
         purposes = {"plan": "find the fastest way", "train": "train there"}
-        commands = [(f"dlctl {verb} RUN_FILE {where}", why) for verb, why in purposes.items()]
+        commands = [(f"dlctl {verb} {arguments}", why) for verb, why in purposes.items()]
         print_next_commands(make_console(stderr=False), commands)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from dlctl.cli.options import AcceptKeysOption, HostsOption, JsonOption, SpecArgument, VerboseOption
-from dlctl.cli.render.console import cluster_flags, make_console, print_json
+from dlctl.cli.render.console import make_console, print_json, train_arguments
 
 
 def ps(
@@ -30,4 +30,4 @@ def ps(
     if json:
         print_json({"hosts": [dataclasses.asdict(each) for each in usage]})
     else:
-        print_usage(make_console(stderr=False), usage, cluster_flags(spec, hosts))
+        print_usage(make_console(stderr=False), usage, train_arguments(spec, hosts))

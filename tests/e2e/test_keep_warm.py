@@ -91,7 +91,8 @@ def test_the_next_run_is_warm_and_has_its_own_code_variables_and_secrets(lab):
 
     [warm] = lab.run("ps", "run.yaml", "--json").json["hosts"][0]["warm"]
     assert 200 < warm["seconds_left"] <= 300
-    assert "kept warm: h1 for " in lab.run("ps", "run.yaml").stdout
+    listing = lab.run("ps", "run.yaml").stdout
+    assert "kept warm: h1 for " in listing and listing.endswith("  dlctl train run.yaml\n")
     assert lab.run("clean", "--hosts=h1,localhost", "--json").json["hosts"]["h1"]["warm"] == 1
     wait_until(lambda: not lab.processes())
 

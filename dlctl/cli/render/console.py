@@ -58,9 +58,13 @@ def shell_path(path: Path) -> str:
     return shlex.quote(display_path(path))
 
 
-def cluster_flags(spec: Path | None, hosts: str | None) -> list[str]:
-    """Return the flags that give a suggested `dlctl train` the hosts of this command."""
-    return ["--hosts", hosts] if hosts else ["--cluster", str(spec)] if spec else []
+def train_arguments(spec: Path | None, hosts: str | None) -> list[str]:
+    """Return the arguments for a suggested `dlctl train` on the hosts of this command."""
+    from dlctl.spec.load.spec_file import is_run_file
+
+    if spec:
+        return [str(spec)] if is_run_file(spec) else ["RUN_FILE", "--cluster", str(spec)]
+    return ["RUN_FILE", "--hosts", hosts] if hosts else ["RUN_FILE"]
 
 
 class _PipeTolerantConsole(Console):

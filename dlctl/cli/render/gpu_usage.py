@@ -16,8 +16,8 @@ from dlctl.spec.units import format_duration, pluralize
 _GIB = 1 << 30
 
 
-def print_usage(console: Console, hosts: list[HostUsage], flags: list[str]) -> None:
-    """Print the hosts' GPUs, and a command that takes some. `flags` give it those hosts."""
+def print_usage(console: Console, hosts: list[HostUsage], arguments: list[str]) -> None:
+    """Print the hosts' GPUs, and a `dlctl train` with these arguments that takes some."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ("host", "GPU", "model", "GiB used", "load"):
         table.add_column(
@@ -52,7 +52,7 @@ def print_usage(console: Console, hosts: list[HostUsage], flags: list[str]) -> N
     else:
         console.print("\nno GPU was found")
         take = []
-    print_next_commands(console, [(shlex.join(["dlctl", "train", "RUN_FILE", *flags, *take]), "")])
+    print_next_commands(console, [(shlex.join(["dlctl", "train", *arguments, *take]), "")])
 
 
 def _print_queue(console: Console, hosts: list[HostUsage]) -> None:

@@ -153,12 +153,21 @@ def load_cluster(path: Path | None, hosts: str | None) -> tuple[ClusterConfig, l
         problem = "give a SPEC or --hosts" + (", and not both" if path else "")
         raise SpecError(problem, "like cluster.yaml, --hosts a,b or --hosts localhost")
     document, folder = _choose_cluster(Document("", {}), Path(), path, hosts)
-    if isinstance(document.data, dict) and "model" in document.data:
+    if _is_run(document):
         run = document
         document, folder = _choose_cluster(run, folder, None, None)
         # Otherwise a misspelt `cluster` would be shown as localhost.
         check_keys(RunConfig, run)
     return ClusterConfig.from_document(document, folder), document.warnings
+
+
+def is_run_file(path: Path) -> bool:
+    """Return whether a file that `load_cluster` accepts is a run file, and not a cluster spec."""
+    return _is_run(read_cluster(path))
+
+
+def _is_run(document: Document) -> bool:
+    return isinstance(document.data, dict) and "model" in document.data
 
 
 def _choose_cluster(
