@@ -1,15 +1,22 @@
 """Tests of a script's working directory, including after its agent has died."""
 
+import contextlib
 import json
 import os
+import time
+from types import SimpleNamespace
 
 import pytest
 
-from dlctl.agent import cleanup
+from dlctl.agent import cleanup, network
+from dlctl.agent.scripts.copy_transfer import CopyReceiver, folder_of_copy, read_copy
+from dlctl.agent.scripts.output_copier import OutputCopier
+from dlctl.agent.scripts.snapshots import find_snapshot
 from dlctl.agent.storage.script_workdir import ScriptWorkdir, preserve_workdir
 from dlctl.protocol import file_tree
 from dlctl.protocol.file_tree import FileEntry
 from dlctl.protocol.paths import agents_folder, work_folder
+from tests.support import wait_until
 
 ATTEMPT = {"generation": 0, "id": "first"}
 
@@ -104,3 +111,24 @@ def test_what_an_agent_of_version_0_1_0_left_is_listed():
     (root.parents[1] / "worked-in.json").write_text(json.dumps({"first": {}, "latest": latest}))
     listing = ScriptWorkdir(agents_folder() / "old").list_outputs(["ck"], 0, generation=3)
     assert (listing["changed"], listing["removed"]) == (["ck", "ck/new"], ["ck/deleted"])
+
+
+def test_a_save_just_before_the_exit_is_kept_if_a_lost_hosts_copy_is_newer(tmp_path):
+    workdir, root = started("agent", ["ck"])
+    folder, tasks = agents_folder() / "agent", [SimpleNamespace(heartbeat=dict)]
+    listener = network.listen("127.0.0.1", 0)
+    receiver = CopyReceiver(listener, "key", tmp_path / folder_of_copy("h1"))
+    copier = OutputCopier(folder, workdir, ["ck"], listener.getsockname(), "key", tasks.copy)
+
+    def goes_back(copied_at):
+        lost = {"saved_at": copied_at, "current_at": copied_at}
+        return bool(find_snapshot(folder, root, workdir.scan_outputs(["ck"]), 0, lost))
+
+    with contextlib.closing(receiver), contextlib.closing(copier):
+        (root / "ck").write_text("step 1")
+        wait_until(lambda: read_copy(tmp_path, "h1"))
+        before_the_save = time.time()
+        (root / "ck").write_text("step 20")
+        tasks.clear()
+        wait_until(lambda: not goes_back(time.time()), what="the save to be noticed")
+        assert goes_back(before_the_save)

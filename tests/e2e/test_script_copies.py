@@ -10,37 +10,37 @@ import dlctl
 from dlctl.hosts.agent_client import AgentClient, LinkDownError
 from dlctl.hosts.host import Host
 from dlctl.launch.jobs import output_merger
-from dlctl.protocol.script_rpc import ListOutputs, OpenWorkdir
-from tests.support.command import events_of
+from dlctl.protocol.script_rpc import FindCopy, ListOutputs, OpenWorkdir, ReplaceOutputs
 from tests.support.lab import Lab
 
 pytestmark = pytest.mark.slow
 
-# Both ranks save step 1. Once that is copied, they save step 2, and rank 1 fails.
+# Both ranks save step 1, and then step 2. Its arguments say what they wait for, and how they end.
 SCRIPT = """
 import glob, os, sys, time
-rank = os.environ["RANK"]
+rank, (lab, copies, ending) = os.environ["RANK"], sys.argv[1:]
 if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
     sys.exit(print(*sorted(glob.glob("ck/*/*"))))
 
 def save(step):
-    os.makedirs(f"ck/{step}")
-    open(f"ck/{step}/part-{rank}", "w").write(f"{step} of {rank}")
+    path = f"ck/{step}/part-{rank}"
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    open(path, "w").write(f"{step} of {rank}")
+    open(f"{lab}/saved-{step}-{rank}", "w")
+    wait_for(2, f"saved-{step}-*")
 
-def wait_for_two(pattern):
-    while len(glob.glob(f"{sys.argv[1]}/{pattern}")) < 2:
+def wait_for(count, pattern):
+    while len(glob.glob(f"{lab}/{pattern}")) < count:
         time.sleep(0.05)
 
 save(1)
-wait_for_two("*/home/.cache/dlctl/agents/*/copies/of-*/listing.json")
+wait_for(int(copies), "*/home/.cache/dlctl/agents/*/copies/of-*/listing.json")
 save(2)
-open(f"{sys.argv[1]}/saved-{rank}", "w")
-wait_for_two("saved-*")
-sys.exit(1) if rank == "1" else time.sleep(200)
+if ending == "fails":
+    sys.exit(1) if rank == "1" else time.sleep(200)
 """
 STEP_1 = ["ck/1/part-0", "ck/1/part-1"]
-# A busy machine may copy step 2 too, before the script is ended.
-WHOLE_CHECKPOINTS = STEP_1, [*STEP_1, "ck/2/part-0", "ck/2/part-1"]
+BOTH_STEPS = [*STEP_1, "ck/2/part-0", "ck/2/part-1"]
 
 
 @pytest.fixture
@@ -53,9 +53,18 @@ def lab(tmp_path, monkeypatch):
         yield lab
 
 
-def train(lab, **options):
-    run, args = lab.folder.parent / "out", [str(lab.folder)]
+def train(lab, copies=2, ending="fails", **options):
+    run, args = lab.folder.parent / "out", [str(lab.folder), str(copies), ending]
     return dlctl.train("a.py", hosts="h1,h2", outputs="ck", run_dir=run, args=args, **options)
+
+
+def fetched(tmp_path):
+    outputs = tmp_path / "out/outputs"
+    return sorted(str(each.relative_to(outputs)) for each in outputs.glob("ck/*/*"))
+
+
+def found_at_restart(tmp_path, rank):
+    return (tmp_path / f"out/logs/worker-{rank}.log").read_text().split()
 
 
 def lose_with_its_disk(lab, host):
@@ -68,48 +77,86 @@ def lose_with_its_disk(lab, host):
     shutil.rmtree(server.home / ".cache", ignore_errors=True)
 
 
+def before_each_call(monkeypatch, action):
+    call = AgentClient.call
+
+    def act_and_call(client, request):
+        action(client.host, type(request))
+        return call(client, request)
+
+    monkeypatch.setattr(AgentClient, "call", act_and_call)
+
+
+class Outage:
+    """This makes a host unreachable from its first listing, until the call `ends_at`.
+
+    That is a host and a kind of call. If it is the same host, the call fails too.
+    """
+
+    def __init__(self, monkeypatch, host, ends_at):
+        self._host, self._ends_at = host, ends_at
+        self.has_begun = self.has_ended = False
+        is_reachable = Host.is_reachable.fget
+        patched = property(lambda each: is_reachable(each) and not self._is_away(each.name))
+        monkeypatch.setattr(Host, "is_reachable", patched)
+        before_each_call(monkeypatch, self._on_call)
+
+    def _is_away(self, host):
+        return host == self._host and self.has_begun and not self.has_ended
+
+    def _on_call(self, host, kind):
+        if (host, kind, self.has_begun) == (self._host, ListOutputs, False):
+            self.has_begun = True
+            raise LinkDownError(f"lost the connection to {host}", host=host)
+        if (host, kind) == self._ends_at and self._is_away(self._host):
+            self.has_ended = True
+            if host == self._host:
+                raise LinkDownError(f"lost the connection to {host}", host=host)
+
+
 @pytest.mark.parametrize("moment", ["listing", "download"])
 def test_the_last_fetch_takes_the_copy_of_a_host_that_it_loses(lab, tmp_path, monkeypatch, moment):
-    real_call, real_download = AgentClient.call, output_merger.download
+    real_download = output_merger.download
 
-    def call(client, request):
-        if (moment, client.host, type(request)) == ("listing", "h1", ListOutputs):
+    def on_call(host, kind):
+        if (moment, host, kind) == ("listing", "h1", ListOutputs):
             lose_with_its_disk(lab, "h1")
-        return real_call(client, request)
 
     def download(client, remote, destination):
         if (moment, client.host) == ("download", "h1"):
             lose_with_its_disk(lab, "h1")
         real_download(client, remote, destination)
 
-    monkeypatch.setattr(AgentClient, "call", call)
+    before_each_call(monkeypatch, on_call)
     monkeypatch.setattr(output_merger, "download", download)
     with pytest.raises(dlctl.TrainingError, match="worker:1"):
         train(lab)
-    outputs = tmp_path / "out/outputs"
-    found = sorted(str(each.relative_to(outputs)) for each in outputs.glob("ck/*/*"))
-    assert found in WHOLE_CHECKPOINTS
-    assert (outputs / "ck/1/part-0").read_text() == "1 of 0"
+    assert fetched(tmp_path) in (STEP_1, BOTH_STEPS), "a busy machine may have copied step 2"
+    assert (tmp_path / "out/outputs/ck/1/part-0").read_text() == "1 of 0"
 
 
-def test_a_host_that_is_away_for_one_try_of_a_restart_tears_nothing(lab, tmp_path, monkeypatch):
-    real_call, is_reachable, refused = AgentClient.call, Host.is_reachable.fget, []
+def test_a_host_that_returns_during_the_last_fetch_gives_all_its_outputs(
+    lab, tmp_path, monkeypatch
+):
+    in_one_folder = SCRIPT.replace("ck/{step}/part-{rank}", "ck/model/part-{rank}-step-{step}")
+    (tmp_path / "project/a.py").write_text(in_one_folder)
+    outage = Outage(monkeypatch, "h2", ends_at=("h1", FindCopy))
+    assert (train(lab, ending="succeeds").status, outage.has_ended) == ("succeeded", True)
+    assert fetched(tmp_path) == [f"ck/model/part-{r}-step-{s}" for r in (0, 1) for s in (1, 2)]
 
-    def is_away(host):
-        return host == "h1" and events_of(tmp_path / "out", "fault") and not refused
 
-    def call(client, request):
-        if isinstance(request, OpenWorkdir) and is_away(client.host):
-            refused.append(request)
-            raise LinkDownError("lost the connection to h1", host="h1")
-        return real_call(client, request)
+@pytest.mark.parametrize("copies", [2, 0])
+@pytest.mark.parametrize("host", ["h1", "h2"])
+def test_a_host_that_is_away_for_one_try_of_a_restart_loses_nothing(
+    lab, tmp_path, monkeypatch, host, copies
+):
+    outage = Outage(monkeypatch, host, ends_at=(host, OpenWorkdir))
+    assert (train(lab, copies, max_restarts=1).restarts, outage.has_ended) == (1, True)
+    assert found_at_restart(tmp_path, 0) == found_at_restart(tmp_path, 1) == BOTH_STEPS
 
-    def reachable(host):
-        is_copying = events_of(tmp_path / "out", "phase")[-1]["phase"].startswith("copying")
-        return is_reachable(host) and not (is_copying and is_away(host.name))
 
-    monkeypatch.setattr(AgentClient, "call", call)
-    monkeypatch.setattr(Host, "is_reachable", property(reachable))
-    assert (train(lab, max_restarts=1).restarts, len(refused)) == (1, 1)
-    first, second = ((tmp_path / f"out/logs/worker-{n}.log").read_text().split() for n in (0, 1))
-    assert first == second and first in WHOLE_CHECKPOINTS
+def test_a_host_that_returns_after_its_peer_has_gone_back_goes_back_too(lab, tmp_path, monkeypatch):
+    outage = Outage(monkeypatch, "h1", ends_at=("h1", ReplaceOutputs))
+    assert (train(lab, max_restarts=1).restarts, outage.has_ended) == (1, True)
+    assert found_at_restart(tmp_path, 0) == found_at_restart(tmp_path, 1)
+    assert found_at_restart(tmp_path, 0) in (STEP_1, BOTH_STEPS)

@@ -79,10 +79,12 @@ class OutputCopier:
         self._closed.set()
 
     def _take_snapshots(self) -> None:
-        pause = _POLL_SECONDS
+        pause, was_running = _POLL_SECONDS, False
         while not self._closed.wait(pause):
-            if not (tasks := self._tasks()):
+            # Look once more after the script has ended, or its last save would go unnoticed.
+            if not ((tasks := self._tasks()) or was_running):
                 continue
+            was_running = bool(tasks)
             began, listed_at = time.thread_time(), time.time()
             try:
                 stats, now = self._workdir.scan_outputs(self._paths), time.monotonic()
@@ -90,6 +92,8 @@ class OutputCopier:
                 is_torn = functools.partial(self._is_torn, stats)
                 change = self._settled.poll(stats, now, last_step_at, self._open_files, is_torn)
                 self._snapshots.note_unsettled(bool(self._settled.unsettled))
+                if not tasks:
+                    continue
                 self._listed_at = listed_at
                 pause = max(_POLL_SECONDS, 2 * _PAUSE_FACTOR * (time.thread_time() - began))
                 self._warn_if_late(tasks[0], now)

@@ -53,6 +53,8 @@ class ScriptOutputs:
         """The hosts of the last generation whose outputs are out of reach, with any copy."""
         self._partly_fetched: set[str] = set()
         """Hosts with incomplete checkpoints. They keep them, as a lost host may come back."""
+        self._given_up: set[str] = set()
+        """Lost hosts whose peers have dropped their parts of newer checkpoints for good."""
         self._fetch_lock = threading.Lock()  # after Ctrl-C, a fetch continues in its thread
 
     @property
@@ -64,12 +66,14 @@ class ScriptOutputs:
     def fetch_from(self, host: Host) -> None:
         """Merge a host's outputs into the run folder, unless that has already been done."""
         with self._fetch_lock:
-            if host.name in self._listings:
+            if host.name in self._listings or host.name in self._given_up:
                 return
             logger.info("fetching the script's outputs from %s", host.name)
             listing = self._list_outputs(host)
             if listing is None:
                 return
+            if host.name in self._lost:
+                self._take_back(host.name)
             with self._explaining_errors(host.name):
                 self._merge(host, listing)
             self._listings[host.name] = listing
@@ -99,6 +103,8 @@ class ScriptOutputs:
         attempt_id = new_attempt_id(state.supervisor_epoch, generation)
         attempt = script_rpc.ScriptAttempt(generation=generation, id=attempt_id)
         if must_copy:
+            if self._partly_fetched:
+                self._given_up |= self._lost.keys()
             with self._explaining_disk_errors():
                 self._store.record_base(attempt_id)
                 manifest = fleet.result_of(run_in_thread(self._store.load))
@@ -106,7 +112,7 @@ class ScriptOutputs:
         begin = script_rpc.BeginAttempt(paths=self._paths, attempt=attempt)
         fleet.for_each(lambda host: host.client.call(begin), hosts)
         self._skipped_hosts -= {host.name for host in hosts}
-        self._listings, self._lost, self._partly_fetched = {}, {}, set()
+        self._listings, self._lost, self._partly_fetched, self._given_up = {}, {}, set(), set()
 
     def fetch_final(self, on_unfetched: Callable[[str, str], None]) -> set[str]:
         """Fetch at the end of the run. Returns the hosts whose working directories can be deleted.
@@ -114,7 +120,7 @@ class ScriptOutputs:
         `on_unfetched` is called with each host whose outputs cannot be fetched, and the reason.
         """
         safe_to_delete = set(self._fleet.hosts) if self._fetch_last_copies() else set()
-        for host in self.last_hosts:
+        for host in self._hosts_to_fetch():
             try:
                 if not host.is_connected:
                     raise HostError("it cannot be reached")
@@ -141,6 +147,19 @@ class ScriptOutputs:
                 self._warn_left_on_host(self._fleet.hosts[name], listing)
         return safe_to_delete
 
+    def _hosts_to_fetch(self) -> Iterator[Host]:
+        """Yield the hosts in rank order, and then any whose fetch `_take_back` has made stale."""
+        yield from self.last_hosts
+        stale = self._partly_fetched - self._listings.keys()
+        yield from (host for host in self.last_hosts if host.name in stale)
+
+    def _take_back(self, name: str) -> None:
+        """Stop counting a host as lost. What its peers left out is then fetched after all."""
+        del self._lost[name]
+        self._warn(f"{name} answers again, so its own outputs are fetched after all")
+        for peer in self._partly_fetched:
+            self._listings.pop(peer, None)
+
     def _merge(self, host: Host, listing: OutputListing) -> None:
         """Merge a host's outputs, without the checkpoints that a fault has left incomplete."""
         if snapshot := self._find_snapshot(host):
@@ -150,6 +169,7 @@ class ScriptOutputs:
             names, lost = ", ".join(sorted(incomplete)[:3]), ", ".join(self._lost)
             text = f"{names} on {host.name} is left out, as it lacks the part from {lost}"
         else:
+            self._partly_fetched.discard(host.name)
             return
         self._partly_fetched.add(host.name)
         self._warn(text)
@@ -186,12 +206,10 @@ class ScriptOutputs:
 
     def _fetch_before_restart(self) -> None:
         self._fleet.result_of(run_in_thread(self._fetch_copies))
-        for host in self.last_hosts:
+        for host in self._hosts_to_fetch():
             if host.is_reachable:
                 self._fleet.result_of(run_in_thread(self.fetch_from, host))
-                has_no_copy = host.name in self._lost and not self._lost[host.name]
-                has_no_outputs = has_no_copy and host.name not in self._listings
-                if self._writer.state.has_trained and has_no_outputs:
+                if self._writer.state.has_trained and self._lost.get(host.name, True) is None:
                     self._warn(f"{host.name} has lost its disk before any outputs were copied")
             elif host.name not in self._listings:
                 self._skipped_hosts.add(host.name)
@@ -223,12 +241,10 @@ class ScriptOutputs:
                 return
             unlisted = (host for host in hosts if host.name not in self._listings)
             present = {h.name for h in unlisted if h.is_reachable and self._list_outputs(h)}
-            # If others have gone back to an older checkpoint, a host that returns must do so too.
-            if self._partly_fetched:
-                present -= self._lost.keys()
             lost = [name for name in state.last_hosts if name not in {*present, *self._listings}]
-            self._lost = {name: find_copy(name, state.generation, hosts) for name in lost}
-            for name, copy in self._lost.items():
+            copies = {name: find_copy(name, state.generation, hosts) for name in lost}
+            self._lost |= copies
+            for name, copy in copies.items():
                 with self._explaining_errors(name):
                     if copy and self._merger.merge_copy(name, copy):
                         where = f"their last whole copy, on {copy.holder.name}"
