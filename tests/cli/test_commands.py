@@ -145,3 +145,9 @@ def test_wrapping_keeps_every_word():
         lines = console.file.getvalue().splitlines()
         assert " ".join(lines).split() == text.split()
         assert all(len(line) <= 80 or len(line.split()) == 1 for line in lines), lines
+
+
+def test_a_cluster_spec_may_come_through_a_pipe(tmp_path):
+    ps, spec = [*DLCTL, "ps", "/dev/stdin"], "jobs: {worker: [localhost]}"
+    done = subprocess.run(ps, input=spec, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, "localhost" in done.stdout) == (0, True), done.stderr

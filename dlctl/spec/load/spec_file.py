@@ -163,7 +163,7 @@ def load_cluster(path: Path | None, hosts: str | None) -> tuple[ClusterConfig, l
 
 def is_run_file(path: Path) -> bool:
     """Return whether a file that `load_cluster` accepts is a run file, and not a cluster spec."""
-    return _is_run(read_cluster(path))
+    return path.is_file() and _is_run(read_cluster(path))  # a pipe can be read only once
 
 
 def _is_run(document: Document) -> bool:
