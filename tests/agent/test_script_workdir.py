@@ -126,7 +126,7 @@ def test_a_save_just_before_the_exit_is_kept_if_a_lost_hosts_copy_is_newer(tmp_p
 
     with contextlib.closing(receiver), contextlib.closing(copier):
         (root / "ck").write_text("step 1")
-        wait_until(lambda: read_copy(tmp_path, "h1"))
+        wait_until(lambda: read_copy(tmp_path, "h1") and any(folder.rglob("index.json")))
         before_the_save = time.time()
         (root / "ck").write_text("step 20")
         tasks.clear()

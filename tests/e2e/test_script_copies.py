@@ -25,19 +25,27 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
 def save(step):
     path = f"ck/{step}/part-{rank}"
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    open(path, "w").write(f"{step} of {rank}")
+    file = open(path, "wb", buffering=0)
+    file.write(f"{step} of {rank}".encode())
     open(f"{lab}/saved-{step}-{rank}", "w")
     wait_for(2, f"saved-{step}-*")
+    return file
 
 def wait_for(count, pattern):
     while len(glob.glob(f"{lab}/{pattern}")) < count:
         time.sleep(0.05)
 
-save(1)
+save(1).close()
 wait_for(int(copies), "*/home/.cache/dlctl/agents/*/copies/of-*/listing.json")
-save(2)
-if ending == "fails":
-    sys.exit(1) if rank == "1" else time.sleep(200)
+file = save(2)  # It stays open, so it is not copied however slow the machine is.
+if (ending, rank) == ("fails in a save", "0"):
+    file.close()
+    wait_for(1, "h1/home/.cache/dlctl/agents/*/copies/own/*/ck/2/part-0")
+    os.mkdir("ck/3")
+    open("ck/3/part-0", "w")
+    sys.exit(1)
+if ending != "succeeds":
+    sys.exit(1) if (ending, rank) == ("fails", "1") else time.sleep(200)
 """
 STEP_1 = ["ck/1/part-0", "ck/1/part-1"]
 BOTH_STEPS = [*STEP_1, "ck/2/part-0", "ck/2/part-1"]
@@ -75,6 +83,11 @@ def lose_with_its_disk(lab, host):
             if process.environ().get("HOME") == str(server.home):
                 process.kill()
     shutil.rmtree(server.home / ".cache", ignore_errors=True)
+
+
+def replace_disk(lab, host):
+    lose_with_its_disk(lab, host)
+    lab.servers[host].start()
 
 
 def before_each_call(monkeypatch, action):
@@ -131,7 +144,7 @@ def test_the_last_fetch_takes_the_copy_of_a_host_that_it_loses(lab, tmp_path, mo
     monkeypatch.setattr(output_merger, "download", download)
     with pytest.raises(dlctl.TrainingError, match="worker:1"):
         train(lab)
-    assert fetched(tmp_path) in (STEP_1, BOTH_STEPS), "a busy machine may have copied step 2"
+    assert fetched(tmp_path) == STEP_1
     assert (tmp_path / "out/outputs/ck/1/part-0").read_text() == "1 of 0"
 
 
@@ -158,5 +171,41 @@ def test_a_host_that_is_away_for_one_try_of_a_restart_loses_nothing(
 def test_a_host_that_returns_after_its_peer_has_gone_back_goes_back_too(lab, tmp_path, monkeypatch):
     outage = Outage(monkeypatch, "h1", ends_at=("h1", ReplaceOutputs))
     assert (train(lab, max_restarts=1).restarts, outage.has_ended) == (1, True)
-    assert found_at_restart(tmp_path, 0) == found_at_restart(tmp_path, 1)
-    assert found_at_restart(tmp_path, 0) in (STEP_1, BOTH_STEPS)
+    assert found_at_restart(tmp_path, 0) == found_at_restart(tmp_path, 1) == STEP_1
+
+
+def test_a_peer_that_died_in_a_save_catches_up_with_a_host_that_returns(lab, tmp_path, monkeypatch):
+    outage = Outage(monkeypatch, "h2", ends_at=("h2", OpenWorkdir))
+    result = train(lab, ending="fails in a save", max_restarts=1)
+    assert (result.restarts, outage.has_ended) == (1, True)
+    assert found_at_restart(tmp_path, 0) == found_at_restart(tmp_path, 1) == BOTH_STEPS
+
+
+def test_a_host_that_returns_with_an_empty_disk_still_counts_as_lost(lab, tmp_path, monkeypatch):
+    tried = set()
+
+    def on_call(host, kind):
+        if (host, kind) == ("h2", ListOutputs) and kind not in tried:
+            tried.add(kind)
+            replace_disk(lab, "h2")
+        # This ends the try of the restart in which h2 makes a new working directory.
+        if (host, kind) == ("h1", OpenWorkdir) and tried == {ListOutputs}:
+            tried.add(kind)
+            raise LinkDownError("lost the connection to h1", host="h1")
+
+    before_each_call(monkeypatch, on_call)
+    assert (train(lab, max_restarts=1).restarts, len(tried)) == (1, 2)
+    assert found_at_restart(tmp_path, 0) == found_at_restart(tmp_path, 1) == STEP_1
+
+
+def test_a_host_that_returns_after_its_peer_has_lost_its_disk_goes_back(lab, tmp_path, monkeypatch):
+    outage, replaced = Outage(monkeypatch, "h2", ends_at=("h2", OpenWorkdir)), []
+
+    def on_call(host, kind):
+        if (host, kind) == ("h2", OpenWorkdir) and outage.has_begun and not replaced:
+            replaced.append("h1")
+            replace_disk(lab, "h1")
+
+    before_each_call(monkeypatch, on_call)
+    assert (train(lab, max_restarts=1).restarts, replaced) == (1, ["h1"])
+    assert found_at_restart(tmp_path, 0) == found_at_restart(tmp_path, 1) == STEP_1

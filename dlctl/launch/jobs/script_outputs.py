@@ -73,6 +73,11 @@ class ScriptOutputs:
             if listing is None:
                 return
             if host.name in self._lost:
+                if not listing["attempt"]:
+                    return  # its working directory is a new one
+                if not all(map(self._can_fetch_again, self._partly_fetched)):
+                    self._skipped_hosts.add(host.name)
+                    return
                 self._take_back(host.name)
             with self._explaining_errors(host.name):
                 self._merge(host, listing)
@@ -153,6 +158,11 @@ class ScriptOutputs:
         stale = self._partly_fetched - self._listings.keys()
         yield from (host for host in self.last_hosts if host.name in stale)
 
+    def _can_fetch_again(self, name: str) -> bool:
+        host = self._fleet.hosts[name]
+        listing = self._list_outputs(host) if host.is_reachable else None
+        return bool(listing and listing["attempt"])
+
     def _take_back(self, name: str) -> None:
         """Stop counting a host as lost. What its peers left out is then fetched after all."""
         del self._lost[name]
@@ -163,7 +173,7 @@ class ScriptOutputs:
     def _merge(self, host: Host, listing: OutputListing) -> None:
         """Merge a host's outputs, without the checkpoints that a fault has left incomplete."""
         if snapshot := self._find_snapshot(host):
-            self._merger.merge_snapshot(host, snapshot[0])
+            self._merger.merge_snapshot(host, snapshot[0], self._lost)
             text = f"{host.name} goes back to its last whole checkpoint, as {snapshot[1]}"
         elif incomplete := self._merger.merge_listing(host, listing, self._lost):
             names, lost = ", ".join(sorted(incomplete)[:3]), ", ".join(self._lost)
@@ -246,7 +256,7 @@ class ScriptOutputs:
             self._lost |= copies
             for name, copy in copies.items():
                 with self._explaining_errors(name):
-                    if copy and self._merger.merge_copy(name, copy):
+                    if copy and self._merger.merge_copy(name, copy, self._lost):
                         where = f"their last whole copy, on {copy.holder.name}"
                         self._warn(f"the outputs of {name} are taken from {where}")
 
