@@ -37,6 +37,8 @@ COLLECTIVE_ALIASES = {
     "alltoall_base": "all_to_all_single",
 }
 
+GLOO_WORKER_THREAD = "pt_gloo_runloop"
+
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from dlctl import torch_compat
 from dlctl.protocol.stack_dumps import StackDumps
 from dlctl.protocol.task_events import WatcherError, WatcherReport
+from dlctl.watcher.gloo_exit import wait_for_gloo_threads
 from dlctl.watcher.steps import StepCounter
 
 _INTERVAL_SECONDS = 0.25
@@ -52,6 +53,7 @@ class Watcher:
 
     def start(self) -> None:
         register_optimizer_step_post_hook(self._counter)
+        atexit.register(wait_for_gloo_threads)
         atexit.register(self._stop)
         threading.Thread(target=self._run, name="dlctl-watcher", daemon=True).start()
 

@@ -26,6 +26,28 @@ for step in range(10):
     dist.all_reduce(torch.ones(1))
 dist.destroy_process_group()
 """
+# A callback keeps gloo's thread busy on rank 0 while the script ends, as a loaded machine may.
+ENDS_BEFORE_GLOO = """import threading, time
+import torch
+import torch.distributed as dist
+
+def keep_busy(_):
+    began.set()
+    until = time.monotonic() + 1
+    while time.monotonic() < until:
+        pass
+    print("gloo has finished")
+
+store, began = dist.FileStore("store", 2), threading.Event()
+dist.init_process_group("gloo")
+if dist.get_rank() == 0:
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(keep_busy)
+    store.set("has_callback", "")
+    began.wait()
+else:
+    store.get("has_callback")
+    dist.all_reduce(torch.ones(1))
+"""
 TRAIN = ["train", "--hosts=h1,h2", "--run-dir=out", "--json"]
 BLAME = "worker:1 on h2, at line 9 of a.py, is in its own code, and has kept worker:0 waiting in "
 
@@ -70,6 +92,13 @@ def test_a_rank_that_leaves_early_is_blamed(lab, folder):
     (folder / "a.py").write_text(HANGS.format("break"))
     error = lab.dlctl(*TRAIN, "a.py", "--", 600, cwd=folder).json["error"]
     assert error["message"].startswith("worker:1 on h2 exited with code 0 while its peers")
+
+
+def test_a_script_that_ends_while_gloo_is_busy_succeeds(lab, folder):
+    (folder / "a.py").write_text(ENDS_BEFORE_GLOO)
+    outcome = lab.dlctl(*TRAIN, "a.py", "--hosts=h1", "--nproc-per-node=2", cwd=folder)
+    assert outcome.code == 0, outcome
+    assert "gloo has finished" in (folder / "out/logs/worker-0.log").read_text()
 
 
 def copy_of(lab, host, folder):

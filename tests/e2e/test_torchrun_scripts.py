@@ -36,9 +36,11 @@ def under_torchrun(lab, tmp_path_factory):
     """Run the script under torchrun, with two ranks, and return the folder that it wrote."""
     folder = tmp_path_factory.mktemp("torchrun")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    # Without dlctl's watcher, gloo may abort in an orderly exit.
     script = ROOT / "tests/support/scripts/ddp.py"
-    inside = lab.network.inside("head")
-    subprocess.run([*inside, *torchrun, "--master-addr=127.0.0.1", script], cwd=folder, check=True)
+    (folder / "ddp.py").write_text(f"{script.read_text()}os._exit(0)\n")
+    arguments = [*lab.network.inside("head"), *torchrun, "--master-addr=127.0.0.1", "ddp.py"]
+    subprocess.run(arguments, cwd=folder, check=True)
     return folder / "saved"
 
 
