@@ -157,7 +157,7 @@ def test_the_examples_for_each_task_of_a_cluster():
         place = {"cluster": {"worker": [worker], "ps": [ps]}, "task": {"type": job, "index": 0}}
         code = start + block_with("ParameterServerTrainer(")
         code += summing.replace('"worker", 0', f'"worker", {number}')
-        code += "print(int(tensor), round(trainer.model.weight.item(), 3))"
+        code += "print(int(tensor), round(trainer.model.weight.item(), 3), flush=True)"
         options = {"env": os.environ | {"TF_CONFIG": json.dumps(place)}, "stdout": subprocess.PIPE}
         processes.append(subprocess.Popen([sys.executable, "-c", code], **options))
     assert [each.communicate(timeout=100)[0] for each in processes] == [b"2 0.2\n"] * 2

@@ -123,7 +123,7 @@ with dlctl.Server.from_env() as server:
     dist.broadcast(value, src=1, group=group)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
     model(torch.tensor([2.0 * group.rank()])).backward()
-    print(value.item(), model.module.weight.grad.item())
+    print(value.item(), model.module.weight.grad.item(), flush=True)  # gloo may abort at exit
 """
 
 
