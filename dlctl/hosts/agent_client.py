@@ -256,7 +256,8 @@ class AgentClient:
         while not self._closing.wait(_HEARTBEAT_SECONDS):
             self._channel.send({"beat": True})
             self._channel.missed_heartbeats += 1
-            if not (error := self.error):
+            # The agent may have exited since the wait, because `shut_down` told it to.
+            if not (error := self.error) or self._closing.is_set():
                 continue
             with self._channel_lock:
                 self._fail_pending_calls()

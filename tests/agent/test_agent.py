@@ -5,6 +5,7 @@ import os
 import queue
 import secrets
 import stat
+import threading
 import time
 
 import psutil
@@ -311,3 +312,20 @@ def test_a_new_agent_waits_for_a_launcher_that_is_slow_to_say_hello():
     assert client.call(rpc.ReadClock()) > 0
     client.shut_down()
     client.close(time.monotonic() + 10)
+
+
+def test_an_agent_that_exits_as_asked_is_not_dialled_again(agent, caplog):
+    caplog.set_level(logging.INFO, "dlctl.hosts")
+    channel, keep_alive_threads = agent.client._channel, queue.SimpleQueue()
+    send = channel.send
+
+    def shut_down_during_a_heartbeat(frame, blob=b""):
+        if "beat" not in frame:
+            return send(frame, blob)
+        agent.client.shut_down()
+        channel.ended.wait()
+        return keep_alive_threads.put(threading.current_thread())
+
+    channel.send = shut_down_during_a_heartbeat
+    keep_alive_threads.get(timeout=30).join()
+    assert ("reconnecting" in caplog.text, len(agent.streams)) == (False, 1)
